@@ -1,0 +1,111 @@
+//! `dryfit devices` and `dryfit runtimes`
+
+use clap::{Arg, ArgMatches, Command};
+use serde_json::{Value, json};
+
+use super::view::{Align, Page, Table};
+use super::{Answer, flags};
+use crate::cluster::{Cluster, ClusterFile, DeviceEntry, catalogue};
+use crate::error::{Error, Result};
+use crate::files::FORMAT;
+use crate::graph::DType;
+use crate::runtime::{self, Runtime};
+use crate::units::show;
+
+pub fn define(command: Command) -> Command {
+    command.arg(Arg::new("name").value_name("NAME").help("Print this one as a file to edit")).arg(flags::json())
+}
+
+fn name(matches: &ArgMatches) -> Option<&str> {
+    matches.get_one::<String>("name").map(String::as_str)
+}
+
+pub fn devices(matches: &ArgMatches) -> Result<Answer> {
+    let entries: Vec<DeviceEntry> = match name(matches) {
+        None => catalogue::entries().to_vec(),
+        Some(host) if host.eq_ignore_ascii_case("host") => {
+            let members = Cluster::from_spec(host)?.members;
+            members
+                .iter()
+                .map(|member| DeviceEntry { count: Some(member.count), ..member.device.entry.clone() })
+                .collect()
+        }
+        Some(name) => vec![catalogue::entry(name)?],
+    };
+    let listed = entries.iter().map(device_json).collect::<Result<Vec<_>>>()?;
+    let text = match name(matches) {
+        Some(_) => ClusterFile { device: entries, ..ClusterFile::of(DeviceEntry::default()) }.to_toml()?,
+        None => device_table(&entries),
+    };
+    Answer::of(matches, &json!({ "format": FORMAT, "devices": listed }), |_| text)
+}
+
+fn device_json(entry: &DeviceEntry) -> Result<Value> {
+    let device = entry.clone().into_device()?;
+    Ok(json!({
+        "name": device.name,
+        "kind": device.kind,
+        "capacity_bytes": device.memory,
+        "bandwidth_bytes_per_second": device.bandwidth,
+        "peak_flops_per_second": device.peaks,
+        "link_bytes_per_second": device.link,
+        "dollars_per_hour": device.price_per_hour,
+        "price_date": entry.price_date,
+        "source": entry.source,
+        "unconfirmed": entry.unconfirmed.clone().unwrap_or_default(),
+    }))
+}
+
+fn device_table(entries: &[DeviceEntry]) -> String {
+    let numbers = ["Memory", "Bandwidth", "fp32", "16-bit", "8-bit", "$/hour"].map(|title| (title, Align::Right));
+    let mut table = Table::new(&[&[("Device", Align::Left)], &numbers[..]].concat());
+    for entry in entries {
+        let cell = |key: &str, text: Option<String>| {
+            let mark = if entry.unconfirmed.iter().flatten().any(|unconfirmed| unconfirmed == key) { "?" } else { "" };
+            text.map_or_else(|| "-".to_owned(), |text| format!("{mark}{text}"))
+        };
+        let peak = |dtypes: &[DType]| {
+            let found = dtypes.iter().find_map(|dtype| entry.peak.as_ref()?.get_key_value(dtype));
+            found.map_or_else(
+                || "-".to_owned(),
+                |(dtype, rate)| cell(&format!("peak.{dtype}"), Some(show::rounded(rate.0 / 1e12))),
+            )
+        };
+        table.row([
+            entry.name.clone().unwrap_or_default(),
+            cell("memory", entry.memory.map(|size| show::bytes(size.0))),
+            cell("bandwidth", entry.bandwidth.map(|rate| show::byte_rate(rate.0))),
+            peak(&[DType::Fp32]),
+            peak(&[DType::Bf16, DType::Fp16]),
+            peak(&[DType::Fp8, DType::Int8]),
+            cell("price_per_hour", entry.price_per_hour.map(|price| format!("{price:.2}"))),
+        ]);
+    }
+    let mut page = Page::default();
+    page.table(table);
+    page.note(
+        "Peaks are dense TFLOP/s, memory is what the device reports, and ? marks an unconfirmed value. \
+        `dryfit devices NAME` gives the sources and the price's date.",
+    );
+    page.finish()
+}
+
+pub fn runtimes(matches: &ArgMatches) -> Result<Answer> {
+    let chosen = name(matches).map(runtime::built_in).transpose()?;
+    let (mut listed, mut table) = (Vec::new(), Table::new(&[("Runtime", Align::Left), ("Stands for", Align::Left)]));
+    let mut file = String::new();
+    for &(name, text) in runtime::BUILT_IN.iter().filter(|(_, text)| chosen.is_none_or(|chosen| chosen == *text)) {
+        let profile = Runtime::from_spec(name)?;
+        table.row([name.to_owned(), profile.description.clone()]);
+        listed.push(json!({ "name": name, "description": profile.description, "profile": profile }));
+        // Every key that the file leaves out is shown too, with its value.
+        let own: toml::Table = crate::files::from_toml(text)?;
+        let mut inherited = toml::Table::try_from(&profile).map_err(Error::new)?;
+        inherited.retain(|key, _| !own.contains_key(key));
+        file = format!("{text}\n# Inherited, or at their defaults:\n{inherited}");
+    }
+    Answer::of(matches, &json!({ "format": FORMAT, "runtimes": listed }), |_| match chosen {
+        Some(_) => file,
+        None => Page::of(table).finish(),
+    })
+}

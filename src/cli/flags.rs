@@ -1,0 +1,85 @@
+//! Arguments that several commands share.
+
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint, value_parser};
+
+use crate::error::Result;
+use crate::scenario::{Arity, Flag, Scenario};
+
+pub fn switch(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).help(help).action(ArgAction::SetTrue).help_heading("Output")
+}
+
+pub fn json() -> Arg {
+    switch("json", "Print one JSON document")
+}
+
+/// A flag that names a file to write.
+pub fn output(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).value_name("FILE").help(help).value_parser(value_parser!(PathBuf)).help_heading("Output")
+}
+
+pub fn from_table(flag: &Flag) -> Arg {
+    let arg = Arg::new(flag.name).long(flag.name).help(flag.help).help_heading(flag.heading);
+    match flag.arity {
+        Arity::Switch => arg.action(ArgAction::SetTrue),
+        Arity::One => arg.value_name(flag.value_name).allow_negative_numbers(true),
+        Arity::Many => arg.value_name(flag.value_name).action(ArgAction::Append),
+    }
+}
+
+/// Adds the model, `--json`, and the settings that `applies` picks. A later value of a flag replaces an earlier one.
+pub fn with_scenario(command: Command, applies: impl Fn(&Flag) -> bool) -> Command {
+    let model = Arg::new("model")
+        .value_name("MODEL")
+        .required(true)
+        .value_hint(ValueHint::AnyPath)
+        .help("A model file or folder, a name from `dryfit models`, or a scenario file");
+    command
+        .args_override_self(true)
+        .arg(model)
+        .args(Scenario::FLAGS.iter().filter(|flag| applies(flag)).map(from_table))
+        .arg(json())
+}
+
+/// Gives `set` each value of each of the `flags` that the command line has.
+pub fn each_given(matches: &ArgMatches, flags: &[Flag], mut set: impl FnMut(&str, &str) -> Result<()>) -> Result<()> {
+    for flag in flags {
+        match flag.arity {
+            Arity::Switch if matches!(matches.try_get_one(flag.name), Ok(Some(true))) => set(flag.name, "true")?,
+            Arity::Switch => {}
+            _ => matches
+                .try_get_many::<String>(flag.name)
+                .into_iter()
+                .flatten()
+                .flatten()
+                .try_for_each(|text| set(flag.name, text))?,
+        }
+    }
+    Ok(())
+}
+
+pub fn model(matches: &ArgMatches) -> &str {
+    matches.get_one::<String>("model").map_or("", String::as_str)
+}
+
+pub fn scenario(matches: &ArgMatches) -> Result<Scenario> {
+    let mut scenario = Scenario::from_argument(model(matches))?;
+    each_given(matches, Scenario::FLAGS, |flag, text| scenario.settings.set(flag, text))?;
+    Ok(scenario)
+}
+
+/// The paths given to some output flags, checked before any work starts: each can be written, and is neither an input
+/// nor another output.
+pub fn outputs<'a>(matches: &'a ArgMatches, names: &[&str], scenario: &Scenario) -> Result<Vec<Option<&'a PathBuf>>> {
+    let mut used = scenario.files();
+    used.push(model(matches).into());
+    let check = |name: &&str| {
+        let Some(path) = matches.get_one::<PathBuf>(name) else { return Ok(None) };
+        crate::files::check_writable(path, &used)?;
+        used.push(path.clone());
+        Ok(Some(path))
+    };
+    names.iter().map(check).collect()
+}

@@ -1,0 +1,81 @@
+//! `dryfit inspect`
+
+use clap::{ArgMatches, Command};
+
+use super::view::{Align, Page, Table};
+use super::{Answer, flags};
+use crate::Simulator;
+use crate::error::Result;
+use crate::report::{Inspection, TensorReport, WorkShare};
+use crate::units::show;
+
+const LISTED_ROWS: usize = 40;
+const LISTED_ENDS: usize = 12;
+
+pub fn define(command: Command) -> Command {
+    flags::with_scenario(command, |flag| flag.heading == "Sizes" || ["fetch", "feed"].contains(&flag.name))
+        .arg(flags::switch("tensors", "List every tensor"))
+        .after_help("Example:\n  dryfit inspect model.onnx --batch 8 --tensors")
+}
+
+pub fn act(matches: &ArgMatches) -> Result<Answer> {
+    Answer::of(matches, &Simulator::new().inspect(&flags::scenario(matches)?, matches.get_flag("tensors"))?, view)
+}
+
+fn tensor_table<'a>(title: &str, tensors: impl Iterator<Item = (&'a String, &'a TensorReport)>) -> Table {
+    let mut table =
+        Table::new(&[(title, Align::Name), ("Type", Align::Left), ("Shape", Align::Left), ("Size", Align::Right)]);
+    for (name, tensor) in tensors {
+        let shape = format!("{}{}", if tensor.dynamic { "up to " } else { "" }, show::shape(&tensor.shape));
+        table.row([name.clone(), tensor.dtype.to_string(), shape, show::bytes(tensor.bytes)]);
+    }
+    table
+}
+
+fn work_table(title: &str, shares: &[WorkShare]) -> Table {
+    let total: f64 = shares.iter().map(|share| share.flops).sum::<f64>().max(1.0);
+    let numbers = ["Runs", "Parameters", "Work", "Share", "Traffic"].map(|title| (title, Align::Right));
+    let mut table = Table::new(&[&[(title, Align::Name)], &numbers[..]].concat());
+    for share in shares {
+        let name = if share.name.is_empty() { "(top level)".to_owned() } else { share.name.clone() };
+        let (runs, parameters) = (show::grouped(share.runs), show::count(share.parameters as f64));
+        table.row([
+            name,
+            runs,
+            parameters,
+            show::flops(share.flops),
+            show::percent(share.flops / total),
+            show::bytes(share.bytes as u64),
+        ]);
+    }
+    table.at_most(LISTED_ROWS)
+}
+
+fn view(inspection: &Inspection) -> String {
+    let mut page = Page::default();
+    page.title(&format!(
+        "{}: {}, {} nodes",
+        inspection.model,
+        inspection.model_format,
+        show::grouped(inspection.node_count)
+    ));
+    let mut parameters = show::grouped(inspection.parameters);
+    if inspection.active_parameters != inspection.parameters {
+        parameters += &format!(", of which {} for each token", show::grouped(inspection.active_parameters));
+    }
+    page.fact("Parameters", &parameters);
+    page.fact("Weights", &show::bytes(inspection.weight_bytes));
+    page.fact("Products", &format!("{} in one pass", show::flops(inspection.matmul_flops)));
+    let dims: Vec<String> = inspection.dims.iter().map(|(name, size)| format!("{name}={size}")).collect();
+    page.fact("Dimensions", &dims.join(", "));
+    for (title, ends) in [("Input", &inspection.inputs), ("Output", &inspection.outputs)] {
+        page.table(tensor_table(title, ends.iter().map(|end| (&end.name, &end.tensor))).at_most(LISTED_ENDS));
+    }
+    page.table(work_table("Op", &inspection.ops));
+    if inspection.modules.len() > 1 {
+        page.table(work_table("Module", &inspection.modules));
+    }
+    page.table(tensor_table("Tensor", inspection.tensors.iter().flatten()).with_whole_names());
+    page.guesses(&inspection.guesses);
+    page.finish()
+}

@@ -1,0 +1,109 @@
+//! The command line: one file for each command, which parses, calls the library and prints.
+
+mod calibrate;
+mod catalogues;
+mod flags;
+mod inspect;
+mod kernels;
+mod pack;
+mod run;
+mod view;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+
+use clap::{ArgMatches, Command};
+use serde::Serialize;
+
+use crate::error::{Error, Result};
+
+const FITS: u8 = 0;
+const AGAINST: u8 = 1;
+const BAD_INPUT: u8 = 2;
+
+/// What a command prints. Nothing reaches stdout until it has succeeded.
+struct Answer {
+    text: String,
+    /// The verdict is against the user's plan.
+    is_against: bool,
+}
+
+impl Answer {
+    fn text(text: String) -> Self {
+        Self { text, is_against: false }
+    }
+
+    /// The result as JSON if `--json` is given, and otherwise as `view` draws it.
+    fn of<T: Serialize>(matches: &ArgMatches, result: &T, view: impl FnOnce(&T) -> String) -> Result<Self> {
+        match matches.get_flag("json") {
+            true => Ok(Self::text(serde_json::to_string_pretty(result).map_err(Error::new)? + "\n")),
+            false => Ok(Self::text(view(result))),
+        }
+    }
+
+    fn against_if(self, is_against: bool) -> Self {
+        Self { is_against, ..self }
+    }
+}
+
+/// A command's name and summary, the rest of its definition, and its action.
+type Entry = (&'static str, &'static str, fn(Command) -> Command, fn(&ArgMatches) -> Result<Answer>);
+
+const COMMANDS: &[Entry] = &[
+    ("run", "Does the model fit, how long is a step, and what does it cost", run::define, run::act),
+    ("inspect", "What is in a model: inputs, outputs, parameters and work", inspect::define, inspect::act),
+    ("kernels", "Price each row of a table of kernels", kernels::define, kernels::act),
+    ("calibrate", "Fit a device to measured kernels, or a runtime to whole runs", calibrate::define, calibrate::act),
+    ("pack", "Give each buffer of a table an offset", pack::define, pack::act),
+    ("devices", "List the built-in devices, or print one as a file to edit", catalogues::define, catalogues::devices),
+    (
+        "runtimes",
+        "List the built-in runtimes, or print one as a file to edit",
+        catalogues::define,
+        catalogues::runtimes,
+    ),
+];
+
+fn command() -> Command {
+    let commands = COMMANDS.iter().map(|&(name, about, define, _)| Command::new(name).about(about).defer(define));
+    Command::new("dryfit")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about("A virtual cluster: does the model fit, how long is a step, what does it cost")
+        .after_help("Exit codes: 0 it fits, 1 a verdict against the plan, 2 bad input.\nTry: dryfit run llama-3-8b --cluster h100-sxm")
+        .max_term_width(100)
+        .subcommand_required(true)
+        .arg_required_else_help(true)
+        .subcommands(commands)
+}
+
+/// Runs the `dryfit` command with these arguments, the first being its own name. Returns the exit code.
+pub fn run_command_line(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let matches = match command().try_get_matches_from(args) {
+        Ok(matches) => matches,
+        Err(usage) => {
+            let _ = usage.print();
+            return if usage.use_stderr() { BAD_INPUT } else { FITS };
+        }
+    };
+    let Some((&(.., act), matches)) = matches
+        .subcommand()
+        .and_then(|(name, matches)| Some((COMMANDS.iter().find(|entry| entry.0 == name)?, matches)))
+    else {
+        return BAD_INPUT;
+    };
+    match act(matches).and_then(print) {
+        Ok(code) => code,
+        Err(error) => {
+            view::complain(&error);
+            BAD_INPUT
+        }
+    }
+}
+
+fn print(answer: Answer) -> Result<u8> {
+    let mut out = anstream::stdout().lock();
+    match out.write_all(answer.text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::new(error).at("standard output")),
+        _ => Ok(if answer.is_against { AGAINST } else { FITS }),
+    }
+}

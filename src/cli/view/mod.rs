@@ -1,0 +1,47 @@
+//! Drawing results in a terminal. Every piece of users' text passes through here, and stays text.
+
+mod page;
+mod report;
+mod table;
+
+use std::io::Write;
+
+use anstyle::{AnsiColor, Style};
+pub use page::Page;
+pub use report::report;
+pub use table::{Align, Table};
+
+use crate::error::Error;
+use crate::files::printable;
+
+const BOLD: Style = Style::new().bold();
+const DIM: Style = Style::new().dimmed();
+pub const GOOD: Style = AnsiColor::Green.on_default().bold();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+const NOTICE: Style = AnsiColor::Yellow.on_default().bold();
+
+/// The terminal's width within reason; 80 when the output is not a terminal.
+fn width() -> usize {
+    comfy_table::Table::new().width().filter(|&width| width > 0).map_or(80, |width| usize::from(width).clamp(60, 120))
+}
+
+pub fn warn(warning: &str) {
+    let _ = writeln!(anstream::stderr(), "{NOTICE}warning:{NOTICE:#} {}", printable(warning));
+}
+
+pub fn complain(error: &Error) {
+    let place = if error.place().is_empty() { String::new() } else { format!("{}: ", printable(error.place())) };
+    let help = error.help().map(|help| format!("  {BOLD}help:{BOLD:#} {}\n", printable(help))).unwrap_or_default();
+    let _ = write!(anstream::stderr(), "{BAD}error:{BAD:#} {place}{}\n{help}", printable(error.cause()));
+}
+
+/// Arguments as a shell reads them.
+pub fn command_line(command: &str, args: &[String]) -> String {
+    let quoted = |word: &String| match word.chars().all(|c| c.is_alphanumeric() || "-_./=:,%+@".contains(c))
+        && !word.is_empty()
+    {
+        true => word.clone(),
+        false => format!("'{}'", word.replace('\'', "'\\''")),
+    };
+    format!("dryfit {command} {}", args.iter().map(quoted).collect::<Vec<_>>().join(" "))
+}

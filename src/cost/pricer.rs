@@ -1,0 +1,90 @@
+//! Prices any node of a run: kernels by the estimator, traffic by the links, and whatever the user has timed as given.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Cost, Estimator, Kernel, collective_time, transfer_time};
+use crate::cluster::{Cluster, Device, Mesh, Span};
+use crate::error::{Result, error};
+use crate::files::Table;
+use crate::graph::{CollectiveKind, Graph, Node, Op, Transfer};
+use crate::runtime::Runtime;
+use crate::units::Picos;
+
+/// Times by node name, from `--costs`.
+#[derive(Debug, Clone, Default)]
+pub struct KnownCosts(FxHashMap<String, Picos>);
+
+impl KnownCosts {
+    pub fn read(path: &Path) -> Result<Self> {
+        let table = Table::read(path, &["name", "seconds"])?;
+        table.require(&["name", "seconds"])?;
+        let mut times = FxHashMap::default();
+        for row in table.rows() {
+            let (name, time) = (row.text("name")?, Picos::from_seconds(row.number("seconds")?));
+            if times.insert(name.to_owned(), time).is_some_and(|earlier| earlier != time) {
+                return Err(row.blame(error!("`{name}` already has another time"; "keep one row for each node")));
+            }
+        }
+        Ok(Self(times))
+    }
+
+    /// The names, sorted.
+    pub fn names(&self) -> Vec<&str> {
+        let mut names: Vec<&str> = self.0.keys().map(String::as_str).collect();
+        names.sort_unstable();
+        names
+    }
+
+    pub fn get(&self, node: &Node) -> Option<Picos> {
+        if self.0.is_empty() { None } else { self.0.get(node.name.as_str()).copied() }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Pricer<'a> {
+    pub estimator: &'a dyn Estimator,
+    pub runtime: &'a Runtime,
+    pub cluster: &'a Cluster,
+    /// The devices of the run, which `Node::device` indexes.
+    pub devices: &'a [Arc<Device>],
+    pub mesh: Mesh,
+    pub known: &'a KnownCosts,
+}
+
+impl Pricer<'_> {
+    pub fn device_of(&self, node: &Node) -> &Device {
+        &self.devices[usize::from(node.device)]
+    }
+
+    pub fn price(&self, graph: &Graph, node: &Node) -> Cost {
+        if let Some(time) = self.known.get(node) {
+            return Cost::overlapped(time, Picos::ZERO);
+        }
+        let device = self.device_of(node);
+        let traffic = |time| Cost::default().with_total(time);
+        let runtime = self.runtime;
+        let speed = match &node.op {
+            _ if runtime.parity => 1.0,
+            _ if node.is_free() => return Cost::default(),
+            Op::Transfer(Transfer::Send { from }) => {
+                let rate = self.cluster.link_between(&self.devices[usize::from(*from)], device);
+                return traffic(transfer_time(graph.work(node).bytes, rate));
+            }
+            Op::Collective(collective) => {
+                let (bytes, span) = (graph.work(node).bytes, self.mesh.span(collective.group));
+                return traffic(collective.forward.map_or(Picos::ZERO, |kind| self.collective(kind, bytes, span)));
+            }
+            Op::Contract(_) | Op::Conv(_) | Op::Recurrent(_) => runtime.product_speed,
+            Op::Attention(_) => runtime.attention_speed,
+            _ => runtime.memory_speed,
+        };
+        self.estimator.estimate(&Kernel::new(graph, node), device).scaled(1.0 / speed)
+    }
+
+    pub fn collective(&self, kind: CollectiveKind, bytes: u64, span: Span) -> Picos {
+        collective_time(kind, bytes, span, self.cluster).scaled(1.0 / self.runtime.collective_speed)
+    }
+}

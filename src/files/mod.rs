@@ -1,0 +1,12 @@
+//! Files as people save them: text in any common encoding, TOML or JSON documents, spreadsheet tables, and writes
+//! that lose nothing.
+
+mod document;
+mod table;
+mod text;
+mod write;
+
+pub use document::{FORMAT, check_format, from_json, from_toml, parse_document, read_document};
+pub use table::{Row, Table, csv_line};
+pub use text::{decode, io_error, map, printable, read_text};
+pub use write::{check_writable, write_atomically};

@@ -1,0 +1,249 @@
+//! CSV tables as spreadsheets save them: any common separator, any letter case, empty rows, a title above the header.
+
+use std::path::Path;
+
+use super::read_text;
+use crate::error::{Error, Located, Result, bail, ensure, error};
+use crate::units::{parse_count, parse_number};
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+/// How far down the header is looked for.
+const MOST_TITLE_ROWS: usize = 20;
+
+#[derive(Debug, Clone)]
+pub struct Table {
+    source: String,
+    /// Lowercase, with `_` for spaces and hyphens.
+    columns: Vec<String>,
+    /// The header as it was typed.
+    titles: Vec<String>,
+    rows: Vec<(u64, Vec<String>)>,
+    separator: u8,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Row<'a> {
+    table: &'a Table,
+    line: u64,
+    cells: &'a [String],
+}
+
+fn column_key(title: &str) -> String {
+    title.trim().trim_start_matches(['-', '#']).trim().to_lowercase().replace([' ', '-', '\u{a0}'], "_")
+}
+
+/// The rows that hold anything, each with its line number.
+fn records(text: &str, separator: u8) -> impl Iterator<Item = (u64, Vec<String>)> + '_ {
+    csv::ReaderBuilder::new()
+        .has_headers(false)
+        .flexible(true)
+        .delimiter(separator)
+        .from_reader(text.as_bytes())
+        .into_records()
+        .map_while(|record| record.ok())
+        .map(|record| {
+            // The reader places a record where the last one ended, before any blank lines.
+            let start = record.position().map_or(0, |position| position.byte() as usize);
+            let blank = text.bytes().skip(start).take_while(|&byte| byte == b'\n').count() as u64;
+            let line = record.position().map_or(0, csv::Position::line) + blank;
+            (line, record.iter().map(|cell| unquote(cell.trim()).to_owned()).collect::<Vec<_>>())
+        })
+        .filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty()))
+}
+
+/// Quotes after a space are not CSV quoting, but people who type `a, "b"` mean them so.
+fn unquote(cell: &str) -> &str {
+    cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).filter(|inner| !inner.contains('"')).unwrap_or(cell)
+}
+
+impl Table {
+    /// Reads a table. Its header is the first row with the most of the `expected` column names, of which it must
+    /// have one; with none expected, any word counts. [`Self::require`] insists on particular columns.
+    pub fn read(path: &Path, expected: &[&str]) -> Result<Self> {
+        Self::parse(&read_text(path)?, &path.display().to_string(), expected)
+    }
+
+    pub fn parse(text: &str, source: &str, expected: &[&str]) -> Result<Self> {
+        Self::parse_rows(&text.replace("\r\n", "\n").replace('\r', "\n"), source, expected).at(|| source)
+    }
+
+    fn parse_rows(text: &str, source: &str, expected: &[&str]) -> Result<Self> {
+        let expected: Vec<String> = expected.iter().map(|title| column_key(title)).collect();
+        let mut best = (0, 0, b',');
+        for separator in SEPARATORS {
+            for (index, (_, cells)) in records(text, separator).take(MOST_TITLE_ROWS).enumerate() {
+                let is_name = |cell: &&String| match expected.is_empty() {
+                    true => cell.starts_with(char::is_alphabetic) && !cell.contains([',', ';', '\t', '|', ' ']),
+                    false => expected.contains(&column_key(cell)),
+                };
+                let found = cells.iter().filter(is_name).count();
+                if found > best.0 {
+                    best = (found, index, separator);
+                }
+            }
+        }
+        let (found, header_index, separator) = best;
+        let mut rows = records(text, separator).skip(header_index);
+        let (Some((_, mut titles)), 1..) = (rows.next(), found) else {
+            bail!("there is no header row"; "start the table with its column names: {}", expected.join(","));
+        };
+        while titles.last().is_some_and(String::is_empty) {
+            titles.pop();
+        }
+        let columns: Vec<String> = titles.iter().map(|title| column_key(title)).collect();
+        for (index, column) in columns.iter().enumerate().filter(|(_, column)| expected.contains(column)) {
+            ensure!(!columns[..index].contains(column), "the column `{column}` appears twice"; "remove one of them");
+        }
+        // A repeated header comes from files that were joined end to end.
+        let rows: Vec<_> = rows.filter(|(_, cells)| !cells.starts_with(&titles)).collect();
+        if let Some((line, cells)) =
+            rows.iter().find(|(_, cells)| cells.iter().skip(columns.len()).any(|cell| !cell.is_empty()))
+        {
+            let error = error!("{} cells stand under {} column names", cells.len(), columns.len();
+                "quote a cell that holds the separator, and write numbers without commas");
+            return Err(error.at(format!("line {line}")));
+        }
+        Ok(Self { source: source.to_owned(), columns, titles, rows, separator })
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// The column names: lowercase, with `_` for spaces and hyphens.
+    pub fn columns(&self) -> &[String] {
+        &self.columns
+    }
+
+    /// The column names as they were typed.
+    pub fn titles(&self) -> &[String] {
+        &self.titles
+    }
+
+    pub fn has(&self, column: &str) -> bool {
+        self.columns.iter().any(|known| known == column)
+    }
+
+    pub fn require(&self, columns: &[&str]) -> Result<()> {
+        match columns.iter().find(|column| !self.has(column)) {
+            Some(absent) => {
+                Err(error!("there is no column `{absent}`"; "the table needs {}", columns.join(",")).at(&self.source))
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = Row<'_>> {
+        self.rows.iter().map(|(line, cells)| Row { table: self, line: *line, cells })
+    }
+}
+
+impl<'a> Row<'a> {
+    /// One cell for each column, in order.
+    pub fn cells(self) -> impl Iterator<Item = &'a str> {
+        (0..self.table.columns.len()).map(move |index| self.cells.get(index).map_or("", String::as_str))
+    }
+
+    /// The cell, unless it is empty or the table lacks the column.
+    pub fn get(self, column: &str) -> Option<&'a str> {
+        let index = self.table.columns.iter().position(|known| known == column)?;
+        self.cells.get(index).map(String::as_str).filter(|cell| !cell.is_empty())
+    }
+
+    /// Says that `error` is about this row.
+    pub fn blame(self, error: Error) -> Error {
+        error.at(format!("{}, line {}", self.table.source, self.line))
+    }
+
+    pub fn parse<T>(self, column: &str, parse: impl FnOnce(&'a str) -> Result<T>) -> Result<T> {
+        self.get(column)
+            .ok_or_else(|| error!("the cell is empty"; "fill it in, or remove the row"))
+            .and_then(parse)
+            .map_err(|error| self.blame(error.at(format!("column `{column}`"))))
+    }
+
+    pub fn text(self, column: &str) -> Result<&'a str> {
+        self.parse(column, Ok)
+    }
+
+    /// A whole number. Thousands separators are taken only where they cannot be decimal marks.
+    pub fn count(self, column: &str) -> Result<u64> {
+        self.parse(column, |cell| parse_count(&self.plain_number(cell, true)?))
+    }
+
+    pub fn number(self, column: &str) -> Result<f64> {
+        self.parse(column, |cell| parse_number(&self.plain_number(cell, false)?))
+    }
+
+    /// Respells a number from any locale, and refuses one that could be read two ways.
+    fn plain_number(self, cell: &str, whole: bool) -> Result<String> {
+        let digits = cell.replace([' ', '\u{a0}', '\u{202f}', '\''], "");
+        let is_grouped_by = |text: &str, mark: char| {
+            let mut groups = text.split(mark);
+            let first = groups.next().unwrap_or_default();
+            text.contains(mark)
+                && (1..=3).contains(&first.len())
+                && !first.starts_with('0')
+                && groups.all(|group| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit()))
+        };
+        for (thousands, decimal) in [(',', '.'), ('.', ',')] {
+            let (integer, fraction) = digits.split_once(decimal).unwrap_or((&digits, ""));
+            if !is_grouped_by(integer, thousands) {
+                continue;
+            }
+            let is_local_decimal_mark = (thousands == '.') == (self.table.separator == b',');
+            let is_lone = fraction.is_empty() && integer.matches(thousands).count() == 1;
+            match (is_lone, whole, is_local_decimal_mark) {
+                (false, ..) | (_, true, false) => return Ok(format!("{}.{fraction}", integer.replace(thousands, ""))),
+                (true, false, true) => {}
+                _ => bail!("`{cell}` could have decimals or a thousands separator"; "write it without the separator"),
+            }
+        }
+        Ok(digits.replace(',', "."))
+    }
+}
+
+/// One line of CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe.
+pub fn csv_line<S: AsRef<str>>(cells: impl IntoIterator<Item = S>) -> String {
+    let quoted = |cell: S| {
+        let cell = cell.as_ref();
+        let is_formula = cell.starts_with(['=', '+', '-', '@', '\t', '\r']) && cell.parse::<f64>().is_err();
+        let cell = format!("{}{}", if is_formula { "'" } else { "" }, super::printable(cell));
+        if cell.contains([',', '"', ';']) { format!("\"{}\"", cell.replace('"', "\"\"")) } else { cell }
+    };
+    cells.into_iter().map(quoted).collect::<Vec<_>>().join(",") + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Vec<(u64, f64)>> {
+        let table = Table::parse(text, "t.csv", &["size", "seconds"])?;
+        table.rows().map(|row| Ok((row.count("size")?, row.number("seconds")?))).collect()
+    }
+
+    #[test]
+    fn untidy_tables_mean_the_same() {
+        for text in [
+            "size,seconds\n2048,0.5\n",
+            "Run 7\n\n Size ; Seconds ;\r\n;;\r\n2.048;0,5;\r\n",
+            "SECONDS\tSIZE\r5E-01\t2 048\r",
+            "sep=,\nsize,seconds\n\"2,048\", \"0.5\"\nsize,seconds\n",
+        ] {
+            assert_eq!(read(text), Ok(vec![(2048, 0.5)]), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn an_ambiguous_cell_is_named() {
+        let error = read("size,seconds\n\n1,\"1,250\"\n").unwrap_err();
+        assert_eq!(error.place(), "t.csv, line 3, column `seconds`");
+        assert!(read("size,seconds\n2,048,0.5\n").unwrap_err().cause().contains("3 cells"));
+    }
+
+    #[test]
+    fn formulas_stay_text() {
+        assert_eq!(csv_line(["=SUM(A1)", "-1.5", "a,\"b\""]), "'=SUM(A1),-1.5,\"a,\"\"b\"\"\"\n");
+    }
+}

@@ -1,0 +1,89 @@
+//! Reading bytes and text.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use bytes::Bytes;
+
+use crate::error::{Error, Located, Result, ensure, error};
+
+/// Pipes cannot be mapped, so they are read whole, up to this size.
+const MOST_STREAMED_BYTES: u64 = 1 << 30;
+/// Smaller files are copied: read-ahead beats one page fault after another.
+const LEAST_MAPPED_BYTES: u64 = 16 << 20;
+
+pub fn io_error(path: &Path, error: &io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::NotFound => error!("no such file or folder"; "check the path"),
+        io::ErrorKind::IsADirectory => error!("this is a folder"; "name a file"),
+        _ => Error::new(error),
+    }
+    .at(path.display())
+}
+
+/// A file's bytes. A large file is mapped, so that weights which nobody looks at are never read.
+pub fn map(path: &Path) -> Result<Bytes> {
+    let failed = |error| io_error(path, &error);
+    let file = File::open(path).map_err(failed)?;
+    let metadata = file.metadata().map_err(failed)?;
+    if metadata.is_file() && metadata.len() >= LEAST_MAPPED_BYTES {
+        // SAFETY: the mapping is only read, and every parser checks its bounds. Truncating the file meanwhile ends
+        // the process, as with any mapped file.
+        let mapped = unsafe { memmap2::Mmap::map(&file) }.map_err(failed)?;
+        return Ok(Bytes::from_owner(mapped));
+    }
+    let mut bytes = Vec::with_capacity(metadata.len() as usize);
+    file.take(MOST_STREAMED_BYTES).read_to_end(&mut bytes).map_err(failed)?;
+    if bytes.len() as u64 == MOST_STREAMED_BYTES {
+        return Err(error!("this stream holds 1 GiB or more"; "save it as a file first").at(path.display()));
+    }
+    Ok(bytes.into())
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    decode(&map(path)?).map(Cow::into_owned).at(|| path.display())
+}
+
+/// Decodes UTF-8 or UTF-16, with or without a byte-order mark. Other bytes are read as Windows-1252.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let encoding = match bytes {
+        [0xFF, 0xFE, ..] | [1..=255, 0, 1..=255, 0, ..] => encoding_rs::UTF_16LE,
+        [0xFE, 0xFF, ..] | [0, 1..=255, 0, 1..=255, ..] => encoding_rs::UTF_16BE,
+        _ if str::from_utf8(bytes).is_ok() => encoding_rs::UTF_8,
+        _ => encoding_rs::WINDOWS_1252,
+    };
+    let (text, _, damaged) = encoding.decode(bytes);
+    ensure!(!bytes.starts_with(b"PK\x03\x04"), "this is a workbook or an archive, not text"; "save it as text (CSV for a table)");
+    ensure!(!damaged && !text.contains('\0'), "this is not a text file"; "save it as UTF-8 text");
+    Ok(text)
+}
+
+/// Users' text with control characters spelled out, so that it cannot move a cursor or reorder a line.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_common_encoding_gives_the_same_text() {
+        let wide: Vec<u8> = "2 µs".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let marked = [&[0xFF, 0xFE], &wide[..]].concat();
+        for bytes in ["2 µs".as_bytes(), "\u{feff}2 µs".as_bytes(), b"2 \xB5s", &wide, &marked] {
+            assert_eq!(decode(bytes).unwrap(), "2 µs");
+        }
+    }
+
+    #[test]
+    fn escapes_stay_text() {
+        assert_eq!(printable("a\x1b[2J\n"), "a\\u{1b}[2J\\n");
+    }
+}

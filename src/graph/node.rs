@@ -1,0 +1,155 @@
+//! One step of a graph.
+
+use std::sync::Arc;
+
+use compact_str::CompactString;
+use smallvec::SmallVec;
+
+use super::{Attributes, Op, Repeat, Role, ValueId};
+use crate::names::choice;
+
+pub type Values = SmallVec<[ValueId; 4]>;
+
+choice! {
+    /// The part of a step that a node belongs to.
+    #[derive(Default)]
+    #[allow(missing_docs)]
+    pub enum Phase as "phase" {
+        #[default]
+        Forward = "forward",
+        Recompute = "recompute",
+        Backward = "backward",
+        Optimizer = "optimizer",
+    }
+}
+
+/// What a fused node stands for besides its own op.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Absorbed {
+    /// The nodes of the file that it replaces.
+    pub names: Vec<CompactString>,
+    /// Their arithmetic, where the node's own op does not cover it.
+    pub flops: f64,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Node {
+    pub name: CompactString,
+    /// The op as the file names it.
+    pub op_name: CompactString,
+    /// The layer that it belongs to, where that is not simply the front of its name.
+    pub module: Option<Arc<str>>,
+    pub op: Op,
+    pub inputs: Values,
+    pub outputs: Values,
+    /// Control edges: the `token`s of nodes that must finish first. Edges are values, so that node ids can change.
+    pub after: Values,
+    pub token: Option<ValueId>,
+    /// The device that the file asks for.
+    pub placement: Option<Arc<str>>,
+    /// The device that it runs on, as an index into the devices of the run.
+    pub device: u16,
+    pub phase: Phase,
+    /// The file says that output 0 overwrites input 0.
+    pub in_place: bool,
+    /// Its result follows from shapes alone, so that no runtime launches a kernel for it.
+    pub folded: bool,
+    /// No gradient flows back through it.
+    pub no_gradient: bool,
+    pub attributes: Option<Arc<Attributes>>,
+    pub absorbed: Option<Box<Absorbed>>,
+}
+
+impl Node {
+    /// A node with no edges yet. [`Builder::add`](super::Builder::add) gives it its op and its values.
+    pub fn named(name: impl Into<CompactString>, op_name: impl Into<CompactString>) -> Self {
+        Self {
+            name: name.into(),
+            op_name: op_name.into(),
+            module: None,
+            op: Op::Control,
+            inputs: Values::new(),
+            outputs: Values::new(),
+            after: Values::new(),
+            token: None,
+            placement: None,
+            device: 0,
+            phase: Phase::Forward,
+            in_place: false,
+            folded: false,
+            no_gradient: false,
+            attributes: None,
+            absorbed: None,
+        }
+    }
+
+    /// A node that a pass derives from this one: in the same module, phase and place, with a longer name.
+    pub fn derive(&self, suffix: &str, op_name: &str, op: Op, inputs: &[ValueId], outputs: &[ValueId]) -> Self {
+        Self {
+            module: self.module.clone().or_else(|| Some(self.module().into())),
+            op,
+            inputs: inputs.into(),
+            outputs: outputs.into(),
+            placement: self.placement.clone(),
+            device: self.device,
+            phase: self.phase,
+            ..Self::named(compact_str::format_compact!("{}{suffix}", self.name), op_name)
+        }
+    }
+
+    pub fn module(&self) -> &str {
+        self.module.as_deref().unwrap_or_else(|| self.name.rsplit_once('/').map_or("", |(front, _)| front))
+    }
+
+    pub fn attributes(&self) -> &Attributes {
+        self.attributes.as_deref().unwrap_or(Attributes::NONE)
+    }
+
+    pub fn role(&self) -> Option<Role> {
+        if let Op::Source(role) = self.op { Some(role) } else { None }
+    }
+
+    /// Its outputs are there before the pass and after it.
+    pub fn is_stored(&self) -> bool {
+        matches!(self.role(), Some(Role::Weight | Role::Constant | Role::State))
+    }
+
+    pub fn repeat(&self) -> Option<&Repeat> {
+        if let Op::Repeat(repeat) = &self.op { Some(repeat) } else { None }
+    }
+
+    /// It does no work on a device.
+    pub fn is_free(&self) -> bool {
+        match &self.op {
+            Op::Source(_) | Op::View | Op::Forward | Op::Control => true,
+            Op::Collective(collective) => collective.forward.is_none(),
+            _ => self.folded,
+        }
+    }
+
+    /// The input whose storage output `port` shares, if any.
+    pub fn shared_input(&self, port: usize) -> Option<ValueId> {
+        match &self.op {
+            Op::View => self.inputs.first(),
+            Op::Forward => self.inputs.get(port),
+            Op::Collective(collective) if collective.forward.is_none() => self.inputs.first(),
+            _ => self.inputs.first().filter(|_| self.in_place && port == 0),
+        }
+        .copied()
+    }
+
+    /// Every value that it waits for, through data or control.
+    pub fn awaited(&self) -> impl DoubleEndedIterator<Item = ValueId> + '_ {
+        self.inputs.iter().chain(&self.after).copied()
+    }
+
+    /// Its outputs, then its token.
+    pub fn produced(&self) -> impl DoubleEndedIterator<Item = ValueId> + '_ {
+        self.outputs.iter().copied().chain(self.token)
+    }
+
+    /// Whether a user who types `name` means this node, or one that was fused into it.
+    pub fn answers_to(&self, name: &str) -> bool {
+        self.name == name || self.absorbed.as_ref().is_some_and(|absorbed| absorbed.names.iter().any(|own| own == name))
+    }
+}

@@ -1,0 +1,114 @@
+//! Telling the formats apart by their content.
+
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+
+use super::tensorflow::{Container, Program};
+use super::{Format, Importer, onnx, pytorch, tflite};
+use crate::error::{Result, bail, ensure, error};
+use crate::files;
+use crate::protobuf::{self, Field};
+
+pub const PYTORCH_HELP: &str =
+    "export it: torch.export.save(torch.export.export(model, example_inputs), \"model.pt2\")";
+pub const KERAS_HELP: &str = "export it, and pass the folder: keras.models.load_model(path).export(\"saved_model\")";
+
+/// The files that stand for a folder, most telling first.
+const FOLDER_FILES: [&str; 3] = ["saved_model.pb", "saved_model.pbtxt", "config.json"];
+
+pub fn model_file(path: &Path) -> Result<PathBuf> {
+    if !path.is_dir() {
+        return Ok(path.to_owned());
+    }
+    FOLDER_FILES.iter().map(|name| path.join(name)).find(|file| file.is_file()).ok_or_else(|| {
+        error!("this folder has none of {}", FOLDER_FILES.join(", "); "name the model's file itself").at(path.display())
+    })
+}
+
+pub fn parse(bytes: Bytes, path: &Path) -> Result<(Format, Box<dyn Importer>)> {
+    ensure!(!bytes.is_empty(), "the file is empty"; "copy or export it again");
+    refuse_checkpoint(&bytes)?;
+    if bytes.starts_with(b"PK\x03\x04") {
+        return Ok((Format::PyTorch, pytorch::parse(bytes)?));
+    }
+    if bytes.get(4..8) == Some(b"TFL3") {
+        return Ok((Format::TfLite, tflite::parse(bytes)?));
+    }
+    if looks_like_text(&bytes) {
+        let text = files::decode(&bytes)?;
+        let container = match protobuf::first_field_name(&text) {
+            "node" | "library" | "versions" => Container::GraphDef,
+            "meta_info_def" | "graph_def" => Container::MetaGraphDef,
+            "saved_model_schema_version" | "meta_graphs" => Container::SavedModel,
+            _ => return unrecognised(),
+        };
+        let wire = protobuf::text_to_wire(&text, container.message())?;
+        return Ok((Format::TensorFlow, Box::new(Program::decode(wire.into(), container)?)));
+    }
+    if is_onnx(&bytes, path) {
+        return Ok((Format::Onnx, onnx::parse(bytes)?));
+    }
+    match tensorflow_container(&bytes) {
+        Some(container) => Ok((Format::TensorFlow, Box::new(Program::decode(bytes, container)?))),
+        None => unrecognised(),
+    }
+}
+
+/// Files that hold weights and no graph. None of them is ever unpickled or read further.
+fn refuse_checkpoint(bytes: &[u8]) -> Result<()> {
+    let is_safetensors = bytes.get(4..9) == Some(b"\0\0\0\0{");
+    let (what, help) = match bytes {
+        _ if bytes.starts_with(b"version https://git-lfs") => {
+            ("a Git LFS pointer, not the model itself", "fetch the file with `git lfs pull`")
+        }
+        _ if is_safetensors => (
+            "a safetensors checkpoint, which has weights and no graph",
+            "pass the config.json beside it, or export the model to ONNX or .pt2",
+        ),
+        [b'G', b'G', b'U', b'F', ..] => (
+            "a GGUF checkpoint, which has weights and no graph",
+            "pass the model's config.json or its name in `dryfit models`, with --runtime llama-cpp --weight-precision q4_k_m",
+        ),
+        [0x89, b'H', b'D', b'F', ..] => ("an HDF5 checkpoint, which has no graph", KERAS_HELP),
+        [0x80, 2..=5, ..] => ("a pickled checkpoint, which has no graph", PYTORCH_HELP),
+        _ => return Ok(()),
+    };
+    bail!("this is {what}"; "{help}")
+}
+
+/// An ONNX model and a SavedModel both start with a version, but only the first has a graph in field 7.
+fn is_onnx(bytes: &[u8], path: &Path) -> bool {
+    let fields = || protobuf::fields(bytes).take(16);
+    let has_version = fields().any(|field| matches!(field, (1, Field::Number(_))));
+    let is_named_so = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("onnx"));
+    let has_graph = fields().any(|field| matches!(field, (7, Field::Bytes(_))));
+    (has_graph && (has_version || is_named_so)) || fields().any(|field| matches!(field, (1, Field::Number(2..))))
+}
+
+fn unrecognised<T>() -> Result<T> {
+    bail!("this is not a model file that dryfit reads";
+        "pass a TensorFlow graph or SavedModel, an .onnx, .pt2 or .tflite file, or a Hugging Face config.json")
+}
+
+fn looks_like_text(bytes: &[u8]) -> bool {
+    let is_wide = matches!(bytes, [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [b' '..=b'~', 0, 1..=255, 0, ..]);
+    is_wide || bytes.iter().take(4096).all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace())
+}
+
+fn tensorflow_container(bytes: &[u8]) -> Option<Container> {
+    // A node's field 2 is the name of its op; in a meta graph's header it is a nested list.
+    let is_node = |message: &[u8]| {
+        protobuf::fields(message)
+            .any(|field| matches!(field, (2, Field::Bytes([b'A'..=b'Z' | b'a'..=b'z' | b'_', ..]))))
+    };
+    let mut fields = protobuf::fields(bytes).take(4);
+    match protobuf::fields(bytes).next()? {
+        (1, Field::Number(1)) => Some(Container::SavedModel),
+        _ if fields.any(|field| matches!(field, (1, Field::Bytes(message)) if is_node(message))) => {
+            Some(Container::GraphDef)
+        }
+        (1 | 2, Field::Bytes(_)) => Some(Container::MetaGraphDef),
+        _ => None,
+    }
+}

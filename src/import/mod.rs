@@ -1,0 +1,137 @@
+//! From a model file to a graph. A file is parsed once, and bound to sizes many times.
+
+mod detect;
+mod dynamic;
+mod onnx;
+mod pytorch;
+mod sizes;
+mod tensorflow;
+mod tflite;
+
+use std::path::{Path, PathBuf};
+
+pub use detect::model_file;
+pub use sizes::{DeclaredInput, Dim, Inputs, Sizes};
+
+use crate::error::{Located, Result, ensure};
+use crate::graph::{Assumptions, Builder, DataSizes, Graph, Guesses, MemoryKind, Role};
+use crate::names::{self, choice};
+
+choice! {
+    /// The kinds of model that dryfit reads.
+    pub enum Format as "format" {
+        TensorFlow = "tensorflow",
+        Onnx = "onnx",
+        PyTorch = "pytorch",
+        TfLite = "tflite",
+        Transformer = "transformer",
+    }
+}
+
+/// Everything that decides which graph a model file gives.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Binding {
+    pub sizes: Sizes,
+    pub assumptions: Assumptions,
+    /// An importer may skip what these do not need. The pruning pass has the last word.
+    pub fetches: Vec<String>,
+    pub feeds: Vec<String>,
+    /// See the file as Grappler does: calls and loops are single nodes, and every branch runs.
+    pub parity: bool,
+}
+
+/// What an importer knows about a model besides its graph.
+#[derive(Debug, Clone, Default)]
+pub struct Facts {
+    pub inputs: Inputs,
+    /// The bytes of all stored tensors as the file counts them, where that is not the sum over the graph's sources.
+    pub stored_bytes: Option<u64>,
+    /// Likewise for parameters, such as packed ones.
+    pub parameters: Option<u64>,
+    /// The parameters that one token uses, where that is not all of them.
+    pub active_parameters: Option<u64>,
+    /// The graph computes gradients and updates its own weights.
+    pub holds_training_step: bool,
+    /// The nodes are the kernels that really run, so that no idiom is to be recovered.
+    pub is_literal: bool,
+    /// Values that pruning must keep although no fetch reads them: the back edges of loops, as Grappler sees them.
+    pub back_edges: Vec<crate::graph::ValueId>,
+}
+
+/// A parsed file of one format.
+trait Importer: Send + Sync {
+    /// Builds the graph, and sets its outputs.
+    fn lower(&self, builder: &mut Builder, binding: &Binding) -> Result<Facts>;
+}
+
+/// A model with concrete sizes.
+#[derive(Debug, Clone)]
+pub struct Bound {
+    pub graph: Graph,
+    pub facts: Facts,
+    pub guesses: Guesses,
+}
+
+pub struct Model {
+    /// What the user called it.
+    pub name: String,
+    /// The file that was read, unless it is built in.
+    pub path: Option<PathBuf>,
+    pub format: Format,
+    importer: Box<dyn Importer>,
+}
+
+impl Model {
+    /// Opens a file or a folder. Its content decides the format.
+    pub fn open(spec: &str) -> Result<Self> {
+        let path = detect::model_file(Path::new(spec))?;
+        let bytes = crate::files::map(&path)?;
+        let (format, importer) = detect::parse(bytes, &path).at(|| path.display())?;
+        Ok(Self { name: spec.to_owned(), path: Some(path), format, importer })
+    }
+
+    pub fn bind(&self, binding: &Binding) -> Result<Bound> {
+        self.bind_checked(binding).at(|| &self.name)
+    }
+
+    fn lower(&self, binding: &Binding, data_sizes: DataSizes) -> Result<(Builder, Facts)> {
+        let mut builder = Builder::new(Assumptions { data_sizes, ..binding.assumptions.clone() });
+        let facts = self.importer.lower(&mut builder, binding)?;
+        Ok((builder, facts))
+    }
+
+    fn bind_checked(&self, binding: &Binding) -> Result<Bound> {
+        let (mut builder, facts) =
+            self.lower(binding, if binding.parity { DataSizes::One } else { DataSizes::Bound })?;
+        for (name, _) in binding.assumptions.trips.iter().filter(|(name, _)| !name.is_empty()) {
+            let loops = builder.loops.iter().map(|(known, _)| known.as_str());
+            if !loops.clone().any(|known| known == name) {
+                return Err(names::unknown("loop", name, loops).at("--trips"));
+            }
+        }
+        let is_for_all = binding.assumptions.trips.iter().any(|(name, _)| name.is_empty());
+        ensure!(!is_for_all || builder.loops.iter().any(|&(_, applied)| applied), "--trips is given, but no loop has an unknown count";
+            "drop it, or name a loop to override: --trips NAME=N");
+        dynamic::settle(&mut builder, binding, |data_sizes| Ok(self.lower(binding, data_sizes)?.0.graph))?;
+        let mut guesses = facts.inputs.guesses.clone();
+        guesses.extend(&builder.guesses);
+        debug_assert_eq!(builder.graph.verify(), Ok(()));
+        Ok(Bound { graph: builder.graph, facts, guesses })
+    }
+}
+
+impl Bound {
+    /// The parameters, and the bytes of all stored tensors.
+    pub fn weights(&self) -> (u64, u64) {
+        let (mut parameters, mut bytes) = (0u64, 0u64);
+        self.graph.visit(&mut |graph, node, times| {
+            let stored = node.outputs.iter().map(|&output| &graph[output]);
+            for value in stored.filter(|value| node.is_stored() && value.kind == MemoryKind::Weights) {
+                let counted = if node.role() == Some(Role::Weight) { value.elements() } else { 0 };
+                parameters = parameters.saturating_add(counted.saturating_mul(times.copies));
+                bytes = bytes.saturating_add(value.bytes().saturating_mul(times.copies));
+            }
+        });
+        (self.facts.parameters.unwrap_or(parameters), self.facts.stored_bytes.unwrap_or(bytes))
+    }
+}

@@ -1,0 +1,250 @@
+//! The nodes of a graph or a function, with their edges resolved and ordered.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use compact_str::CompactString;
+use prost::Message;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::attributes::AttributeReader;
+use super::ops::output_position;
+use crate::error::{Error, Located, Result, ensure, error};
+use crate::graph::{Attributes, DType, MOST_NODES, rules::MOST_OUTPUTS};
+use crate::names;
+use crate::protobuf::damaged;
+use crate::protobuf::tensorflow::LazyNode;
+
+pub const ARGUMENT: &str = "_Arg";
+const CONTROL: u32 = u32::MAX;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Edge {
+    pub node: u32,
+    port: u32,
+}
+
+impl Edge {
+    pub fn data(node: usize, port: usize) -> Self {
+        Self { node: node as u32, port: port as u32 }
+    }
+
+    /// `None` for a control edge.
+    pub fn port(self) -> Option<usize> {
+        (self.port != CONTROL).then_some(self.port as usize)
+    }
+
+    pub fn from_node(self, node: usize) -> Self {
+        Self { node: node as u32, ..self }
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct TfNode {
+    pub name: CompactString,
+    pub op: CompactString,
+    pub inputs: SmallVec<[Edge; 2]>,
+    pub device: Option<Arc<str>>,
+    pub attributes: Arc<Attributes>,
+    /// One more than the highest port that is read.
+    pub ports_used: u32,
+}
+
+impl TfNode {
+    pub fn is_input(&self) -> bool {
+        self.op == "Placeholder" || self.op == "PlaceholderV2"
+    }
+
+    /// It was moved into the body of a loop.
+    pub fn is_removed(&self) -> bool {
+        self.op.is_empty()
+    }
+
+    /// The type of its result, as far as its attributes say.
+    pub fn dtype(&self) -> Option<DType> {
+        ["dtype", "out_type", "DstT", "Tout", "T"].iter().find_map(|key| self.attributes.dtype(key))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Visit {
+    New,
+    Open,
+    Done,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Body {
+    pub nodes: Vec<TfNode>,
+}
+
+fn utf8(bytes: &[u8]) -> Result<&str> {
+    str::from_utf8(bytes)
+        .map_err(|_| error!("a name is not valid UTF-8"; "the file is damaged: copy or export it again"))
+}
+
+impl Body {
+    /// `result_names` has the names of each library function's results.
+    pub fn decode(
+        arguments: &[&str],
+        encoded: Vec<Bytes>,
+        reader: &mut AttributeReader,
+        result_names: &FxHashMap<&str, Vec<&str>>,
+    ) -> Result<Self> {
+        ensure!(encoded.len() <= MOST_NODES, "the graph has {} nodes; the limit is {MOST_NODES}", encoded.len(); "export a part of it");
+        let mut body = Self { nodes: Vec::with_capacity(arguments.len() + encoded.len()) };
+        body.nodes.extend(arguments.iter().map(|&name| TfNode {
+            name: name.into(),
+            op: ARGUMENT.into(),
+            ..TfNode::default()
+        }));
+        // Inputs can name nodes that come later, so their text is kept until all names are known.
+        let (mut text, mut input_ends) = (String::new(), Vec::new());
+        let (mut lazy, mut devices) = (LazyNode::default(), FxHashMap::<Bytes, Arc<str>>::default());
+        for (position, bytes) in encoded.into_iter().enumerate() {
+            lazy.clear();
+            lazy.merge(bytes).map_err(|cause| damaged("node", cause).at(format!("node {position}")))?;
+            let (name, op) = (utf8(&lazy.name)?, utf8(&lazy.op)?);
+            ensure!(!name.is_empty() && !op.is_empty(), "node {position} has no name or no op"; "the file is damaged: export it again");
+            let device = match utf8(&lazy.device)? {
+                "" => None,
+                device => Some(devices.entry(lazy.device.clone()).or_insert_with(|| device.into()).clone()),
+            };
+            for input in &lazy.input {
+                text.push_str(utf8(input)?);
+                input_ends.push((body.nodes.len(), text.len()));
+            }
+            let attributes = reader.read(&lazy.attr).at(|| format!("node `{name}`"))?;
+            body.nodes.push(TfNode {
+                name: name.into(),
+                op: op.into(),
+                inputs: SmallVec::new(),
+                device,
+                attributes,
+                ports_used: 0,
+            });
+        }
+
+        let (index, mut start) = (body.index()?, 0);
+        let resolve = |&(reader, end): &(usize, usize)| {
+            let input = &text[std::mem::replace(&mut start, end)..end];
+            body.edge(input, &index, result_names).at(|| format!("node `{}`", body.nodes[reader].name))
+        };
+        let edges = input_ends.iter().map(resolve).collect::<Result<Vec<_>>>()?;
+        drop(index);
+        for (&(reader, _), edge) in input_ends.iter().zip(edges) {
+            body.nodes[reader].inputs.push(edge);
+            body.note_use(edge);
+        }
+        Ok(body)
+    }
+
+    pub fn note_use(&mut self, edge: Edge) {
+        let used = &mut self.nodes[edge.node as usize].ports_used;
+        *used = edge.port().map_or(0, |port| port as u32 + 1).max(*used);
+    }
+
+    pub fn index(&self) -> Result<FxHashMap<&str, u32>> {
+        let mut index = FxHashMap::with_capacity_and_hasher(self.nodes.len(), Default::default());
+        for (position, node) in self.nodes.iter().enumerate() {
+            // A function's node may share the name of an argument; edges spell the two differently.
+            let earlier =
+                index.insert(node.name.as_str(), position as u32).filter(|&at| self.nodes[at as usize].op != ARGUMENT);
+            ensure!(earlier.is_none(), "two nodes are named `{}`", node.name; "give each node a name of its own");
+        }
+        Ok(index)
+    }
+
+    /// Resolves `node`, `node:1`, `^node`, or a function's `node:output_name:0`.
+    pub fn edge(
+        &self,
+        text: &str,
+        index: &FxHashMap<&str, u32>,
+        result_names: &FxHashMap<&str, Vec<&str>>,
+    ) -> Result<Edge> {
+        let (is_control, reference) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
+        let (name, output) = reference.split_once(':').unwrap_or((reference, ""));
+        let arguments = self.nodes.iter().take_while(|node| node.op == ARGUMENT && output.is_empty() && !is_control);
+        let argument = arguments.enumerate().find(|(_, node)| node.name == name).map(|(position, _)| position as u32);
+        let node = argument.or_else(|| index.get(name).copied()).ok_or_else(|| {
+            self.unknown("input", name).or_help("the graph is incomplete: export it again with all its nodes")
+        })?;
+        if is_control || output.is_empty() {
+            return Ok(Edge { node, port: if is_control { CONTROL } else { 0 } });
+        }
+        let (output_name, offset) = output.split_once(':').unwrap_or(("", output));
+        let op = self.nodes[node as usize].op.as_str();
+        let first = match result_names.get(op) {
+            Some(names) => names.iter().position(|&known| known == output_name).unwrap_or(0),
+            None => output_position(op, output_name),
+        };
+        let offset = offset.parse::<u32>().ok().filter(|&offset| u64::from(offset) < MOST_OUTPUTS);
+        Ok(Edge { node, port: first as u32 + offset.ok_or_else(|| error!("`{text}` does not name an output"))? })
+    }
+
+    fn unknown(&self, what: &str, name: &str) -> Error {
+        names::unknown(what, name, self.nodes.iter().filter(|node| !node.is_removed()).map(|node| node.name.as_str()))
+    }
+
+    /// Finds `node` or `node:port`.
+    pub fn find(&self, name: &str) -> Result<(usize, Option<usize>)> {
+        let (node_name, port) = name
+            .rsplit_once(':')
+            .and_then(|(node, port)| Some((node, Some(port.parse().ok()?))))
+            .unwrap_or((name, None));
+        let position =
+            self.nodes.iter().position(|node| node.name == node_name).ok_or_else(|| self.unknown("node", node_name))?;
+        ensure!(!self.nodes[position].is_removed(), "`{name}` is inside a loop"; "fetch one of the loop's results");
+        Ok((position, port))
+    }
+
+    /// The edges that must be followed before a node. A loop's back edge is not among them.
+    pub fn forward_inputs(&self, node: usize) -> impl Iterator<Item = Edge> + '_ {
+        let is_merge = self.nodes[node].op.ends_with("Merge");
+        self.nodes[node]
+            .inputs
+            .iter()
+            .copied()
+            .filter(move |edge| !is_merge || !self.nodes[edge.node as usize].op.ends_with("NextIteration"))
+    }
+
+    /// What `roots` need and `visits` has not seen, inputs first, and otherwise in the file's order.
+    pub fn order(&self, roots: &[usize], is_cut: impl Fn(&TfNode) -> bool, visits: &mut [Visit]) -> Result<Vec<usize>> {
+        let (mut needed, mut is_needed, mut pending) = (Vec::new(), vec![false; self.nodes.len()], roots.to_vec());
+        while let Some(node) = pending.pop() {
+            if visits[node] == Visit::New && !std::mem::replace(&mut is_needed[node], true) {
+                pending.extend(
+                    self.nodes[node]
+                        .inputs
+                        .iter()
+                        .filter(|_| !is_cut(&self.nodes[node]))
+                        .map(|edge| edge.node as usize),
+                );
+            }
+        }
+        let mut stack = Vec::new();
+        for root in (0..self.nodes.len()).filter(|&node| is_needed[node]) {
+            stack.push(root);
+            while let Some(&node) = stack.last() {
+                if visits[node] != Visit::New {
+                    stack.pop();
+                    if std::mem::replace(&mut visits[node], Visit::Done) == Visit::Open {
+                        needed.push(node);
+                    }
+                    continue;
+                }
+                visits[node] = Visit::Open;
+                for input in
+                    self.forward_inputs(node).filter(|_| !is_cut(&self.nodes[node])).map(|edge| edge.node as usize)
+                {
+                    let (name, other) = (&self.nodes[node].name, &self.nodes[input].name);
+                    ensure!(visits[input] != Visit::Open, "`{name}` and `{other}` are on a cycle that is not a loop";
+                        "remove one of its edges; a loop must close through NextIteration and Merge");
+                    stack.extend((visits[input] == Visit::New).then_some(input));
+                }
+            }
+        }
+        Ok(needed)
+    }
+}

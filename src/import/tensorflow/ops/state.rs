@@ -1,0 +1,142 @@
+//! Constants, variables, lists and the plumbing of control flow.
+//!
+//! A handle is lowered as the tensor that it stands for, so that its storage counts and reading it is a view.
+
+use super::Rule::With;
+use super::{Call, Row};
+use crate::error::{Result, error};
+use crate::graph::{Attributes, DType, Func, Lowered, Movement, Op, Role, Tensor, rules, shape_from};
+
+pub const ROWS: &[Row] = &[
+    ("Const HostConst", With(|call| Ok(stored(call.attributes().need("value", Attributes::tensor)?.clone())))),
+    ("Variable VariableV2 AutoReloadVariable", With(|call| variable(call, None))),
+    ("VarHandleOp", With(|call| variable(call, Some(DType::Resource)))),
+    ("ReadVariableOp", With(|call| Ok(Lowered::new(Op::View, call.input(0)?.like())))),
+    (
+        "_ReadVariablesOp",
+        With(|call| Ok(Lowered::many(Op::Forward, call.all().iter().map(|variable| variable.like())))),
+    ),
+    (
+        "Identity RefIdentity StopGradient PreventGradient GuaranteeConst EnsureShape PlaceholderWithDefault Print \
+         DebugIdentity DebugIdentityV2 Enter RefEnter Exit RefExit NextIteration RefNextIteration LoopCond",
+        With(|call| Ok(rules::identity(call.input(0)?))),
+    ),
+    ("IdentityN", With(|call| Ok(Lowered::many(Op::Forward, call.all().into_iter().cloned())))),
+    ("Switch RefSwitch", With(|call| Ok(rules::identity(call.input(0)?).and(call.input(0)?.clone())))),
+    (
+        "Merge RefMerge",
+        With(|call| {
+            let first = call.input(0)?;
+            let literal = first.literal.clone().filter(|_| call.inputs.len() == 1);
+            Ok(Lowered::many(Op::View, [Tensor { literal, ..first.clone() }, Tensor::new(DType::Int32, [])]))
+        }),
+    ),
+    (
+        "NoOp ControlTrigger Assert PrintV2 DestroyResourceOp DisableCopyOnRead TensorArrayCloseV3 StackCloseV2",
+        With(|_| Ok(Lowered::many(Op::Control, []))),
+    ),
+    ("VarIsInitializedOp IsVariableInitialized", With(|_| Ok(Lowered::new(Op::Control, Tensor::new(DType::Bool, []))))),
+    ("Assign AssignVariableOp", With(|call| update(call, Op::Scatter))),
+    ("AssignAdd AssignSub AssignAddVariableOp AssignSubVariableOp", With(|call| update(call, Op::Map(Func::Add)))),
+    (
+        "ScatterUpdate ScatterAdd ScatterSub ScatterMul ScatterDiv ScatterMin ScatterMax ScatterNdUpdate ScatterNdAdd ScatterNdSub \
+         StridedSliceAssign ResourceScatterUpdate ResourceScatterAdd ResourceScatterSub ResourceScatterMul ResourceScatterDiv \
+         ResourceScatterMin ResourceScatterMax ResourceScatterNdUpdate ResourceScatterNdAdd ResourceScatterNdSub \
+         ResourceStridedSliceAssign",
+        With(|call| update(call, Op::Scatter)),
+    ),
+    ("TensorListReserve", With(|call| Ok(empty_list(call, call.size(1)?, call.input(0)?.ints())))),
+    ("EmptyTensorList", With(|call| Ok(empty_list(call, 0, call.input(0)?.ints())))),
+    (
+        "TensorListFromTensor TensorListScatter TensorListScatterV2",
+        With(|call| Ok(rules::copy(&list(call.input(0)?.like())))),
+    ),
+    ("TensorListStack", With(|call| Ok(rules::copy(&call.input(0)?.like())))),
+    ("TensorListGetItem", With(|call| Ok(Lowered::new(Op::View, item_of(call.input(0)?))))),
+    ("TensorListGather", With(|call| rules::gather(call.input(0)?, call.input(1)?, 0, 0))),
+    ("TensorListSetItem", With(|call| Ok(written(call.input(0)?.dim(0)?, call.input(2)?)))),
+    ("TensorListPushBack", With(|call| Ok(written(call.input(0)?.dim(0)? + 1, call.input(1)?)))),
+    // The list keeps its length here, so that its storage stays counted while a loop drains it.
+    ("TensorListPopBack", With(|call| Ok(rules::identity(call.input(0)?).and(item_of(call.input(0)?))))),
+    ("TensorListLength", With(|call| Ok(rules::measure(DType::Int32, call.input(0)?.dim(0)?)))),
+    (
+        "TensorListElementShape",
+        With(|call| Ok(rules::shape_of(&item_of(call.input(0)?), call.dtype_or("shape_type", DType::Int32)))),
+    ),
+    // A TensorFlow 1 array's contents travel with its `flow` value, which every read and write passes on.
+    (
+        "TensorArrayV3",
+        With(|call| {
+            let element = call.attributes().shape("element_shape").flatten().map(<[i64]>::to_vec);
+            let contents = flow(empty_list(call, call.size(0)?, element)).into_tensor();
+            Ok(Lowered::many(Op::Control, [Tensor::new(DType::Resource, [2]), contents]))
+        }),
+    ),
+    ("TensorArrayGradV3", With(|call| Ok(Lowered::many(Op::Forward, call.all().into_iter().cloned())))),
+    ("TensorArrayScatterV3", With(|call| Ok(flow(rules::copy(&call.input(2)?.like()))))),
+    (
+        "TensorArrayWriteV3",
+        With(|call| {
+            let mut lowered = flow(written(call.input(3)?.dim(0)?, call.input(2)?));
+            lowered.in_place = false;
+            Ok(lowered.by(Op::Control))
+        }),
+    ),
+    ("TensorArrayReadV3", With(|call| Ok(Lowered::new(Op::Control, item_of(call.input(2)?))))),
+    (
+        "TensorArrayGatherV3",
+        With(|call| {
+            rules::gather(call.input(2)?, call.input(1)?, 0, 0).map(|gathered| gathered.by(Op::Copy(Movement::Plain)))
+        }),
+    ),
+    ("TensorArraySizeV3", With(|call| Ok(rules::measure(DType::Int32, call.input(1)?.dim(0)?)))),
+];
+
+fn stored(tensor: Tensor) -> Lowered {
+    let is_parameter = tensor.dtype.is_float() && tensor.rank() > 0;
+    Lowered::new(Op::Source(if is_parameter { Role::Weight } else { Role::Constant }), tensor)
+}
+
+fn variable(call: &Call<'_>, handle: Option<DType>) -> Result<Lowered> {
+    let dims = call.attributes().shape("shape").flatten().filter(|dims| dims.iter().all(|&dim| dim >= 0));
+    call.lacks_value.set(dims.is_none());
+    let shape = shape_from(dims.ok_or_else(|| error!("the variable's shape is not declared"))?)?;
+    Ok(stored(Tensor { handle, ..Tensor::new(call.attributes().need("dtype", Attributes::dtype)?, shape) }))
+}
+
+/// An op that changes the variable in its input 0. One that takes a reference passes it on.
+fn update(call: &Call<'_>, op: Op) -> Result<Lowered> {
+    let takes_handle = call.op().starts_with("Resource") || call.op().ends_with("VariableOp");
+    Ok(Lowered::many(op, (!takes_handle).then_some(call.input(0)?.like())).overwriting())
+}
+
+pub fn apply_update(call: &mut Call<'_>) -> Result<Lowered> {
+    update(call, if call.op().contains("Sparse") { Op::Gather } else { Op::Map(Func::Update) })
+}
+
+fn list(contents: Tensor) -> Tensor {
+    Tensor { handle: Some(DType::Variant), ..contents }
+}
+
+fn flow(mut lowered: Lowered) -> Lowered {
+    lowered.outputs[0].handle = Some(DType::Fp32);
+    lowered
+}
+
+fn item_of(list: &Tensor) -> Tensor {
+    list.with_shape(list.shape.get(1..).unwrap_or_default())
+}
+
+/// Until an item is written, an unknown size is taken as 1.
+fn empty_list(call: &Call<'_>, length: u64, element: Option<Vec<i64>>) -> Lowered {
+    let dtype = call.attributes().dtype("element_dtype").unwrap_or(call.dtype_or("dtype", DType::Fp32));
+    let is_guess = element.as_ref().is_none_or(|dims| dims.iter().any(|&dim| dim < 0));
+    let sizes = element.into_iter().flatten().map(|dim| u64::try_from(dim).unwrap_or(1));
+    let contents = Tensor::new(dtype, std::iter::once(length).chain(sizes).collect::<Vec<_>>());
+    Lowered::new(Op::Control, list(Tensor { guessed: is_guess, ..contents }))
+}
+
+/// A list of `length` items like this one, which was just written into it.
+fn written(length: u64, item: &Tensor) -> Lowered {
+    Lowered::new(Op::Scatter, list(item.with_shape([&[length], &item.shape[..]].concat()))).overwriting()
+}

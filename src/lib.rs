@@ -1,0 +1,59 @@
+//! A virtual cluster cost simulator: does a model fit, how long is a step, and what does it cost?
+//!
+//! Describe a [`Scenario`] with the flags of `dryfit run`, and [`simulate`] it:
+//!
+//! ```
+//! use dryfit::{Scenario, Verdict};
+//!
+//! let scenario = Scenario::new("datasets/fixtures/resnet50.pb").with("cluster", "t4")?.with("capacity", "512MiB")?;
+//! match dryfit::simulate(&scenario)? {
+//!     Verdict::Fits(report) => println!("a step takes {} s", report.step_seconds),
+//!     Verdict::Rejected(rejection) => {
+//!         assert_eq!(rejection.excess_bytes(), rejection.needed_bytes() - (512 << 20));
+//!         // A plan that does not fit still has a step time.
+//!         assert!(rejection.report().step_seconds > 0.0);
+//!     }
+//! }
+//! # Ok::<(), dryfit::Error>(())
+//! ```
+//!
+//! A [`Simulator`] parses each file once for many scenarios, and takes your own [`Estimator`] and [`ReadyOrder`].
+
+#![warn(missing_docs)]
+
+mod cli;
+mod cluster;
+mod cost;
+mod error;
+mod export;
+mod files;
+mod graph;
+mod import;
+mod memory;
+mod names;
+mod planning;
+mod protobuf;
+pub mod report;
+mod runtime;
+mod scenario;
+mod schedule;
+#[cfg(test)]
+mod testing;
+mod transform;
+mod units;
+
+pub use cli::run_command_line;
+pub use cluster::{Device, DeviceKind};
+pub use cost::{Cost, Estimator, Kernel};
+pub use error::{Error, Result};
+pub use export::Export;
+pub use graph::DType;
+pub use report::{Rejection, Report, Verdict};
+pub use scenario::{Arity, Flag, Scenario, Simulation, Simulator};
+pub use schedule::{Ready, ReadyOrder, ReadyQueue};
+pub use units::Picos;
+
+/// Answers one scenario. See [`Simulator::simulate`].
+pub fn simulate(scenario: &Scenario) -> Result<Verdict> {
+    Simulator::new().simulate(scenario)
+}

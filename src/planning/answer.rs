@@ -1,0 +1,17 @@
+//! The full answer to one scenario.
+
+use crate::error::Result;
+use crate::report::Verdict;
+use crate::scenario::{Scenario, Simulation, Simulator};
+
+impl Simulator {
+    /// Answers a scenario, as `dryfit run` does. Bad input is an error; a plan that does not fit is a [`Verdict`].
+    pub fn simulate(&self, scenario: &Scenario) -> Result<Verdict> {
+        self.run(scenario).map(Simulation::into_verdict)
+    }
+
+    /// Like [`Self::simulate`], and keeps the timeline for an [`Export`](crate::Export).
+    pub fn run(&self, scenario: &Scenario) -> Result<Simulation> {
+        self.evaluate(scenario)
+    }
+}

@@ -1,0 +1,102 @@
+//! Protocol buffers: the messages generated from `proto/`, and the text format.
+
+mod schema;
+mod text_reader;
+mod text_writer;
+
+use bytes::Buf;
+use prost::encoding::{WireType, decode_key, decode_varint};
+pub use text_reader::{first_field_name, text_to_wire};
+pub use text_writer::wire_to_text;
+
+use crate::error::{Error, error};
+use crate::graph::DType;
+
+#[allow(clippy::all, dead_code, missing_docs)]
+pub mod tensorflow {
+    include!(concat!(env!("OUT_DIR"), "/tensorflow.rs"));
+}
+
+/// TensorFlow's type numbers. The first entry for a type is the one that is written.
+const TENSORFLOW_TYPES: [(i32, DType); 33] = {
+    use DType::*;
+    [
+        (1, Fp32),
+        (2, Fp64),
+        (3, Int32),
+        (4, Uint8),
+        (5, Int16),
+        (6, Int8),
+        (7, String),
+        (8, Complex64),
+        (9, Int64),
+        (10, Bool),
+        (11, Int8),
+        (12, Uint8),
+        (13, Int32),
+        (14, Bf16),
+        (15, Int16),
+        (16, Uint16),
+        (17, Uint16),
+        (18, Complex128),
+        (19, Fp16),
+        (20, Resource),
+        (21, Variant),
+        (22, Uint32),
+        (23, Uint64),
+        (25, Fp8),
+        (24, Fp8),
+        (26, Fp8),
+        (27, Fp8),
+        (28, Fp8),
+        (29, Int4),
+        (30, Uint4),
+        (31, Int2),
+        (32, Uint2),
+        (33, Fp4),
+    ]
+};
+
+pub fn dtype_from_tensorflow(number: i32) -> Option<DType> {
+    TENSORFLOW_TYPES.iter().find(|(known, _)| *known == number % 100).map(|&(_, dtype)| dtype)
+}
+
+/// A type that TensorFlow lacks is written as the one that stores it.
+pub fn dtype_to_tensorflow(dtype: DType) -> i32 {
+    let stored = match dtype {
+        DType::Tf32 | DType::Complex32 => DType::Fp32,
+        DType::Nf4 | DType::Q4KM => DType::Uint4,
+        other => other,
+    };
+    TENSORFLOW_TYPES.iter().find(|(_, known)| *known == stored).map_or(0, |&(number, _)| number)
+}
+
+pub fn damaged(what: &str, cause: prost::DecodeError) -> Error {
+    error!("this {what} is truncated or damaged ({cause})"; "copy or export it again")
+}
+
+/// One field of an encoded message.
+#[derive(Debug, Clone, Copy)]
+pub enum Field<'a> {
+    /// A varint, or the bits of a fixed-width number.
+    Number(u64),
+    Bytes(&'a [u8]),
+}
+
+/// The top-level fields of a message, up to the first damage. A field that is cut short is given as far as it goes.
+pub fn fields(mut bytes: &[u8]) -> impl Iterator<Item = (u32, Field<'_>)> {
+    std::iter::from_fn(move || {
+        let (number, wire_type) = decode_key(&mut bytes).ok()?;
+        let field = match wire_type {
+            WireType::Varint => Field::Number(decode_varint(&mut bytes).ok()?),
+            WireType::SixtyFourBit => Field::Number(bytes.try_get_u64_le().ok()?),
+            WireType::ThirtyTwoBit => Field::Number(bytes.try_get_u32_le().ok()?.into()),
+            WireType::LengthDelimited => {
+                let length = usize::try_from(decode_varint(&mut bytes).ok()?).ok()?;
+                Field::Bytes(bytes.split_off(..length.min(bytes.len()))?)
+            }
+            WireType::StartGroup | WireType::EndGroup => return None,
+        };
+        Some((number, field))
+    })
+}

@@ -1,0 +1,109 @@
+//! The answers, as plain data. Their JSON is what the commands print with `--json`.
+
+mod explain;
+mod inspection;
+mod interval;
+mod parts;
+mod summary;
+mod tally;
+mod verdict;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+pub(crate) use explain::{live_tensors, memory_report};
+pub use inspection::*;
+pub(crate) use interval::interval;
+pub use parts::*;
+pub(crate) use tally::Tally;
+pub use verdict::{Rejection, Verdict};
+
+pub use crate::graph::{Guess, MemoryKind, Phase};
+
+/// Declares public records that serialize as JSON, have a schema, and may gain fields.
+macro_rules! records {
+    ($($(#[$meta:meta])* pub struct $name:ident { $($(#[$field_meta:meta])* pub $field:ident: $type:ty,)+ })+) => {$(
+        #[derive(Debug, Clone, PartialEq, serde::Serialize, schemars::JsonSchema)]
+        $(#[$meta])*
+        #[non_exhaustive]
+        pub struct $name { $($(#[$field_meta])* pub $field: $type,)+ }
+    )+};
+}
+pub(crate) use records;
+
+/// The `"format": 1` of every JSON document.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
+pub struct FormatVersion(u64);
+
+impl Default for FormatVersion {
+    fn default() -> Self {
+        Self(crate::files::FORMAT)
+    }
+}
+
+records! {
+    /// Everything that one simulated run shows.
+    #[derive(Default)]
+    pub struct Report {
+        /// The version of this layout.
+        pub format: FormatVersion,
+        /// The model and every setting as resolved, defaults included, under its flag's name.
+        pub scenario: serde_json::Map<String, serde_json::Value>,
+        /// No device needs more memory than it has.
+        pub fits: bool,
+        /// A pass, an optimizer step, or a whole generated batch, in the steady state. Given even when it does not fit.
+        pub step_seconds: f64,
+        /// The lower end of a 90% interval on the step.
+        pub step_low_seconds: f64,
+        /// The upper end of that interval.
+        pub step_high_seconds: f64,
+        /// When generating: the time to process the prompts.
+        pub first_token_seconds: Option<f64>,
+        /// When generating: the mean time of each further token.
+        pub per_token_seconds: Option<f64>,
+        /// What the step is spent on.
+        pub time: TimeSplit,
+        /// What takes the largest share of the step.
+        pub bound: Bound,
+        /// The model's parameters.
+        pub parameters: u64,
+        /// Twice the multiply-adds of products, convolutions and attention in one step, over the whole cluster.
+        pub matmul_flops: f64,
+        /// Model FLOPs utilization: `matmul_flops` over what the cluster's peak could do in a step.
+        pub utilization: Option<f64>,
+        /// Over the whole cluster, where the batch is known.
+        pub samples_per_second: Option<f64>,
+        /// Tokens trained on or generated, over the whole cluster.
+        pub tokens_per_second: Option<f64>,
+        /// The rent of the whole cluster, where its price is known.
+        pub dollars_per_hour: Option<f64>,
+        /// The rent for one step.
+        pub dollars_per_step: Option<f64>,
+        /// With `--tokens`: the whole training run.
+        pub budget: Option<Budget>,
+        /// One entry for each distinct device or pipeline stage, first stage first.
+        pub devices: Vec<DeviceReport>,
+        /// When it does not fit: small changes that were simulated, and do.
+        pub fixes: Vec<Fix>,
+        /// Time by op type, costliest first.
+        pub ops: Vec<OpTime>,
+        /// The costliest nodes.
+        pub costliest: Vec<OpTime>,
+        /// With `--nodes`: each element-wise op that works in place, or why it may not.
+        pub merges: Option<Vec<MergeReport>>,
+        /// With `--nodes`, where the runtime has chains.
+        pub chains: Option<Vec<ChainReport>>,
+        /// With `--iterations`: those that completed.
+        pub iterations: Option<Vec<Iteration>>,
+        /// The rows of `--inputs` ran out before the iterations did.
+        pub end_of_input: bool,
+        /// Where the run stopped, if it was made to fail or ran out of memory.
+        pub failure: Option<Failure>,
+        /// Everything that was assumed.
+        pub guesses: Vec<Guess>,
+        /// Settings that were honoured but look like mistakes.
+        pub warnings: Vec<String>,
+        /// With `--nodes`: every node, in the order of dispatch. The body of a loop or a repeated layer is listed once.
+        pub nodes: Option<Vec<NodeReport>>,
+    }
+}

@@ -1,0 +1,161 @@
+//! Adds up where the time of a step goes: by op type, by node, and by what limits it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+
+use super::{Bound, OpTime, TimeSplit};
+use crate::cost::{Estimator, Kernel, KernelClass, Pricer, Roofline};
+use crate::graph::{DType, Graph, Op};
+use crate::schedule::{Slot, Timeline};
+use crate::units::Picos;
+
+const LISTED_NODES: usize = 20;
+const BOUNDS: [Bound; 4] = [Bound::Compute, Bound::Memory, Bound::Launch, Bound::Communication];
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Sum {
+    runs: f64,
+    /// By bound.
+    seconds: [f64; 4],
+    ideal_seconds: f64,
+    flops: f64,
+    bytes: f64,
+}
+
+impl Sum {
+    fn of(kernel: &Kernel<'_>, slot: &Slot, runs: f64, pricer: &Pricer<'_>) -> Self {
+        let cost = slot.cost;
+        let bound = match kernel.node.op {
+            Op::Collective(_) | Op::Transfer(_) => Bound::Communication,
+            _ if cost.total > cost.compute.max(cost.memory) * 2 => Bound::Launch,
+            _ if cost.memory > cost.compute => Bound::Memory,
+            _ => Bound::Compute,
+        };
+        let mut seconds = [0.0; 4];
+        seconds[bound as usize] = cost.total.seconds() * runs;
+        let ideal = Roofline.estimate(kernel, pricer.device_of(kernel.node)).total;
+        Self {
+            runs,
+            seconds,
+            ideal_seconds: ideal.seconds() * runs,
+            flops: kernel.flops() * runs,
+            bytes: kernel.bytes() as f64 * runs,
+        }
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.runs += other.runs;
+        self.seconds.iter_mut().zip(other.seconds).for_each(|(own, other)| *own += other);
+        self.ideal_seconds += other.ideal_seconds;
+        self.flops += other.flops;
+        self.bytes += other.bytes;
+    }
+
+    fn total(&self) -> f64 {
+        self.seconds.iter().sum()
+    }
+
+    fn report(&self, name: &str, op: &str, all_seconds: f64) -> OpTime {
+        let (seconds, bound) = (self.total(), largest(self.seconds));
+        OpTime {
+            name: name.to_owned(),
+            op: op.to_owned(),
+            runs: self.runs.round() as u64,
+            seconds,
+            share: seconds / all_seconds,
+            flops: self.flops,
+            bytes: self.bytes,
+            bound,
+            efficiency: (bound != Bound::Communication).then(|| self.ideal_seconds / seconds),
+        }
+    }
+}
+
+fn largest(seconds: [f64; 4]) -> Bound {
+    BOUNDS.into_iter().rev().max_by(|&a, &b| seconds[a as usize].total_cmp(&seconds[b as usize])).unwrap_or_default()
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Tally {
+    ops: BTreeMap<String, Sum>,
+    /// By name and op. Only the costliest of each timeline.
+    nodes: BTreeMap<(String, String), Sum>,
+    /// The time of kernels that an estimator priced.
+    pub seconds_by_class: BTreeMap<KernelClass, f64>,
+    /// The types of the products on each device of the run.
+    pub product_types: BTreeSet<(u16, DType)>,
+    /// The time that all products would take at the data sheet's peak.
+    pub seconds_at_peak: f64,
+    /// Some traffic leaves its node.
+    pub crosses_nodes: bool,
+}
+
+impl Tally {
+    /// Counts a timeline that runs `times` in a step.
+    pub fn add(&mut self, graph: &Graph, timeline: &Timeline, times: f64, pricer: &Pricer<'_>) {
+        let mut ops = FxHashMap::<&str, Sum>::default();
+        let mut costliest: Vec<(&crate::graph::Node, Sum)> = Vec::new();
+        timeline.visit(graph, 1, &mut |graph, slot, runs| {
+            if slot.cost.total == Picos::ZERO || runs == 0 {
+                return;
+            }
+            let (kernel, runs) = (Kernel::new(graph, &graph[slot.node]), runs as f64 * times);
+            let (node, sum) = (kernel.node, Sum::of(&kernel, slot, runs, pricer));
+            ops.entry(&node.op_name).or_default().add(&sum);
+            if let Some(class) = KernelClass::of(&node.op).filter(|_| pricer.known.get(node).is_none()) {
+                *self.seconds_by_class.entry(class).or_default() += sum.total();
+            }
+            if let Op::Collective(collective) = node.op {
+                self.crosses_nodes |= pricer.mesh.span(collective.group).nodes > 1;
+            }
+            if kernel.is_matrix() {
+                self.product_types.insert((node.device, kernel.dtype()));
+                self.seconds_at_peak +=
+                    kernel.work.matmul_flops * runs / pricer.device_of(node).flops_per_second(kernel.dtype());
+            }
+            let place = costliest.partition_point(|(_, other)| other.total() >= sum.total());
+            if place < 4 * LISTED_NODES {
+                costliest.insert(place, (node, sum));
+                costliest.truncate(4 * LISTED_NODES);
+            }
+        });
+        for (op, sum) in ops {
+            self.ops.entry(op.to_owned()).or_default().add(&sum);
+        }
+        for (node, sum) in costliest {
+            self.nodes.entry((node.name.to_string(), node.op_name.to_string())).or_default().add(&sum);
+        }
+    }
+
+    fn all(&self) -> Sum {
+        let mut all = Sum::default();
+        self.ops.values().for_each(|sum| all.add(sum));
+        all
+    }
+
+    /// The op types, and the costliest nodes.
+    pub fn lists(&self) -> (Vec<OpTime>, Vec<OpTime>) {
+        let all_seconds = self.all().total();
+        let mut ops: Vec<OpTime> = self.ops.iter().map(|(op, sum)| sum.report(op, op, all_seconds)).collect();
+        let mut nodes: Vec<OpTime> =
+            self.nodes.iter().map(|((name, op), sum)| sum.report(name, op, all_seconds)).collect();
+        for list in [&mut ops, &mut nodes] {
+            list.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+        }
+        nodes.truncate(LISTED_NODES);
+        (ops, nodes)
+    }
+
+    /// What takes the largest share of a step with this split.
+    pub fn bound(&self, time: &TimeSplit) -> Bound {
+        let [compute, memory, launch, _] = self.all().seconds;
+        let scale = time.compute_seconds / (compute + memory + launch).max(f64::MIN_POSITIVE);
+        largest([
+            compute * scale,
+            memory * scale,
+            launch * scale + time.host_seconds,
+            time.communication_seconds + time.bubble_seconds,
+        ])
+    }
+}

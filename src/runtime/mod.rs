@@ -1,0 +1,70 @@
+//! Runtime profiles: the switches and constants of a software stack. Code asks for a switch, never for a name.
+
+mod choices;
+mod profile;
+
+use std::path::Path;
+
+pub use choices::*;
+pub use profile::Runtime;
+use serde_json::Value;
+
+use crate::error::{Located, Result};
+use crate::{files, names};
+
+macro_rules! built_in {
+    ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../datasets/runtimes/", $name, ".toml")))),+] };
+}
+
+pub const BUILT_IN: &[(&str, &str)] =
+    built_in!("graph", "eager", "compiled", "tflite-micro", "caffe2", "graphengine", "grappler");
+
+/// The commented file of a built-in profile.
+pub fn built_in(name: &str) -> Result<&'static str> {
+    let found = BUILT_IN.iter().find(|(known, _)| *known == names::fold(name));
+    found
+        .map(|(_, text)| *text)
+        .ok_or_else(|| names::unknown("runtime", name, BUILT_IN.iter().map(|(known, _)| *known)))
+}
+
+/// The file that `--runtime` names, if it is not a built-in profile.
+pub fn file_in(spec: &str) -> Option<&Path> {
+    let path = Path::new(spec);
+    (built_in(spec).is_err() && (path.is_file() || spec.contains(['/', '\\', '.']))).then_some(path)
+}
+
+/// Lays a profile's keys over those of its `base`, which must be built in.
+fn with_base(mut document: Value) -> Result<Value> {
+    files::check_format(&document)?;
+    if let (Some(base), Some(own)) = (document["base"].as_str().map(built_in), document.as_object_mut())
+        && let Value::Object(inherited) = with_base(files::from_toml(base.at(|| "`base`")?)?)?
+    {
+        for (key, value) in inherited {
+            own.entry(key).or_insert(value);
+        }
+    }
+    Ok(document)
+}
+
+impl Runtime {
+    /// Loads a built-in profile or a file.
+    pub fn from_spec(spec: &str) -> Result<Self> {
+        let document = match file_in(spec) {
+            Some(path) => files::read_document(path)?,
+            None => files::from_toml(built_in(spec).at(|| "--runtime")?)?,
+        };
+        with_base(document).and_then(|document| files::from_json::<Self>(&document)).and_then(Self::checked).at(|| spec)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_profile_loads_and_describes_itself() {
+        for (name, text) in BUILT_IN {
+            assert!(text.contains(&Runtime::from_spec(name).unwrap().description), "{name}");
+        }
+    }
+}

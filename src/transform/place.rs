@@ -1,0 +1,176 @@
+//! Puts each node on a device, and a transfer on each data edge between two.
+
+use std::sync::Arc;
+
+use compact_str::format_compact;
+use rustc_hash::FxHashMap;
+
+use crate::cluster::{Cluster, Device, DeviceKind, DeviceName};
+use crate::error::{Result, ensure};
+use crate::graph::{Arena, Graph, Guesses, Node, Op, Transfer, ValueId};
+
+const MOST_PLACES: usize = 4096;
+
+/// The devices of one run, which `Node::device` indexes. The first is the main one.
+#[derive(Debug, Clone)]
+pub struct Placement {
+    pub devices: Vec<Arc<Device>>,
+    pub names: Vec<String>,
+    /// For each: the device whose memory it works in, and whether that has an area for weights.
+    pub homes: Vec<(u16, bool)>,
+    /// The graph asks for several accelerators by name, so the cluster does not hold copies of it.
+    pub is_spread: bool,
+}
+
+impl Placement {
+    pub fn on(device: &Arc<Device>) -> Self {
+        let mut placement = Self { devices: Vec::new(), names: Vec::new(), homes: Vec::new(), is_spread: false };
+        placement.index_of(device, 0);
+        placement
+    }
+
+    fn index_of(&mut self, device: &Arc<Device>, ordinal: u64) -> u16 {
+        let name = if ordinal == 0 { device.name.clone() } else { format!("{} #{ordinal}", device.name) };
+        let index = self.names.iter().position(|known| *known == name).unwrap_or_else(|| {
+            self.homes.push((self.names.len() as u16, device.weight_area.is_some()));
+            self.devices.push(device.clone());
+            self.names.push(name);
+            self.names.len() - 1
+        });
+        index as u16
+    }
+
+    /// The device that a TensorFlow name picks. One that has no such name answers to its kind.
+    fn find(&mut self, cluster: &Cluster, wanted: &str) -> Option<u16> {
+        let wanted = DeviceName::parse(wanted)?;
+        let mut unnamed = [0, 0];
+        let (member, ordinal) = cluster.members.iter().find_map(|member| {
+            let is_cpu = member.device.kind == DeviceKind::Cpu;
+            let ordinal = match DeviceName::parse(&member.device.name) {
+                Some(name) => wanted.offset_from(&name),
+                None => {
+                    let first = unnamed[usize::from(is_cpu)];
+                    unnamed[usize::from(is_cpu)] += member.count;
+                    wanted.index.checked_sub(first).filter(|_| wanted.is_cpu() == is_cpu)
+                }
+            };
+            Some((member, ordinal.filter(|&ordinal| ordinal < member.count)?))
+        })?;
+        let index = self.index_of(&member.device, ordinal);
+        self.is_spread |= index > 0 && member.device.kind != DeviceKind::Cpu;
+        Some(index)
+    }
+}
+
+/// `parity` adds Grappler's separate receive nodes, and lists every device of the cluster.
+pub fn place(graph: &mut Graph, cluster: &Cluster, parity: bool, guesses: &mut Guesses) -> Result<Placement> {
+    let main = &cluster.main().device;
+    let mut placement = Placement::on(main);
+    for member in cluster.members.iter().filter(|_| parity) {
+        placement.index_of(&member.device, 0);
+    }
+    let mut found = FxHashMap::<Arc<str>, u16>::default();
+    let mut fallback = None;
+    graph.at_every_level(&mut |graph| {
+        for node in graph.nodes.iter_mut() {
+            if let Some(wanted) = node.placement.as_ref().filter(|_| placement.names.len() < MOST_PLACES) {
+                node.device = *found.entry(wanted.clone()).or_insert_with(|| {
+                    placement.find(cluster, wanted).unwrap_or_else(|| {
+                        guesses.add(
+                            &**wanted,
+                            format!("the cluster has no such device, so its nodes run on {}", main.name),
+                        );
+                        0
+                    })
+                });
+            }
+            let device = &placement.devices[usize::from(node.device)];
+            if !node.is_free() && node.repeat().is_none() && !device.supports(&node.op_name) {
+                let shares_memory = device.entry.shared_memory == Some(true);
+                let home = placement.homes[usize::from(node.device)];
+                node.device = placement.index_of(fallback.get_or_insert_with(|| cluster.fallback_cpu(guesses)), 0);
+                if shares_memory {
+                    placement.homes[usize::from(node.device)] = home;
+                }
+            }
+        }
+    });
+    ensure!(placement.names.len() < MOST_PLACES, "the graph names {MOST_PLACES} devices or more"; "simulate a part of it with --fetch");
+    if placement.devices.len() > 1 {
+        graph.at_every_level(&mut |graph| {
+            if !parity {
+                keep_free_nodes_near(graph);
+            }
+            add_transfers(graph, &placement, parity);
+        });
+    }
+    Ok(placement)
+}
+
+/// An unplaced view stays with its input, and an unplaced stored tensor with its first reader.
+fn keep_free_nodes_near(graph: &mut Graph) {
+    let (producers, readers) = (graph.producers(), graph.readers());
+    let is_loose = |node: &Node| node.placement.is_none() && node.is_free();
+    for id in graph.nodes.ids() {
+        if let Some(producer) =
+            graph[id].inputs.first().and_then(|&input| producers[input]).filter(|_| is_loose(&graph[id]))
+        {
+            graph[id].device = graph[producer].device;
+        }
+    }
+    for id in graph.nodes.ids().rev() {
+        let node = &graph[id];
+        let holds_weights =
+            node.outputs.first().filter(|&&output| graph[output].kind == crate::graph::MemoryKind::Weights);
+        let has_fixed_source = node
+            .inputs
+            .first()
+            .and_then(|&input| producers[input])
+            .is_some_and(|producer| graph[producer].placement.is_some());
+        if let Some(&reader) =
+            holds_weights.and_then(|&output| readers[output].first()).filter(|_| is_loose(node) && !has_fixed_source)
+        {
+            graph[id].device = graph[reader].device;
+        }
+    }
+}
+
+fn add_transfers(graph: &mut Graph, placement: &Placement, parity: bool) {
+    let home = |device: u16| placement.homes[usize::from(device)].0;
+    // Grappler's names, because they break its ties.
+    let label = |device: u16| placement.names[usize::from(device)].replace(':', "_");
+    let mut origins = Arena::<ValueId, Option<(crate::graph::NodeId, usize)>>::filled(graph.values.len(), None);
+    let mut copies = FxHashMap::<(ValueId, u16), ValueId>::default();
+    graph.rewrite(|graph, _, mut node| {
+        let (to, needs_data) = (node.device, parity || node.op != Op::Control);
+        for input in node.inputs.iter_mut().filter(|_| needs_data) {
+            let Some((producer, port)) =
+                origins[*input].filter(|&(producer, _)| home(graph[producer].device) != home(to))
+            else {
+                continue;
+            };
+            *input = *copies.entry((*input, to)).or_insert_with(|| {
+                let (from, name) = (graph[producer].device, graph[producer].name.clone());
+                let mut hop = |name, op_name: &str, transfer, input| {
+                    let output = graph.add_value_like(input);
+                    let node = graph[producer].derive("", op_name, Op::Transfer(transfer), &[input], &[output]);
+                    graph.nodes.push(Node { name, device: to, ..node });
+                    output
+                };
+                let sent = hop(
+                    format_compact!("Send_{name}_{port}_from_{}_to_{}", label(from), label(to)),
+                    "_Send",
+                    Transfer::Send { from },
+                    *input,
+                );
+                if parity {
+                    hop(format_compact!("Recv_{name}_{port}_on_{}", label(to)), "_Recv", Transfer::Receive, sent)
+                } else {
+                    sent
+                }
+            });
+        }
+        let id = graph.nodes.push(node);
+        graph[id].outputs.iter().enumerate().for_each(|(port, &output)| origins[output] = Some((id, port)));
+    });
+}

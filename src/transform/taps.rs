@@ -1,0 +1,87 @@
+//! Outputs from the middle of a graph, and the shape companions of dynamic tensors.
+
+use compact_str::format_compact;
+
+use super::prune::values_named;
+use crate::error::{Located, Result};
+use crate::graph::{DType, Graph, MemoryKind, Movement, Op, Tensor, Value, ValueId};
+
+/// Makes the named tensors outputs, so that no later pass removes them. Returns them, each once.
+pub fn mark_taps(graph: &mut Graph, names: &[String]) -> Result<Vec<ValueId>> {
+    let mut taps = Vec::new();
+    for name in names {
+        taps.extend(values_named(graph, name).at(|| "--tap")?.1);
+    }
+    taps.sort_unstable();
+    taps.dedup();
+    let new: Vec<ValueId> = taps.iter().copied().filter(|tap| !graph.outputs.contains(tap)).collect();
+    graph.outputs.extend(new);
+    Ok(taps)
+}
+
+fn shape_vector(graph: &Graph, of: ValueId, suffix: &str, name: &str) -> Value {
+    let vector = Tensor::new(DType::Int32, [graph[of].rank() as u64]);
+    Value { name: format_compact!("{name}{suffix}"), kind: MemoryKind::Other, ..vector.into() }
+}
+
+/// Gives each dynamic tensor a companion: that of an input with the same shape, or else a new one.
+pub fn add_companions(graph: &mut Graph) {
+    if !graph.values.iter().any(|value| value.dynamic) {
+        return;
+    }
+    for id in graph.nodes.ids() {
+        for (port, output) in graph[id].outputs.clone().into_iter().enumerate() {
+            let node = &graph[id];
+            if !graph[output].dynamic || graph[output].companion.is_some() || node.op_name == TAP_COPY {
+                continue;
+            }
+            let alike =
+                node.inputs.iter().filter(|&&input| graph[input].shape == graph[output].shape && node.op != Op::Sort);
+            let shared = alike.filter_map(|&input| graph[input].companion).next();
+            let own = shape_vector(graph, output, "@companion", &graph.output_name(node, port));
+            graph[output].companion = Some(shared.unwrap_or_else(|| graph.add_value(own)));
+        }
+    }
+}
+
+const TAP_COPY: &str = "TapCopy";
+
+/// On a device an output buffer has no readers. So a tap that is read gets a twin and one copy, and each dynamic output
+/// one copy of its shape. Running this again changes nothing.
+pub fn copy_taps(graph: &mut Graph, taps: &[ValueId]) {
+    if taps.is_empty() && !graph.outputs.iter().any(|&output| graph[output].dynamic) {
+        return;
+    }
+    let is_output = graph.marking(graph.outputs.iter().copied());
+    let is_read = graph.marking(
+        graph.nodes.iter().filter(|node| node.op_name != TAP_COPY).flat_map(|node| node.inputs.iter().copied()),
+    );
+    let has_copy = graph.marking(
+        graph.nodes.iter().filter(|node| node.op_name == TAP_COPY).flat_map(|node| node.inputs.iter().copied()),
+    );
+    graph.rewrite(|graph, _, node| {
+        let mut copies = Vec::new();
+        for (port, &value) in
+            node.outputs.iter().enumerate().filter(|&(_, &value)| is_output[value] && !has_copy[value])
+        {
+            let name = graph.output_name(&node, port).into_owned();
+            let copy = |suffix: &str, movement, output| crate::graph::Node {
+                name: format_compact!("{name}{suffix}"),
+                ..node.derive("", TAP_COPY, Op::Copy(movement), &[value], &[output])
+            };
+            if graph[value].companion.is_some() {
+                let shape = graph.add_value(shape_vector(graph, value, "@shape", &name));
+                copies.push(copy("@shape", Movement::Fill, shape));
+                graph.outputs.push(shape);
+            }
+            if is_read[value] && taps.contains(&value) {
+                let output = graph.add_value_like(value);
+                (graph[output].name, graph[value].name) = (name.as_str().into(), format_compact!("{name}@twin"));
+                copies.push(copy("@copy", Movement::Plain, output));
+                graph.outputs.iter_mut().filter(|listed| **listed == value).for_each(|listed| *listed = output);
+            }
+        }
+        graph.nodes.push(node);
+        copies.into_iter().for_each(|copy| _ = graph.nodes.push(copy));
+    });
+}
