@@ -71,13 +71,18 @@ fn meaning(dims: &[Dim], axis: usize, names_in_use: &[Meaning]) -> Meaning {
 fn named_meaning(name: &str) -> Option<Meaning> {
     let name = name.to_lowercase();
     let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
-    if has(&["past", "total", "cache", "height", "width", "+", "*"]) {
+    let is_formula = has(&["+", "*", "/", "(", " - ", "-1"]);
+    if is_formula || has(&["past", "total", "cache", "height", "width", "channel"]) {
         Some(Meaning::Other)
     } else if has(&["batch"]) {
         Some(Meaning::Batch)
     } else {
         has(&["seq", "token", "time", "length"]).then_some(Meaning::Sequence)
     }
+}
+
+pub fn is_sequence_name(name: &str) -> bool {
+    named_meaning(name) == Some(Meaning::Sequence)
 }
 
 impl Sizes {

@@ -132,6 +132,20 @@ fn state_before(states: &[State], trip: u64) -> State {
 }
 
 impl Builder {
+    fn state(&self, values: &[ValueId]) -> State {
+        values.iter().map(|&value| self.tensor(value).clone()).collect()
+    }
+
+    /// The number of trips for which `lower` reports that the loop runs, unless that depends on data.
+    pub fn count_trips(
+        &self,
+        spec: &Loop<'_>,
+        lower: impl FnMut(&mut Builder, &[ValueId]) -> Result<Trip>,
+    ) -> Result<Option<u64>> {
+        Prober { parent: self, name: "", captured: self.state(spec.captured), lower }
+            .derive_count(&mut vec![self.state(spec.carried)])
+    }
+
     /// Appends a loop as one `Repeat`. `lower` builds one trip from the carried values followed by the captured ones;
     /// it is called several times. Returns the variables' last values, then the stacked results.
     pub fn repeat(
@@ -141,9 +155,8 @@ impl Builder {
         lower: impl FnMut(&mut Builder, &[ValueId]) -> Result<Trip>,
     ) -> Result<Values> {
         let name = node.name.to_string();
-        let tensors = |values: &[ValueId]| values.iter().map(|&value| self.tensor(value).clone()).collect::<State>();
-        let mut prober = Prober { parent: self, name: &name, captured: tensors(spec.captured), lower };
-        let mut states = vec![tensors(spec.carried)];
+        let mut prober = Prober { parent: self, name: &name, captured: self.state(spec.captured), lower };
+        let mut states = vec![self.state(spec.carried)];
         let known = match entry_for(&self.assumptions.trips, &name).or(spec.count) {
             Some(count) => Some(count),
             None => prober.derive_count(&mut states)?,

@@ -1,0 +1,175 @@
+//! One node, as a rule sees it.
+
+use std::cell::Cell;
+
+use smallvec::SmallVec;
+
+use crate::error::{Error, Result, ensure, error};
+use crate::graph::{Attributes, Builder, DType, Lowered, Shape, Tensor, ValueId, Values, shape_from};
+use crate::import::onnx::decode;
+use crate::import::onnx::lower::{Site, Slot};
+
+pub struct Call<'a> {
+    pub(super) builder: &'a mut Builder,
+    site: &'a Site<'a>,
+    /// What the node reads, where that is not its inputs in the file's order.
+    reads: Option<Values>,
+    /// The outputs that earlier steps have made. The rule's own fill the other ports, in order.
+    made: Vec<Slot>,
+    /// Set when a rule fails for want of a value that only the run can tell.
+    lacks_value: Cell<bool>,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(builder: &'a mut Builder, site: &'a Site<'a>) -> Self {
+        let made = vec![Slot::Absent; site.source.outputs.len()];
+        Self { builder, site, reads: None, made, lacks_value: Cell::new(false) }
+    }
+
+    /// Whether a failure may be no fault of the file's.
+    pub fn is_excused(&self) -> bool {
+        self.lacks_value.get() || self.all().iter().any(|input| input.guessed || input.dynamic)
+    }
+
+    pub fn finish(self) -> (Values, Vec<Slot>) {
+        (self.reads.unwrap_or_else(|| self.site.reads()), self.made)
+    }
+
+    pub(super) fn op(&self) -> &'a str {
+        &self.site.source.op
+    }
+
+    pub(super) fn opset(&self) -> i64 {
+        self.site.source.opset
+    }
+
+    pub(super) fn attributes(&self) -> &'a Attributes {
+        self.site.attributes()
+    }
+
+    pub(super) fn output_count(&self) -> usize {
+        self.made.len()
+    }
+
+    pub(super) fn wants(&self, port: usize) -> bool {
+        self.site.source.outputs.get(port).is_some_and(Option::is_some)
+    }
+
+    pub(super) fn value(&self, index: usize) -> Result<ValueId> {
+        self.site.input(index)
+    }
+
+    /// Those of these inputs that are given.
+    pub(super) fn values(&self, indices: impl IntoIterator<Item = usize>) -> Values {
+        indices.into_iter().filter_map(|index| self.site.slot(index).tensor()).collect()
+    }
+
+    pub(super) fn tensor(&self, value: ValueId) -> &Tensor {
+        self.builder.tensor(value)
+    }
+
+    pub fn input(&self, index: usize) -> Result<&Tensor> {
+        Ok(self.tensor(self.value(index)?))
+    }
+
+    pub(super) fn optional(&self, index: usize) -> Option<&Tensor> {
+        self.site.slot(index).tensor().map(|value| self.tensor(value))
+    }
+
+    pub(super) fn all(&self) -> SmallVec<[&Tensor; 4]> {
+        self.site.inputs().filter_map(Slot::tensor).map(|value| self.tensor(value)).collect()
+    }
+
+    /// An obstacle that makes the node opaque, and does not stop the run.
+    pub(super) fn excuse(&self, obstacle: Error) -> Error {
+        self.lacks_value.set(true);
+        obstacle
+    }
+
+    pub(super) fn lacking(&self, index: usize) -> Error {
+        self.excuse(error!("it depends on the values in its input {index}"))
+    }
+
+    pub(super) fn numbers(&self, index: usize) -> Result<&[f64]> {
+        self.input(index)?.numbers().ok_or_else(|| self.lacking(index))
+    }
+
+    pub(super) fn ints(&self, index: usize) -> Result<Vec<i64>> {
+        self.input(index)?.ints().ok_or_else(|| self.lacking(index))
+    }
+
+    pub(super) fn number(&self, index: usize) -> Result<f64> {
+        self.input(index)?.number().ok_or_else(|| self.lacking(index))
+    }
+
+    pub(super) fn size(&self, index: usize) -> Result<u64> {
+        Ok(shape_from(&[self.number(index)? as i64])?[0])
+    }
+
+    pub(super) fn shape(&self, index: usize) -> Result<Shape> {
+        shape_from(&self.ints(index)?)
+    }
+
+    /// A list that is an attribute in older opsets, and an input in newer ones.
+    pub(super) fn list(&self, key: &str, index: usize) -> Result<Option<Vec<i64>>> {
+        match self.attributes().ints(key) {
+            Some(ints) => Ok(Some(ints.to_vec())),
+            None => self.optional(index).map(|_| self.ints(index)).transpose(),
+        }
+    }
+
+    pub(super) fn needed_list(&self, key: &str, index: usize) -> Result<Vec<i64>> {
+        self.list(key, index)?.ok_or_else(|| error!("its `{key}` are missing"; "export the model again"))
+    }
+
+    pub(super) fn int_or(&self, key: &str, default: i64) -> i64 {
+        self.attributes().int(key).unwrap_or(default)
+    }
+
+    pub(super) fn flag(&self, key: &str) -> bool {
+        self.attributes().flag(key)
+    }
+
+    /// An attribute that counts something, and is small enough to multiply by another.
+    pub(super) fn count(&self, key: &str, default: Option<u64>) -> Result<u64> {
+        if let (None, Some(default)) = (self.attributes().int(key), default) {
+            return Ok(default);
+        }
+        let count = self.attributes().need(key, Attributes::int)?;
+        ensure!((1..1 << 30).contains(&count), "the attribute `{key}` cannot be {count}");
+        Ok(count as u64)
+    }
+
+    pub(super) fn dtype_or(&self, key: &str, default: DType) -> Result<DType> {
+        self.attributes().int(key).filter(|&number| number != 0).map_or(Ok(default), decode::dtype)
+    }
+
+    /// The size of a result that depends on data.
+    pub(super) fn data_size(&mut self, bound: u64) -> Result<u64> {
+        self.builder.data_size(&self.site.node.name, bound)
+    }
+
+    /// Puts these inputs first, where later passes look for them.
+    pub(super) fn lead(&mut self, first: &[usize]) {
+        let rest = (0..self.site.source.inputs.len()).filter(|index| !first.contains(index));
+        self.reads = Some(self.values(first.iter().copied().chain(rest)));
+    }
+
+    pub(super) fn read(&mut self, values: impl IntoIterator<Item = ValueId>) {
+        self.reads = Some(values.into_iter().collect());
+    }
+
+    /// Adds a node that does a part of the work, before the one that the rule returns.
+    pub(super) fn step(&mut self, suffix: &str, inputs: &[ValueId], lowered: Lowered) -> Result<Values> {
+        let mut node = self.site.part(suffix);
+        node.after = self.site.node.after.clone();
+        self.builder.add(node, inputs, lowered)
+    }
+
+    /// Makes the result of a step an output of the node.
+    pub(super) fn give(&mut self, port: usize, value: ValueId) {
+        if let Some(slot) = self.made.get_mut(port) {
+            *slot = Slot::Tensor(value);
+        }
+    }
+}
