@@ -5,12 +5,12 @@ use std::cell::Cell;
 use smallvec::SmallVec;
 
 use crate::error::{Error, Result, ensure, error};
-use crate::graph::{Attributes, Builder, DType, Lowered, Shape, Tensor, ValueId, Values, shape_from};
+use crate::graph::{Attributes, Builder, DType, Lowered, Shape, Tensor, ValueId, Values, rules, shape_from};
 use crate::import::onnx::decode;
 use crate::import::onnx::lower::{Site, Slot};
 
 pub struct Call<'a> {
-    pub(super) builder: &'a mut Builder,
+    builder: &'a mut Builder,
     site: &'a Site<'a>,
     /// What the node reads, where that is not its inputs in the file's order.
     reads: Option<Values>,
@@ -84,6 +84,19 @@ impl<'a> Call<'a> {
     pub(super) fn excuse(&self, obstacle: Error) -> Error {
         self.lacks_value.set(true);
         obstacle
+    }
+
+    /// Gives up on a variant of the op that the rule does not describe.
+    pub(super) fn refuse(&self, switches: &[&str]) -> Result<()> {
+        match switches.iter().find(|key| self.flag(key)) {
+            Some(key) => Err(self.excuse(error!("dryfit does not know its attribute `{key}`"))),
+            None => Ok(()),
+        }
+    }
+
+    /// States an assumption, once for all nodes of this op type.
+    pub(super) fn guess(&mut self, message: &str) {
+        self.builder.guesses.add(self.op(), message);
     }
 
     pub(super) fn lacking(&self, index: usize) -> Error {
@@ -164,6 +177,20 @@ impl<'a> Call<'a> {
         let mut node = self.site.part(suffix);
         node.after = self.site.node.after.clone();
         self.builder.add(node, inputs, lowered)
+    }
+
+    /// A value of which the kernel reads only some elements. A view says so, since other nodes may read it all.
+    pub(super) fn glimpse(&mut self, suffix: &str, value: ValueId, elements: u64) -> Result<ValueId> {
+        if elements >= self.tensor(value).elements() {
+            return Ok(value);
+        }
+        let view = self.step(suffix, &[value], rules::identity(&self.tensor(value).like()))?[0];
+        self.builder.graph[view].touched = Some(elements);
+        Ok(view)
+    }
+
+    pub(super) fn is_given(&self, port: usize) -> bool {
+        self.made.get(port).and_then(Slot::tensor).is_some()
     }
 
     /// Makes the result of a step an output of the node.

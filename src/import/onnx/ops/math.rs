@@ -147,7 +147,7 @@ fn running_sum(call: &mut Call<'_>) -> Result<Lowered> {
 /// A product of input 0 and input `second`.
 pub fn gemm(call: &Call<'_>, second: usize) -> Result<Lowered> {
     let (a, b) = (call.input(0)?, call.input(second)?);
-    ensure!(a.rank() == 2 && b.rank() == 2, "shapes {a} and {b} are not both matrices");
+    ensure!(b.rank() == 2, "shape {b} is not that of a matrix");
     rules::matmul(a, b, call.flag("transA"), call.flag("transB"))
 }
 

@@ -1,12 +1,14 @@
 //! ONNX's ops, as rows that respell their attributes for the shared shape rules.
 
 mod arrays;
+mod attention;
 mod call;
 mod images;
 mod indexing;
 mod math;
 mod neural;
 mod quantized;
+mod transformers;
 
 use std::sync::LazyLock;
 
@@ -38,6 +40,7 @@ pub type Row = (&'static str, Rule);
 
 const TABLES: &[&[Row]] = &[
     arrays::ROWS,
+    attention::ROWS,
     control::ROWS,
     images::ROWS,
     indexing::ROWS,
@@ -45,6 +48,7 @@ const TABLES: &[&[Row]] = &[
     neural::ROWS,
     quantized::ROWS,
     sequences::ROWS,
+    transformers::ROWS,
 ];
 
 fn rows() -> impl Iterator<Item = Row> {
@@ -66,6 +70,7 @@ pub fn prefix(domain: &str) -> &'static str {
         _ if is_standard(domain) => "",
         "com.microsoft" => "ms.",
         "ai.onnx.ml" => "ml.",
+        "ai.onnx.preview" => "preview.",
         "ai.onnx.preview.training" => "training.",
         _ => "other.",
     }

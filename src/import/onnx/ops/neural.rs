@@ -36,7 +36,7 @@ pub const ROWS: &[Row] = &[
     (
         "ms.BiasDropout",
         With(|call| {
-            let (x, func) = (call.input(0)?, if drops(call, 3, 4) { Func::Dropout } else { Func::Add });
+            let (func, x) = (if drops(call, 3, 4) { Func::Dropout } else { Func::Add }, call.input(0)?);
             Ok(rules::map_like(func, x).and(x.with_dtype(DType::Bool)))
         }),
     ),
@@ -107,16 +107,18 @@ fn group_norm(call: &Call<'_>, groups: u64) -> Result<Lowered> {
     Ok(rules::norm(NormKind::Layer, x, x.elements() / product(&[x.dim(0)?, groups]).max(1)))
 }
 
-/// A mode that the caller gives at run time is priced as training.
-fn drops(call: &Call<'_>, ratio: usize, mode: usize) -> bool {
+fn drops(call: &mut Call<'_>, ratio: usize, mode: usize) -> bool {
+    if call.optional(mode).is_some_and(|mode| mode.number().is_none()) {
+        call.guess("whether it is in training mode is only known at run time; it is priced as if it were");
+    }
     let is_zero = |tensor: &Tensor| tensor.number() == Some(0.0);
     call.optional(mode).is_some_and(|mode| !is_zero(mode)) && !call.optional(ratio).is_some_and(is_zero)
 }
 
 fn dropout(call: &mut Call<'_>) -> Result<Lowered> {
-    let x = call.input(0)?;
+    let (drops, x) = (drops(call, 1, 2), call.input(0)?);
     let mask = x.with_dtype(if call.opset() < 10 { x.dtype } else { DType::Bool });
-    Ok(if drops(call, 1, 2) { rules::map_like(Func::Dropout, x) } else { rules::identity(x) }.and(mask))
+    Ok(if drops { rules::map_like(Func::Dropout, x) } else { rules::identity(x) }.and(mask))
 }
 
 fn recurrent(call: &mut Call<'_>) -> Result<Lowered> {

@@ -114,7 +114,12 @@ fn gather(call: &mut Call<'_>) -> Result<Lowered> {
         let axis = table.axis(call.int_or("quantize_axis", 1))?;
         table.shape[axis] = table.shape[axis] * 8 / call.count("bits", Some(4))?;
     }
-    // Its scales are read row by row too, so that they are no traffic to speak of.
-    call.read(call.values([0, 1]));
-    rules::gather(&table, call.input(1)?, call.int_or("gather_axis", 0), 0)
+    let lowered = rules::gather(&table, call.input(1)?, call.int_or("gather_axis", 0), 0)?;
+    let blocks = lowered.outputs[0].elements() / call.count("block_size", Some(128))?;
+    let mut reads = call.values([0, 1]);
+    for (value, suffix) in call.values([2, 3]).into_iter().zip(["/scales", "/zero_points"]) {
+        reads.push(call.glimpse(suffix, value, blocks)?);
+    }
+    call.read(reads);
+    Ok(lowered)
 }
