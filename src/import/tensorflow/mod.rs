@@ -10,6 +10,7 @@ mod program;
 
 use std::borrow::Cow;
 
+pub use ops::infer;
 pub use program::{Container, Program};
 use rustc_hash::FxHashMap;
 

@@ -38,6 +38,22 @@ pub fn rule(op: &str) -> Option<Rule> {
     RULES.get(op).copied().or_else(|| is_optimizer().then_some(Rule::With(state::apply_update)))
 }
 
+/// Applies an op's rule for TFLite, most of whose ops are TensorFlow's. `lacks_value` is as in [`Call`].
+pub fn infer(
+    builder: &mut Builder,
+    op: &str,
+    attributes: Attributes,
+    name: &str,
+    inputs: &[ValueId],
+    lacks_value: &Cell<bool>,
+) -> Result<Lowered> {
+    let source = &TfNode { op: op.into(), attributes: attributes.into(), ..TfNode::default() };
+    let mut call = Call { builder, source, name, inputs, lacks_value: Cell::new(false) };
+    let lowered = rule(op).ok_or_else(|| error!("TensorFlow has no op `{op}`"))?.apply(&mut call);
+    lacks_value.set(call.lacks_value.get());
+    lowered
+}
+
 /// The names of the outputs of ops that have several, by which the nodes of a function refer to them.
 const OUTPUT_NAMES: &[(&str, &[&str])] = &[
     ("FusedBatchNormGrad", &["x_backprop", "scale_backprop", "offset_backprop"]),
