@@ -7,9 +7,13 @@ use crate::error::Result;
 use crate::{files, names};
 
 static ENTRIES: LazyLock<Vec<DeviceEntry>> = LazyLock::new(|| {
-    let file: ClusterFile =
-        files::from_toml(include_str!("../../datasets/devices.toml")).expect("the catalogue is tested");
-    file.device
+    let read = |text| files::from_toml::<ClusterFile>(text).expect("the catalogue is tested").device;
+    let mut fits = read(include_str!("../../datasets/fitted.toml"));
+    let with_fit = |entry: DeviceEntry| match fits.iter().position(|fit| fit.name == entry.name) {
+        Some(index) => entry.or(fits.swap_remove(index)),
+        None => entry,
+    };
+    read(include_str!("../../datasets/devices.toml")).into_iter().map(with_fit).collect()
 });
 
 pub fn entries() -> &'static [DeviceEntry] {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::DeviceEntry;
+use super::{Constants, DeviceEntry};
 use crate::graph::{DType, Guesses};
 use crate::names::choice;
 use crate::units::{ByteRate, ByteSize};
@@ -68,6 +68,10 @@ pub struct Device {
     pub(crate) bandwidth: f64,
     /// Never empty.
     pub(crate) peaks: BTreeMap<DType, f64>,
+    /// As given, or estimated.
+    pub(crate) cores: f64,
+    /// Fitted on it, or else borrowed.
+    pub(crate) constants: Constants,
     pub(crate) link: Option<f64>,
     pub(crate) host_link: Option<f64>,
     pub(crate) network: Option<f64>,

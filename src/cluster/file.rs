@@ -9,11 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use super::device::MemoryType;
 use super::tensorflow::Properties;
-use super::{Area, Cluster, Device, DeviceKind, DeviceName, Member, Network, catalogue, check_count};
+use super::{
+    Area, Cluster, Constant, Device, DeviceKind, DeviceName, Evidence, Measured, Member, Network, catalogue,
+    check_count, constants,
+};
 use crate::error::{Error, Located, Result, ensure, error};
 use crate::files;
 use crate::graph::{DType, Guesses};
-use crate::units::{ByteRate, ByteSize, FlopRate};
+use crate::units::{ByteRate, ByteSize, FlopRate, Share};
 
 /// Devices, and the network between them.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -48,7 +51,7 @@ macro_rules! device_entry {
         }
 
         impl DeviceEntry {
-            fn or(self, base: Self) -> Self {
+            pub(super) fn or(self, base: Self) -> Self {
                 Self { $($key: self.$key.or(base.$key),)+ }
             }
         }
@@ -62,6 +65,8 @@ device_entry! {
     base: String,
     count: u64,
     kind: DeviceKind,
+    /// GPUs of one family run the same kernels, so a measured one lends its constants to the others.
+    family: String,
     /// Working memory. Absent or 0, with no base: unknown.
     memory: ByteSize,
     /// What the driver takes before the first tensor.
@@ -102,6 +107,10 @@ device_entry! {
     source: String,
     /// Keys whose values are not confirmed by a source.
     unconfirmed: Vec<String>,
+    /// The constants that `dryfit calibrate` found.
+    fitted: BTreeMap<String, f64>,
+    /// By kind of kernel, how far nine in ten measured times lay from their prediction.
+    spread: BTreeMap<Measured, Share>,
 }
 
 impl ClusterFile {
@@ -119,6 +128,19 @@ impl ClusterFile {
         Self { format: Some(1), device: vec![entry], network: None }
     }
 
+    /// A file that describes `cluster` in full, with no `base`.
+    pub fn describing(cluster: &Cluster) -> Self {
+        let entry = |member: &Member| DeviceEntry {
+            count: (member.count > 1).then_some(member.count),
+            ..member.device.entry.clone()
+        };
+        let Network { per_node, intra_node, inter_node } = cluster.network;
+        let network =
+            NetworkEntry { per_node, intra_node: intra_node.map(ByteRate), inter_node: inter_node.map(ByteRate) };
+        let network = (cluster.network != Network::default()).then_some(network);
+        Self { format: Some(1), device: cluster.members.iter().map(entry).collect(), network }
+    }
+
     pub fn to_toml(&self) -> Result<String> {
         toml::to_string(self).map_err(Error::new)
     }
@@ -127,7 +149,11 @@ impl ClusterFile {
         ensure!((1..=1024).contains(&self.device.len()), "a cluster file needs from 1 to 1,024 [[device]] tables";
             "`dryfit devices t4` prints an example");
         let mut members: Vec<Member> = Vec::new();
-        for (index, entry) in self.device.into_iter().enumerate() {
+        let given = self.network.unwrap_or_default();
+        for (index, mut entry) in self.device.into_iter().enumerate() {
+            // Links at another rate are not those that the base was measured with.
+            let usual = entry.base.as_deref().and_then(|base| catalogue::entry(base).ok()?.link);
+            entry.link = entry.link.or(given.intra_node.filter(|&rate| Some(rate) != usual));
             let place = || format!("device[{index}]");
             let count = check_count(entry.count.unwrap_or(1)).at(place)?;
             let device = entry.into_device().at(place)?;
@@ -135,7 +161,6 @@ impl ClusterFile {
                 "give each its own name, or use `count`");
             members.push(Member { device: Arc::new(device), count });
         }
-        let given = self.network.unwrap_or_default();
         ensure!(given.per_node != Some(0), "`network.per_node` is 0"; "a node holds at least one device");
         let rate = |rate: Option<ByteRate>| rate.map(|rate| rate.0);
         let network = Network {
@@ -159,9 +184,29 @@ impl DeviceEntry {
         if self.price_per_hour.is_some() {
             base.price_date = None;
         }
+        self.inherit_measurements(&mut base);
         let mut peaks = base.peak.take().unwrap_or_default();
         peaks.extend(self.peak.take().unwrap_or_default());
         Ok(Self { peak: Some(peaks), ..self.or(base) })
+    }
+
+    /// Measurements hold for the hardware that they were made on. With another data sheet, the base is only a relative.
+    fn inherit_measurements(&mut self, base: &mut Self) {
+        if self.peak.is_some() || self.bandwidth.is_some() || self.watts.is_some() || self.cores.is_some() {
+            (base.fitted, base.spread) = (None, None);
+        }
+        if self.peak.is_some() {
+            base.watts = None;
+        }
+        if self.link.is_some() {
+            for constant in Constant::ALL.iter().filter(|constant| constant.is_of_links()) {
+                base.fitted.as_mut().map(|fitted| fitted.remove(constant.key()));
+            }
+            base.spread.as_mut().map(|spread| spread.remove(&Measured::Collective));
+        }
+        if let Some(inherited) = &mut base.fitted {
+            inherited.extend(self.fitted.take().unwrap_or_default());
+        }
     }
 
     pub fn into_device(self) -> Result<Device> {
@@ -188,9 +233,14 @@ impl DeviceEntry {
         let implied_kind = properties.as_ref().map(|ratings| ratings.kind).or(is_named_cpu.then_some(DeviceKind::Cpu));
         let memory = entry.memory.map(|size| size.0).or(entry.tensorflow.as_ref().map(|given| given.memory_size));
         let rate = |rate: Option<ByteRate>| rate.map(|rate| rate.0);
+        let kind = entry.kind.or(implied_kind).unwrap_or(DeviceKind::Gpu);
+        entry.fitted.as_ref().map_or(Ok(()), constants::check).at(|| "`fitted`")?;
+        ensure!(entry.spread.iter().flatten().all(|(_, share)| share.0 <= 1000.0), "a `spread` is out of range"; "write it like `25%`");
         Ok(Device {
             name,
-            kind: entry.kind.or(implied_kind).unwrap_or(DeviceKind::Gpu),
+            kind,
+            cores: if kind == DeviceKind::Gpu { entry.gpu_cores() } else { entry.cores.unwrap_or(1) as f64 },
+            constants: entry.constants(kind, Evidence::All),
             memory: memory.filter(|&size| size > 0),
             bandwidth,
             peaks,

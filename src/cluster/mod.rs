@@ -1,18 +1,22 @@
 //! Devices, the links between them, and where their descriptions come from.
 
 pub mod catalogue;
+mod constants;
 mod device;
 mod file;
 mod host;
 mod mesh;
+mod relatives;
 mod tensorflow;
 
 use std::path::Path;
 use std::sync::Arc;
 
+pub use constants::{Constant, Constants, Measured, Unit};
 pub use device::{Area, Device, DeviceKind};
 pub use file::{ClusterFile, DeviceEntry};
 pub use mesh::{Mesh, Span};
+pub use relatives::{Evidence, median, usual_spread};
 pub use tensorflow::DeviceName;
 
 use crate::error::{Located, Result, ensure};

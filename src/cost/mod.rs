@@ -1,16 +1,17 @@
 //! From work to time: one op on one device.
 
+mod calibrated;
 mod collective;
 mod grappler;
 mod pricer;
 mod roofline;
 
-pub use collective::{collective_time, transfer_time};
+pub use collective::{Fabric, collective_time, transfer_time};
 pub use grappler::grappler_bytes;
 pub use pricer::{KnownCosts, Pricer};
 pub use roofline::Roofline;
 
-use crate::cluster::Device;
+use crate::cluster::{Device, Measured};
 use crate::graph::{DType, Graph, MemoryKind, Node, Op, Work};
 use crate::runtime::EstimatorKind;
 use crate::units::Picos;
@@ -26,7 +27,8 @@ pub trait Estimator: Send + Sync {
 
 pub fn built_in(kind: EstimatorKind) -> &'static dyn Estimator {
     match kind {
-        EstimatorKind::Calibrated | EstimatorKind::Roofline => &Roofline,
+        EstimatorKind::Calibrated => &calibrated::Calibrated,
+        EstimatorKind::Roofline => &Roofline,
         EstimatorKind::Grappler => &grappler::Grappler,
     }
 }
@@ -164,5 +166,10 @@ impl KernelClass {
             Op::Attention(_) => Self::Attention,
             _ => Self::MemoryBound,
         })
+    }
+
+    /// Its key in a device's record of errors.
+    pub fn measured(self) -> Measured {
+        [Measured::Product, Measured::Conv, Measured::Attention, Measured::MemoryBound][self as usize]
     }
 }

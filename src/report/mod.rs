@@ -13,7 +13,7 @@ use serde::Serialize;
 
 pub(crate) use explain::{live_tensors, memory_report};
 pub use inspection::*;
-pub(crate) use interval::interval;
+pub(crate) use interval::{guess_calibration, interval};
 pub use parts::*;
 pub(crate) use tally::Tally;
 pub use verdict::{Rejection, Verdict};

@@ -134,6 +134,11 @@ impl Tally {
         all
     }
 
+    /// The time of everything but communication.
+    pub fn kernel_seconds(&self) -> f64 {
+        self.all().seconds[..Bound::Communication as usize].iter().sum()
+    }
+
     /// The op types, and the costliest nodes.
     pub fn lists(&self) -> (Vec<OpTime>, Vec<OpTime>) {
         let all_seconds = self.all().total();

@@ -32,6 +32,8 @@ pub struct Runtime {
     pub launch_ahead: bool,
     /// Host time to launch one kernel.
     pub launch_time: Duration,
+    /// What one call shows beyond `launch_time` when it is timed alone, on a device that has to wake up for it.
+    pub wake_time: Duration,
     /// Host time for an op that launches nothing.
     pub view_time: Duration,
     /// Host time before the first launch of a pass.
@@ -69,7 +71,7 @@ impl Default for Runtime {
             base: None,
             description: String::new(),
             parity: false,
-            estimator: EstimatorKind::Roofline,
+            estimator: EstimatorKind::Calibrated,
             recover_idioms: false,
             fusion: Fusion::None,
             views: Views::Contiguous,
@@ -80,6 +82,7 @@ impl Default for Runtime {
             collective_stream: true,
             launch_ahead: true,
             launch_time: Duration::default(),
+            wake_time: Duration::default(),
             view_time: Duration::default(),
             pass_time: Duration::default(),
             shape_time: Duration::default(),

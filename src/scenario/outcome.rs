@@ -7,7 +7,7 @@ use crate::cluster::DeviceKind;
 use crate::error::{Result, ensure, error};
 use crate::graph::Guesses;
 use crate::import::{Facts, Inputs};
-use crate::report::{Report, Tally, interval};
+use crate::report::{Report, Tally, guess_calibration, interval};
 use crate::runtime::EstimatorKind;
 use crate::transform::Placement;
 use crate::units::{Picos, show};
@@ -112,6 +112,9 @@ impl Outcome {
         }
         if runtime.estimator == EstimatorKind::Roofline && setup.custom_estimator.is_none() {
             guesses.add("roofline", "every kernel is taken to run at the data sheet's limit, so real times are longer");
+        }
+        if runtime.estimator == EstimatorKind::Calibrated && setup.custom_estimator.is_none() {
+            guess_calibration(&self.tally, &self.report.time, &setup.cluster.main().device, guesses);
         }
         if runtime.parity {
             guesses.add("grappler", "as in Grappler, weights and unread outputs take no memory, transfers are free, and calls and loops are not entered");

@@ -1,1 +1,41 @@
 //! Fitting constants to measurements.
+
+mod device;
+mod errors;
+pub mod fit;
+mod profiles;
+mod rows;
+mod sample;
+mod tables;
+
+pub use device::calibrate_device;
+pub use errors::{Comparison, Errors};
+use serde::Serialize;
+pub use tables::price_table;
+
+/// What a calibration found.
+#[derive(Debug, Clone)]
+pub struct Fitted {
+    /// Of the device or the runtime.
+    pub name: String,
+    /// The file to write.
+    pub text: String,
+    pub moved: Vec<Moved>,
+    pub errors: Vec<Comparison>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Moved {
+    pub name: &'static str,
+    pub before: f64,
+    pub after: f64,
+}
+
+impl Moved {
+    /// With the fitted value rounded to three digits, as it is stored.
+    pub fn new(parameter: &fit::Parameter, fitted: f64) -> Self {
+        let after = format!("{fitted:.2e}").parse().unwrap_or(fitted);
+        Self { name: parameter.name, before: parameter.start, after }
+    }
+}
