@@ -17,6 +17,7 @@ import timm
 import torch
 import torchvision
 import transformers
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 EXPORTED_BATCH, READ_BATCH = 2, 3
@@ -98,8 +99,9 @@ def export(case: Case, paths: dict[str, Path]) -> int:
         program = torch.export.export(model, (), example, dynamic_shapes=shapes)
         torch.export.save(program, paths["training"])
         torch.export.save(program.run_decompositions(), paths["core"])
-    with FlopCounterMode(display=False) as counter:
-        model(**larger)
+    # On plain meta tensors, transformers tries to look at the values of its masks.
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, FlopCounterMode(display=False) as counter:
+        model(**{name: mode.from_tensor(tensor) for name, tensor in larger.items()})
     return int(counter.get_total_flops())
 
 
@@ -107,7 +109,7 @@ def faults(binary: str, path: Path, flops: int) -> list[str]:
     command = [binary, "inspect", str(path), "--batch", str(READ_BATCH), "--json"]
     outcome = subprocess.run(command, capture_output=True, text=True, check=False)
     if outcome.returncode:
-        return [outcome.stderr.strip()]
+        return [f"exit {outcome.returncode}: {outcome.stderr.strip()}"]
     report = json.loads(outcome.stdout)
     found = [f"guessed {guess['subject']}" for guess in report["guesses"] if guess["subject"] != "unused parameters"]
     if report["matmul_flops"] != flops:
