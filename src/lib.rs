@@ -27,6 +27,8 @@ mod cost;
 mod error;
 mod export;
 mod files;
+#[cfg(test)]
+mod fuzz;
 mod graph;
 mod import;
 mod memory;

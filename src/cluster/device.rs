@@ -91,7 +91,7 @@ fn substitutes(dtype: DType) -> [DType; 4] {
         Fp16 | Int16 | Uint16 => [Fp16, Bf16, Tf32, Fp32],
         Bf16 => [Fp16, Tf32, Fp32, Fp8],
         Fp8 => [Bf16, Fp16, Int8, Fp32],
-        Fp4 => [Fp8, Bf16, Fp16, Fp32],
+        Fp6 | Fp4 => [Fp8, Bf16, Fp16, Fp32],
         Int8 | Uint8 | Int4 | Uint4 | Int2 | Uint2 | Bool => [Int8, Fp8, Fp16, Fp32],
         _ => [Fp32, Tf32, Bf16, Fp16],
     }

@@ -12,6 +12,7 @@ choice! {
         Fp16 = "fp16" | "float16" | "half",
         Bf16 = "bf16" | "bfloat16",
         Fp8 = "fp8" | "float8" | "fp8_e4m3" | "fp8_e5m2",
+        Fp6 = "fp6",
         Fp4 = "fp4" | "float4",
         Int64 = "int64",
         Int32 = "int32",
@@ -53,6 +54,7 @@ impl DType {
             Self::String | Self::Resource | Self::Variant => 0,
             Self::Int2 | Self::Uint2 => 2,
             Self::Fp4 | Self::Int4 | Self::Uint4 => 4,
+            Self::Fp6 => 6,
             Self::Fp8 | Self::Int8 | Self::Uint8 | Self::Bool => 8,
             Self::Fp16 | Self::Bf16 | Self::Int16 | Self::Uint16 => 16,
             Self::Fp32 | Self::Tf32 | Self::Int32 | Self::Uint32 | Self::Complex32 => 32,
@@ -73,7 +75,10 @@ impl DType {
     }
 
     pub(crate) fn is_float(self) -> bool {
-        matches!(self, Self::Fp64 | Self::Fp32 | Self::Tf32 | Self::Fp16 | Self::Bf16 | Self::Fp8 | Self::Fp4)
+        matches!(
+            self,
+            Self::Fp64 | Self::Fp32 | Self::Tf32 | Self::Fp16 | Self::Bf16 | Self::Fp8 | Self::Fp6 | Self::Fp4
+        )
     }
 
     pub(crate) fn is_integer(self) -> bool {

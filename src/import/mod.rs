@@ -6,11 +6,15 @@ mod onnx;
 mod pytorch;
 mod sizes;
 mod tensorflow;
+#[cfg(test)]
+mod tests;
 mod tflite;
 
 use std::path::{Path, PathBuf};
 
 pub use detect::model_file;
+#[cfg(test)]
+pub use pytorch::zipped;
 pub use sizes::{DeclaredInput, Dim, Inputs, Sizes};
 
 use crate::error::{Located, Result, ensure};

@@ -210,6 +210,12 @@ fn bind_axis(
                 "the file fixes a size of {fixed}, which is changed to {size}; any constant that was worked out from it stays as it was"
             ));
         }
+        (Dim::Fixed(0), None) => {
+            let message =
+                "the file gives it a size of 0, so it is taken as empty; some exporters mean an open size by that";
+            inputs.guesses.add(input, format!("{message}: set it with --shape {input}=AxBxC"));
+            return Ok(0);
+        }
         (&Dim::Fixed(fixed), _) => return Ok(fixed),
         (Dim::Named(name), None) => inputs.guesses.add(name, format!("taken as 1; set it with --dim {name}=N")),
         (Dim::Open, None) if !flag.is_empty() => inputs.guesses.add(flag, format!("taken as 1; set it with --{flag}")),

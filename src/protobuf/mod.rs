@@ -70,6 +70,7 @@ pub fn dtype_from_tensorflow(number: i32) -> Option<DType> {
 pub fn dtype_to_tensorflow(dtype: DType) -> i32 {
     let stored = match dtype {
         DType::Tf32 | DType::Complex32 => DType::Fp32,
+        DType::Fp6 => DType::Fp8,
         DType::Nf4 | DType::Q4KM => DType::Uint4,
         other => other,
     };

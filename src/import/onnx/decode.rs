@@ -17,9 +17,9 @@ pub fn message<M: Message + Default>(bytes: &Bytes) -> Result<M> {
 pub fn dtype(number: i64) -> Result<DType> {
     use DType::*;
     #[rustfmt::skip]
-    const FROM_ONE: [DType; 26] = [
+    const FROM_ONE: [DType; 28] = [
         Fp32, Uint8, Int8, Uint16, Int16, Int32, Int64, String, Bool, Fp16, Fp64, Uint32, Uint64, Complex64, Complex128,
-        Bf16, Fp8, Fp8, Fp8, Fp8, Uint4, Int4, Fp4, Fp8, Uint2, Int2,
+        Bf16, Fp8, Fp8, Fp8, Fp8, Uint4, Int4, Fp4, Fp8, Uint2, Int2, Fp6, Fp6,
     ];
     let known = (1..).zip(FROM_ONE).find(|&(known, _)| known == number);
     known.map(|(_, dtype)| dtype).ok_or_else(

@@ -114,6 +114,17 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_formulas() {
+        let texts = ["past+sequence", "2*s0**2 - -past % 4", "((s0 - 1)//2) + 1", "Max(1, ceiling(h/2.5), Mod(w, 3))"];
+        let read = |bytes: &[u8], _: &_| {
+            let text = str::from_utf8(bytes).unwrap();
+            assert!(names(text).iter().flatten().all(|name| text.contains(name)));
+            evaluate(text, |_| Some(7)).map(drop).ok_or_else(|| crate::Error::new("no size"))
+        };
+        crate::fuzz::run("formulas", 2000, |dice| crate::fuzz::mutated_text(dice, &texts).into(), read);
+    }
+
+    #[test]
     fn a_plain_name_is_no_formula() {
         assert_eq!(names("a + 2*b"), Some(vec!["a".into(), "b".into()]));
         assert_eq!((names("batch_size"), names("batch size")), (None, None));

@@ -9,6 +9,8 @@ mod ops;
 mod program;
 mod sequences;
 mod stored;
+#[cfg(test)]
+mod tests;
 
 use bytes::Bytes;
 

@@ -269,6 +269,22 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_expressions() {
+        let texts = [
+            "Add(FloorDiv(Add(Symbol('s0', positive=True, integer=True), Integer(-1)), Integer(2)), Integer(1))",
+            "TruncToInt(Mul(Float('1.5', precision=53), Pow(Symbol('s1'), Rational(1, 2))))",
+            "Where(Not(Eq(s0, 1)), ModularIndexing(s0, 10, 4), CeilDiv(Max(s1, 2), PythonMod(s0, 5)))",
+            "(1 + (((-1) + L['images'][0].size()[2]) // 4)) == 8 and -s1**2 % 10 <= math.floor(oo) or True",
+        ];
+        let read = |bytes: &[u8], _: &_| {
+            let value = Expr::parse(str::from_utf8(bytes).unwrap())?.evaluate(&|_| Some(7.0));
+            assert!(!value.is_some_and(f64::is_nan));
+            Ok(())
+        };
+        crate::fuzz::run("expressions", 2000, |dice| crate::fuzz::mutated_text(dice, &texts).into(), read);
+    }
+
+    #[test]
     fn deep_or_broken_text_is_refused() {
         let deep = ["Add(", "(", "-", "1+"].map(|part| part.repeat(100_000) + "1");
         for text in deep.iter().map(String::as_str).chain(["", "Add(1", "Add(1 2)", "Symbol('s0)", "1 1", "1.2.3"]) {

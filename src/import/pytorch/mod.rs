@@ -21,6 +21,8 @@ use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::archive::Archive;
+#[cfg(test)]
+pub use self::archive::zipped;
 use self::lower::{Scope, State};
 use self::schema::{Argument, Exported, FxNode, Header, InputSpec, Payloads};
 use super::{Binding, Facts, Importer};

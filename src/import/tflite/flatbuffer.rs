@@ -75,7 +75,8 @@ pub struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    fn field(&self, slot: usize) -> Option<usize> {
+    /// Where a field lies in the file, unless it is absent.
+    pub fn field(&self, slot: usize) -> Option<usize> {
         let distance = u16::read(self.slots.get(2 * slot..)?)?;
         (distance != 0).then(|| self.at + usize::from(distance))
     }

@@ -153,8 +153,17 @@ fn slice(call: &mut Call<'_>) -> Result<Lowered> {
         [ends.len(), axes.len(), steps.len()] == [starts.len(); 3],
         "its starts, ends, axes and steps differ in number"
     );
-    let range = |at: usize| AxisRange { axis: axes[at], start: starts[at], end: ends[at], step: steps[at] };
-    let ranges: Vec<AxisRange> = (0..starts.len()).map(range).collect();
+    let range = |at: usize| {
+        // Unlike Python's, a backward slice that starts before the first element still takes that one.
+        let least = -(call.input(0)?.dim(axes[at])?.max(1) as i64);
+        Ok(AxisRange {
+            axis: axes[at],
+            start: starts[at].map(|start| start.max(least)),
+            end: ends[at],
+            step: steps[at],
+        })
+    };
+    let ranges = (0..starts.len()).map(range).collect::<Result<Vec<_>>>()?;
     let mut lowered = rules::slice(call.input(0)?, &ranges)?;
     for range in ranges.iter().filter(|range| range.start.is_none() || range.end.is_none()) {
         let mut result = lowered.into_tensor().like();

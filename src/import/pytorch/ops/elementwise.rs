@@ -62,19 +62,21 @@ pub const ROWS: &[Row] = &[
     (
         "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh arcsin arccos arctan arctan2 arcsinh arccosh arctanh \
          sinc elu selu celu softplus mish log_sigmoid log_sigmoid_forward logit special_logit erfinv special_erfinv lgamma \
-         digamma i0 special_i0 hypot logaddexp logaddexp2 xlogy special_xlogy special_entr polar angle",
+         digamma i0 special_i0 hypot logaddexp logaddexp2 xlogy special_xlogy special_entr polar angle \
+         igamma igammac mvlgamma polygamma special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_ndtri \
+         special_xlog1py special_zeta",
         Map(Transcendental),
     ),
     ("isnan isinf isfinite isposinf isneginf isreal isclose signbit", Map(Test)),
     (
-        "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ __ilshift__ __irshift__ frac complex conj_physical \
+        "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ __ilshift__ __irshift__ frac complex conj_physical _conj_physical frexp \
          deg2rad rad2deg nextafter gcd lcm",
         Map(Other),
     ),
     // These do not broadcast their operands.
     ("prelu _prelu_kernel", Is(Op::Map(Piecewise))),
     ("glu", Is(Op::Map(Gate))),
-    ("outer ger kron cross linalg_cross", Is(Op::Map(Mul))),
+    ("outer ger addr kron cross linalg_cross", Is(Op::Map(Mul))),
     ("diff", Is(Op::Map(Sub))),
     ("isin", Is(Op::Map(Test))),
     ("bernoulli poisson normal binomial _standard_gamma", With(sample)),

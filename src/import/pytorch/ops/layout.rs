@@ -29,7 +29,7 @@ pub const ROWS: &[Row] = &[
     (
         "repeat tile repeat_interleave roll flip fliplr flipud rot90 pad constant_pad_nd _pad_circular reflection_pad1d \
          reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d tril triu diag diagflat \
-         diag_embed one_hot im2col col2im pad_sequence cartesian_prod resize",
+         diag_embed one_hot im2col col2im pad_sequence cartesian_prod resize fft_fftshift fft_ifftshift",
         Is(Op::Copy(Movement::Plain)),
     ),
     (
