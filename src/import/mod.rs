@@ -63,7 +63,7 @@ pub struct Facts {
 }
 
 /// A parsed file of one format.
-trait Importer: Send + Sync {
+pub trait Importer: Send + Sync {
     /// Builds the graph, and sets its outputs.
     fn lower(&self, builder: &mut Builder, binding: &Binding) -> Result<Facts>;
 }
@@ -92,6 +92,11 @@ impl Model {
         let bytes = crate::files::map(&path)?;
         let (format, importer) = detect::parse(bytes, &path).at(|| path.display())?;
         Ok(Self { name: spec.to_owned(), path: Some(path), format, importer })
+    }
+
+    #[cfg(test)]
+    pub fn built_by(name: &str, importer: impl Importer + 'static) -> Self {
+        Self { name: name.to_owned(), path: None, format: Format::Onnx, importer: Box::new(importer) }
     }
 
     pub fn bind(&self, binding: &Binding) -> Result<Bound> {

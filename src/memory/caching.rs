@@ -13,6 +13,8 @@ const SHARED_SEGMENT: u64 = 20 * MIB;
 const LEAST_OWN_SEGMENT: u64 = 10 * MIB;
 /// Passes after which a cache that is still growing is taken as it stands.
 const MOST_PASSES: usize = 4;
+/// Enough copies of the smallest block to fill a segment.
+const SAMPLED_COPIES: u64 = SMALL_SEGMENT / GRANULE;
 
 /// A stream, and whether the blocks are small. Blocks never change pool.
 type Pool = (u16, bool);
@@ -101,7 +103,19 @@ impl CachingAllocator {
             let bytes = size.saturating_mul(copies);
             return self.account(bytes, bytes);
         }
-        (0..copies).for_each(|_| _ = self.allocate(size, 0));
+        let mut take = |count: u64| {
+            (0..count).for_each(|_| _ = self.allocate(size, 0));
+            (self.allocated, self.reserved)
+        };
+        let Some(untracked) = copies.checked_sub(2 * SAMPLED_COPIES) else {
+            take(copies);
+            return;
+        };
+        // The first sample fills the gaps that there are; the second shows what each further copy takes.
+        let (before, after) = (take(SAMPLED_COPIES), take(SAMPLED_COPIES));
+        let scaled = |bytes: u64| bytes.div_ceil(SAMPLED_COPIES).saturating_mul(untracked);
+        let allocated = scaled(after.0 - before.0);
+        self.account(allocated, scaled(after.1.saturating_sub(before.1)).max(allocated));
     }
 
     /// Plays the events of some steps. Returns the step at which the limit was first passed, if it is among them.

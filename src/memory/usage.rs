@@ -92,28 +92,34 @@ impl Lifetimes<'_> {
         self.buffers.iter().filter(move |buffer| buffer.area == area)
     }
 
+    /// The bytes of some buffers that are alive at each step.
+    fn sum_by_step<'b>(&self, buffers: impl Iterator<Item = &'b Buffer>) -> impl Iterator<Item = u64> {
+        // The weights of very many layers may add up to more than 64 bits hold.
+        let mut changes = vec![0i128; self.steps.len() + 1];
+        for buffer in buffers {
+            changes[buffer.first as usize] += i128::from(buffer.bytes());
+            changes[buffer.last as usize + 1] -= i128::from(buffer.bytes());
+        }
+        changes.pop();
+        changes.into_iter().scan(0, |live, change| {
+            *live += change;
+            Some(u64::try_from(*live).unwrap_or(u64::MAX))
+        })
+    }
+
     /// The bytes that are alive at each step.
     pub fn live_bytes(&self, area: Area) -> Vec<u64> {
-        let mut live = vec![0u64; self.steps.len() + 1];
-        for buffer in self.in_area(area) {
-            live[buffer.first as usize] = live[buffer.first as usize].wrapping_add(buffer.bytes());
-            live[buffer.last as usize + 1] = live[buffer.last as usize + 1].wrapping_sub(buffer.bytes());
-        }
-        (1..live.len()).for_each(|step| live[step] = live[step].wrapping_add(live[step - 1]));
-        live.pop();
-        live
+        self.sum_by_step(self.in_area(area)).collect()
     }
 
     /// The same, by kind.
     pub fn curve(&self, area: Area) -> Vec<ByKind> {
-        let mut live = vec![ByKind::default(); self.steps.len() + 1];
-        for buffer in self.in_area(area) {
-            live[buffer.first as usize][buffer.kind] += buffer.bytes() as i64;
-            live[buffer.last as usize + 1][buffer.kind] -= buffer.bytes() as i64;
+        let mut curve = vec![ByKind::default(); self.steps.len()];
+        for kind in ByKind::KINDS {
+            let sums = self.sum_by_step(self.in_area(area).filter(|buffer| buffer.kind == kind));
+            curve.iter_mut().zip(sums).for_each(|(live, bytes)| live[kind] = i64::try_from(bytes).unwrap_or(i64::MAX));
         }
-        (1..live.len()).for_each(|step| live[step] = live[step] + live[step - 1]);
-        live.pop();
-        live
+        curve
     }
 
     /// The buffers that a static allocator plans, in the order that breaks its ties, each with its offset.
@@ -152,7 +158,7 @@ impl Lifetimes<'_> {
         let stored = self.in_area(area).filter(|buffer| buffer.is_stored);
         let arena = |strategy| {
             let top = self.plan(area, strategy).iter().map(|(buffer, offset)| offset + buffer.size).max().unwrap_or(0);
-            top + stored.clone().map(Buffer::bytes).sum::<u64>()
+            stored.clone().map(Buffer::bytes).fold(top, u64::saturating_add)
         };
         let over_limit =
             live.iter().position(|&bytes| limit.is_some_and(|limit| bytes > limit)).map(|step| step as u32);

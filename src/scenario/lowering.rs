@@ -32,11 +32,14 @@ impl Setup {
                     transform::apply_views(graph, runtime.views);
                 }
                 transform::add_companions(graph);
-                transform::order_overwrites(graph);
             });
         }
         transform::copy_taps(graph, taps);
         let placement = transform::place(graph, &self.cluster, runtime.parity, &mut bound.guesses)?;
+        if !runtime.parity {
+            // Last, because tap copies and transfers are readers too.
+            graph.at_every_level(&mut transform::order_overwrites);
+        }
         debug_assert_eq!(graph.verify(), Ok(()));
         Ok(placement)
     }

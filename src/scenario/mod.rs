@@ -21,6 +21,8 @@ pub use flag::{Arity, Extent, Field, Flag};
 pub use settings::Settings;
 pub use simulation::{Event, PassLabel, Simulation, Traffic};
 pub use simulator::Simulator;
+#[cfg(test)]
+pub use {pass::Pass, setup::Setup};
 
 use crate::cluster::Cluster;
 use crate::error::Result;

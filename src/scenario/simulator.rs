@@ -82,6 +82,12 @@ impl Simulator {
         Self { order: Some(Arc::new(order)), estimator: self.estimator, ..Self::default() }
     }
 
+    #[cfg(test)]
+    pub(crate) fn with_model(self, model: Model) -> Result<Self> {
+        self.models.get(model.name.clone(), || Ok(model))?;
+        Ok(self)
+    }
+
     pub(crate) fn model(&self, name: &str) -> Result<Arc<Model>> {
         self.models.get(name.to_owned(), || Model::open(name))
     }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::graph::{Graph, NodeId, ValueId};
+use crate::graph::{Graph, Node, NodeId, Repeat, ValueId};
 
 #[derive(Default)]
 struct History {
@@ -10,21 +10,35 @@ struct History {
     readers: Vec<NodeId>,
 }
 
+/// The positions of the inputs that a node writes over. A loop writes over those that its body does.
+fn overwritten(node: &Node) -> Vec<usize> {
+    let Some(Repeat { body, .. }) = node.repeat() else {
+        return (node.in_place && !node.inputs.is_empty()).then_some(0).into_iter().collect();
+    };
+    let roots = body.storage_roots();
+    let is_written = body.marking(targets(body).map(|target| roots[target]));
+    (0..body.inputs.len()).filter(|&position| is_written[body.inputs[position]]).collect()
+}
+
+fn targets(graph: &Graph) -> impl Iterator<Item = ValueId> {
+    graph.nodes.iter().flat_map(|node| overwritten(node).into_iter().map(|position| node.inputs[position]))
+}
+
 pub fn order_overwrites(graph: &mut Graph) {
-    if !graph.nodes.iter().any(|node| node.in_place) {
+    let targets: Vec<ValueId> = targets(graph).collect();
+    if targets.is_empty() {
         return;
     }
     let roots = graph.storage_roots();
-    let targets = graph.nodes.iter().filter(|node| node.in_place).filter_map(|node| node.inputs.first());
     let mut histories: FxHashMap<ValueId, History> =
-        targets.map(|&target| (roots[target], History::default())).collect();
+        targets.into_iter().map(|target| (roots[target], History::default())).collect();
     for id in graph.nodes.ids() {
         let node = &graph[id];
-        let mut earlier = Vec::new();
+        let (mut earlier, written) = (Vec::new(), overwritten(node));
         for (position, &input) in node.inputs.iter().enumerate().filter(|_| !node.is_free()) {
             let Some(history) = histories.get_mut(&roots[input]) else { continue };
             earlier.extend(history.writer);
-            if node.in_place && position == 0 {
+            if written.contains(&position) {
                 earlier.append(&mut history.readers);
                 history.writer = Some(id);
             } else {

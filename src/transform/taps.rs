@@ -4,7 +4,17 @@ use compact_str::format_compact;
 
 use super::prune::values_named;
 use crate::error::{Located, Result};
-use crate::graph::{DType, Graph, MemoryKind, Movement, Op, Tensor, Value, ValueId};
+use crate::graph::{Arena, DType, Graph, MemoryKind, Movement, Node, Op, Tensor, Value, ValueId};
+
+const TAP_COPY: &str = "TapCopy";
+const DATA_COPY: Op = Op::Copy(Movement::Plain);
+/// It reads only the companion of its input.
+const SHAPE_COPY: Op = Op::Copy(Movement::Fill);
+
+fn copied_by(graph: &Graph, op: Op) -> Arena<ValueId, bool> {
+    let copies = graph.nodes.iter().filter(|node| node.op_name == TAP_COPY && node.op == op);
+    graph.marking(copies.map(|node| node.inputs[0]))
+}
 
 /// Makes the named tensors outputs, so that no later pass removes them. Returns them, each once.
 pub fn mark_taps(graph: &mut Graph, names: &[String]) -> Result<Vec<ValueId>> {
@@ -14,6 +24,9 @@ pub fn mark_taps(graph: &mut Graph, names: &[String]) -> Result<Vec<ValueId>> {
     }
     taps.sort_unstable();
     taps.dedup();
+    // A twin answers to its producer's name, but its copy is the output.
+    let is_twin = copied_by(graph, DATA_COPY);
+    taps.retain(|&tap| !is_twin[tap]);
     let new: Vec<ValueId> = taps.iter().copied().filter(|tap| !graph.outputs.contains(tap)).collect();
     graph.outputs.extend(new);
     Ok(taps)
@@ -44,8 +57,6 @@ pub fn add_companions(graph: &mut Graph) {
     }
 }
 
-const TAP_COPY: &str = "TapCopy";
-
 /// On a device an output buffer has no readers. So a tap that is read gets a twin and one copy, and each dynamic output
 /// one copy of its shape. Running this again changes nothing.
 pub fn copy_taps(graph: &mut Graph, taps: &[ValueId]) {
@@ -56,28 +67,24 @@ pub fn copy_taps(graph: &mut Graph, taps: &[ValueId]) {
     let is_read = graph.marking(
         graph.nodes.iter().filter(|node| node.op_name != TAP_COPY).flat_map(|node| node.inputs.iter().copied()),
     );
-    let has_copy = graph.marking(
-        graph.nodes.iter().filter(|node| node.op_name == TAP_COPY).flat_map(|node| node.inputs.iter().copied()),
-    );
+    let has_shape_copy = copied_by(graph, SHAPE_COPY);
     graph.rewrite(|graph, _, node| {
         let mut copies = Vec::new();
-        for (port, &value) in
-            node.outputs.iter().enumerate().filter(|&(_, &value)| is_output[value] && !has_copy[value])
-        {
+        for (port, &value) in node.outputs.iter().enumerate().filter(|&(_, &value)| is_output[value]) {
             let name = graph.output_name(&node, port).into_owned();
-            let copy = |suffix: &str, movement, output| crate::graph::Node {
+            let copy = |suffix: &str, op, output| Node {
                 name: format_compact!("{name}{suffix}"),
-                ..node.derive("", TAP_COPY, Op::Copy(movement), &[value], &[output])
+                ..node.derive("", TAP_COPY, op, &[value], &[output])
             };
-            if graph[value].companion.is_some() {
+            if graph[value].companion.is_some() && !has_shape_copy[value] {
                 let shape = graph.add_value(shape_vector(graph, value, "@shape", &name));
-                copies.push(copy("@shape", Movement::Fill, shape));
+                copies.push(copy("@shape", SHAPE_COPY, shape));
                 graph.outputs.push(shape);
             }
             if is_read[value] && taps.contains(&value) {
                 let output = graph.add_value_like(value);
                 (graph[output].name, graph[value].name) = (name.as_str().into(), format_compact!("{name}@twin"));
-                copies.push(copy("@copy", Movement::Plain, output));
+                copies.push(copy("@copy", DATA_COPY, output));
                 graph.outputs.iter_mut().filter(|listed| **listed == value).for_each(|listed| *listed = output);
             }
         }

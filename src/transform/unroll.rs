@@ -107,6 +107,7 @@ fn inline(graph: &mut Graph, mut node: Node, repeat: &Repeat) {
         }
     }
     for (index, (slices, &stacked)) in stacks.iter().zip(&node.outputs[repeat.carried..]).enumerate() {
+        graph[stacked].name = graph.output_name(&node, repeat.carried + index).into();
         let concat = Op::Copy(Movement::Concat);
         graph.nodes.push(node.derive(&format!("@stack{index}"), "Concat", concat, slices, &[stacked]));
     }
@@ -115,15 +116,15 @@ fn inline(graph: &mut Graph, mut node: Node, repeat: &Repeat) {
     graph.nodes.push(node);
 }
 
-/// An argument disappears, unless it is awaited or the body was lowered for another size of it.
+/// An argument leaves only its token, unless the body was lowered for another size of it.
 fn copy_for_trip(copier: &mut Copier<'_>, graph: &mut Graph, node: &Node) -> Option<Node> {
     let (Some(Role::Argument), &[argument]) = (node.role(), &node.outputs[..]) else {
         return Some(copier.node(graph, node));
     };
     let (given, wanted) = (copier.value(graph, argument), &copier.body[argument]);
     let is_alike = graph[given].like() == wanted.like() && graph[given].touched == wanted.touched;
-    if is_alike && node.token.is_none() {
-        return None;
+    if is_alike {
+        return node.token.map(|_| Node { op: Op::Control, outputs: Values::new(), ..copier.node(graph, node) });
     }
     copier.copies[argument] = None;
     Some(Node { op: Op::Forward, inputs: Values::from_slice(&[given]), ..copier.node(graph, node) })

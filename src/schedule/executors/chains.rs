@@ -117,7 +117,9 @@ impl Executor<'_> {
         let pool = usize::from(self.launcher(last));
         let worker = earliest(self.pools[pool].iter().map(|&(free, _)| free.max(submitted)));
         let (free, dealt) = self.pools[pool][worker];
-        let stream = Lane::Compute((worker as u64 * runtime.streams + dealt % runtime.streams) as u16);
+        // A CPU has no streams: its worker computes.
+        let streams = if self.is_asynchronous(last) { runtime.streams } else { 1 };
+        let stream = Lane::Compute((worker as u64 * streams + dealt % streams) as u16);
         let (taken, mut succeeded) = (free.max(submitted), submitted);
         let mut host = taken;
         for &id in nodes {

@@ -1,0 +1,231 @@
+//! The replay that finds the live ranges.
+
+mod in_place;
+mod overlap;
+mod repeats;
+
+pub use in_place::Merge;
+
+use self::in_place::{Candidate, Storage};
+use self::overlap::Overlap;
+use super::{Area, Buffer, Lifetimes, Rules, Step};
+use crate::graph::{Arena, Graph, MemoryKind, Node, NodeId, Op, Role, ValueId};
+use crate::schedule::{Clocks, Lane, Timeline};
+use crate::units::Picos;
+
+/// The buffer of each value of one level.
+type Homes = Arena<ValueId, Option<u32>>;
+/// Stands for the last step, until that is known.
+const END: u32 = u32::MAX;
+
+/// What a level inherits from those around it.
+#[derive(Clone, Copy)]
+struct Level<'a> {
+    graph: &'a Graph,
+    timeline: Option<&'a Timeline>,
+    entry: Clocks,
+    /// Of each stored tensor. 0 in a trip after the first, which has counted them.
+    copies: u64,
+}
+
+struct Tracker<'a, 'r> {
+    rules: Rules<'r>,
+    found: Lifetimes<'a>,
+    /// One for each buffer.
+    storages: Vec<Storage>,
+    candidates: Vec<Candidate<'a>>,
+    /// Pairs of a buffer and a step that uses it, if they are asked for.
+    uses: Option<Vec<(u32, u32)>>,
+}
+
+pub fn replay<'a>(graph: &'a Graph, timeline: Option<&'a Timeline>, rules: Rules<'_>) -> Lifetimes<'a> {
+    let (mut found, _) = track(graph, timeline, rules, None);
+    let last_step = found.steps.len().saturating_sub(1) as u32;
+    found.buffers.retain(|buffer| buffer.size > 0);
+    found.buffers.iter_mut().for_each(|buffer| buffer.last = buffer.last.min(last_step));
+    found
+}
+
+/// Replays program order, and pairs each buffer with the steps that use it. A step past the last is the caller.
+pub fn uses<'a>(graph: &'a Graph, rules: Rules<'_>) -> (Lifetimes<'a>, Vec<(u32, u32)>) {
+    track(graph, None, Rules { explains: false, ..rules }, Some(Vec::new()))
+}
+
+fn track<'a>(
+    graph: &'a Graph,
+    timeline: Option<&'a Timeline>,
+    rules: Rules<'_>,
+    uses: Option<Vec<(u32, u32)>>,
+) -> (Lifetimes<'a>, Vec<(u32, u32)>) {
+    let mut tracker =
+        Tracker { rules, found: Lifetimes::default(), storages: Vec::new(), candidates: Vec::new(), uses };
+    tracker.found.steps.reserve(graph.nodes.len());
+    let mut homes = Homes::filled(graph.values.len(), None);
+    tracker.walk(Level { graph, timeline, entry: Clocks::default(), copies: 1 }, &mut homes);
+    for &output in &graph.outputs {
+        tracker.keep(graph, &homes, output, END);
+        homes[output].into_iter().for_each(|buffer| tracker.storages[buffer as usize].is_output = true);
+    }
+    tracker.merge_in_place();
+    (tracker.found, tracker.uses.unwrap_or_default())
+}
+
+/// One node of a level, as it ran.
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    step: Step<'a>,
+    launched: Picos,
+    body: Option<&'a Timeline>,
+}
+
+impl<'a> Level<'a> {
+    /// In the order of dispatch.
+    fn tasks(self) -> Vec<Task<'a>> {
+        let Self { graph, entry, .. } = self;
+        let Some(timeline) = self.timeline else {
+            let step = |node| Step { graph, node, lane: Lane::Compute(0), start: Picos::ZERO, end: Picos::ZERO };
+            return graph
+                .nodes
+                .iter()
+                .map(|node| Task { step: step(node), launched: Picos::ZERO, body: None })
+                .collect();
+        };
+        let tasks = timeline.levels(graph).map(|(slot, body)| {
+            let (node, start, end) = (&graph[slot.node], entry.at(slot.start), entry.at(slot.end));
+            Task { step: Step { graph, node, lane: slot.lane, start, end }, launched: entry.host + slot.launch.0, body }
+        });
+        tasks.collect()
+    }
+}
+
+impl<'a> Tracker<'a, '_> {
+    fn walk(&mut self, level: Level<'a>, homes: &mut Homes) {
+        let explains = self.rules.explains && self.rules.runtime.in_place && level.copies > 0;
+        let producers = explains.then(|| level.graph.producers());
+        let mut tasks = level.tasks();
+        let mut overlap = Overlap::find(&mut tasks);
+        for &task in &tasks {
+            overlap.iter_mut().for_each(|overlap| overlap.mark(&self.found));
+            match task.step.node.repeat() {
+                Some(repeat) => self.walk_repeat(task, repeat, level.copies, homes),
+                None => self.walk_node(task.step, level.copies, producers.as_ref(), homes),
+            }
+        }
+        overlap.into_iter().for_each(|overlap| self.widen(overlap, &tasks, homes));
+    }
+
+    fn begin(&mut self, step: Step<'a>) -> u32 {
+        self.found.steps.push(step);
+        self.found.steps.len() as u32 - 1
+    }
+
+    fn keep_buffer(&mut self, buffer: u32, until: u32) {
+        let last = &mut self.found.buffers[buffer as usize].last;
+        *last = until.max(*last);
+        self.uses.iter_mut().for_each(|uses| uses.push((buffer, until)));
+    }
+
+    /// Keeps a value, and its companion, alive until a step.
+    fn keep(&mut self, graph: &Graph, homes: &Homes, value: ValueId, until: u32) {
+        let buffers = [homes[value], graph[value].companion.and_then(|companion| homes[companion])];
+        buffers.into_iter().flatten().for_each(|buffer| self.keep_buffer(buffer, until));
+    }
+
+    /// Like [`Self::keep`], for an input of the step. `needs_data` is false for a view, or a question about its shape.
+    fn read(&mut self, graph: &Graph, homes: &Homes, input: ValueId, at: u32, needs_data: bool) {
+        self.keep(graph, homes, input, at);
+        if let Some(buffer) = homes[input] {
+            self.found.buffers[buffer as usize].last_reader = Some(at);
+            if needs_data {
+                self.storages[buffer as usize].note_reader(self.found.steps[at as usize].node, at);
+            }
+        }
+    }
+
+    fn allocate(&mut self, at: u32, bytes: u64, value: Option<ValueId>) -> u32 {
+        let Step { graph, node, .. } = self.found.steps[at as usize];
+        let kind = value.map_or(MemoryKind::Other, |value| graph[value].kind);
+        let (device, has_weight_area) = self.rules.homes[usize::from(node.device)];
+        let (is_stored, is_input) = (node.is_stored(), node.role() == Some(Role::Input));
+        self.found.buffers.push(Buffer {
+            size: bytes.next_multiple_of(self.rules.runtime.alignment.0),
+            copies: 1,
+            first: if is_stored || is_input { 0 } else { at },
+            last: at,
+            origin: at,
+            value,
+            last_reader: None,
+            kind,
+            area: Area { device, holds_weights: has_weight_area && is_stored && kind == MemoryKind::Weights },
+            is_stored,
+        });
+        self.storages.push(Storage::made_by(node, bytes));
+        let buffer = self.found.buffers.len() as u32 - 1;
+        self.keep_buffer(buffer, if is_stored || (is_input && self.rules.runtime.holds_inputs) { END } else { at });
+        buffer
+    }
+
+    /// Notes that a step has written a value, whose buffer is known by now.
+    fn write(&mut self, graph: &Graph, homes: &mut Homes, output: ValueId, at: u32) {
+        if let Some(companion) = graph[output].companion.filter(|&companion| homes[companion].is_none()) {
+            homes[companion] = Some(self.allocate(at, graph[companion].bytes(), Some(companion)));
+        }
+        self.keep(graph, homes, output, at);
+    }
+
+    /// A list grows as it is filled. Its buffer is as large as it ever gets.
+    fn grow(&mut self, buffer: Option<u32>, from: u64, to: u64) {
+        if let Some(buffer) = buffer.map(|buffer| &mut self.found.buffers[buffer as usize])
+            && to > from
+            && !buffer.is_stored
+        {
+            buffer.size = to.next_multiple_of(self.rules.runtime.alignment.0).max(buffer.size);
+        }
+    }
+
+    /// `producers` are there if merges are to be explained.
+    fn walk_node(
+        &mut self,
+        step: Step<'a>,
+        copies: u64,
+        producers: Option<&Arena<ValueId, Option<NodeId>>>,
+        homes: &mut Homes,
+    ) {
+        let (Step { graph, node, .. }, at) = (step, self.begin(step));
+        let is_bound = node.role() == Some(Role::Argument) && !std::ptr::eq(graph, self.found.steps[0].graph);
+        if is_bound || (node.is_stored() && copies == 0) {
+            return;
+        }
+        node.inputs.iter().for_each(|&input| self.read(graph, homes, input, at, !node.is_free()));
+        for (port, &output) in node.outputs.iter().enumerate() {
+            if let Some(input) = node.shared_input(port) {
+                homes[output] = homes[input];
+                if node.op != Op::View {
+                    self.grow(homes[input], graph[input].bytes(), graph[output].bytes());
+                }
+            } else {
+                let buffer = self.allocate(at, graph[output].bytes(), Some(output));
+                self.found.buffers[buffer as usize].copies = if node.is_stored() { copies } else { 1 };
+                homes[output] = Some(buffer);
+            }
+            self.write(graph, homes, output, at);
+        }
+        if self.rules.runtime.in_place {
+            self.candidates.extend(Candidate::of(step, homes, producers));
+        }
+        if self.rules.runtime.kernel_scratch {
+            scratch(graph, node).for_each(|bytes| _ = self.allocate(at, bytes, None));
+        }
+    }
+}
+
+/// An LSTM kernel keeps its four gates apart, in at least 16 bits.
+fn scratch(graph: &Graph, node: &Node) -> impl Iterator<Item = u64> {
+    let gate_bytes = match (&node.op, node.outputs.first().map(|&output| &graph[output])) {
+        (Op::Recurrent(layer), Some(output)) => {
+            Some(layer.batch.saturating_mul(output.last_dim()).saturating_mul(output.dtype.bytes(1).max(2)))
+        }
+        _ => None,
+    };
+    gate_bytes.into_iter().flat_map(|bytes| [bytes; 4])
+}
