@@ -1,4 +1,4 @@
-//! `dryfit devices` and `dryfit runtimes`
+//! `dryfit devices`, `dryfit models` and `dryfit runtimes`
 
 use clap::{Arg, ArgMatches, Command};
 use serde_json::{Value, json};
@@ -9,6 +9,8 @@ use crate::cluster::{Cluster, ClusterFile, DeviceEntry, catalogue};
 use crate::error::{Error, Result};
 use crate::files::FORMAT;
 use crate::graph::DType;
+use crate::import::transformer::Architecture;
+use crate::import::transformer::presets::{self, PRESETS};
 use crate::runtime::{self, Runtime};
 use crate::units::show;
 
@@ -88,6 +90,25 @@ fn device_table(entries: &[DeviceEntry]) -> String {
         `dryfit devices NAME` gives the sources and the price's date.",
     );
     page.finish()
+}
+
+pub fn models(matches: &ArgMatches) -> Result<Answer> {
+    let unknown = |name| crate::names::unknown("model", name, PRESETS.keys().map(String::as_str)).or_help("`dryfit models` lists them");
+    let chosen = name(matches).map(|name| presets::find(name).ok_or_else(|| unknown(name))).transpose()?;
+    let numbers = ["Layers", "Parameters", "Active", "Weights"].map(|title| (title, Align::Right));
+    let (mut listed, mut table) = (Vec::new(), Table::new(&[&[("Model", Align::Left), ("Family", Align::Left)], &numbers[..]].concat()));
+    for (name, config) in PRESETS.iter().filter(|(_, config)| chosen.is_none_or(|chosen| std::ptr::eq(chosen, *config))) {
+        let (model, layers) = (crate::Simulator::new().inspect(&crate::Scenario::new(name), false)?, Architecture::read(config)?.layer_count());
+        let family = Architecture::family_name(config).unwrap_or_default();
+        let [all, active] = [model.parameters, model.active_parameters].map(|count| show::count(count as f64));
+        table.row([name.clone(), family.to_owned(), layers.to_string(), all, active, show::bytes(model.weight_bytes)]);
+        listed.push(json!({ "name": name, "family": family, "parameters": model.parameters,
+            "active_parameters": model.active_parameters, "weight_bytes": model.weight_bytes, "config": config }));
+    }
+    Answer::of(matches, &json!({ "format": FORMAT, "models": listed }), |_| match chosen {
+        Some(config) => format!("{config:#}\n"),
+        None => Page::of(table).finish(),
+    })
 }
 
 pub fn runtimes(matches: &ArgMatches) -> Result<Answer> {

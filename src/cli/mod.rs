@@ -56,8 +56,8 @@ const COMMANDS: &[Entry] = &[
     ("calibrate", "Fit a device to measured kernels, or a runtime to whole runs", calibrate::define, calibrate::act),
     ("pack", "Give each buffer of a table an offset", pack::define, pack::act),
     ("devices", "List the built-in devices, or print one as a file to edit", catalogues::define, catalogues::devices),
-    (
-        "runtimes",
+    ("models", "List the built-in models, or print one as a config to edit", catalogues::define, catalogues::models),
+    ("runtimes",
         "List the built-in runtimes, or print one as a file to edit",
         catalogues::define,
         catalogues::runtimes,

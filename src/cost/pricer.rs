@@ -81,7 +81,21 @@ impl Pricer<'_> {
             Op::Attention(_) => runtime.attention_speed,
             _ => runtime.memory_speed,
         };
-        self.estimator.estimate(&Kernel::new(graph, node), device).scaled(1.0 / speed)
+        let kernel = Kernel::new(graph, node);
+        let cost = self.estimator.estimate(&kernel, device).scaled(1.0 / speed);
+        let widening = self.widening_time(&kernel, device);
+        Cost { compute: cost.compute + widening, total: cost.total + widening, ..cost }
+    }
+
+    /// What a product spends on widening weights that are narrower than its arithmetic.
+    fn widening_time(&self, kernel: &Kernel<'_>, device: &Device) -> Picos {
+        if self.runtime.dequantize_flops == 0.0 || !kernel.is_matrix() || kernel.dtype().width() < 2.0 {
+            return Picos::ZERO;
+        }
+        let inputs = kernel.node.inputs.iter().map(|&input| &kernel.graph[input]);
+        let narrow = inputs.filter(|value| value.kind == crate::graph::MemoryKind::Weights && value.dtype.width() < 2.0);
+        let elements: u64 = narrow.map(|value| value.touched_elements()).sum();
+        Picos::from_seconds(elements as f64 * self.runtime.dequantize_flops / device.vector_flops_per_second())
     }
 
     pub fn collective(&self, kind: CollectiveKind, bytes: u64, span: Span) -> Picos {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use smallvec::SmallVec;
 
-use super::{Attributes, Op, Repeat, Role, ValueId};
+use super::{Attributes, DType, Op, Repeat, Role, ValueId};
 use crate::names::choice;
 
 pub type Values = SmallVec<[ValueId; 4]>;
@@ -56,6 +56,10 @@ pub struct Node {
     pub folded: bool,
     /// No gradient flows back through it.
     pub no_gradient: bool,
+    /// The type of its arithmetic, where its operands do not tell.
+    pub compute_type: Option<DType>,
+    /// Nodes with one number above 0 are recomputed together.
+    pub region: u32,
     pub attributes: Option<Arc<Attributes>>,
     pub absorbed: Option<Box<Absorbed>>,
 }
@@ -78,6 +82,8 @@ impl Node {
             in_place: false,
             folded: false,
             no_gradient: false,
+            compute_type: None,
+            region: 0,
             attributes: None,
             absorbed: None,
         }
@@ -93,6 +99,8 @@ impl Node {
             placement: self.placement.clone(),
             device: self.device,
             phase: self.phase,
+            compute_type: self.compute_type,
+            region: self.region,
             ..Self::named(compact_str::format_compact!("{}{suffix}", self.name), op_name)
         }
     }

@@ -200,6 +200,8 @@ pub enum Axis {
     /// The inner width of a routed expert.
     ExpertWidth,
     Experts,
+    /// Tokens, once for each expert that they go to.
+    Routed,
     Vocabulary,
 }
 

@@ -20,7 +20,8 @@ pub struct Work {
 impl Graph {
     /// The work of a node. A `Repeat` has none of its own.
     pub fn work(&self, node: &Node) -> Work {
-        let dtype = self.arithmetic_type(node);
+        let is_matrix = matches!(node.op, Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_));
+        let dtype = node.compute_type.filter(|_| is_matrix).unwrap_or_else(|| self.arithmetic_type(node));
         if node.is_free() || node.repeat().is_some() {
             return Work { flops: 0.0, matmul_flops: 0.0, bytes: 0, dtype, is_matrix: false };
         }
@@ -40,7 +41,7 @@ impl Graph {
             matmul_flops: if node.phase == Phase::Recompute { 0.0 } else { nominal },
             bytes: self.traffic(node),
             dtype,
-            is_matrix: matrix_flops.is_some(),
+            is_matrix,
         }
     }
 

@@ -9,6 +9,7 @@ mod tensorflow;
 #[cfg(test)]
 mod tests;
 mod tflite;
+pub mod transformer;
 
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,7 @@ pub use detect::model_file;
 pub use pytorch::zipped;
 pub use sizes::{DeclaredInput, Dim, Inputs, Sizes};
 
+use self::transformer::presets;
 use crate::error::{Located, Result, ensure};
 use crate::graph::{Assumptions, Builder, DataSizes, Graph, Guesses, MemoryKind, Role};
 use crate::names::{self, choice};
@@ -42,6 +44,7 @@ pub struct Binding {
     pub feeds: Vec<String>,
     /// See the file as Grappler does: calls and loops are single nodes, and every branch runs.
     pub parity: bool,
+    pub build: transformer::Build,
 }
 
 /// What an importer knows about a model besides its graph.
@@ -52,8 +55,10 @@ pub struct Facts {
     pub stored_bytes: Option<u64>,
     /// Likewise for parameters, such as packed ones.
     pub parameters: Option<u64>,
-    /// The parameters that one token uses, where that is not all of them.
-    pub active_parameters: Option<u64>,
+    /// The parameters of the experts that one token does not visit.
+    pub idle_parameters: u64,
+    /// Set when the graph's axes are labelled, so that it can be sharded.
+    pub labels: Option<crate::graph::Labels>,
     /// The graph computes gradients and updates its own weights.
     pub holds_training_step: bool,
     /// The nodes are the kernels that really run, so that no idiom is to be recovered.
@@ -82,16 +87,34 @@ pub struct Model {
     /// The file that was read, unless it is built in.
     pub path: Option<PathBuf>,
     pub format: Format,
+    /// Set for a config.
+    pub architecture: Option<transformer::Architecture>,
     importer: Box<dyn Importer>,
 }
 
 impl Model {
-    /// Opens a file or a folder. Its content decides the format.
+    /// Opens a file, a folder, a preset or a cached Hugging Face id. A file's content decides its format.
     pub fn open(spec: &str) -> Result<Self> {
-        let path = detect::model_file(Path::new(spec))?;
-        let bytes = crate::files::map(&path)?;
+        let exists = Path::new(spec).exists();
+        if let Some(config) = presets::find(spec).filter(|_| !exists) {
+            return Self::from_config(spec, None, config);
+        }
+        let path = match if exists { None } else { presets::cached_config(spec) } {
+            Some(cached) => cached,
+            None => detect::model_file(Path::new(spec))?,
+        };
+        let bytes = crate::files::map(&path).map_err(|error| if exists { error } else { detect::explain_absence(spec, error) })?;
+        if let Some(config) = detect::config(&bytes).at(|| path.display())? {
+            return Self::from_config(spec, Some(path.clone()), &config).at(|| path.display());
+        }
         let (format, importer) = detect::parse(bytes, &path).at(|| path.display())?;
-        Ok(Self { name: spec.to_owned(), path: Some(path), format, importer })
+        Ok(Self { name: spec.to_owned(), path: Some(path), format, architecture: None, importer })
+    }
+
+    fn from_config(name: &str, path: Option<PathBuf>, config: &serde_json::Value) -> Result<Self> {
+        let architecture = transformer::Architecture::read(config)?;
+        let importer = Box::new(architecture.clone());
+        Ok(Self { name: name.to_owned(), path, format: Format::Transformer, architecture: Some(architecture), importer })
     }
 
     #[cfg(test)]

@@ -62,6 +62,53 @@ pub struct Runtime {
     pub reserve: ByteSize,
     /// PyTorch's `max_split_size_mb`.
     pub max_split_size: Option<ByteSize>,
+    /// Communication buffers, when a plan has more than one device.
+    pub network_reserve: ByteSize,
+
+    /// Host time once in each optimizer step.
+    pub step_time: Duration,
+    /// One kernel updates the weights, with no temporary.
+    pub fused_optimizer: bool,
+    /// Under mixed precision, gradients are kept and reduced in fp32.
+    pub fp32_gradients: bool,
+    /// Gradient buffers exist all the time, and are not made anew in each step.
+    pub preallocates_gradients: bool,
+    /// A product adds its weight's gradient to that buffer by itself.
+    pub fuses_accumulation: bool,
+    /// Data parallelism copies the gradients into buckets of its own.
+    pub copies_gradients: bool,
+    /// Under mixed precision, the narrow weights are casts that exist only during the passes.
+    pub casts_weights: bool,
+    /// Gradients are reduced in buckets during the backward pass, not after it.
+    pub overlaps_gradients: bool,
+    pub bucket_size: ByteSize,
+    /// The part of an overlapped collective's time that the kernels beside it lose.
+    pub overlap_loss: Share,
+    /// A stage goes on computing while its result is sent.
+    pub overlaps_sends: bool,
+    /// Stages are balanced by cost, output layer included, and not by their count of layers.
+    pub balances_by_cost: bool,
+
+    /// Decode steps replay a captured graph, and launch nothing one by one.
+    pub captures_decode: bool,
+    /// Host time for each sequence in each step of generation: scheduling, sampling, detokenizing.
+    pub sequence_time: Duration,
+    /// From a request's arrival until the scheduler can see it.
+    pub admit_time: Duration,
+    /// The most tokens in one step; longer prompts are cut into chunks.
+    pub step_tokens: u64,
+    /// The most sequences in one step of serving.
+    pub step_sequences: u64,
+    /// The cache is allocated in pages of this many tokens.
+    pub page_tokens: u64,
+    /// The part of a device's memory that a server takes; what the model leaves of it becomes cache.
+    pub memory_fraction: Share,
+    /// Prompts share steps with decoding sequences. Otherwise prompts go first, and decoding waits.
+    pub mixes_prefill: bool,
+    /// A server prepares the next step while the device runs this one.
+    pub overlaps_scheduling: bool,
+    /// Vector operations to widen one quantized weight.
+    pub dequantize_flops: f64,
 }
 
 impl Default for Runtime {
@@ -100,6 +147,29 @@ impl Default for Runtime {
             kernel_scratch: false,
             reserve: ByteSize(0),
             max_split_size: None,
+            network_reserve: ByteSize(0),
+            step_time: Duration::default(),
+            fused_optimizer: false,
+            fp32_gradients: true,
+            preallocates_gradients: false,
+            fuses_accumulation: false,
+            copies_gradients: false,
+            casts_weights: false,
+            overlaps_gradients: true,
+            bucket_size: ByteSize(25 << 20),
+            overlap_loss: Share(0.0),
+            overlaps_sends: false,
+            balances_by_cost: true,
+            captures_decode: false,
+            sequence_time: Duration::default(),
+            admit_time: Duration::default(),
+            step_tokens: 1 << 30,
+            step_sequences: 256,
+            page_tokens: 1,
+            memory_fraction: Share(0.9),
+            mixes_prefill: true,
+            overlaps_scheduling: false,
+            dequantize_flops: 0.0,
         }
     }
 }
@@ -111,7 +181,12 @@ impl Runtime {
         }
         let alignment = self.alignment.0;
         ensure!(alignment.is_power_of_two() && alignment <= 1 << 30, "`alignment` is {alignment}"; "give a power of two, up to 1 GiB");
-        ensure!(self.reserve.0 < 1 << 50, "`reserve` is larger than any device");
+        ensure!(self.reserve.0.max(self.network_reserve.0) < 1 << 50, "a reserve is larger than any device");
+        for (key, count) in [("step_tokens", self.step_tokens), ("step_sequences", self.step_sequences), ("page_tokens", self.page_tokens)] {
+            ensure!((1..=1 << 30).contains(&count), "`{key}` is {count}"; "give a number from 1 to 2^30");
+        }
+        ensure!(self.memory_fraction.0 > 0.0 && self.memory_fraction.0 <= 1.0, "`memory_fraction` must lie above 0% and up to 100%");
+        ensure!((0.0..1e4).contains(&self.dequantize_flops), "`dequantize_flops` is out of range"; "give a number from 0 up");
         for speed in [self.product_speed, self.attention_speed, self.memory_speed, self.collective_speed] {
             ensure!((0.001..=1000.0).contains(&speed), "a speed of {speed} is out of range"; "1 is the calibrated speed");
         }

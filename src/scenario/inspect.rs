@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::{Extent, Scenario, Simulator, lowering};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Node, Role, ValueId};
+use crate::runtime::{Fusion, Runtime};
 use crate::report::{Inspection, NamedTensor, TensorReport, WorkShare};
 
 /// Modules are merged into their parents until there are no more than this many.
@@ -18,8 +19,14 @@ impl Simulator {
         let (model, settings) = (self.model(&scenario.model)?, &scenario.settings);
         settings.check()?;
         ensure!(![settings.batch, settings.seq].contains(&Some(Extent::Max)), "`max` needs a device"; "use `dryfit run`");
-        let bound = lowering::bind(&model, settings, &settings.binding(false))?;
-        let (graph, (parameters, weight_bytes)) = (&bound.graph, bound.weights());
+        let runtime = Runtime { fusion: Fusion::Pairs, ..Runtime::default() };
+        let mut bound = lowering::bind(&model, settings, &settings.binding(&runtime))?;
+        let (parameters, stored_bytes) = bound.weights();
+        let settings = &super::plan::with_config_types(settings.clone(), &model);
+        let is_converted = settings.precision.or(settings.weight_precision).is_some();
+        lowering::convert(&mut bound, settings)?;
+        bound.facts.stored_bytes = None;
+        let (graph, weight_bytes) = (&bound.graph, if is_converted { bound.weights().1 } else { stored_bytes });
         let mut node_count = 0;
         graph.visit(&mut |_, _, _| node_count += 1);
         let mut ops = work_by(graph, |node| &node.op_name);
@@ -30,7 +37,7 @@ impl Simulator {
             model_format: model.format.to_string(),
             node_count,
             parameters,
-            active_parameters: bound.facts.active_parameters.unwrap_or(parameters),
+            active_parameters: parameters - bound.facts.idle_parameters,
             weight_bytes,
             matmul_flops: graph.matmul_flops(),
             dims: bound.facts.inputs.dims.clone(),

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::forward::Forward;
 use super::outcome::Outcome;
 use super::pass::Pass;
 use super::setup::Setup;
@@ -55,11 +56,11 @@ fn inject(pass: &Pass, timeline: &Timeline, name: &str) -> Result<Failure> {
 /// Reports the steady state of the pass; with `--inputs`, of the row that needs the most memory.
 pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     let settings = &setup.settings;
-    let base = settings.binding(setup.runtime.parity);
+    let base = settings.binding(&setup.runtime);
     if settings.iterations.is_none() && settings.inputs.is_none() && settings.fail_iteration.is_none() {
-        let pass = Pass::build(setup, &base)?;
-        let injected = settings.fail_at.as_deref().map(|name| inject(&pass, &pass.timeline, name)).transpose()?;
-        let mut outcome = pass.into_outcome();
+        let pass = Forward::build(setup, &base)?;
+        let injected = settings.fail_at.as_deref().map(|name| inject(&pass.stages[0], &pass.stages[0].timeline, name)).transpose()?;
+        let mut outcome = pass.into_outcome()?;
         outcome.report.failure = injected.or(outcome.report.failure);
         return Ok(outcome);
     }
@@ -73,30 +74,30 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     ensure!(fails_in.is_none_or(|index| index < count), "--fail-iteration is past the last of {count} iterations"; "count from 0");
 
     let mut steady = rustc_hash::FxHashMap::<&Binding, Picos>::default();
-    let (mut kernels, mut largest) = (None, None::<(u64, Pass)>);
+    let (mut kernels, mut largest) = (None, None::<(u64, Forward)>);
     let (mut completed, mut elapsed, mut failure) = (Vec::new(), Picos::ZERO, None);
     for index in 0..count {
         let binding = rows.as_ref().map_or(&base, |rows| &rows[index as usize]);
         let mut time = steady.get(binding).copied();
         if time.is_none() || fails_in == Some(index) {
             ensure!(steady.len() < MOST_DISTINCT_ROWS, "--inputs has more than {MOST_DISTINCT_ROWS} distinct rows"; "give a sample of them");
-            let pass = match &settings.inputs {
-                Some(path) => Pass::build(setup, binding).at(|| format!("{path}, row {}", index + 1))?,
-                None => Pass::build(setup, binding)?,
+            let forward = match &settings.inputs {
+                Some(path) => Forward::build(setup, binding).at(|| format!("{path}, row {}", index + 1))?,
+                None => Forward::build(setup, binding)?,
             };
-            let timeline =
-                pass.schedule(kernels.get_or_insert_with(|| KernelCache::cold(pass.bound.facts.inputs.is_open)))?;
+            let pass = &forward.stages[0];
+ let timeline = pass.schedule(kernels.get_or_insert_with(|| KernelCache::cold(forward.facts.inputs.is_open)))?;
             let (devices, exhausted) = pass.memory(&pass.lifetimes());
             let injected = settings
                 .fail_at
                 .as_deref()
                 .filter(|_| fails_in == Some(index))
-                .map(|name| inject(&pass, &timeline, name));
+                .map(|name| inject(pass, &timeline, name));
             failure = exhausted.or(injected.transpose()?);
             steady.insert(binding, pass.timeline.duration());
             time = Some(timeline.duration());
             let required = devices.iter().map(|device| device.required_bytes).max().unwrap_or(0);
-            largest = Some(largest.filter(|&(most, _)| most >= required).unwrap_or((required, pass)));
+            largest = Some(largest.filter(|&(most, _)| most >= required).unwrap_or((required, forward)));
         }
         if let Some(failure) = &mut failure {
             failure.iteration = index;
@@ -107,7 +108,7 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
         elapsed += time.unwrap_or_default();
         completed.push(Iteration { seconds: time.unwrap_or_default().seconds() });
     }
-    let mut outcome = largest.map_or_else(|| Pass::build(setup, &base), |(_, pass)| Ok(pass))?.into_outcome();
+    let mut outcome = largest.map_or_else(|| Forward::build(setup, &base), |(_, pass)| Ok(pass))?.into_outcome()?;
     outcome.report.end_of_input = failure.is_none() && count < wanted;
     (outcome.report.iterations, outcome.report.failure) = (Some(completed), failure);
     Ok(outcome)

@@ -1,12 +1,13 @@
 //! The passes, in their one order.
 
-use super::Settings;
+use super::{AttentionKernel, Settings};
 use super::setup::Setup;
-use crate::error::{Located, Result};
-use crate::graph::{Graph, ValueId};
-use crate::import::{Binding, Bound, Model};
+use crate::error::{Located, Result, ensure};
+use crate::graph::{DType, Graph, Guesses, Node, Op, ValueId};
+use crate::import::{Binding, Bound, Format, Model};
 use crate::names;
-use crate::transform::{self, Placement};
+use crate::runtime::Fusion;
+use crate::transform::{self, Placement, Precision, Sharding};
 
 /// The model with its sizes, cut down to what is asked for.
 pub fn bind(model: &Model, settings: &Settings, binding: &Binding) -> Result<Bound> {
@@ -17,26 +18,97 @@ pub fn bind(model: &Model, settings: &Settings, binding: &Binding) -> Result<Bou
     Ok(bound)
 }
 
+/// Gives the graph the types that the settings ask for.
+pub fn convert(bound: &mut Bound, settings: &Settings) -> Result<()> {
+    let precision = Precision { compute: settings.precision, weights: settings.weight_precision, cache: settings.kv_precision, training: settings.train };
+    transform::apply_precision(&mut bound.graph, precision, &mut bound.guesses)
+}
+
+/// One rank's forward graph, before any runtime has its say in how it runs.
+#[derive(Debug, Clone)]
+pub struct Prepared {
+    pub bound: Bound,
+    pub taps: Vec<ValueId>,
+    /// Of the whole model, as its file has them.
+    pub parameters: u64,
+    /// Of one pass of the whole model.
+    pub matmul_flops: f64,
+    /// The type that most of it is in.
+    pub dtype: Option<DType>,
+}
+
 impl Setup {
-    /// The passes that decide what is computed. Returns the taps.
-    pub fn rewrite_model(&self, bound: &mut Bound) -> Result<Vec<ValueId>> {
-        transform::mark_taps(&mut bound.graph, &self.settings.taps).at(|| &self.model.name)
+    /// The passes that decide what is computed: prune, mark taps, recover idioms, precision, adapters, shard.
+    pub fn prepare(&self, binding: &Binding) -> Result<Prepared> {
+        let bound = bind(&self.model, &self.settings, binding)?;
+        self.rewrite_model(bound).at(|| &self.model.name)
     }
 
-    /// The passes that decide how this runtime runs it.
-    pub fn rewrite_for_runtime(&self, bound: &mut Bound, taps: &[ValueId]) -> Result<Placement> {
-        let (graph, runtime) = (&mut bound.graph, &self.runtime);
-        if !runtime.parity {
-            graph.at_every_level(&mut |graph| {
-                if !bound.facts.is_literal {
-                    transform::apply_views(graph, runtime.views);
+    fn rewrite_model(&self, mut bound: Bound) -> Result<Prepared> {
+        let (settings, runtime, parameters) = (&self.settings, &self.runtime, bound.weights().0);
+        let taps = transform::mark_taps(&mut bound.graph, &settings.taps)?;
+        let asks_for_attention = self.scenario.settings.attention.is_some();
+        if !bound.facts.is_literal && (runtime.recover_idioms || asks_for_attention) {
+            bound.graph.at_every_level(&mut |graph| transform::recover_idioms(graph, !runtime.recover_idioms, &|node| self.is_pinned(node)));
+        }
+        convert(&mut bound, settings)?;
+        let graph = &mut bound.graph;
+        if settings.channels_last {
+            graph.at_every_level(&mut transform::use_channels_last);
+        }
+        if let Some(rank) = settings.lora {
+            let mut adapted = 0;
+            for node in graph.nodes.iter_mut() {
+                if let Op::Repeat(repeat) = &mut node.op {
+                    adapted += transform::add_adapters(&mut repeat.body, rank, false);
                 }
+            }
+            adapted += transform::add_adapters(graph, rank, true);
+            ensure!(adapted > 0, "the model has no inner linear layer for LoRA to adapt"; "drop --lora");
+            bound.guesses.add("lora", "every linear layer gets an adapter, except for the output layer and any routed experts");
+        }
+        let (matmul_flops, dtype) = (graph.matmul_flops(), graph.native_type());
+        if let Some(labels) = bound.facts.labels {
+            let sharding = Sharding { labels, mesh: self.mesh, sequence_parallel: settings.sequence_parallel };
+            graph.at_every_level(&mut |graph| sharding.apply(graph));
+            if !settings.train && self.mesh.tensor > 1 {
+                sharding.gather_outputs(graph);
+            }
+        }
+        self.choose_attention_kernels(&mut bound);
+        if !bound.facts.is_literal && !runtime.parity {
+            bound.graph.at_every_level(&mut |graph| transform::apply_views(graph, runtime.views));
+        }
+        Ok(Prepared { bound, taps, parameters, matmul_flops, dtype })
+    }
+
+    fn choose_attention_kernels(&self, bound: &mut Bound) {
+        let fused_softmax = self.runtime.fusion != Fusion::None;
+        if self.settings.attention == Some(AttentionKernel::Unfused) {
+            bound.graph.at_every_level(&mut |graph| transform::unfuse_attention(graph, fused_softmax, |_| true));
+        } else if self.settings.train && self.scenario.settings.attention.is_none() && self.model.format == Format::PyTorch {
+            // PyTorch's fused kernels give no gradient for a mask.
+            let needs = bound.graph.needing_gradients();
+            transform::unfuse_attention(&mut bound.graph, fused_softmax, |node| node.inputs[3..].iter().any(|&mask| needs[mask]));
+        }
+    }
+
+    /// A node that a flag names must stay a node of its own.
+    pub fn is_pinned(&self, node: &Node) -> bool {
+        self.known.get(node).is_some() || self.settings.priorities.iter().any(|(name, _)| node.name == *name)
+    }
+
+    /// The passes that decide how this runtime runs a forward graph: fuse, tap copies, place.
+    pub fn rewrite_for_runtime(&self, graph: &mut Graph, taps: &[ValueId], guesses: &mut Guesses) -> Result<Placement> {
+        if !self.runtime.parity {
+            graph.at_every_level(&mut |graph| {
+                transform::fuse(graph, self.runtime.fusion, &|node| self.is_pinned(node));
                 transform::add_companions(graph);
             });
         }
         transform::copy_taps(graph, taps);
-        let placement = transform::place(graph, &self.cluster, runtime.parity, &mut bound.guesses)?;
-        if !runtime.parity {
+        let placement = transform::place(graph, &self.cluster, self.runtime.parity, guesses)?;
+        if !self.runtime.parity {
             // Last, because tap copies and transfers are readers too.
             graph.at_every_level(&mut transform::order_overwrites);
         }

@@ -3,22 +3,28 @@
 mod cache;
 mod file;
 mod flag;
+mod forward;
+pub mod generation;
 mod inspect;
 mod iterations;
 mod lowering;
 mod outcome;
 mod pass;
+mod plan;
 mod settings;
 mod setup;
 mod simulation;
 mod simulator;
+pub mod training;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 pub(crate) use flag::settings;
 pub use flag::{Arity, Extent, Field, Flag};
-pub use settings::Settings;
+pub use plan::{Workload, divisors, tensor_sizes};
+pub use settings::{AttentionKernel, MasterWeights, Optimizer, Recompute, Settings};
+pub use setup::Setup;
 pub use simulation::{Event, PassLabel, Simulation, Traffic};
 pub use simulator::Simulator;
 #[cfg(test)]

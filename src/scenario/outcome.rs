@@ -2,12 +2,12 @@
 
 use super::setup::Setup;
 use super::simulation::{Replay, Simulation};
-use super::{Extent, Settings};
+use super::{Extent, Settings, Workload};
 use crate::cluster::DeviceKind;
 use crate::error::{Result, ensure, error};
-use crate::graph::Guesses;
+use crate::graph::{DType, Guesses};
 use crate::import::{Facts, Inputs};
-use crate::report::{Report, Tally, guess_calibration, interval};
+use crate::report::{Budget, Report, Tally, guess_calibration, interval};
 use crate::runtime::EstimatorKind;
 use crate::transform::Placement;
 use crate::units::{Picos, show};
@@ -24,11 +24,13 @@ pub struct Outcome {
     pub guesses: Guesses,
     pub placement: Placement,
     pub inputs: Inputs,
+    /// The type that most of the model is in.
+    pub dtype: Option<DType>,
     pub replay: Option<Box<dyn Replay>>,
 }
 
 impl Outcome {
-    pub fn new(facts: &Facts, guesses: Guesses, placement: Placement) -> Self {
+    pub fn new(facts: &Facts, dtype: Option<DType>, guesses: Guesses, placement: Placement) -> Self {
         let (report, step, tally) = Default::default();
         Self {
             report,
@@ -38,9 +40,7 @@ impl Outcome {
             tally,
             guesses,
             placement,
-            inputs: facts.inputs.clone(),
-            replay: None,
-        }
+            inputs: facts.inputs.clone(), dtype, replay: None }
     }
 
     pub fn into_simulation(mut self, setup: &Setup) -> Result<Simulation> {
@@ -52,6 +52,8 @@ impl Outcome {
         let per_second = |amount: Option<f64>| amount.filter(|_| seconds > 0.0).map(|amount| amount / seconds);
         let (low, high) = interval(&self.tally, &report.time, &setup.cluster.main().device, &setup.runtime);
         report.scenario = scenario;
+        report.warnings.extend_from_slice(&setup.warnings);
+        report.budget = setup.settings.tokens.map(|tokens| budget(tokens, self.tokens.or(self.samples), seconds, dollars_per_hour, setup)).transpose()?;
         report.fits = report.devices.iter().all(|device| device.fits);
         (report.step_seconds, report.step_low_seconds, report.step_high_seconds) =
             (seconds, seconds * low, seconds * high);
@@ -74,6 +76,9 @@ impl Outcome {
         let settings = Settings {
             batch: setup.settings.batch.or(self.inputs.batch.map(Extent::Exactly)),
             seq: setup.settings.seq.or(self.inputs.seq.map(Extent::Exactly)),
+            precision: setup.settings.precision.or(self.dtype),
+            kv_precision: setup.settings.kv_precision.or(self.dtype.filter(|_| setup.workload == Workload::Generate)),
+            global_batch: setup.settings.global_batch.or(self.samples.filter(|_| setup.settings.train).map(|samples| samples as u64)),
             dims: self.inputs.dims.clone().into_iter().collect(),
             ..setup.settings.clone()
         };
@@ -121,6 +126,10 @@ impl Outcome {
         } else if self.report.time.communication_seconds > 0.0 {
             setup.cluster.guess_links(self.tally.crosses_nodes, guesses);
         }
+        if setup.settings.tokens.is_some() {
+            let unit = if self.tokens.is_some() { "" } else { "each sample counts as one token, and " };
+            guesses.add("tokens", format!("{unit}the run is taken to lose no time to data loading, checkpoints, evaluation or failures"));
+        }
         if runtime.streams > 1 {
             guesses.add(
                 "streams",
@@ -128,6 +137,15 @@ impl Outcome {
             );
         }
     }
+}
+
+/// A whole training run of `tokens`, at `per_step` of them in each step.
+fn budget(tokens: u64, per_step: Option<f64>, step_seconds: f64, dollars_per_hour: Option<f64>, setup: &Setup) -> Result<Budget> {
+    let per_step = per_step.ok_or_else(|| error!("--tokens needs to know the batch"; "add --batch, and --seq for a sequence model"))?;
+    let steps = (tokens as f64 / per_step).ceil();
+    let hours = steps * step_seconds / 3600.0;
+    let (device_hours, dollars) = (hours * setup.mesh.ranks() as f64, dollars_per_hour.map(|rate| rate * hours));
+    Ok(Budget { tokens, steps: steps as u64, days: hours / 24.0, device_hours, dollars })
 }
 
 /// The rent of the whole cluster, if every accelerator has a price.

@@ -1,58 +1,46 @@
-//! One forward pass: lowered, scheduled, and replayed for memory.
+//! One stage's forward graph: placed, scheduled, and replayed for memory.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::lowering;
-use super::outcome::Outcome;
 use super::setup::Setup;
-use super::simulation::{Event, PassLabel, PlacedBuffer, Replay};
+use super::simulation::{Event, PassLabel, PlacedBuffer};
 use crate::error::Result;
-use crate::graph::{Graph, Node};
-use crate::import::{Binding, Bound};
+use crate::graph::{Graph, Guesses, Node, ValueId};
 use crate::memory::packing::Strategy;
 use crate::memory::{Area, ByKind, Lifetimes, overhead};
 use crate::report::{
-    AreaReport, ChainReport, DeviceReport, Failure, FailureCause, LiveTensor, MergeReport, NodeReport, TimeSplit,
+    AreaReport, DeviceReport, Failure, FailureCause, LiveTensor, 
     live_tensors, memory_report,
 };
-use crate::runtime::{Allocator, Executor};
+use crate::runtime::Allocator;
 use crate::schedule::{Clocks, FailWhen, KernelCache, Timeline, cut_at};
 use crate::transform::Placement;
 
 pub struct Pass {
     pub setup: Arc<Setup>,
-    pub bound: Bound,
-    /// Before any pass changed the weights.
-    pub parameters: u64,
+    pub graph: Graph,
     pub placement: Placement,
     /// In the steady state.
     pub timeline: Timeline,
 }
 
 impl Pass {
-    pub fn build(setup: &Arc<Setup>, binding: &Binding) -> Result<Self> {
-        let mut bound = lowering::bind(&setup.model, &setup.settings, binding)?;
-        let parameters = bound.weights().0;
-        let taps = setup.rewrite_model(&mut bound)?;
-        let placement = setup.rewrite_for_runtime(&mut bound, &taps)?;
-        setup.check_node_names([&bound.graph].into_iter())?;
-        let mut pass = Self { setup: setup.clone(), bound, parameters, placement, timeline: Timeline::default() };
-        pass.timeline = pass.schedule(&mut KernelCache::warm(pass.bound.facts.inputs.is_open))?;
+    /// `open_inputs` says that the model leaves some input size open.
+    pub fn of(setup: &Arc<Setup>, mut graph: Graph, taps: &[ValueId], open_inputs: bool, guesses: &mut Guesses) -> Result<Self> {
+        let placement = setup.rewrite_for_runtime(&mut graph, taps, guesses)?;
+        let mut pass = Self { setup: setup.clone(), graph, placement, timeline: Timeline::default() };
+        pass.timeline = pass.schedule(&mut KernelCache::warm(open_inputs))?;
         Ok(pass)
     }
 
-    pub fn graph(&self) -> &Graph {
-        &self.bound.graph
-    }
-
     pub fn schedule(&self, kernels: &mut KernelCache) -> Result<Timeline> {
-        self.setup.with_scheduler(&self.placement, |scheduler| scheduler.pass(self.graph(), kernels))
+        self.setup.with_scheduler(&self.placement, |scheduler| scheduler.pass(&self.graph, kernels))
     }
 
     pub fn lifetimes(&self) -> Lifetimes<'_> {
-        Lifetimes::of(self.graph(), Some(&self.timeline), self.setup.memory_rules(&self.placement))
+        Lifetimes::of(&self.graph, Some(&self.timeline), self.setup.memory_rules(&self.placement))
     }
 
     /// The memory of each device, and the dump if one runs out.
@@ -110,7 +98,7 @@ impl Pass {
         cause: FailureCause,
         when: FailWhen,
     ) -> Failure {
-        let (graph, step) = (self.graph(), lifetimes.steps[at as usize]);
+        let (graph, step) = (&self.graph, lifetimes.steps[at as usize]);
         // A node within a loop fails the loop, whose step is the nearest one before it at the top level.
         let top = lifetimes.steps[..=at as usize].iter().rfind(|step| std::ptr::eq(step.graph, graph)).unwrap_or(&step);
         let index = timeline.slots.iter().position(|slot| std::ptr::eq(&graph[slot.node], top.node)).unwrap_or(0);
@@ -129,37 +117,6 @@ impl Pass {
         }
     }
 
-    pub fn into_outcome(self) -> Outcome {
-        let (setup, graph) = (&self.setup, self.graph());
-        let replicas = if self.placement.is_spread { 1 } else { setup.mesh.data };
-        let mut outcome = Outcome::new(&self.bound.facts, self.bound.guesses.clone(), self.placement.clone());
-        outcome.step = self.timeline.duration();
-        outcome.samples = self.bound.facts.inputs.batch.map(|batch| batch as f64 * replicas as f64);
-        outcome.tally.add(graph, &self.timeline, 1.0, &setup.pricer(&self.placement));
-        let (report, lifetimes) = (&mut outcome.report, self.lifetimes());
-        report.time = TimeSplit::of(&self.timeline.summary);
-        report.parameters = self.parameters;
-        report.matmul_flops = graph.matmul_flops() * replicas as f64;
-        (report.devices, report.failure) = self.memory(&lifetimes);
-        report.devices[0].count = replicas;
-        if setup.settings.nodes {
-            NodeReport::list(
-                graph,
-                &self.timeline,
-                Clocks::default(),
-                1,
-                &self.placement.names,
-                report.nodes.insert(Vec::new()),
-            );
-            report.merges = Some(lifetimes.merges.iter().map(MergeReport::of).collect());
-            report.chains =
-                (setup.runtime.executor == Executor::Chains).then(|| ChainReport::list(graph, &self.timeline));
-        }
-        drop(lifetimes);
-        outcome.replay = Some(Box::new(self));
-        outcome
-    }
-
     /// Gives the events of this pass, entered at `entry`, on the report's devices from `first_place` on.
     pub fn unroll_from(&self, entry: Clocks, pass: PassLabel, first_place: usize, visitor: &mut dyn FnMut(Event<'_>)) {
         let lifetimes = self.lifetimes();
@@ -172,28 +129,18 @@ impl Pass {
             live.extend(steps.map(|(step, bytes)| (std::ptr::from_ref(step.node), bytes)));
         }
         let place_of = |node: &Node| first_place + usize::from(node.device);
-        self.timeline.unroll(self.graph(), entry, None, &mut |run| {
+        self.timeline.unroll(&self.graph, entry, None, &mut |run| {
             let live = live.get(&std::ptr::from_ref(run.node)).copied().unwrap_or_default();
             visitor(Event::Node { place: place_of(run.node), pass, run, live });
         });
         for span in &self.timeline.host_spans {
-            let (node, start, end) = (&self.graph()[span.node], entry.host + span.start, entry.host + span.end);
+            let (node, start, end) = (&self.graph[span.node], entry.host + span.start, entry.host + span.end);
             visitor(Event::Host { place: place_of(node), node, phase: span.phase, thread: span.thread, start, end });
         }
     }
-}
 
-impl Replay for Pass {
-    fn event_count(&self) -> u64 {
-        self.timeline.unrolled_len(self.graph())
-    }
-
-    fn unroll(&self, visitor: &mut dyn FnMut(Event<'_>)) -> Result<()> {
-        self.unroll_from(Clocks::default(), PassLabel::Only, 0, visitor);
-        Ok(())
-    }
-
-    fn offsets(&self) -> Option<Vec<PlacedBuffer>> {
+    /// The offsets of a static allocator, where there is one.
+    pub fn offsets(&self) -> Option<Vec<PlacedBuffer>> {
         let strategy = match self.setup.runtime.allocator {
             Allocator::Greedy => Strategy::Greedy,
             Allocator::Best => Strategy::Best,

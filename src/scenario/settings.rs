@@ -1,8 +1,9 @@
 //! Every setting of a run. `None` means that the user did not say.
 
 use super::flag::{Extent, Spelled, settings};
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::graph::{DType, Shape};
+use crate::names::choice;
 use crate::runtime::{Allocator, EstimatorKind, Order};
 use crate::schedule::FailWhen;
 use crate::units::{ByteRate, ByteSize, Duration, Share};
@@ -11,6 +12,40 @@ macro_rules! spelled {
     ($($type:ty),+) => { $(impl Spelled for $type {})+ };
 }
 spelled!(ByteRate, ByteSize, Duration, Share, DType, Allocator, EstimatorKind, Order, FailWhen);
+spelled!(AttentionKernel, Optimizer, MasterWeights, Recompute);
+
+choice! {
+    pub enum AttentionKernel as "attention kernel" {
+        Flash = "flash",
+        Unfused = "unfused",
+    }
+}
+
+choice! {
+    pub enum Optimizer as "optimizer" {
+        AdamW = "adamw",
+        Adam = "adam",
+        Adam8Bit = "adam8bit" | "adam-8bit" | "adamw8bit" | "adamw-8bit" | "8bit-adam",
+        Adafactor = "adafactor",
+        Sgd = "sgd",
+        Momentum = "momentum" | "sgd-momentum",
+    }
+}
+
+choice! {
+    pub enum MasterWeights as "kind of master weights" {
+        Fp32 = "fp32",
+        None = "none",
+    }
+}
+
+choice! {
+    pub enum Recompute as "kind of recomputation" {
+        None = "none",
+        Selective = "selective",
+        Full = "full",
+    }
+}
 
 settings! {
     pub struct Settings {
@@ -70,6 +105,56 @@ settings! {
             /// A table of `name,seconds`: these nodes take exactly this long
             costs = "costs" "CSV": Option<String>,
         }
+        "Precision and kernels" {
+            /// The compute type: fp32, tf32, fp16, bf16, fp8 or int8 [default: the file's own]
+            precision = "precision" "TYPE": Option<DType>,
+            /// Weight-only quantization: int8, fp8, int4, nf4 or q4_k_m
+            weight_precision = "weight-precision" "TYPE": Option<DType>,
+            /// The type of the key/value cache
+            kv_precision = "kv-precision" "TYPE": Option<DType>,
+            /// flash, or unfused to write out the scores
+            attention = "attention" "KIND": Option<AttentionKernel>,
+            /// Run convolutions in the NHWC layout
+            channels_last = "channels-last" "": bool,
+        }
+        "Generation" {
+            /// Prompt tokens in each request [default: 1024]
+            prompt = "prompt" "N": Option<u64>,
+            /// Tokens generated for each request [default: 256]
+            output = "output" "N": Option<u64>,
+        }
+        "Training" {
+            /// Simulate one optimizer step, with cross-entropy on the first output
+            train = "train" "": bool,
+            /// adamw, adam, adam8bit, adafactor, sgd or momentum [default: adamw]
+            optimizer = "optimizer" "NAME": Option<Optimizer>,
+            /// Freeze the weights, and train adapters of this rank
+            lora = "lora" "RANK": Option<u64>,
+            /// fp32 for mixed precision; none keeps weights and moments in the compute type
+            master_weights = "master-weights" "fp32|none": Option<MasterWeights>,
+            /// none, selective (the scores of unfused attention) or full
+            recompute = "recompute" "MODE": Option<Recompute>,
+            /// Samples in one step over all replicas, accumulated over passes
+            global_batch = "global-batch" "N": Option<u64>,
+            /// A token budget, as in 15e12 or 300B, for days and dollars
+            tokens = "tokens" "N": Option<u64>,
+        }
+        "Parallel plan" {
+            /// Tensor parallelism. Data parallelism takes the devices that are left
+            tp = "tp" "N": Option<u64>,
+            /// Pipeline stages
+            pp = "pp" "N": Option<u64>,
+            /// Context parallelism
+            cp = "cp" "N": Option<u64>,
+            /// Expert parallelism, over the tensor- and data-parallel ranks
+            ep = "ep" "N": Option<u64>,
+            /// Shard the optimizer (1), the gradients too (2), and the weights too (3)
+            zero = "zero" "0..3": Option<u64>,
+            /// Chunks of the model on each stage, for an interleaved schedule
+            virtual_stages = "virtual-stages" "N": Option<u64>,
+            /// Split the sequence over the tensor-parallel ranks between blocks
+            sequence_parallel = "sequence-parallel" "": bool,
+        }
         "Iterations and faults" {
             /// Also simulate this many iterations from cold
             iterations = "iterations" "N": Option<u64>,
@@ -89,6 +174,8 @@ settings! {
     }
 }
 
+const MOST_COUNT: u64 = 1 << 48;
+
 impl Settings {
     /// Refuses values that mean nothing, whatever the model.
     pub fn check(&self) -> Result<()> {
@@ -97,9 +184,29 @@ impl Settings {
             ("seq", self.seq.and_then(Extent::exact)),
             ("per-node", self.per_node),
             ("iterations", self.iterations),
+            ("prompt", self.prompt),
+            ("output", self.output),
+            ("lora", self.lora),
+            ("global-batch", self.global_batch),
+            ("tp", self.tp),
+            ("pp", self.pp),
+            ("cp", self.cp),
+            ("ep", self.ep),
+            ("virtual-stages", self.virtual_stages),
         ];
         for (flag, count) in counts {
             ensure!(count != Some(0), "--{flag} cannot be 0"; "give 1 or more");
+            ensure!(count.is_none_or(|count| count <= MOST_COUNT), "--{flag} is too large"; "give at most 2^48");
+        }
+        ensure!(self.zero.is_none_or(|stage| stage <= 3), "there is no such ZeRO stage"; "give --zero 0, 1, 2 or 3");
+        for (flag, dtype, allowed) in [
+            ("precision", self.precision, "fp64 fp32 tf32 fp16 bf16 fp8 fp4 int8 int4"),
+            ("weight-precision", self.weight_precision, "fp32 fp16 bf16 fp8 fp4 int8 uint8 int4 int2 nf4 q4_k_m"),
+            ("kv-precision", self.kv_precision, "fp32 fp16 bf16 fp8 fp4 int8 int4"),
+        ] {
+            if let Some(dtype) = dtype.filter(|dtype| !allowed.split(' ').any(|name| name == dtype.name())) {
+                bail!("--{flag} cannot be {dtype}"; "choose from {}", allowed.replace(' ', ", "));
+            }
         }
         let has_bare = [
             ("dim", self.dims.iter().any(|(name, _)| name.is_empty())),

@@ -3,14 +3,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Extent, Scenario, Settings, Simulator};
+use super::{Extent, Scenario, Settings, Simulator, Workload, plan};
 use crate::cluster::{Cluster, Mesh};
 use crate::cost::{self, Estimator, KnownCosts, Pricer};
 use crate::error::{Result, ensure};
 use crate::graph::{Arena, Assumptions, DataSizes, Graph, NodeId};
+use crate::import::transformer::Build;
 use crate::import::{Binding, Format, Model, Sizes};
 use crate::memory::{self, Rules};
-use crate::runtime::{Executor, Order, Runtime};
+use crate::runtime::{Executor, Fusion, Order, Runtime};
 use crate::schedule::{ReadyOrder, Scheduler};
 use crate::transform::Placement;
 
@@ -23,14 +24,19 @@ pub struct Setup {
     pub model: Arc<Model>,
     pub cluster: Cluster,
     pub runtime: Runtime,
+    pub workload: Workload,
     pub mesh: Mesh,
+    pub warnings: Vec<String>,
     pub known: Arc<KnownCosts>,
     pub custom_estimator: Option<Arc<dyn Estimator>>,
     custom_order: Option<Arc<dyn ReadyOrder>>,
 }
 
-fn default_runtime(format: Format) -> &'static str {
+fn default_runtime(format: Format, workload: Workload, mesh: &Mesh) -> &'static str {
     match format {
+        _ if workload == Workload::Generate => "vllm",
+        Format::Transformer if workload == Workload::Train && mesh.tensor * mesh.pipeline > 1 => "megatron",
+        _ if workload == Workload::Train => "eager",
         Format::PyTorch | Format::Transformer => "eager",
         Format::TfLite => "tflite-micro",
         Format::TensorFlow | Format::Onnx => "graph",
@@ -43,21 +49,21 @@ impl Setup {
         settings.check()?;
         let model = simulator.model(&scenario.model)?;
         let cluster = simulator.cluster(&mut settings)?;
-        let runtime = simulator.runtime(&mut settings, default_runtime(model.format))?;
+        let (workload, warnings) = plan::resolve_workload(&mut settings, &model)?;
+        let mesh = plan::resolve_mesh(&mut settings, &model, &cluster)?;
+        let mut runtime = simulator.runtime(&mut settings, default_runtime(model.format, workload, &mesh))?;
+        if mesh.ranks() > mesh.data || (workload == Workload::Train && mesh.data > 1) {
+            runtime.reserve.0 += runtime.network_reserve.0;
+        }
+        plan::check_runtime(&settings, workload, &model, &runtime)?;
         let costs = settings.costs.as_deref().map(Path::new);
         let known = simulator
             .costs
             .get(settings.costs.clone(), || costs.map_or_else(|| Ok(KnownCosts::default()), KnownCosts::read))?;
-        let mesh = Mesh { data: cluster.main().count, per_node: cluster.per_node(), ..Mesh::SINGLE };
         let (custom_estimator, custom_order) = (simulator.estimator.clone(), simulator.order.clone());
         Ok(Self {
             scenario: scenario.clone(),
-            settings,
-            model,
-            cluster,
-            runtime,
-            mesh,
-            known,
+            settings, model, cluster, runtime, workload, mesh, warnings, known,
             custom_estimator,
             custom_order,
         })
@@ -146,7 +152,7 @@ impl Simulator {
 }
 
 impl Settings {
-    pub fn binding(&self, parity: bool) -> Binding {
+    pub fn binding(&self, runtime: &Runtime) -> Binding {
         let size = |extent: Option<Extent>| extent.and_then(Extent::exact);
         let data_sizes =
             if self.expect.is_empty() { DataSizes::Bound } else { DataSizes::Expected(self.expect.clone()) };
@@ -162,7 +168,8 @@ impl Settings {
             assumptions: Assumptions { data_sizes, trips: self.trips.clone() },
             fetches: self.fetches.iter().chain(taps).cloned().collect(),
             feeds: self.feeds.clone(),
-            parity,
+            parity: runtime.parity,
+            build: Build { step: None, training: self.train, fused: runtime.fusion != Fusion::None },
         }
     }
 }

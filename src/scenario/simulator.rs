@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::cache::Cache;
 use super::setup::Setup;
-use super::{Scenario, Simulation, iterations};
+use super::{Scenario, Simulation, Workload, generation, iterations, training};
 use crate::cluster::Cluster;
 use crate::cost::{Estimator, KnownCosts};
 use crate::error::Result;
@@ -62,6 +62,7 @@ pub struct Simulator {
     pub(super) models: Cache<String, Model>,
     pub(super) clusters: Cache<String, Cluster>,
     pub(super) runtimes: Cache<String, Runtime>,
+    pub(super) trainings: Cache<training::Key, training::Compiled>,
     pub(super) costs: Cache<Option<String>, KnownCosts>,
 }
 
@@ -95,6 +96,11 @@ impl Simulator {
     /// Simulates a scenario whose sizes are all numbers, and looks for no fixes.
     pub(crate) fn evaluate(&self, scenario: &Scenario) -> Result<Simulation> {
         let setup = Arc::new(Setup::resolve(self, scenario)?);
-        iterations::run(&setup)?.into_simulation(&setup)
+        let outcome = match setup.workload {
+            Workload::Train => training::Step::plan(self, &setup)?.into_outcome()?,
+            Workload::Generate => generation::run(&setup)?,
+            Workload::Pass => iterations::run(&setup)?,
+        };
+        outcome.into_simulation(&setup)
     }
 }

@@ -6,6 +6,7 @@ pub mod checker;
 mod executors;
 mod failure;
 mod order;
+pub mod pipeline;
 #[cfg(test)]
 mod tests;
 mod timeline;

@@ -1,12 +1,29 @@
 //! Graph to graph, one pass a file. `scenario::lowering` runs them in their one order.
 
+mod attention;
+mod fuse;
+mod gradients;
+mod idioms;
+mod lora;
 mod overwrites;
+mod precision;
+pub mod recompute;
+mod shard;
+mod split;
 mod place;
 mod prune;
 mod taps;
 mod unroll;
 mod views;
 
+pub use attention::unfuse_attention;
+pub use fuse::fuse;
+pub use gradients::{Destination, GradientRules, Loss, add_gradients, add_loss};
+pub use idioms::recover_idioms;
+pub use lora::add_adapters;
+pub use precision::{Precision, apply_precision, use_channels_last};
+pub use shard::Sharding;
+pub use split::{Splitter, deal_layers, split_layers};
 pub use overwrites::order_overwrites;
 pub use place::{Placement, place};
 pub use prune::prune;

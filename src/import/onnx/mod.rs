@@ -69,7 +69,7 @@ impl Importer for Onnx {
             inputs,
             stored_bytes: Some(totals.bytes),
             parameters: Some(totals.parameters),
-            active_parameters: Some(totals.active_parameters),
+            idle_parameters: totals.parameters.saturating_sub(totals.active_parameters),
             holds_training_step: program.bodies().flat_map(|body| &body.nodes).any(|node| ops::is_training(&node.key)),
             ..Facts::default()
         })

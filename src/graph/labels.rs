@@ -1,0 +1,54 @@
+//! The counts behind a transformer's labelled axes, which sharding must respect.
+
+use super::{Axis, Graph, NodeId, Op, Product};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Labels {
+    pub heads: u64,
+    pub kv_heads: u64,
+    /// 0 for a dense model.
+    pub experts: u64,
+    pub experts_per_token: u64,
+}
+
+impl Labels {
+    /// The product of `rows` routed tokens with the `local` experts of one rank, and the share of those experts that
+    /// it reads. Tokens are taken to choose experts evenly at random.
+    fn expert_product(&self, rows: u64, local: u64, n: u64, k: u64) -> (Product, f64) {
+        let chance = self.experts_per_token as f64 / self.experts as f64;
+        let visited = 1.0 - (1.0 - chance).powf(rows as f64 / (local as f64 * chance));
+        // A divisor keeps the count of FLOPs exact.
+        let batch = (1..=(visited * local as f64).round() as u64).rfind(|&groups| rows.is_multiple_of(groups)).unwrap_or(1);
+        (Product { batch, m: rows / batch, n, k }, visited)
+    }
+}
+
+impl Graph {
+    /// Works out the product of a linear layer anew from the shapes of its input, weights and results.
+    pub fn fit_product(&mut self, id: NodeId, labels: &Labels) {
+        let (x, weight) = (&self[self[id].inputs[0]], &self[self[id].inputs[1]]);
+        let (k, n) = (x.last_dim(), self[id].outputs.iter().map(|&output| self[output].last_dim()).sum());
+        let rows = x.elements() / k;
+        if weight.axes[0] != Axis::Experts {
+            self[id].op = Op::Contract(Product { batch: 1, m: rows, n, k });
+            return;
+        }
+        let (product, visited) = labels.expert_product(rows, weight.shape[0], n, k);
+        self[id].op = Op::Contract(product);
+        for weight in self[id].inputs.clone().into_iter().skip(1) {
+            self[weight].touched = Some((self[weight].elements() as f64 * visited) as u64);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_token_reads_its_own_experts_and_many_read_all() {
+        let labels = Labels { experts: 8, experts_per_token: 2, ..Labels::default() };
+        assert_eq!(labels.expert_product(2, 8, 16, 4), (Product { batch: 2, m: 1, n: 16, k: 4 }, 0.25));
+        assert_eq!(labels.expert_product(8192, 8, 16, 4), (Product { batch: 8, m: 1024, n: 16, k: 4 }, 1.0));
+    }
+}

@@ -1,0 +1,67 @@
+//! Transformers from a Hugging Face `config.json`, built as the ordinary IR with labelled axes.
+
+mod architecture;
+mod attention;
+mod config;
+mod emitter;
+mod family;
+mod feed_forward;
+pub mod presets;
+mod stack;
+#[cfg(test)]
+mod tests;
+
+pub use architecture::Architecture;
+pub use config::parse_json;
+use smallvec::SmallVec;
+
+use super::{Binding, DeclaredInput, Dim, Facts, Importer};
+use crate::error::Result;
+use crate::graph::{Builder, Sequences};
+
+/// One step of generation.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct GenerationStep {
+    pub batch: SmallVec<[Sequences; 1]>,
+    /// The cache has room for this many sequences of this length.
+    pub cached_sequences: u64,
+    pub cached_length: u64,
+}
+
+/// How a transformer is to be built.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Build {
+    /// Without one, a plain pass over whole sequences.
+    pub step: Option<GenerationStep>,
+    /// Dropout is on.
+    pub training: bool,
+    /// Norms, gates and sibling projections are single kernels, as in a tuned stack. Otherwise they are spelled out as
+    /// the transformers library runs them.
+    pub fused: bool,
+}
+
+impl Importer for Architecture {
+    fn lower(&self, builder: &mut Builder, binding: &Binding) -> Result<Facts> {
+        let dims = ["batch", "sequence"].map(|name| Dim::Named(name.to_owned())).to_vec();
+        let mut sizes = binding.sizes.clone();
+        let is_given = |name: &str| !sizes.shapes.is_empty() || sizes.dims.iter().any(|(known, _)| known == name);
+        let (has_batch, has_seq) = (is_given("batch"), is_given("sequence"));
+        sizes.batch = sizes.batch.or((!has_batch).then_some(1));
+        if sizes.seq.is_none() && !has_seq {
+            let length = self.default_length(binding.build.training);
+            builder.guesses.add("seq", format!("taken as {length} tokens; set it with --seq"));
+            sizes.seq = Some(length);
+        }
+        let inputs = sizes.bind(&[DeclaredInput { name: "input_ids".to_owned(), dims: Some(dims) }], "")?;
+        stack::build(self, builder, &binding.build, inputs.shapes[0][0], inputs.shapes[0][1])?;
+        builder.guesses.extend(&self.guesses);
+        let mut idle = 0u64;
+        builder.graph.visit(&mut |graph, node, times| {
+            for value in node.outputs.iter().map(|&output| &graph[output]).filter(|value| value.axes[0] == crate::graph::Axis::Experts) {
+                let labels = &self.labels;
+                idle = idle.saturating_add((value.elements() / labels.experts * (labels.experts - labels.experts_per_token)).saturating_mul(times.copies));
+            }
+        });
+        Ok(Facts { inputs, idle_parameters: idle, labels: Some(self.labels), is_literal: true, ..Facts::default() })
+    }
+}

@@ -1,0 +1,181 @@
+//! One rank's share of a transformer: labelled axes are split over the mesh, and collectives go where splitting starts
+//! and ends.
+
+use rustc_hash::FxHashMap;
+
+use crate::cluster::Mesh;
+use crate::graph::CollectiveKind::{AllGather, AllReduce, AllToAll, ReduceScatter};
+use crate::graph::{Axis, Collective, CollectiveKind, DType, Graph, Group, Labels, MemoryKind, Node, Op, Value, ValueId};
+
+/// Each rank's part of the vocabulary is padded to a multiple of this.
+const VOCABULARY_MULTIPLE: u64 = 128;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Sharding {
+    pub labels: Labels,
+    pub mesh: Mesh,
+    /// Between the split blocks, each tensor-parallel rank holds a part of the sequence.
+    pub sequence_parallel: bool,
+}
+
+impl Sharding {
+    /// Whether tensor-parallel ranks hold different parts of this value's features.
+    fn is_split(&self, value: &Value) -> bool {
+        let splits = |axis: &Axis| matches!(axis, Axis::Heads | Axis::KeyValueHeads | Axis::Width | Axis::Vocabulary | Axis::Routed);
+        self.mesh.tensor > 1 && value.axes.iter().any(splits)
+    }
+
+    fn local_kv_heads(&self, kv_heads: u64) -> u64 {
+        (kv_heads / self.mesh.tensor).max(1)
+    }
+
+    fn resize(&self, value: &mut Value, splits_sequence: bool) {
+        let (Mesh { tensor, context, expert, .. }, before) = (self.mesh, value.elements());
+        for (size, axis) in value.tensor.shape.iter_mut().zip(value.axes) {
+            *size = match axis {
+                Axis::Whole => *size,
+                Axis::Sequence => size.div_ceil(context * if splits_sequence { tensor } else { 1 }),
+                Axis::Heads | Axis::Width => size.div_ceil(tensor),
+                Axis::KeyValueHeads => *size / self.labels.kv_heads * self.local_kv_heads(self.labels.kv_heads),
+                Axis::Vocabulary if tensor > 1 => size.div_ceil(tensor).next_multiple_of(VOCABULARY_MULTIPLE),
+                Axis::Vocabulary => *size,
+                Axis::Experts => *size / expert,
+                Axis::ExpertWidth => size.div_ceil(self.mesh.expert_tensor()),
+                Axis::Routed => size.div_ceil(context * tensor / self.mesh.expert_tensor()),
+            };
+        }
+        value.touched = value.touched.map(|touched| (touched as f64 * value.elements() as f64 / before as f64) as u64);
+    }
+
+    /// A new value like `model`, with one labelled axis `factor` times as long.
+    fn gathered(graph: &mut Graph, model: ValueId, along: Axis, factor: u64) -> ValueId {
+        let whole = graph.add_value_like(model);
+        let value = &mut graph[whole];
+        value.tensor.shape.iter_mut().zip(value.axes).filter(|(_, axis)| *axis == along).for_each(|(size, _)| *size *= factor);
+        whole
+    }
+
+    fn sequence_factor(&self) -> u64 {
+        if self.sequence_parallel { self.mesh.tensor } else { 1 }
+    }
+
+    /// Shards one level of a graph.
+    pub fn apply(&self, graph: &mut Graph) {
+        if (self.mesh.tensor, self.mesh.context, self.mesh.expert) == (1, 1, 1) {
+            return;
+        }
+        for value in graph.values.iter_mut() {
+            self.resize(value, self.sequence_parallel && !self.is_split(value) && !is_index(value));
+        }
+        let mut entered = FxHashMap::<ValueId, ValueId>::default();
+        graph.rewrite(|graph, _, mut node| {
+            let any_split = |graph: &Graph, values: &[ValueId]| values.iter().any(|&value| self.is_split(&graph[value]));
+            let (reads_split, writes_split) = (any_split(graph, &node.inputs), any_split(graph, &node.outputs));
+            for index in (0..node.inputs.len()).filter(|_| writes_split) {
+                let (input, value) = (node.inputs[index], &graph[node.inputs[index]]);
+                if value.kind == MemoryKind::Activations && !is_index(value) && !self.is_split(value) {
+                    node.inputs[index] = *entered.entry(input).or_insert_with(|| self.enter(graph, &node, input));
+                }
+            }
+            self.gather_context(graph, &mut node);
+            let mut after = Vec::from_iter(self.exchange_tokens(graph, &mut node));
+            if reads_split && !writes_split {
+                after.push(self.leave(graph, &mut node));
+            }
+            let id = graph.nodes.push(node);
+            self.refit(graph, id);
+            after.into_iter().for_each(|node| _ = graph.nodes.push(node));
+        });
+    }
+
+    /// Every rank needs all of `input`, and each adds to its gradient.
+    fn enter(&self, graph: &mut Graph, reader: &Node, input: ValueId) -> ValueId {
+        let whole = Self::gathered(graph, input, Axis::Sequence, self.sequence_factor());
+        let kinds = if graph[whole].shape == graph[input].shape { (None, Some(AllReduce)) } else { (Some(AllGather), Some(ReduceScatter)) };
+        graph.nodes.push(collective(reader, "/enter", kinds, Group::Tensor, input, whole));
+        whole
+    }
+
+    /// Each rank has only a partial sum of the node's result.
+    fn leave(&self, graph: &mut Graph, node: &mut Node) -> Node {
+        let sum = node.outputs[0];
+        node.outputs[0] = Self::gathered(graph, sum, Axis::Sequence, self.sequence_factor());
+        let is_whole = graph[node.outputs[0]].shape == graph[sum].shape;
+        let kinds = if is_whole { (Some(AllReduce), None) } else { (Some(ReduceScatter), Some(AllGather)) };
+        Node { in_place: is_whole, ..collective(node, "/sum", kinds, Group::Tensor, node.outputs[0], sum) }
+    }
+
+    /// Under context parallelism, attention needs the keys and values of the whole sequence.
+    fn gather_context(&self, graph: &mut Graph, node: &mut Node) {
+        if self.mesh.context == 1 || !matches!(node.op, Op::Attention(_)) {
+            return;
+        }
+        for (index, suffix) in [(1, "/keys"), (2, "/values")] {
+            let whole = Self::gathered(graph, node.inputs[index], Axis::Sequence, self.mesh.context);
+            graph.nodes.push(collective(node, suffix, (Some(AllGather), Some(ReduceScatter)), Group::Context, node.inputs[index], whole));
+            node.inputs[index] = whole;
+        }
+    }
+
+    /// Experts beyond the tensor-parallel group get their tokens, and give them back, by all-to-all.
+    fn exchange_tokens(&self, graph: &mut Graph, node: &mut Node) -> Option<Node> {
+        if node.op != Op::Route || self.mesh.expert <= self.mesh.tensor {
+            return None;
+        }
+        let exchange = |node: &Node, from, to| collective(node, "/exchange", (Some(AllToAll), Some(AllToAll)), Group::Expert, from, to);
+        if graph[node.outputs[0]].axes[0] == Axis::Routed {
+            let arrived = node.outputs[0];
+            node.outputs[0] = graph.add_value_like(arrived);
+            return Some(exchange(node, node.outputs[0], arrived));
+        }
+        let returned = graph.add_value_like(node.inputs[0]);
+        graph.nodes.push(exchange(node, node.inputs[0], returned));
+        node.inputs[0] = returned;
+        None
+    }
+
+    /// Brings the sizes in a node's op in line with its tensors.
+    fn refit(&self, graph: &mut Graph, id: crate::graph::NodeId) {
+        let width = graph[id].outputs.first().map_or(1, |&output| graph[output].last_dim());
+        match &mut graph[id].op {
+            Op::Contract(_) => graph.fit_product(id, &self.labels),
+            Op::Norm(norm) => norm.columns = norm.columns.min(width),
+            Op::Attention(attention) => {
+                attention.heads /= self.mesh.tensor;
+                attention.kv_heads = self.local_kv_heads(attention.kv_heads);
+                if self.mesh.context > 1 {
+                    // Ranks take the sequence in stripes, so that each sees the average number of keys.
+                    attention.window = Some(attention.mean_keys(&attention.batch[0]).ceil() as u64);
+                    attention.causal = false;
+                    attention.batch[0].queries /= self.mesh.context;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Gives the caller whole logits.
+    pub fn gather_outputs(&self, graph: &mut Graph) {
+        let producers = graph.producers();
+        for index in 0..graph.outputs.len() {
+            let part = graph.outputs[index];
+            if let Some(producer) = producers[part].filter(|_| self.is_split(&graph[part])) {
+                graph.outputs[index] = Self::gathered(graph, part, Axis::Vocabulary, self.mesh.tensor);
+                let node = collective(&graph[producer], "/gather", (Some(AllGather), None), Group::Tensor, part, graph.outputs[index]);
+                graph.nodes.push(node);
+            }
+        }
+    }
+}
+
+/// Token ids and expert choices are small, and every rank has them all.
+fn is_index(value: &Value) -> bool {
+    matches!(value.dtype, DType::Int64 | DType::Int32)
+}
+
+type Kinds = (Option<CollectiveKind>, Option<CollectiveKind>);
+
+fn collective(origin: &Node, suffix: &str, (forward, backward): Kinds, group: Group, input: ValueId, output: ValueId) -> Node {
+    let op = Op::Collective(Collective { forward, backward, group });
+    origin.derive(suffix, forward.map_or("Identity", CollectiveKind::name), op, &[input], &[output])
+}

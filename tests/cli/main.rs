@@ -1,0 +1,4 @@
+//! Tests of the built command, from outside.
+
+mod support;
+mod training;
