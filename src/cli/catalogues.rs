@@ -93,12 +93,19 @@ fn device_table(entries: &[DeviceEntry]) -> String {
 }
 
 pub fn models(matches: &ArgMatches) -> Result<Answer> {
-    let unknown = |name| crate::names::unknown("model", name, PRESETS.keys().map(String::as_str)).or_help("`dryfit models` lists them");
+    let unknown = |name| {
+        crate::names::unknown("model", name, PRESETS.keys().map(String::as_str)).or_help("`dryfit models` lists them")
+    };
     let chosen = name(matches).map(|name| presets::find(name).ok_or_else(|| unknown(name))).transpose()?;
     let numbers = ["Layers", "Parameters", "Active", "Weights"].map(|title| (title, Align::Right));
-    let (mut listed, mut table) = (Vec::new(), Table::new(&[&[("Model", Align::Left), ("Family", Align::Left)], &numbers[..]].concat()));
-    for (name, config) in PRESETS.iter().filter(|(_, config)| chosen.is_none_or(|chosen| std::ptr::eq(chosen, *config))) {
-        let (model, layers) = (crate::Simulator::new().inspect(&crate::Scenario::new(name), false)?, Architecture::read(config)?.layer_count());
+    let (mut listed, mut table) =
+        (Vec::new(), Table::new(&[&[("Model", Align::Left), ("Family", Align::Left)], &numbers[..]].concat()));
+    for (name, config) in PRESETS.iter().filter(|(_, config)| chosen.is_none_or(|chosen| std::ptr::eq(chosen, *config)))
+    {
+        let (model, layers) = (
+            crate::Simulator::new().inspect(&crate::Scenario::new(name), false)?,
+            Architecture::read(config)?.layer_count(),
+        );
         let family = Architecture::family_name(config).unwrap_or_default();
         let [all, active] = [model.parameters, model.active_parameters].map(|count| show::count(count as f64));
         table.row([name.clone(), family.to_owned(), layers.to_string(), all, active, show::bytes(model.weight_bytes)]);

@@ -13,9 +13,11 @@ const LISTED_ROWS: usize = 40;
 const LISTED_ENDS: usize = 12;
 
 pub fn define(command: Command) -> Command {
-    flags::with_scenario(command, |flag| flag.heading == "Sizes" || ["fetch", "feed", "precision", "weight-precision"].contains(&flag.name))
-        .arg(flags::switch("tensors", "List every tensor"))
-        .after_help("Example:\n  dryfit inspect model.onnx --batch 8 --tensors")
+    flags::with_scenario(command, |flag| {
+        flag.heading == "Sizes" || ["fetch", "feed", "precision", "weight-precision"].contains(&flag.name)
+    })
+    .arg(flags::switch("tensors", "List every tensor"))
+    .after_help("Example:\n  dryfit inspect model.onnx --batch 8 --tensors")
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {

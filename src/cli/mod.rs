@@ -57,7 +57,8 @@ const COMMANDS: &[Entry] = &[
     ("pack", "Give each buffer of a table an offset", pack::define, pack::act),
     ("devices", "List the built-in devices, or print one as a file to edit", catalogues::define, catalogues::devices),
     ("models", "List the built-in models, or print one as a config to edit", catalogues::define, catalogues::models),
-    ("runtimes",
+    (
+        "runtimes",
         "List the built-in runtimes, or print one as a file to edit",
         catalogues::define,
         catalogues::runtimes,

@@ -93,7 +93,8 @@ impl Pricer<'_> {
             return Picos::ZERO;
         }
         let inputs = kernel.node.inputs.iter().map(|&input| &kernel.graph[input]);
-        let narrow = inputs.filter(|value| value.kind == crate::graph::MemoryKind::Weights && value.dtype.width() < 2.0);
+        let narrow =
+            inputs.filter(|value| value.kind == crate::graph::MemoryKind::Weights && value.dtype.width() < 2.0);
         let elements: u64 = narrow.map(|value| value.touched_elements()).sum();
         Picos::from_seconds(elements as f64 * self.runtime.dequantize_flops / device.vector_flops_per_second())
     }

@@ -18,7 +18,8 @@ impl Labels {
         let chance = self.experts_per_token as f64 / self.experts as f64;
         let visited = 1.0 - (1.0 - chance).powf(rows as f64 / (local as f64 * chance));
         // A divisor keeps the count of FLOPs exact.
-        let batch = (1..=(visited * local as f64).round() as u64).rfind(|&groups| rows.is_multiple_of(groups)).unwrap_or(1);
+        let batch =
+            (1..=(visited * local as f64).round() as u64).rfind(|&groups| rows.is_multiple_of(groups)).unwrap_or(1);
         (Product { batch, m: rows / batch, n, k }, visited)
     }
 }

@@ -30,11 +30,18 @@ pub fn model_file(path: &Path) -> Result<PathBuf> {
 pub fn explain_absence(spec: &str, error: crate::Error) -> crate::Error {
     let last = spec.rsplit('/').next().unwrap_or(spec).to_lowercase();
     let presets = || super::transformer::presets::PRESETS.keys().map(String::as_str);
-    let is_file_name = Path::new(spec).extension().is_some_and(|ending| ending.to_string_lossy().starts_with(char::is_alphabetic));
-    match presets().filter(|name| last.contains(name)).max_by_key(|name| name.len()).or_else(|| crate::names::nearest(&last, presets())) {
+    let is_file_name =
+        Path::new(spec).extension().is_some_and(|ending| ending.to_string_lossy().starts_with(char::is_alphabetic));
+    match presets()
+        .filter(|name| last.contains(name))
+        .max_by_key(|name| name.len())
+        .or_else(|| crate::names::nearest(&last, presets()))
+    {
         _ if is_file_name => error,
         Some(name) => error.with_help(format!("did you mean the built-in `{name}`?")),
-        None => error.with_help("`dryfit models` lists the built-in models; for another, download its config.json and pass that"),
+        None => error.with_help(
+            "`dryfit models` lists the built-in models; for another, download its config.json and pass that",
+        ),
     }
 }
 
@@ -44,7 +51,10 @@ pub fn config(bytes: &[u8]) -> Result<Option<serde_json::Value>> {
         return Ok(None);
     }
     let start = files::decode(&bytes[..bytes.len().min(1024)]);
-    start.is_ok_and(|text| text.trim_start().starts_with('{')).then(|| super::transformer::parse_json(&files::decode(bytes)?)).transpose()
+    start
+        .is_ok_and(|text| text.trim_start().starts_with('{'))
+        .then(|| super::transformer::parse_json(&files::decode(bytes)?))
+        .transpose()
 }
 
 pub fn parse(bytes: Bytes, path: &Path) -> Result<(Format, Box<dyn Importer>)> {

@@ -103,7 +103,8 @@ impl Model {
             Some(cached) => cached,
             None => detect::model_file(Path::new(spec))?,
         };
-        let bytes = crate::files::map(&path).map_err(|error| if exists { error } else { detect::explain_absence(spec, error) })?;
+        let bytes = crate::files::map(&path)
+            .map_err(|error| if exists { error } else { detect::explain_absence(spec, error) })?;
         if let Some(config) = detect::config(&bytes).at(|| path.display())? {
             return Self::from_config(spec, Some(path.clone()), &config).at(|| path.display());
         }
@@ -114,12 +115,24 @@ impl Model {
     fn from_config(name: &str, path: Option<PathBuf>, config: &serde_json::Value) -> Result<Self> {
         let architecture = transformer::Architecture::read(config)?;
         let importer = Box::new(architecture.clone());
-        Ok(Self { name: name.to_owned(), path, format: Format::Transformer, architecture: Some(architecture), importer })
+        Ok(Self {
+            name: name.to_owned(),
+            path,
+            format: Format::Transformer,
+            architecture: Some(architecture),
+            importer,
+        })
     }
 
     #[cfg(test)]
     pub fn built_by(name: &str, importer: impl Importer + 'static) -> Self {
-        Self { name: name.to_owned(), path: None, format: Format::Onnx, importer: Box::new(importer) }
+        Self {
+            name: name.to_owned(),
+            path: None,
+            format: Format::Onnx,
+            architecture: None,
+            importer: Box::new(importer),
+        }
     }
 
     pub fn bind(&self, binding: &Binding) -> Result<Bound> {

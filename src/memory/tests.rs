@@ -121,7 +121,7 @@ fn a_tap_costs_one_copy_of_the_data_and_one_of_the_shape() {
     ] {
         for (rows, data_bytes) in [(30, 480), (0, 0)] {
             let pass = rig.flag("expect", rows).pass();
-            let graph = pass.graph();
+            let graph = &pass.graph;
             let added = graph.nodes.iter().filter(|node| matches!(node.op, Op::Copy(_)));
             let added: Vec<_> = added.map(|node| (&*node.name, graph[node.outputs[0]].touched_bytes())).collect();
             assert_eq!(added, copies.iter().copied().zip([8, data_bytes]).collect::<Vec<_>>());
@@ -192,7 +192,7 @@ fn folded_and_unrolled(program: &[Instruction], scale: u64, profile: &str) -> [P
     [random::rig(program, style), unrolled].map(|rig| {
         // Each kernel takes from 1 to 7 us, by its name. A folded loop does not charge for joining its slices.
         let (priced, mut costs) = (rig.pass(), Vec::new());
-        priced.graph().visit(&mut |_, node, _| {
+        priced.graph.visit(&mut |_, node, _| {
             let time = 1 + node.name.bytes().map(u64::from).sum::<u64>() % 7;
             costs.extend((!node.is_free()).then_some((&*node.name, if node.op_name == "Concat" { 0 } else { time })));
         });
@@ -228,7 +228,7 @@ proptest! {
         let [folded, unrolled] = passes.each_ref().map(|pass| (pass.timeline.summary, pass.lifetimes().live_bytes(MAIN).into_iter().max()));
         prop_assert_eq!(folded.0, unrolled.0);
         // The ends of a loop's body are never overwritten, and unrolling takes those ends away.
-        match in_place && has_loops(passes[0].graph()) {
+        match in_place && has_loops(&passes[0].graph) {
             true => prop_assert!(folded.1 >= unrolled.1),
             false => prop_assert_eq!(folded.1, unrolled.1),
         }

@@ -11,7 +11,7 @@ mod verdict;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub(crate) use explain::{live_tensors, memory_report};
+pub(crate) use explain::{LISTED_TENSORS, live_tensors, memory_report};
 pub use inspection::*;
 pub(crate) use interval::{guess_calibration, interval};
 pub use parts::*;

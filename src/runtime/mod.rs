@@ -16,8 +16,22 @@ macro_rules! built_in {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../datasets/runtimes/", $name, ".toml")))),+] };
 }
 
-pub const BUILT_IN: &[(&str, &str)] =
-    built_in!("graph", "eager", "compiled", "megatron", "deepspeed", "nanotron", "vllm", "sglang", "tensorrt-llm", "llama-cpp", "tflite-micro", "caffe2", "graphengine", "grappler");
+pub const BUILT_IN: &[(&str, &str)] = built_in!(
+    "graph",
+    "eager",
+    "compiled",
+    "megatron",
+    "deepspeed",
+    "nanotron",
+    "vllm",
+    "sglang",
+    "tensorrt-llm",
+    "llama-cpp",
+    "tflite-micro",
+    "caffe2",
+    "graphengine",
+    "grappler"
+);
 
 /// The commented file of a built-in profile.
 pub fn built_in(name: &str) -> Result<&'static str> {

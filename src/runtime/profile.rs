@@ -182,10 +182,17 @@ impl Runtime {
         let alignment = self.alignment.0;
         ensure!(alignment.is_power_of_two() && alignment <= 1 << 30, "`alignment` is {alignment}"; "give a power of two, up to 1 GiB");
         ensure!(self.reserve.0.max(self.network_reserve.0) < 1 << 50, "a reserve is larger than any device");
-        for (key, count) in [("step_tokens", self.step_tokens), ("step_sequences", self.step_sequences), ("page_tokens", self.page_tokens)] {
+        for (key, count) in [
+            ("step_tokens", self.step_tokens),
+            ("step_sequences", self.step_sequences),
+            ("page_tokens", self.page_tokens),
+        ] {
             ensure!((1..=1 << 30).contains(&count), "`{key}` is {count}"; "give a number from 1 to 2^30");
         }
-        ensure!(self.memory_fraction.0 > 0.0 && self.memory_fraction.0 <= 1.0, "`memory_fraction` must lie above 0% and up to 100%");
+        ensure!(
+            self.memory_fraction.0 > 0.0 && self.memory_fraction.0 <= 1.0,
+            "`memory_fraction` must lie above 0% and up to 100%"
+        );
         ensure!((0.0..1e4).contains(&self.dequantize_flops), "`dequantize_flops` is out of range"; "give a number from 0 up");
         for speed in [self.product_speed, self.attention_speed, self.memory_speed, self.collective_speed] {
             ensure!((0.001..=1000.0).contains(&speed), "a speed of {speed} is out of range"; "1 is the calibrated speed");

@@ -33,7 +33,10 @@ impl Setup {
     /// The seconds of a node on the main device, with all the trips of a `Repeat`.
     fn seconds_of(&self, graph: &Graph, node: &Node, placement: &Placement) -> f64 {
         match node.repeat() {
-            Some(repeat) => repeat.count as f64 * repeat.body.nodes.iter().map(|node| self.seconds_of(&repeat.body, node, placement)).sum::<f64>(),
+            Some(repeat) => {
+                repeat.count as f64
+                    * repeat.body.nodes.iter().map(|node| self.seconds_of(&repeat.body, node, placement)).sum::<f64>()
+            }
             None => self.pricer(placement).price(graph, node).total.seconds(),
         }
     }
@@ -57,7 +60,9 @@ impl Setup {
             let (mut layers, mut ends) = (Vec::new(), (0.0, 0.0));
             for (node, &cost) in graph.nodes.iter().zip(&costs) {
                 match node.repeat() {
-                    Some(repeat) => layers.extend(std::iter::repeat_n(cost / repeat.count as f64, repeat.count as usize)),
+                    Some(repeat) => {
+                        layers.extend(std::iter::repeat_n(cost / repeat.count as f64, repeat.count as usize))
+                    }
                     None => *if layers.is_empty() { &mut ends.0 } else { &mut ends.1 } += cost,
                 }
             }
@@ -76,7 +81,11 @@ impl Setup {
         let (pricer, mesh) = (self.pricer(placement), self.mesh);
         // Tensor-parallel ranks that hold the same activations each send a part, and gather them on arrival.
         let copies = if self.settings.sequence_parallel { 1 } else { mesh.tensor };
-        let gather = if copies > 1 { pricer.collective(CollectiveKind::AllGather, bytes, mesh.span(Group::Tensor)) } else { Picos::ZERO };
+        let gather = if copies > 1 {
+            pricer.collective(CollectiveKind::AllGather, bytes, mesh.span(Group::Tensor))
+        } else {
+            Picos::ZERO
+        };
         let part = bytes.div_ceil(copies);
         (part, pricer.collective(CollectiveKind::SendReceive, part, mesh.span_between(from as u64, to as u64)) + gather)
     }
@@ -87,12 +96,20 @@ impl Forward {
         let Prepared { bound, taps, parameters, matmul_flops, dtype } = setup.prepare(binding)?;
         let (facts, mut guesses) = (bound.facts, bound.guesses);
         let graphs = setup.split(bound.graph, setup.mesh.pipeline as usize)?;
-        let stages = graphs.into_iter().map(|graph| Pass::of(setup, graph, &taps, facts.inputs.is_open, &mut guesses)).collect::<Result<Vec<_>>>()?;
+        let stages = graphs
+            .into_iter()
+            .map(|graph| Pass::of(setup, graph, &taps, facts.inputs.is_open, &mut guesses))
+            .collect::<Result<Vec<_>>>()?;
         ensure!(stages.len() == 1 || stages.iter().all(|stage| stage.placement.devices.len() == 1),
             "a graph that is spread over devices by its file cannot also be cut into stages"; "drop --pp");
         setup.check_node_names(stages.iter().map(|stage| &stage.graph))?;
         let send = |(index, stage): (usize, &Pass)| {
-            setup.send(stage.graph.outputs.iter().map(|&output| stage.graph[output].bytes()).sum(), index, index + 1, &stage.placement)
+            setup.send(
+                stage.graph.outputs.iter().map(|&output| stage.graph[output].bytes()).sum(),
+                index,
+                index + 1,
+                &stage.placement,
+            )
         };
         let sends = stages[..stages.len() - 1].iter().enumerate().map(send).collect();
         Ok(Self { stages, sends, facts, guesses, parameters, matmul_flops, dtype })
@@ -104,12 +121,16 @@ impl Forward {
 
     /// A stage's pass, and then its send.
     fn stage_summary(&self, index: usize) -> Summary {
-        let (own, send) = (self.stages[index].timeline.summary, self.sends.get(index).map_or(Picos::ZERO, |&(_, time)| time));
+        let (own, send) =
+            (self.stages[index].timeline.summary, self.sends.get(index).map_or(Picos::ZERO, |&(_, time)| time));
         Summary { cold: own.cold + send, queued: own.queued + send, ..own }
     }
 
     fn slowest_stage(&self) -> Summary {
-        (0..self.stages.len()).map(|index| self.stage_summary(index)).max_by_key(|summary| summary.cold).unwrap_or_default()
+        (0..self.stages.len())
+            .map(|index| self.stage_summary(index))
+            .max_by_key(|summary| summary.cold)
+            .unwrap_or_default()
     }
 
     /// From the first stage's start to the last one's end.
@@ -147,7 +168,14 @@ impl Forward {
             report.devices.extend(devices);
             report.failure = report.failure.take().or(failure);
             if setup.settings.nodes {
-                NodeReport::list(&stage.graph, &stage.timeline, Clocks::idle_at(entry), 1, &stage.placement.names, report.nodes.get_or_insert_default());
+                NodeReport::list(
+                    &stage.graph,
+                    &stage.timeline,
+                    Clocks::idle_at(entry),
+                    1,
+                    &stage.placement.names,
+                    report.nodes.get_or_insert_default(),
+                );
                 report.merges.get_or_insert_default().extend(lifetimes.merges.iter().map(MergeReport::of));
             }
             if setup.settings.nodes && setup.runtime.executor == Executor::Chains {
@@ -177,7 +205,10 @@ impl Forward {
         self.describe(&mut outcome.report);
         if self.facts.holds_training_step {
             let replicas = if self.replicas() > 1 { ", and its replicas exchange no gradients" } else { "" };
-            outcome.guesses.add("train", format!("the graph holds its own training step, which is simulated as it stands{replicas}"));
+            outcome.guesses.add(
+                "train",
+                format!("the graph holds its own training step, which is simulated as it stands{replicas}"),
+            );
         }
         outcome.replay = Some(Box::new(Passes { forward: self, count: passes }));
         Ok(outcome)
@@ -188,14 +219,30 @@ impl Forward {
     }
 
     /// Gives the events of one pass that arrives at `time`, when the stages are free at `free_at`. Returns its end.
-    pub fn unroll(&self, mut time: Picos, free_at: &mut [Picos], pass: PassLabel, visitor: &mut dyn FnMut(Event<'_>)) -> Picos {
+    pub fn unroll(
+        &self,
+        mut time: Picos,
+        free_at: &mut [Picos],
+        pass: PassLabel,
+        visitor: &mut dyn FnMut(Event<'_>),
+    ) -> Picos {
         for (place, stage) in self.stages.iter().enumerate() {
             time = time.max(free_at[place]);
             stage.unroll_from(Clocks::idle_at(time), pass, place, visitor);
             time += stage.timeline.duration();
             if let Some(&(bytes, length)) = self.sends.get(place) {
                 let (kind, group, peer) = (CollectiveKind::SendReceive, Group::Pipeline, Some(place + 1));
-                visitor(Event::Traffic(Traffic { place, pass, name: "activations", kind, group, peer, bytes, start: time, end: time + length }));
+                visitor(Event::Traffic(Traffic {
+                    place,
+                    pass,
+                    name: "activations",
+                    kind,
+                    group,
+                    peer,
+                    bytes,
+                    start: time,
+                    end: time + length,
+                }));
                 time += length;
             }
             free_at[place] = time;
@@ -217,7 +264,12 @@ impl Replay for Passes {
     fn unroll(&self, visitor: &mut dyn FnMut(Event<'_>)) -> Result<()> {
         let mut free_at = vec![Picos::ZERO; self.forward.stages.len()];
         for index in 0..self.count {
-            self.forward.unroll(Picos::ZERO, &mut free_at, if self.count == 1 { PassLabel::Only } else { PassLabel::MicroBatch(index) }, visitor);
+            self.forward.unroll(
+                Picos::ZERO,
+                &mut free_at,
+                if self.count == 1 { PassLabel::Only } else { PassLabel::MicroBatch(index) },
+                visitor,
+            );
         }
         Ok(())
     }

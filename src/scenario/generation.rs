@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
+use super::Extent;
 use super::forward::Forward;
 use super::outcome::Outcome;
 use super::setup::Setup;
 use super::simulation::{Event, PassLabel, Replay};
-use super::Extent;
 use crate::error::Result;
 use crate::graph::Sequences;
 use crate::import::transformer::GenerationStep;
@@ -39,11 +39,17 @@ impl Steps {
     fn samples(&self) -> Vec<(u64, f64)> {
         let last = self.count - 1;
         // Kernels change their ways most at short contexts, so a run that grows manyfold is sampled more finely.
-        let intervals = (INTERVALS * if self.at(last).context > 8 * self.sequences.context { 3 } else { 1 }).min(last.max(1));
-        let mut points: Vec<u64> = (0..=intervals).map(|point| (u128::from(last) * u128::from(point) / u128::from(intervals)) as u64).collect();
+        let intervals =
+            (INTERVALS * if self.at(last).context > 8 * self.sequences.context { 3 } else { 1 }).min(last.max(1));
+        let mut points: Vec<u64> = (0..=intervals)
+            .map(|point| (u128::from(last) * u128::from(point) / u128::from(intervals)) as u64)
+            .collect();
         points.dedup();
         let between = |a: Option<&u64>, b: Option<&u64>| a.zip(b).map_or(0.0, |(a, b)| (b - a - 1) as f64 / 2.0);
-        let weight = |at: usize| 1.0 + between(at.checked_sub(1).map(|before| &points[before]), points.get(at)) + between(points.get(at), points.get(at + 1));
+        let weight = |at: usize| {
+            1.0 + between(at.checked_sub(1).map(|before| &points[before]), points.get(at))
+                + between(points.get(at), points.get(at + 1))
+        };
         (0..points.len()).map(|at| (points[at], weight(at) * self.repeats as f64)).collect()
     }
 }
@@ -69,7 +75,8 @@ impl Generator {
         let mut binding = self.setup.settings.binding(&self.setup.runtime);
         (binding.sizes.batch, binding.sizes.seq) = (Some(sequences.count), Some(sequences.queries));
         let cached_length = cached.1.next_multiple_of(self.setup.runtime.page_tokens);
-        binding.build.step = Some(GenerationStep { batch: smallvec![sequences], cached_sequences: cached.0, cached_length });
+        binding.build.step =
+            Some(GenerationStep { batch: smallvec![sequences], cached_sequences: cached.0, cached_length });
         Forward::build(if is_decode { &self.decoding } else { &self.setup }, &binding)
     }
 
@@ -86,10 +93,20 @@ struct Generation {
 }
 
 fn plan_steps(batch: u64, prompt: u64, output: u64, step_tokens: u64) -> Vec<Steps> {
-    let steps = |count, queries, context, steps, repeats| Steps { sequences: Sequences { count, queries, context }, count: steps, repeats, is_decode: false };
+    let steps = |count, queries, context, steps, repeats| Steps {
+        sequences: Sequences { count, queries, context },
+        count: steps,
+        repeats,
+        is_decode: false,
+    };
     let mut runs = match (step_tokens / prompt).min(batch) {
-        0 => vec![steps(1, step_tokens, step_tokens, prompt / step_tokens, batch), steps(1, prompt % step_tokens, prompt, 1, batch)],
-        together => vec![steps(together, prompt, prompt, 1, batch / together), steps(batch % together, prompt, prompt, 1, 1)],
+        0 => vec![
+            steps(1, step_tokens, step_tokens, prompt / step_tokens, batch),
+            steps(1, prompt % step_tokens, prompt, 1, batch),
+        ],
+        together => {
+            vec![steps(together, prompt, prompt, 1, batch / together), steps(batch % together, prompt, prompt, 1, 1)]
+        }
     };
     runs.push(Steps { is_decode: true, ..steps(batch, 1, prompt + 1, output - 1, 1) });
     runs.retain(|run| run.count > 0 && run.sequences.count > 0 && run.sequences.queries > 0);
@@ -98,7 +115,8 @@ fn plan_steps(batch: u64, prompt: u64, output: u64, step_tokens: u64) -> Vec<Ste
 
 pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     let settings = &setup.settings;
-    let [batch, prompt, output] = [settings.batch.and_then(Extent::exact), settings.prompt, settings.output].map(|size| size.unwrap_or(1));
+    let [batch, prompt, output] =
+        [settings.batch.and_then(Extent::exact), settings.prompt, settings.output].map(|size| size.unwrap_or(1));
     let runs = plan_steps(batch, prompt, output, setup.runtime.step_tokens);
     let generation = Generation { generator: Generator::new(setup), runs, cached: (batch, prompt + output) };
     let mut outcome: Option<Outcome> = None;
@@ -123,12 +141,19 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     report.first_token_seconds = Some(phases[0].seconds());
     report.per_token_seconds = (output > 1).then(|| phases[1].seconds() / (output - 1) as f64);
     let fraction = setup.runtime.memory_fraction;
-    let is_tight = |device: &crate::report::DeviceReport| device.fits && device.capacity_bytes.is_some_and(|room| device.required_bytes as f64 > room as f64 * fraction.0);
+    let is_tight = |device: &crate::report::DeviceReport| {
+        device.fits && device.capacity_bytes.is_some_and(|room| device.required_bytes as f64 > room as f64 * fraction.0)
+    };
     if setup.runtime.page_tokens > 1 && report.devices.iter().any(is_tight) {
-        report.warnings.push(format!("this needs more than the {} of memory that the engine takes by default", show::percent(fraction.0)));
+        report.warnings.push(format!(
+            "this needs more than the {} of memory that the engine takes by default",
+            show::percent(fraction.0)
+        ));
     }
     let given = &setup.scenario.settings;
-    for (flag, is_given, size) in [("prompt", given.prompt.is_some() || given.seq.is_some(), prompt), ("output", given.output.is_some(), output)] {
+    for (flag, is_given, size) in
+        [("prompt", given.prompt.is_some() || given.seq.is_some(), prompt), ("output", given.output.is_some(), output)]
+    {
         if !is_given {
             outcome.guesses.add(flag, format!("taken as {size} tokens; set it with --{flag}"));
         }
@@ -144,15 +169,24 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
 fn keep_fuller(report: &mut Report, forward: &Forward) {
     let earlier = std::mem::take(&mut report.devices);
     forward.describe(report);
-    for (device, earlier) in report.devices.iter_mut().zip(earlier).filter(|(device, earlier)| earlier.required_bytes >= device.required_bytes) {
+    for (device, earlier) in report
+        .devices
+        .iter_mut()
+        .zip(earlier)
+        .filter(|(device, earlier)| earlier.required_bytes >= device.required_bytes)
+    {
         *device = earlier;
     }
 }
 
 impl Replay for Generation {
     fn event_count(&self) -> u64 {
-        let events = |steps: &Steps| self.generator.step(steps.at(0), steps.is_decode, self.cached).map_or(0, |forward| forward.event_count());
-        self.runs.iter().fold(0, |total, steps| total.saturating_add(events(steps).saturating_mul(steps.count).saturating_mul(steps.repeats)))
+        let events = |steps: &Steps| {
+            self.generator.step(steps.at(0), steps.is_decode, self.cached).map_or(0, |forward| forward.event_count())
+        };
+        self.runs.iter().fold(0, |total, steps| {
+            total.saturating_add(events(steps).saturating_mul(steps.count).saturating_mul(steps.repeats))
+        })
     }
 
     fn unroll(&self, visitor: &mut dyn FnMut(Event<'_>)) -> Result<()> {
@@ -162,7 +196,12 @@ impl Replay for Generation {
             for index in (0..steps.repeats).flat_map(|_| 0..steps.count) {
                 let forward = self.generator.step(steps.at(index), steps.is_decode, self.cached)?;
                 let token = PassLabel::Token(if steps.is_decode { index + 1 } else { 0 });
-                time = forward.unroll(time + self.generator.host_time(steps.sequences.count), &mut free_at, token, visitor);
+                time = forward.unroll(
+                    time + self.generator.host_time(steps.sequences.count),
+                    &mut free_at,
+                    token,
+                    visitor,
+                );
             }
         }
         Ok(())
@@ -175,9 +214,20 @@ mod tests {
 
     #[test]
     fn the_steps_cover_every_token_once() {
-        for (batch, prompt, output, budget) in [(5, 100, 1, 256), (3, 1000, 77, 256), (1, 512, 2, 256), (64, 1, 1000, 8192)] {
-            let tokens = |steps: &Steps| steps.samples().iter().map(|(_, weight)| weight * (steps.sequences.count * steps.sequences.queries) as f64).sum::<f64>();
-            assert_eq!(plan_steps(batch, prompt, output, budget).iter().map(tokens).sum::<f64>(), (batch * (prompt + output - 1)) as f64);
+        for (batch, prompt, output, budget) in
+            [(5, 100, 1, 256), (3, 1000, 77, 256), (1, 512, 2, 256), (64, 1, 1000, 8192)]
+        {
+            let tokens = |steps: &Steps| {
+                steps
+                    .samples()
+                    .iter()
+                    .map(|(_, weight)| weight * (steps.sequences.count * steps.sequences.queries) as f64)
+                    .sum::<f64>()
+            };
+            assert_eq!(
+                plan_steps(batch, prompt, output, budget).iter().map(tokens).sum::<f64>(),
+                (batch * (prompt + output - 1)) as f64
+            );
         }
     }
 }

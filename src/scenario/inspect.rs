@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 use super::{Extent, Scenario, Simulator, lowering};
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Node, Role, ValueId};
-use crate::runtime::{Fusion, Runtime};
 use crate::report::{Inspection, NamedTensor, TensorReport, WorkShare};
+use crate::runtime::{Fusion, Runtime};
 
 /// Modules are merged into their parents until there are no more than this many.
 const MOST_MODULES: usize = 40;

@@ -59,7 +59,11 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     let base = settings.binding(&setup.runtime);
     if settings.iterations.is_none() && settings.inputs.is_none() && settings.fail_iteration.is_none() {
         let pass = Forward::build(setup, &base)?;
-        let injected = settings.fail_at.as_deref().map(|name| inject(&pass.stages[0], &pass.stages[0].timeline, name)).transpose()?;
+        let injected = settings
+            .fail_at
+            .as_deref()
+            .map(|name| inject(&pass.stages[0], &pass.stages[0].timeline, name))
+            .transpose()?;
         let mut outcome = pass.into_outcome()?;
         outcome.report.failure = injected.or(outcome.report.failure);
         return Ok(outcome);
@@ -86,7 +90,8 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
                 None => Forward::build(setup, binding)?,
             };
             let pass = &forward.stages[0];
- let timeline = pass.schedule(kernels.get_or_insert_with(|| KernelCache::cold(forward.facts.inputs.is_open)))?;
+            let timeline =
+                pass.schedule(kernels.get_or_insert_with(|| KernelCache::cold(forward.facts.inputs.is_open)))?;
             let (devices, exhausted) = pass.memory(&pass.lifetimes());
             let injected = settings
                 .fail_at

@@ -1,7 +1,7 @@
 //! The passes, in their one order.
 
-use super::{AttentionKernel, Settings};
 use super::setup::Setup;
+use super::{AttentionKernel, Settings};
 use crate::error::{Located, Result, ensure};
 use crate::graph::{DType, Graph, Guesses, Node, Op, ValueId};
 use crate::import::{Binding, Bound, Format, Model};
@@ -20,7 +20,12 @@ pub fn bind(model: &Model, settings: &Settings, binding: &Binding) -> Result<Bou
 
 /// Gives the graph the types that the settings ask for.
 pub fn convert(bound: &mut Bound, settings: &Settings) -> Result<()> {
-    let precision = Precision { compute: settings.precision, weights: settings.weight_precision, cache: settings.kv_precision, training: settings.train };
+    let precision = Precision {
+        compute: settings.precision,
+        weights: settings.weight_precision,
+        cache: settings.kv_precision,
+        training: settings.train,
+    };
     transform::apply_precision(&mut bound.graph, precision, &mut bound.guesses)
 }
 
@@ -49,7 +54,9 @@ impl Setup {
         let taps = transform::mark_taps(&mut bound.graph, &settings.taps)?;
         let asks_for_attention = self.scenario.settings.attention.is_some();
         if !bound.facts.is_literal && (runtime.recover_idioms || asks_for_attention) {
-            bound.graph.at_every_level(&mut |graph| transform::recover_idioms(graph, !runtime.recover_idioms, &|node| self.is_pinned(node)));
+            bound.graph.at_every_level(&mut |graph| {
+                transform::recover_idioms(graph, !runtime.recover_idioms, &|node| self.is_pinned(node))
+            });
         }
         convert(&mut bound, settings)?;
         let graph = &mut bound.graph;
@@ -65,7 +72,9 @@ impl Setup {
             }
             adapted += transform::add_adapters(graph, rank, true);
             ensure!(adapted > 0, "the model has no inner linear layer for LoRA to adapt"; "drop --lora");
-            bound.guesses.add("lora", "every linear layer gets an adapter, except for the output layer and any routed experts");
+            bound
+                .guesses
+                .add("lora", "every linear layer gets an adapter, except for the output layer and any routed experts");
         }
         let (matmul_flops, dtype) = (graph.matmul_flops(), graph.native_type());
         if let Some(labels) = bound.facts.labels {
@@ -86,10 +95,15 @@ impl Setup {
         let fused_softmax = self.runtime.fusion != Fusion::None;
         if self.settings.attention == Some(AttentionKernel::Unfused) {
             bound.graph.at_every_level(&mut |graph| transform::unfuse_attention(graph, fused_softmax, |_| true));
-        } else if self.settings.train && self.scenario.settings.attention.is_none() && self.model.format == Format::PyTorch {
+        } else if self.settings.train
+            && self.scenario.settings.attention.is_none()
+            && self.model.format == Format::PyTorch
+        {
             // PyTorch's fused kernels give no gradient for a mask.
             let needs = bound.graph.needing_gradients();
-            transform::unfuse_attention(&mut bound.graph, fused_softmax, |node| node.inputs[3..].iter().any(|&mask| needs[mask]));
+            transform::unfuse_attention(&mut bound.graph, fused_softmax, |node| {
+                node.inputs[3..].iter().any(|&mask| needs[mask])
+            });
         }
     }
 

@@ -22,13 +22,15 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use flag::settings;
 pub use flag::{Arity, Extent, Field, Flag};
+#[cfg(test)]
+pub use forward::Forward;
+#[cfg(test)]
+pub use pass::Pass;
 pub use plan::{Workload, divisors, tensor_sizes};
 pub use settings::{AttentionKernel, MasterWeights, Optimizer, Recompute, Settings};
 pub use setup::Setup;
 pub use simulation::{Event, PassLabel, Simulation, Traffic};
 pub use simulator::Simulator;
-#[cfg(test)]
-pub use {pass::Pass, setup::Setup};
 
 use crate::cluster::Cluster;
 use crate::error::Result;

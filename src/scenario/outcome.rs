@@ -40,7 +40,10 @@ impl Outcome {
             tally,
             guesses,
             placement,
-            inputs: facts.inputs.clone(), dtype, replay: None }
+            inputs: facts.inputs.clone(),
+            dtype,
+            replay: None,
+        }
     }
 
     pub fn into_simulation(mut self, setup: &Setup) -> Result<Simulation> {
@@ -53,7 +56,11 @@ impl Outcome {
         let (low, high) = interval(&self.tally, &report.time, &setup.cluster.main().device, &setup.runtime);
         report.scenario = scenario;
         report.warnings.extend_from_slice(&setup.warnings);
-        report.budget = setup.settings.tokens.map(|tokens| budget(tokens, self.tokens.or(self.samples), seconds, dollars_per_hour, setup)).transpose()?;
+        report.budget = setup
+            .settings
+            .tokens
+            .map(|tokens| budget(tokens, self.tokens.or(self.samples), seconds, dollars_per_hour, setup))
+            .transpose()?;
         report.fits = report.devices.iter().all(|device| device.fits);
         (report.step_seconds, report.step_low_seconds, report.step_high_seconds) =
             (seconds, seconds * low, seconds * high);
@@ -78,7 +85,10 @@ impl Outcome {
             seq: setup.settings.seq.or(self.inputs.seq.map(Extent::Exactly)),
             precision: setup.settings.precision.or(self.dtype),
             kv_precision: setup.settings.kv_precision.or(self.dtype.filter(|_| setup.workload == Workload::Generate)),
-            global_batch: setup.settings.global_batch.or(self.samples.filter(|_| setup.settings.train).map(|samples| samples as u64)),
+            global_batch: setup
+                .settings
+                .global_batch
+                .or(self.samples.filter(|_| setup.settings.train).map(|samples| samples as u64)),
             dims: self.inputs.dims.clone().into_iter().collect(),
             ..setup.settings.clone()
         };
@@ -128,7 +138,10 @@ impl Outcome {
         }
         if setup.settings.tokens.is_some() {
             let unit = if self.tokens.is_some() { "" } else { "each sample counts as one token, and " };
-            guesses.add("tokens", format!("{unit}the run is taken to lose no time to data loading, checkpoints, evaluation or failures"));
+            guesses.add(
+                "tokens",
+                format!("{unit}the run is taken to lose no time to data loading, checkpoints, evaluation or failures"),
+            );
         }
         if runtime.streams > 1 {
             guesses.add(
@@ -140,8 +153,15 @@ impl Outcome {
 }
 
 /// A whole training run of `tokens`, at `per_step` of them in each step.
-fn budget(tokens: u64, per_step: Option<f64>, step_seconds: f64, dollars_per_hour: Option<f64>, setup: &Setup) -> Result<Budget> {
-    let per_step = per_step.ok_or_else(|| error!("--tokens needs to know the batch"; "add --batch, and --seq for a sequence model"))?;
+fn budget(
+    tokens: u64,
+    per_step: Option<f64>,
+    step_seconds: f64,
+    dollars_per_hour: Option<f64>,
+    setup: &Setup,
+) -> Result<Budget> {
+    let per_step = per_step
+        .ok_or_else(|| error!("--tokens needs to know the batch"; "add --batch, and --seq for a sequence model"))?;
     let steps = (tokens as f64 / per_step).ceil();
     let hours = steps * step_seconds / 3600.0;
     let (device_hours, dollars) = (hours * setup.mesh.ranks() as f64, dollars_per_hour.map(|rate| rate * hours));

@@ -10,10 +10,7 @@ use crate::error::Result;
 use crate::graph::{Graph, Guesses, Node, ValueId};
 use crate::memory::packing::Strategy;
 use crate::memory::{Area, ByKind, Lifetimes, overhead};
-use crate::report::{
-    AreaReport, DeviceReport, Failure, FailureCause, LiveTensor, 
-    live_tensors, memory_report,
-};
+use crate::report::{AreaReport, DeviceReport, Failure, FailureCause, LiveTensor, live_tensors, memory_report};
 use crate::runtime::Allocator;
 use crate::schedule::{Clocks, FailWhen, KernelCache, Timeline, cut_at};
 use crate::transform::Placement;
@@ -28,7 +25,13 @@ pub struct Pass {
 
 impl Pass {
     /// `open_inputs` says that the model leaves some input size open.
-    pub fn of(setup: &Arc<Setup>, mut graph: Graph, taps: &[ValueId], open_inputs: bool, guesses: &mut Guesses) -> Result<Self> {
+    pub fn of(
+        setup: &Arc<Setup>,
+        mut graph: Graph,
+        taps: &[ValueId],
+        open_inputs: bool,
+        guesses: &mut Guesses,
+    ) -> Result<Self> {
         let placement = setup.rewrite_for_runtime(&mut graph, taps, guesses)?;
         let mut pass = Self { setup: setup.clone(), graph, placement, timeline: Timeline::default() };
         pass.timeline = pass.schedule(&mut KernelCache::warm(open_inputs))?;

@@ -33,7 +33,10 @@ pub fn listed(values: impl IntoIterator<Item = u64>) -> String {
 
 /// The sizes of tensor parallelism that a model's heads allow. Too few key/value heads are replicated.
 pub fn tensor_sizes(labels: &Labels) -> Vec<u64> {
-    divisors(labels.heads).into_iter().filter(|&size| labels.kv_heads.is_multiple_of(size) || size.is_multiple_of(labels.kv_heads)).collect()
+    divisors(labels.heads)
+        .into_iter()
+        .filter(|&size| labels.kv_heads.is_multiple_of(size) || size.is_multiple_of(labels.kv_heads))
+        .collect()
 }
 
 /// A quantized checkpoint runs in its own types, unless the user names others.
@@ -64,8 +67,16 @@ pub fn resolve_workload(settings: &mut Settings, model: &Model) -> Result<(Workl
     };
     let s = &*settings;
     if workload != Workload::Generate {
-        let flags = [("prompt", s.prompt.is_some()), ("output", s.output.is_some()), ("kv-precision", s.kv_precision.is_some())];
-        refuse_given(&flags, "is for generating with a decoder's config", "for a graph file or for training, give the length with --seq")?;
+        let flags = [
+            ("prompt", s.prompt.is_some()),
+            ("output", s.output.is_some()),
+            ("kv-precision", s.kv_precision.is_some()),
+        ];
+        refuse_given(
+            &flags,
+            "is for generating with a decoder's config",
+            "for a graph file or for training, give the length with --seq",
+        )?;
     }
     if workload != Workload::Train {
         let above = |value: Option<u64>, usual| value.is_some_and(|value| value > usual);
@@ -83,11 +94,21 @@ pub fn resolve_workload(settings: &mut Settings, model: &Model) -> Result<(Workl
         refuse_given(&flags, "is for training", "add --train, or drop the flag")?;
     }
     if workload != Workload::Pass || s.pp > Some(1) || s.global_batch.is_some() {
-        let flags = [("iterations", s.iterations.is_some()), ("inputs", s.inputs.is_some()), ("fail-at", s.fail_at.is_some()), ("tap", !s.taps.is_empty())];
-        refuse_given(&flags, "is for one plain pass of a graph", "drop it, or drop the training, generation and pipeline flags")?;
+        let flags = [
+            ("iterations", s.iterations.is_some()),
+            ("inputs", s.inputs.is_some()),
+            ("fail-at", s.fail_at.is_some()),
+            ("tap", !s.taps.is_empty()),
+        ];
+        refuse_given(
+            &flags,
+            "is for one plain pass of a graph",
+            "drop it, or drop the training, generation and pipeline flags",
+        )?;
     }
     if architecture.is_some() {
-        let flags = [("fetch", !s.fetches.is_empty()), ("feed", !s.feeds.is_empty()), ("channels-last", s.channels_last)];
+        let flags =
+            [("fetch", !s.fetches.is_empty()), ("feed", !s.feeds.is_empty()), ("channels-last", s.channels_last)];
         refuse_given(&flags, "does not apply to a config", "drop it, or export the model as a graph")?;
         settings.attention.get_or_insert(AttentionKernel::Flash);
     }
@@ -96,9 +117,17 @@ pub fn resolve_workload(settings: &mut Settings, model: &Model) -> Result<(Workl
         Workload::Train => fill_training(settings, model, &mut warnings)?,
         Workload::Pass => {}
     }
-    let length = settings.prompt.map(|prompt| prompt + settings.output.unwrap_or(0)).or(settings.seq.and_then(Extent::exact));
-    if let Some((length, limit)) = length.zip(architecture.and_then(|architecture| architecture.position_limit)).filter(|(length, limit)| length > limit) {
-        warnings.push(format!("{} tokens are beyond the model's limit of {} positions", show::grouped(length), show::grouped(limit)));
+    let length =
+        settings.prompt.map(|prompt| prompt + settings.output.unwrap_or(0)).or(settings.seq.and_then(Extent::exact));
+    if let Some((length, limit)) = length
+        .zip(architecture.and_then(|architecture| architecture.position_limit))
+        .filter(|(length, limit)| length > limit)
+    {
+        warnings.push(format!(
+            "{} tokens are beyond the model's limit of {} positions",
+            show::grouped(length),
+            show::grouped(limit)
+        ));
     }
     Ok((workload, warnings))
 }
@@ -106,7 +135,11 @@ pub fn resolve_workload(settings: &mut Settings, model: &Model) -> Result<(Workl
 fn fill_generation(settings: &mut Settings) -> Result<()> {
     let seq = settings.seq.take().and_then(Extent::exact);
     ensure!(seq.is_none() || settings.prompt.is_none(), "--seq and --prompt both give the prompt's length"; "drop one of them");
-    let flags = [("dim", !settings.dims.is_empty()), ("shape", !settings.shapes.is_empty()), ("global-batch", settings.global_batch.is_some())];
+    let flags = [
+        ("dim", !settings.dims.is_empty()),
+        ("shape", !settings.shapes.is_empty()),
+        ("global-batch", settings.global_batch.is_some()),
+    ];
     refuse_given(&flags, "does not apply to generation", "give --batch, --prompt and --output")?;
     settings.prompt = settings.prompt.or(seq).or(Some(DEFAULT_PROMPT));
     settings.output.get_or_insert(DEFAULT_OUTPUT);
@@ -124,20 +157,31 @@ fn fill_training(settings: &mut Settings, model: &Model, warnings: &mut Vec<Stri
     settings.optimizer.get_or_insert(Optimizer::AdamW);
     settings.zero.get_or_insert(0);
     settings.virtual_stages.get_or_insert(1);
-    if *settings.recompute.get_or_insert(Recompute::None) == Recompute::Selective && settings.attention != Some(AttentionKernel::Unfused) {
-        warnings.push("selective recomputation drops the attention scores, which flash attention never stores".to_owned());
+    if *settings.recompute.get_or_insert(Recompute::None) == Recompute::Selective
+        && settings.attention != Some(AttentionKernel::Unfused)
+    {
+        warnings
+            .push("selective recomputation drops the attention scores, which flash attention never stores".to_owned());
     }
-    if let Some(architecture) = model.architecture.as_ref().filter(|_| settings.dims.is_empty() && settings.shapes.is_empty()) {
+    if let Some(architecture) =
+        model.architecture.as_ref().filter(|_| settings.dims.is_empty() && settings.shapes.is_empty())
+    {
         settings.batch.get_or_insert(Extent::Exactly(1));
-        warnings.extend(architecture.position_limit.filter(|&limit| settings.seq.is_none() && limit < architecture.default_length(true)).map(|limit| {
-            format!("the default length is beyond the model's limit of {} positions", show::grouped(limit))
-        }));
+        warnings.extend(
+            architecture
+                .position_limit
+                .filter(|&limit| settings.seq.is_none() && limit < architecture.default_length(true))
+                .map(|limit| {
+                    format!("the default length is beyond the model's limit of {} positions", show::grouped(limit))
+                }),
+        );
     }
     Ok(())
 }
 
 pub fn resolve_mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) -> Result<Mesh> {
-    let [tensor, pipeline, context, expert] = [&mut settings.tp, &mut settings.pp, &mut settings.cp, &mut settings.ep].map(|size| *size.get_or_insert(1));
+    let [tensor, pipeline, context, expert] =
+        [&mut settings.tp, &mut settings.pp, &mut settings.cp, &mut settings.ep].map(|size| *size.get_or_insert(1));
     let devices = cluster.main().count;
     let others = cluster.members.iter().filter(|member| member.device.kind != crate::DeviceKind::Cpu).count();
     ensure!(others <= 1 || !(settings.train || tensor > 1 || pipeline > 1), "a parallel plan needs one kind of device, and the cluster has {others}";
@@ -150,8 +194,17 @@ pub fn resolve_mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) -
             ensure!(expert == 1 || labels.experts > 0, "the model has no experts to spread"; "drop --ep");
         }
         None => {
-            let flags = [("tp", tensor > 1), ("cp", context > 1), ("ep", expert > 1), ("sequence-parallel", settings.sequence_parallel)];
-            refuse_given(&flags, "needs to know a model's heads and experts", "pass its config.json; a graph file takes --pp, --zero and data parallelism")?;
+            let flags = [
+                ("tp", tensor > 1),
+                ("cp", context > 1),
+                ("ep", expert > 1),
+                ("sequence-parallel", settings.sequence_parallel),
+            ];
+            refuse_given(
+                &flags,
+                "needs to know a model's heads and experts",
+                "pass its config.json; a graph file takes --pp, --zero and data parallelism",
+            )?;
         }
     }
     let needed = tensor.saturating_mul(pipeline).saturating_mul(context);
@@ -161,7 +214,9 @@ pub fn resolve_mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) -
     ensure!(pipeline > 1 || settings.virtual_stages <= Some(1), "--virtual-stages needs a pipeline"; "add --pp 2 or more");
     let mesh = Mesh { tensor, context, data: devices / needed, pipeline, expert, per_node: cluster.per_node() };
     if let Some(architecture) = model.architecture.as_ref().filter(|_| expert > 1) {
-        let tiles = |&size: &u64| mesh.ranks_per_stage().is_multiple_of(size) && (size.is_multiple_of(tensor) || tensor.is_multiple_of(size));
+        let tiles = |&size: &u64| {
+            mesh.ranks_per_stage().is_multiple_of(size) && (size.is_multiple_of(tensor) || tensor.is_multiple_of(size))
+        };
         let sizes: Vec<u64> = divisors(architecture.labels.experts).into_iter().filter(tiles).collect();
         ensure!(sizes.contains(&expert), "{} experts do not spread over ep={expert} of a stage's {} devices", architecture.labels.experts, mesh.ranks_per_stage();
             "--ep can be {}", listed(sizes));
@@ -185,7 +240,9 @@ pub fn check_runtime(settings: &Settings, workload: Workload, model: &Model, run
 /// The passes that each replica makes in a step.
 pub fn micro_batches(settings: &Settings, mesh: &Mesh, batch: Option<u64>) -> Result<u64> {
     let Some(global) = settings.global_batch else { return Ok(1) };
-    let Some(batch) = batch.filter(|&batch| batch > 0) else { bail!("--global-batch needs to know the batch of one pass"; "add --batch") };
+    let Some(batch) = batch.filter(|&batch| batch > 0) else {
+        bail!("--global-batch needs to know the batch of one pass"; "add --batch")
+    };
     let together = batch.saturating_mul(mesh.data);
     ensure!(global.is_multiple_of(together), "a global batch of {global} does not split into passes of {batch} on {} replicas", mesh.data;
         "--global-batch can be {}, and so on", listed((0..4).map(|more| together.saturating_mul((global / together).max(1) + more))));

@@ -63,7 +63,14 @@ impl Setup {
         let (custom_estimator, custom_order) = (simulator.estimator.clone(), simulator.order.clone());
         Ok(Self {
             scenario: scenario.clone(),
-            settings, model, cluster, runtime, workload, mesh, warnings, known,
+            settings,
+            model,
+            cluster,
+            runtime,
+            workload,
+            mesh,
+            warnings,
+            known,
             custom_estimator,
             custom_order,
         })

@@ -69,7 +69,12 @@ impl Pipeline {
     fn task(&self, stage: usize, index: usize, is_backward: bool) -> Task {
         let (group, within) = (index / self.stages, index % self.stages);
         let chunk = if is_backward { self.chunks - 1 - group % self.chunks } else { group % self.chunks };
-        Task { stage, position: chunk * self.stages + stage, micro_batch: (group / self.chunks * self.stages + within) as u64, is_backward }
+        Task {
+            stage,
+            position: chunk * self.stages + stage,
+            micro_batch: (group / self.chunks * self.stages + within) as u64,
+            is_backward,
+        }
     }
 
     /// One stage's tasks, in its order.
@@ -103,8 +108,10 @@ impl Pipeline {
                 while state.done[1] < passes {
                     let is_backward = self.is_backward_next(state.done, warm_up);
                     let (way, index) = (usize::from(is_backward), state.done[usize::from(is_backward)]);
-                    let position = stage + stages * if is_backward { self.chunks - 1 - chunk_of[index] } else { chunk_of[index] };
-                    let (own, (first_stage, first, final_position)) = (&times[position], if is_backward { (stages - 1, last, 0) } else { (0, 0, last) });
+                    let position =
+                        stage + stages * if is_backward { self.chunks - 1 - chunk_of[index] } else { chunk_of[index] };
+                    let (own, (first_stage, first, final_position)) =
+                        (&times[position], if is_backward { (stages - 1, last, 0) } else { (0, 0, last) });
                     let mut start = state.free_at;
                     if position != first {
                         // Between chunks, the work comes round from the other end of the pipeline, one group later.
@@ -134,13 +141,16 @@ impl Pipeline {
 
     /// Gives every task with its times, parents first.
     pub fn unroll(&self, times: &[ChunkTimes], blocking: bool, mut visitor: impl FnMut(Task, Timing)) {
-        self.simulate(times, blocking, |stage, index, is_backward, timing| visitor(self.task(stage, index, is_backward), timing));
+        self.simulate(times, blocking, |stage, index, is_backward, timing| {
+            visitor(self.task(stage, index, is_backward), timing)
+        });
     }
 
     /// When each chunk starts its last backward pass, from which the end of the step follows.
     pub fn last_backward_starts(&self, times: &[ChunkTimes], blocking: bool) -> Vec<Picos> {
         let tasks_per_round = 2 * (times.len() * self.stages) as u64;
-        let period = if self.stages == 1 { 1 } else { self.stages as u64 * (MOST_SIMULATED_TASKS / 8 / tasks_per_round).max(2) };
+        let period =
+            if self.stages == 1 { 1 } else { self.stages as u64 * (MOST_SIMULATED_TASKS / 8 / tasks_per_round).max(2) };
         let exactly = |micro_batches| {
             let (pipeline, mut starts) = (Self { micro_batches, ..*self }, vec![Picos::ZERO; times.len()]);
             let last_group = pipeline.passes().saturating_sub(times.len());
@@ -156,6 +166,10 @@ impl Pipeline {
         }
         let base = 2 * period + self.micro_batches % period;
         let periods = (self.micro_batches - base) / period;
-        exactly(base).into_iter().zip(exactly(base + period)).map(|(first, second)| first + (second - first) * periods).collect()
+        exactly(base)
+            .into_iter()
+            .zip(exactly(base + period))
+            .map(|(first, second)| first + (second - first) * periods)
+            .collect()
     }
 }

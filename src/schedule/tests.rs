@@ -104,7 +104,7 @@ fn with_host_work(pass: &Pass, edit: impl Fn(&mut [HostWork; 5])) -> Timeline {
     work[1].infers_shape = true;
     edit(&mut work);
     let work = work.into_iter().collect();
-    pass.setup.with_scheduler(&pass.placement, |scheduler| phases::schedule(scheduler, pass.graph(), &work)).unwrap()
+    pass.setup.with_scheduler(&pass.placement, |scheduler| phases::schedule(scheduler, &pass.graph, &work)).unwrap()
 }
 
 #[test]
@@ -187,7 +187,7 @@ fn profiles() -> impl Strategy<Value = String> {
 }
 
 fn audit(pass: &Pass) {
-    let (graph, timeline, runtime, tracked) = (pass.graph(), &pass.timeline, &pass.setup.runtime, pass.lifetimes());
+    let (graph, timeline, runtime, tracked) = (&pass.graph, &pass.timeline, &pass.setup.runtime, pass.lifetimes());
     check_timeline(graph, timeline);
     let audit = Audit::new(graph, timeline, runtime, &tracked);
     for area in (0..).take(pass.placement.devices.len()).map(Area::working) {
@@ -218,7 +218,7 @@ proptest! {
     #[test]
     fn loops_are_scheduled_soundly(program in random::nested(true), profile in profiles(), is_spread: bool) {
         let pass = random::rig(&program, Style { is_spread, ..Style::default() }).runtime(&profile).pass();
-        check_timeline(pass.graph(), &pass.timeline);
+        check_timeline(&pass.graph, &pass.timeline);
         let tracked = pass.lifetimes();
         prop_assert!(tracked.buffers.iter().all(|buffer| buffer.first <= buffer.origin && buffer.origin <= buffer.last));
     }

@@ -132,6 +132,6 @@ impl Rig {
 
     pub fn pass(&self) -> Pass {
         let setup = Arc::new(Setup::resolve(&self.simulator(), &self.flag("nodes", true).scenario).unwrap());
-        Pass::build(&setup, &setup.settings.binding(setup.runtime.parity)).unwrap()
+        crate::scenario::Forward::build(&setup, &setup.settings.binding(&setup.runtime)).unwrap().stages.remove(0)
     }
 }

@@ -15,7 +15,8 @@ enum Part {
 }
 
 fn part(node: &Node, graph: &Graph, fusion: Fusion) -> Option<Part> {
-    let changes_state = node.in_place && node.inputs.first().is_some_and(|&target| graph[target].kind != MemoryKind::Activations);
+    let changes_state =
+        node.in_place && node.inputs.first().is_some_and(|&target| graph[target].kind != MemoryKind::Activations);
     if node.folded || node.token.is_some() || !node.after.is_empty() || node.outputs.is_empty() || changes_state {
         return None;
     }
@@ -55,7 +56,9 @@ impl Groups<'_> {
             && both().filter(|&&member| self.parts[member] == Some(Part::Reduction)).count() <= 1
             && members.iter().any(|&member| self.parts[member] > Some(Part::View))
             && (self.parts[reader] != Some(Part::View) || (is_private && keeps_size))
-            && results().flat_map(|&result| &self.readers[result]).all(|&other| other >= reader || [group, reader].contains(&self.leaders[other]))
+            && results()
+                .flat_map(|&result| &self.readers[result])
+                .all(|&other| other >= reader || [group, reader].contains(&self.leaders[other]))
     }
 
     /// The kernel that a group becomes. It is named and priced after its heaviest member.
@@ -63,20 +66,35 @@ impl Groups<'_> {
         let (graph, mut members) = (self.graph, self.members[leader].clone());
         members.sort_unstable();
         let results: Vec<ValueId> = members.iter().flat_map(|&member| graph[member].outputs.iter().copied()).collect();
-        let is_needed = |&result: &ValueId| self.is_output[result] || self.readers[result].iter().any(|&reader| self.leaders[reader] != leader);
+        let is_needed = |&result: &ValueId| {
+            self.is_output[result] || self.readers[result].iter().any(|&reader| self.leaders[reader] != leader)
+        };
         let mut inputs = Values::new();
-        for &input in members.iter().flat_map(|&member| &graph[member].inputs).filter(|input| !results.contains(input)) {
+        for &input in members.iter().flat_map(|&member| &graph[member].inputs).filter(|input| !results.contains(input))
+        {
             inputs.extend((!inputs.contains(&input)).then_some(input));
         }
         // The result of the last member comes first, and is kept even if nothing reads it.
-        let outputs = results.iter().rev().copied().filter(|result| is_needed(result) || *result == graph[leader].outputs[0]).collect();
+        let outputs = results
+            .iter()
+            .rev()
+            .copied()
+            .filter(|result| is_needed(result) || *result == graph[leader].outputs[0])
+            .collect();
         let flops = |member: NodeId| graph.work(&graph[member]).flops;
-        let anchor = members.iter().copied().max_by(|&a, &b| self.parts[a].cmp(&self.parts[b]).then(flops(a).total_cmp(&flops(b)))).unwrap_or(leader);
+        let anchor = members
+            .iter()
+            .copied()
+            .max_by(|&a, &b| self.parts[a].cmp(&self.parts[b]).then(flops(a).total_cmp(&flops(b))))
+            .unwrap_or(leader);
         let names = members.iter().flat_map(|&member| match &graph[member].absorbed {
             Some(earlier) => earlier.names.clone(),
             None => vec![graph[member].name.clone()],
         });
-        let absorbed = Absorbed { names: names.collect(), flops: members.iter().filter(|&&member| member != anchor).map(|&member| flops(member)).sum() };
+        let absorbed = Absorbed {
+            names: names.collect(),
+            flops: members.iter().filter(|&&member| member != anchor).map(|&member| flops(member)).sum(),
+        };
         let op = match &graph[anchor].op {
             Op::Copy(Movement::Fill) => Op::Copy(Movement::Plain),
             op => op.clone(),
@@ -110,9 +128,12 @@ pub fn fuse(graph: &mut Graph, fusion: Fusion, is_pinned: &dyn Fn(&Node) -> bool
             }
         }
     }
-    let works = |leader: NodeId| groups.members[leader].iter().filter(|&&member| groups.parts[member] > Some(Part::View)).count();
+    let works = |leader: NodeId| {
+        groups.members[leader].iter().filter(|&&member| groups.parts[member] > Some(Part::View)).count()
+    };
     let is_fused: Arena<NodeId, bool> = graph.nodes.ids().map(|id| works(id) > 1).collect();
-    let kernels: Vec<(NodeId, Node)> = graph.nodes.ids().filter(|&id| is_fused[id]).map(|id| (id, groups.kernel(id))).collect();
+    let kernels: Vec<(NodeId, Node)> =
+        graph.nodes.ids().filter(|&id| is_fused[id]).map(|id| (id, groups.kernel(id))).collect();
     let leaders = groups.leaders;
     let mut kernels = kernels.into_iter().peekable();
     // A group with a single kernel stays as it is, but it too moves down to its last member.

@@ -1,7 +1,8 @@
 //! Recovers the kernels that an exporter spelled as several ops: attention, activations, norms and biased products.
 
 use crate::graph::{
-    Absorbed, Arena, Attention, Func, Graph, Lists, MemoryKind, Movement, Node, NodeId, Norm, NormKind, Op, Reduction, Sequences, ValueId, Values,
+    Absorbed, Arena, Attention, Func, Graph, Lists, MemoryKind, Movement, Node, NodeId, Norm, NormKind, Op, Reduction,
+    Sequences, ValueId, Values,
 };
 
 /// No idiom is spelled with more nodes than this.
@@ -32,10 +33,14 @@ pub fn recover_idioms(graph: &mut Graph, only_attention: bool, is_pinned: &dyn F
     graph.nodes.iter_mut().filter(|node| node.folded && node.op == Op::Control).for_each(|node| node.inputs.clear());
     let mut is_constant = graph.marking([]);
     for node in graph.nodes.iter() {
-        let holds = node.is_stored() || node.folded || (!node.inputs.is_empty() && node.inputs.iter().all(|&input| is_constant[input]));
+        let holds = node.is_stored()
+            || node.folded
+            || (!node.inputs.is_empty() && node.inputs.iter().all(|&input| is_constant[input]));
         node.outputs.iter().for_each(|&output| is_constant[output] = holds);
     }
-    let is_fixed = |node: &Node| is_pinned(node) || node.token.is_some() || !node.after.is_empty() || node.in_place || node.outputs.len() != 1;
+    let is_fixed = |node: &Node| {
+        is_pinned(node) || node.token.is_some() || !node.after.is_empty() || node.in_place || node.outputs.len() != 1
+    };
     let mut finder = Finder {
         graph,
         producers: graph.producers(),
@@ -45,7 +50,8 @@ pub fn recover_idioms(graph: &mut Graph, only_attention: bool, is_pinned: &dyn F
         is_taken: graph.nodes.iter().map(is_fixed).collect(),
     };
     let mut found = Vec::new();
-    let searches: [fn(&Finder<'_>, NodeId) -> Option<Idiom>; 3] = [|f, id| f.attention(id), |f, id| f.function_of(id), |f, id| f.biased_product(id)];
+    let searches: [fn(&Finder<'_>, NodeId) -> Option<Idiom>; 3] =
+        [|f, id| f.attention(id), |f, id| f.function_of(id), |f, id| f.biased_product(id)];
     for search in searches.into_iter().take(if only_attention { 1 } else { usize::MAX }) {
         for id in graph.nodes.ids() {
             if let Some(mut idiom) = search(&finder, id) {
@@ -63,7 +69,8 @@ fn replace(graph: &mut Graph, idioms: Vec<Idiom>) {
     for Idiom { nodes, op, op_name, operands: mut inputs } in idioms {
         let is_inside = |value: &ValueId| nodes.iter().any(|&member| graph[member].outputs.contains(value));
         for &input in nodes.iter().flat_map(|&member| &graph[member].inputs) {
-            let is_setting = graph[input].elements() <= 1 || (graph[input].dtype.is_integer() && graph[input].literal.is_some());
+            let is_setting =
+                graph[input].elements() <= 1 || (graph[input].dtype.is_integer() && graph[input].literal.is_some());
             if !is_inside(&input) && !inputs.contains(&input) && !is_setting {
                 inputs.push(input);
             }
@@ -73,7 +80,14 @@ fn replace(graph: &mut Graph, idioms: Vec<Idiom>) {
         let absorbed = Absorbed { names: nodes.iter().map(|&member| graph[member].name.clone()).collect(), flops: 0.0 };
         let op_name = if op_name.is_empty() { graph[named].op_name.clone() } else { op_name.into() };
         nodes.iter().for_each(|&member| is_dropped[member] = member != last);
-        graph[last] = Node { op, op_name, inputs, outputs: graph[last].outputs.clone(), absorbed: Some(Box::new(absorbed)), ..graph[named].clone() };
+        graph[last] = Node {
+            op,
+            op_name,
+            inputs,
+            outputs: graph[last].outputs.clone(),
+            absorbed: Some(Box::new(absorbed)),
+            ..graph[named].clone()
+        };
     }
     graph.nodes.retain(|id, _| !is_dropped[id]);
 }
@@ -85,7 +99,8 @@ impl Finder<'_> {
 
     fn only_user(&self, value: ValueId) -> Option<NodeId> {
         let first = self.users(value).next()?;
-        (self.users(value).all(|user| user == first) && !self.is_output[value] && !self.is_taken[first]).then_some(first)
+        (self.users(value).all(|user| user == first) && !self.is_output[value] && !self.is_taken[first])
+            .then_some(first)
     }
 
     /// The producer of a value that nothing but one node reads.
@@ -105,7 +120,9 @@ impl Finder<'_> {
             match graph[id].op {
                 Op::Contract(sizes) => break (id, sizes),
                 Op::View | Op::Map(Func::Add | Func::Sub | Func::Mul | Func::Div | Func::Select | Func::Cast) => {
-                    scores = *graph[id].inputs.iter().find(|&&input| graph[input].elements() == elements && graph[input].dtype.is_float() && !self.is_constant[input])?;
+                    scores = *graph[id].inputs.iter().find(|&&input| {
+                        graph[input].elements() == elements && graph[input].dtype.is_float() && !self.is_constant[input]
+                    })?;
                 }
                 _ => return None,
             }
@@ -114,7 +131,10 @@ impl Finder<'_> {
         let (second, mixing) = loop {
             // Exporters guard against rows that are masked entirely with `where(isnan(p), 0, p)`.
             let mut users: Vec<NodeId> = self.users(weights).collect();
-            if let [test, select] = users[..] && graph[test].op == Op::Map(Func::Test) && self.only_user(*graph[test].outputs.first()?) == Some(select) {
+            if let [test, select] = users[..]
+                && graph[test].op == Op::Map(Func::Test)
+                && self.only_user(*graph[test].outputs.first()?) == Some(select)
+            {
                 nodes.push(users.remove(0));
             }
             let ([id], false) = (&users[..], self.is_output[weights]) else { return None };
@@ -126,13 +146,31 @@ impl Finder<'_> {
             }
         };
         let (query, key, value) = (graph[first].inputs[0], graph[first].inputs[1], graph[second].inputs[1]);
-        if sizes.n != *columns || (mixing.batch, mixing.m, mixing.k) != (sizes.batch, sizes.m, sizes.n) || self.is_constant[key] || self.is_constant[value] {
+        if sizes.n != *columns
+            || (mixing.batch, mixing.m, mixing.k) != (sizes.batch, sizes.m, sizes.n)
+            || self.is_constant[key]
+            || self.is_constant[value]
+        {
             return None;
         }
         let operands = Values::from_slice(&[self.unscaled(query, &mut nodes), self.unscaled(key, &mut nodes), value]);
-        let heads = graph[scores].dim(-3).ok().filter(|&heads| heads > 0 && graph[scores].rank() > 3 && sizes.batch.is_multiple_of(heads)).unwrap_or(1);
-        let plain = Attention::new(Sequences { count: sizes.batch / heads, queries: sizes.m, context: sizes.n }, heads, heads, sizes.k);
-        Some(Idiom { nodes, op: Op::Attention(Box::new(Attention { value_size: mixing.n, ..plain })), op_name: "Attention", operands })
+        let heads = graph[scores]
+            .dim(-3)
+            .ok()
+            .filter(|&heads| heads > 0 && graph[scores].rank() > 3 && sizes.batch.is_multiple_of(heads))
+            .unwrap_or(1);
+        let plain = Attention::new(
+            Sequences { count: sizes.batch / heads, queries: sizes.m, context: sizes.n },
+            heads,
+            heads,
+            sizes.k,
+        );
+        Some(Idiom {
+            nodes,
+            op: Op::Attention(Box::new(Attention { value_size: mixing.n, ..plain })),
+            op_name: "Attention",
+            operands,
+        })
     }
 
     /// Takes in the scaling and the transposes that the fused kernel does by itself.
@@ -140,7 +178,8 @@ impl Finder<'_> {
         let graph = self.graph;
         for _ in 0..4 {
             let Some(id) = self.private_producer(value).filter(|id| !nodes.contains(id)) else { break };
-            let is_scaling = matches!(graph[id].op, Op::Map(Func::Mul | Func::Div)) && graph[id].inputs.iter().skip(1).all(|&input| graph[input].elements() == 1);
+            let is_scaling = matches!(graph[id].op, Op::Map(Func::Mul | Func::Div))
+                && graph[id].inputs.iter().skip(1).all(|&input| graph[input].elements() == 1);
             if !is_scaling && !matches!(graph[id].op, Op::View | Op::Copy(Movement::Transpose { .. })) {
                 break;
             }
@@ -157,14 +196,20 @@ impl Finder<'_> {
         let (mut nodes, mut values) = (Vec::new(), vec![x]);
         while nodes.len() < LONGEST {
             let can_join = |&id: &NodeId| {
-                let is_small = matches!(graph[id].op, Op::Map(_) | Op::Reduce(Reduction::Mean) | Op::View) && !graph[id].folded;
-                is_small && !self.is_taken[id] && !nodes.contains(&id) && graph[id].inputs.iter().all(|input| values.contains(input) || self.is_constant[*input])
+                let is_small =
+                    matches!(graph[id].op, Op::Map(_) | Op::Reduce(Reduction::Mean) | Op::View) && !graph[id].folded;
+                is_small
+                    && !self.is_taken[id]
+                    && !nodes.contains(&id)
+                    && graph[id].inputs.iter().all(|input| values.contains(input) || self.is_constant[*input])
             };
             let id = values.iter().flat_map(|&value| self.users(value).take(LONGEST)).filter(can_join).min()?;
             nodes.push(id);
             values.push(graph[id].outputs[0]);
             let inner = &values[1..values.len() - 1];
-            let is_closed = inner.iter().all(|&value| !self.is_output[value] && self.users(value).all(|user| nodes.contains(&user)));
+            let is_closed = inner
+                .iter()
+                .all(|&value| !self.is_output[value] && self.users(value).all(|user| nodes.contains(&user)));
             if let Some((op, op_name)) = self.recognise(x, &nodes).filter(|_| is_closed) {
                 self.take_trailing_factors(&mut nodes, matches!(op, Op::Norm(_)));
                 return Some(Idiom { nodes, op, op_name, operands: Values::from_slice(&[x]) });
@@ -178,13 +223,20 @@ impl Finder<'_> {
         let last = &graph[*nodes.last()?];
         let has = |func: Func| nodes.iter().any(|&id| graph[id].op == Op::Map(func));
         let joins = last.inputs.iter().filter(|&&input| !self.is_constant[input]).count() == 2;
-        if !joins || !matches!(last.op, Op::Map(Func::Mul | Func::Div)) || graph[last.outputs[0]].shape != graph[x].shape {
+        if !joins
+            || !matches!(last.op, Op::Map(Func::Mul | Func::Div))
+            || graph[last.outputs[0]].shape != graph[x].shape
+        {
             return None;
         }
         match nodes.iter().find(|&&id| matches!(graph[id].op, Op::Reduce(_))) {
             Some(&mean) if has(Func::Sqrt) || has(Func::Rsqrt) => {
                 let columns = graph[x].elements() / graph[graph[mean].outputs[0]].elements().max(1);
-                let (kind, name) = if has(Func::Sub) || has(Func::Piecewise) { (NormKind::Layer, "LayerNorm") } else { (NormKind::Rms, "RMSNorm") };
+                let (kind, name) = if has(Func::Sub) || has(Func::Piecewise) {
+                    (NormKind::Layer, "LayerNorm")
+                } else {
+                    (NormKind::Rms, "RMSNorm")
+                };
                 Some((Op::Norm(Norm { kind, columns }), name))
             }
             Some(_) => None,
@@ -200,8 +252,12 @@ impl Finder<'_> {
         for _ in 0..3 {
             let value = graph[nodes[nodes.len() - 1]].outputs[0];
             let Some(id) = self.only_user(value) else { return };
-            let is_factor = |&input: &ValueId| input == value || (self.is_constant[input] && (is_norm || graph[input].elements() == 1));
-            if !matches!(graph[id].op, Op::Map(Func::Mul | Func::Div | Func::Add | Func::Cast)) || !graph[id].inputs.iter().all(is_factor) {
+            let is_factor = |&input: &ValueId| {
+                input == value || (self.is_constant[input] && (is_norm || graph[input].elements() == 1))
+            };
+            if !matches!(graph[id].op, Op::Map(Func::Mul | Func::Div | Func::Add | Func::Cast))
+                || !graph[id].inputs.iter().all(is_factor)
+            {
                 return;
             }
             nodes.push(id);
@@ -212,8 +268,14 @@ impl Finder<'_> {
         let (graph, node) = (self.graph, &self.graph[id]);
         let (Op::Contract(_), false, &[_, _]) = (&node.op, self.is_taken[id], &node.inputs[..]) else { return None };
         let (result, sum) = (node.outputs[0], self.only_user(node.outputs[0])?);
-        let is_bias = |&input: &ValueId| input == result || (graph[input].kind == MemoryKind::Weights && graph[input].rank() == 1);
-        (graph[sum].op == Op::Map(Func::Add) && graph[sum].inputs.iter().all(is_bias))
-            .then(|| Idiom { nodes: vec![id, sum], op: node.op.clone(), op_name: "", operands: node.inputs.clone() })
+        let is_bias = |&input: &ValueId| {
+            input == result || (graph[input].kind == MemoryKind::Weights && graph[input].rank() == 1)
+        };
+        (graph[sum].op == Op::Map(Func::Add) && graph[sum].inputs.iter().all(is_bias)).then(|| Idiom {
+            nodes: vec![id, sum],
+            op: node.op.clone(),
+            op_name: "",
+            operands: node.inputs.clone(),
+        })
     }
 }

@@ -6,10 +6,13 @@ use crate::graph::{Axis, Func, Graph, MemoryKind, Node, Op, Product, Role, Tenso
 pub fn add_adapters(graph: &mut Graph, rank: u64, is_top_level: bool) -> usize {
     let is_linear = |graph: &Graph, node: &Node| {
         let [x, weight, ..] = node.inputs[..] else { return false };
-        let is_matrix = graph[weight].kind == MemoryKind::Weights && graph[weight].rank() == 2 && graph[x].kind != MemoryKind::Weights;
+        let is_matrix = graph[weight].kind == MemoryKind::Weights
+            && graph[weight].rank() == 2
+            && graph[x].kind != MemoryKind::Weights;
         matches!(node.op, Op::Contract(_)) && is_matrix && graph[x].rank() > 0
     };
-    let last = graph.nodes.entries().rfind(|(_, node)| is_linear(graph, node)).map(|(id, _)| id).filter(|_| is_top_level);
+    let last =
+        graph.nodes.entries().rfind(|(_, node)| is_linear(graph, node)).map(|(id, _)| id).filter(|_| is_top_level);
     let mut adapted = 0;
     graph.rewrite(|graph, id, mut node| {
         node.no_gradient |= node.role() == Some(Role::Weight);

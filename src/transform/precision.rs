@@ -24,7 +24,12 @@ impl Graph {
     pub fn native_type(&self) -> Option<DType> {
         let mut bytes = std::collections::BTreeMap::<DType, (u64, u64)>::new();
         self.visit(&mut |graph, node, _| {
-            for value in node.outputs.iter().map(|&output| &graph[output]).filter(|value| value.dtype.is_float() && !is_narrow(value.dtype)) {
+            for value in node
+                .outputs
+                .iter()
+                .map(|&output| &graph[output])
+                .filter(|value| value.dtype.is_float() && !is_narrow(value.dtype))
+            {
                 let (stored, computed) = bytes.entry(value.dtype).or_default();
                 *if node.role() == Some(Role::Weight) { stored } else { computed } += value.bytes();
             }
@@ -56,24 +61,34 @@ pub fn apply_precision(graph: &mut Graph, precision: Precision, guesses: &mut Gu
     let stored_as = match precision.compute {
         Some(DType::Tf32) => Some(DType::Fp32),
         Some(dtype) if !is_narrow(dtype) => Some(dtype),
-        Some(dtype) if native.is_some_and(|native| native.width() > 2.0) => Some(if dtype.is_float() { DType::Bf16 } else { DType::Fp16 }),
+        Some(dtype) if native.is_some_and(|native| native.width() > 2.0) => {
+            Some(if dtype.is_float() { DType::Bf16 } else { DType::Fp16 })
+        }
         _ => native,
     };
     if let Some((narrow, stored_as)) = narrow.zip(stored_as) {
-        guesses.add("precision", format!("products with weights run in {narrow}, each after a cast of its input; all else is in {stored_as}"));
+        guesses.add(
+            "precision",
+            format!(
+                "products with weights run in {narrow}, each after a cast of its input; all else is in {stored_as}"
+            ),
+        );
     }
     let mut quantized = 0;
     graph.at_every_level(&mut |graph| {
         for value in graph.values.iter_mut() {
             let converted = stored_as.filter(|_| Some(value.dtype) == native);
-            value.dtype = precision.cache.filter(|_| value.kind == MemoryKind::KvCache).or(converted).unwrap_or(value.dtype);
+            value.dtype =
+                precision.cache.filter(|_| value.kind == MemoryKind::KvCache).or(converted).unwrap_or(value.dtype);
         }
         for node in graph.nodes.iter_mut() {
             let same_type = |(a, b): (&ValueId, &ValueId)| graph.values[*a].dtype == graph.values[*b].dtype;
             if node.op == Op::Map(Func::Cast) && node.inputs.first().zip(node.outputs.first()).is_some_and(same_type) {
                 node.op = Op::View;
             }
-            if precision.compute == Some(DType::Tf32) && matches!(node.op, Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_)) {
+            if precision.compute == Some(DType::Tf32)
+                && matches!(node.op, Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_))
+            {
                 node.compute_type = precision.compute;
             }
         }
@@ -89,14 +104,19 @@ fn quantize(graph: &mut Graph, products: Option<DType>, weights: Option<DType>) 
         return 0;
     }
     let roots = graph.storage_roots();
-    let tables = graph.marking(graph.nodes.iter().filter(|node| node.op == Op::Gather).filter_map(|node| Some(roots[*node.inputs.first()?])));
+    let tables = graph.marking(
+        graph.nodes.iter().filter(|node| node.op == Op::Gather).filter_map(|node| Some(roots[*node.inputs.first()?])),
+    );
     // Quantizers leave the embeddings and the output layer alone, except for llama.cpp's.
     let spares_vocabulary = weights != Some(DType::Q4KM);
     let matrices = |graph: &Graph, node: &Node| -> Vec<ValueId> {
         let is_matrix = |&&input: &&ValueId| {
             let value = &graph[roots[input]];
             let is_vocabulary = tables[roots[input]] || value.axes.contains(&Axis::Vocabulary);
-            value.kind == MemoryKind::Weights && value.rank() >= 2 && value.dtype.is_float() && !(is_vocabulary && spares_vocabulary)
+            value.kind == MemoryKind::Weights
+                && value.rank() >= 2
+                && value.dtype.is_float()
+                && !(is_vocabulary && spares_vocabulary)
         };
         let reads_weights = matches!(node.op, Op::Contract(_) | Op::Conv(_) | Op::Recurrent(_) | Op::Gather);
         node.inputs.iter().filter(|_| reads_weights).filter(is_matrix).map(|&input| roots[input]).collect()
@@ -105,12 +125,19 @@ fn quantize(graph: &mut Graph, products: Option<DType>, weights: Option<DType>) 
     graph.rewrite(|graph, _, mut node| {
         let own = matrices(graph, &node);
         count += usize::from(!own.is_empty());
-        let fresh: u64 = own.iter().filter(|&&root| !std::mem::replace(&mut narrowed[root], true)).map(|&root| graph[root].elements()).sum();
+        let fresh: u64 = own
+            .iter()
+            .filter(|&&root| !std::mem::replace(&mut narrowed[root], true))
+            .map(|&root| graph[root].elements())
+            .sum();
         if fresh > 0 && matches!(weights, Some(DType::Int4 | DType::Int2 | DType::Uint4)) {
             let like = &graph[own[0]];
-            let mut scales = Value { kind: MemoryKind::Weights, axes: like.axes, ..Tensor::new(DType::Uint8, &like.shape).into() };
+            let mut scales =
+                Value { kind: MemoryKind::Weights, axes: like.axes, ..Tensor::new(DType::Uint8, &like.shape).into() };
             // Along an axis that sharding leaves whole, so that the scales are split as the weights are.
-            let axis = (0..scales.rank()).rfind(|&axis| scales.axes.get(axis).is_none_or(|&label| label == Axis::Whole)).unwrap_or(0);
+            let axis = (0..scales.rank())
+                .rfind(|&axis| scales.axes.get(axis).is_none_or(|&label| label == Axis::Whole))
+                .unwrap_or(0);
             let others = (like.elements() / like.shape[axis].max(1)).max(1);
             scales.shape[axis] = (fresh / GROUP_ELEMENTS * GROUP_BYTES).div_ceil(others);
             let scales = graph.add_value(scales);

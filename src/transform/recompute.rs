@@ -16,7 +16,8 @@ fn numbered_block(module: &str) -> Option<&str> {
         end += piece.len();
         let name = piece.trim_end_matches(['.', '/']);
         let number = name.rsplit(['_', '.']).next().unwrap_or(name);
-        (!number.is_empty() && number.bytes().all(|byte| byte.is_ascii_digit())).then(|| &module[..end - (piece.len() - name.len())])
+        (!number.is_empty() && number.bytes().all(|byte| byte.is_ascii_digit()))
+            .then(|| &module[..end - (piece.len() - name.len())])
     })
 }
 
@@ -24,13 +25,16 @@ fn numbered_block(module: &str) -> Option<&str> {
 /// length, and then this returns `false`.
 pub fn mark_blocks(graph: &mut Graph) -> bool {
     let working = graph.nodes.iter().filter(|node| !node.is_free()).count();
-    let in_blocks = graph.nodes.iter().filter(|node| !node.is_free() && numbered_block(node.module()).is_some()).count();
+    let in_blocks =
+        graph.nodes.iter().filter(|node| !node.is_free() && numbered_block(node.module()).is_some()).count();
     let has_blocks = 2 * in_blocks > working;
     let (mut region, mut current, mut seen) = (0, String::new(), 0);
     for node in graph.nodes.iter_mut() {
         match numbered_block(node.module()) {
             _ if !has_blocks => region = (seen / working.isqrt().max(1)) as u32 + 1,
-            Some(block) if block != current && node.role().is_none() => (region, current) = (region + 1, block.to_owned()),
+            Some(block) if block != current && node.role().is_none() => {
+                (region, current) = (region + 1, block.to_owned())
+            }
             None if !node.is_free() => current.clear(),
             _ => {}
         }
@@ -42,7 +46,9 @@ pub fn mark_blocks(graph: &mut Graph) -> bool {
 
 pub fn recompute(graph: &mut Graph) {
     let mut regions = FxHashMap::<u32, Vec<Node>>::default();
-    for node in graph.nodes.iter().filter(|node| node.region > 0 && node.phase == Phase::Forward && node.role().is_none()) {
+    for node in
+        graph.nodes.iter().filter(|node| node.region > 0 && node.phase == Phase::Forward && node.role().is_none())
+    {
         regions.entry(node.region).or_default().push(node.clone());
     }
     if regions.is_empty() {
@@ -51,8 +57,10 @@ pub fn recompute(graph: &mut Graph) {
     let mut copies = FxHashMap::<(u32, ValueId), ValueId>::default();
     graph.rewrite(|graph, _, mut node| {
         let region = node.region;
-        for original in (node.phase == Phase::Backward).then(|| regions.remove(&region)).flatten().into_iter().flatten() {
-            let inputs: Vec<ValueId> = original.inputs.iter().map(|&input| copies.get(&(region, input)).copied().unwrap_or(input)).collect();
+        for original in (node.phase == Phase::Backward).then(|| regions.remove(&region)).flatten().into_iter().flatten()
+        {
+            let inputs: Vec<ValueId> =
+                original.inputs.iter().map(|&input| copies.get(&(region, input)).copied().unwrap_or(input)).collect();
             let outputs: Vec<ValueId> = original.outputs.iter().map(|&output| graph.add_value_like(output)).collect();
             copies.extend(original.outputs.iter().map(|&output| (region, output)).zip(outputs.iter().copied()));
             // It must not overwrite the checkpoint that it starts from.

@@ -5,7 +5,9 @@ use rustc_hash::FxHashMap;
 
 use crate::cluster::Mesh;
 use crate::graph::CollectiveKind::{AllGather, AllReduce, AllToAll, ReduceScatter};
-use crate::graph::{Axis, Collective, CollectiveKind, DType, Graph, Group, Labels, MemoryKind, Node, Op, Value, ValueId};
+use crate::graph::{
+    Axis, Collective, CollectiveKind, DType, Graph, Group, Labels, MemoryKind, Node, Op, Value, ValueId,
+};
 
 /// Each rank's part of the vocabulary is padded to a multiple of this.
 const VOCABULARY_MULTIPLE: u64 = 128;
@@ -21,7 +23,9 @@ pub struct Sharding {
 impl Sharding {
     /// Whether tensor-parallel ranks hold different parts of this value's features.
     fn is_split(&self, value: &Value) -> bool {
-        let splits = |axis: &Axis| matches!(axis, Axis::Heads | Axis::KeyValueHeads | Axis::Width | Axis::Vocabulary | Axis::Routed);
+        let splits = |axis: &Axis| {
+            matches!(axis, Axis::Heads | Axis::KeyValueHeads | Axis::Width | Axis::Vocabulary | Axis::Routed)
+        };
         self.mesh.tensor > 1 && value.axes.iter().any(splits)
     }
 
@@ -51,7 +55,13 @@ impl Sharding {
     fn gathered(graph: &mut Graph, model: ValueId, along: Axis, factor: u64) -> ValueId {
         let whole = graph.add_value_like(model);
         let value = &mut graph[whole];
-        value.tensor.shape.iter_mut().zip(value.axes).filter(|(_, axis)| *axis == along).for_each(|(size, _)| *size *= factor);
+        value
+            .tensor
+            .shape
+            .iter_mut()
+            .zip(value.axes)
+            .filter(|(_, axis)| *axis == along)
+            .for_each(|(size, _)| *size *= factor);
         whole
     }
 
@@ -69,7 +79,8 @@ impl Sharding {
         }
         let mut entered = FxHashMap::<ValueId, ValueId>::default();
         graph.rewrite(|graph, _, mut node| {
-            let any_split = |graph: &Graph, values: &[ValueId]| values.iter().any(|&value| self.is_split(&graph[value]));
+            let any_split =
+                |graph: &Graph, values: &[ValueId]| values.iter().any(|&value| self.is_split(&graph[value]));
             let (reads_split, writes_split) = (any_split(graph, &node.inputs), any_split(graph, &node.outputs));
             for index in (0..node.inputs.len()).filter(|_| writes_split) {
                 let (input, value) = (node.inputs[index], &graph[node.inputs[index]]);
@@ -91,7 +102,11 @@ impl Sharding {
     /// Every rank needs all of `input`, and each adds to its gradient.
     fn enter(&self, graph: &mut Graph, reader: &Node, input: ValueId) -> ValueId {
         let whole = Self::gathered(graph, input, Axis::Sequence, self.sequence_factor());
-        let kinds = if graph[whole].shape == graph[input].shape { (None, Some(AllReduce)) } else { (Some(AllGather), Some(ReduceScatter)) };
+        let kinds = if graph[whole].shape == graph[input].shape {
+            (None, Some(AllReduce))
+        } else {
+            (Some(AllGather), Some(ReduceScatter))
+        };
         graph.nodes.push(collective(reader, "/enter", kinds, Group::Tensor, input, whole));
         whole
     }
@@ -112,7 +127,14 @@ impl Sharding {
         }
         for (index, suffix) in [(1, "/keys"), (2, "/values")] {
             let whole = Self::gathered(graph, node.inputs[index], Axis::Sequence, self.mesh.context);
-            graph.nodes.push(collective(node, suffix, (Some(AllGather), Some(ReduceScatter)), Group::Context, node.inputs[index], whole));
+            graph.nodes.push(collective(
+                node,
+                suffix,
+                (Some(AllGather), Some(ReduceScatter)),
+                Group::Context,
+                node.inputs[index],
+                whole,
+            ));
             node.inputs[index] = whole;
         }
     }
@@ -122,7 +144,9 @@ impl Sharding {
         if node.op != Op::Route || self.mesh.expert <= self.mesh.tensor {
             return None;
         }
-        let exchange = |node: &Node, from, to| collective(node, "/exchange", (Some(AllToAll), Some(AllToAll)), Group::Expert, from, to);
+        let exchange = |node: &Node, from, to| {
+            collective(node, "/exchange", (Some(AllToAll), Some(AllToAll)), Group::Expert, from, to)
+        };
         if graph[node.outputs[0]].axes[0] == Axis::Routed {
             let arrived = node.outputs[0];
             node.outputs[0] = graph.add_value_like(arrived);
@@ -161,7 +185,14 @@ impl Sharding {
             let part = graph.outputs[index];
             if let Some(producer) = producers[part].filter(|_| self.is_split(&graph[part])) {
                 graph.outputs[index] = Self::gathered(graph, part, Axis::Vocabulary, self.mesh.tensor);
-                let node = collective(&graph[producer], "/gather", (Some(AllGather), None), Group::Tensor, part, graph.outputs[index]);
+                let node = collective(
+                    &graph[producer],
+                    "/gather",
+                    (Some(AllGather), None),
+                    Group::Tensor,
+                    part,
+                    graph.outputs[index],
+                );
                 graph.nodes.push(node);
             }
         }
@@ -175,7 +206,14 @@ fn is_index(value: &Value) -> bool {
 
 type Kinds = (Option<CollectiveKind>, Option<CollectiveKind>);
 
-fn collective(origin: &Node, suffix: &str, (forward, backward): Kinds, group: Group, input: ValueId, output: ValueId) -> Node {
+fn collective(
+    origin: &Node,
+    suffix: &str,
+    (forward, backward): Kinds,
+    group: Group,
+    input: ValueId,
+    output: ValueId,
+) -> Node {
     let op = Op::Collective(Collective { forward, backward, group });
     origin.derive(suffix, forward.map_or("Identity", CollectiveKind::name), op, &[input], &[output])
 }

@@ -25,7 +25,9 @@ impl<'a> Splitter<'a> {
         graph.outputs.iter().for_each(|&output| last_readers[output] = graph.nodes.len());
         let mut splitter = Self { graph, producers: graph.producers(), spans: Vec::new() };
         for (id, node) in graph.nodes.entries().filter(|(_, node)| !is_anywhere(graph, node)) {
-            splitter.spans.extend(node.outputs.iter().map(|&output| (output, id.index() + 1..last_readers[output] + 1)));
+            splitter
+                .spans
+                .extend(node.outputs.iter().map(|&output| (output, id.index() + 1..last_readers[output] + 1)));
         }
         splitter
     }
@@ -42,7 +44,11 @@ impl<'a> Splitter<'a> {
         for value in self.crossing(nodes.start) {
             let own = part.add_value(graph[value].clone());
             let origin = self.producers[value].map_or("", |producer| &graph[producer].name);
-            let argument = Node { op: Op::Source(Role::Argument), outputs: Values::from_slice(&[own]), ..Node::named(format!("{origin}/received"), "Argument") };
+            let argument = Node {
+                op: Op::Source(Role::Argument),
+                outputs: Values::from_slice(&[own]),
+                ..Node::named(format!("{origin}/received"), "Argument")
+            };
             part.nodes.push(argument);
             part.inputs.push(own);
             ids.insert(value, own);
@@ -50,7 +56,8 @@ impl<'a> Splitter<'a> {
         for node in nodes.clone().map(|index| &graph[NodeId::new(index)]).filter(|node| !is_anywhere(graph, node)) {
             self.copy(node, &mut part, &mut ids);
         }
-        let outputs = if nodes.end == graph.nodes.len() { graph.outputs.clone() } else { self.crossing(nodes.end).collect() };
+        let outputs =
+            if nodes.end == graph.nodes.len() { graph.outputs.clone() } else { self.crossing(nodes.end).collect() };
         part.outputs = outputs.iter().filter_map(|output| ids.get(output).copied()).collect();
         part
     }
@@ -58,7 +65,9 @@ impl<'a> Splitter<'a> {
     fn copy(&self, node: &Node, part: &mut Graph, ids: &mut FxHashMap<ValueId, ValueId>) {
         let mut pending = vec![node];
         while let Some(&node) = pending.last() {
-            if let Some(producer) = node.inputs.iter().find(|input| !ids.contains_key(input)).and_then(|&input| self.producers[input]) {
+            if let Some(producer) =
+                node.inputs.iter().find(|input| !ids.contains_key(input)).and_then(|&input| self.producers[input])
+            {
                 pending.push(&self.graph[producer]);
                 continue;
             }
@@ -68,7 +77,13 @@ impl<'a> Splitter<'a> {
             }
             let own = |values: &[ValueId]| values.iter().filter_map(|value| ids.get(value).copied()).collect();
             let token = node.token.and_then(|token| ids.get(&token).copied());
-            part.nodes.push(Node { inputs: own(&node.inputs), outputs: own(&node.outputs), after: own(&node.after), token, ..node.clone() });
+            part.nodes.push(Node {
+                inputs: own(&node.inputs),
+                outputs: own(&node.outputs),
+                after: own(&node.after),
+                token,
+                ..node.clone()
+            });
         }
     }
 
@@ -98,7 +113,8 @@ impl<'a> Splitter<'a> {
 /// A source, or a view of a weight, which any part can hold for itself.
 fn is_anywhere(graph: &Graph, node: &Node) -> bool {
     let is_weight = |value: &ValueId| graph[*value].kind == MemoryKind::Weights;
-    node.role().is_some() || (node.is_free() && node.outputs.first().is_some_and(is_weight) && node.inputs.iter().all(is_weight))
+    node.role().is_some()
+        || (node.is_free() && node.outputs.first().is_some_and(is_weight) && node.inputs.iter().all(is_weight))
 }
 
 /// Splits the `Repeat`s of layers so that each stage has `shares[stage]` trips. Returns the edges of the stages.
@@ -115,12 +131,14 @@ pub fn split_layers(graph: &mut Graph, shares: &[u64]) -> Vec<usize> {
                 break;
             }
             repeat.count -= room;
-            let front = Op::Repeat(Box::new(crate::graph::Repeat { count: std::mem::take(&mut room), ..(**repeat).clone() }));
+            let front =
+                Op::Repeat(Box::new(crate::graph::Repeat { count: std::mem::take(&mut room), ..(**repeat).clone() }));
             let between = graph.add_value_like(node.outputs[0]);
             graph.nodes.push(node.derive("", &node.op_name, front, &node.inputs, &[between]));
             node.inputs[0] = between;
         }
-        let is_last_layers = node.repeat().is_some() && room == 0 && shares[edges.len()..].iter().all(|&share| share == 0);
+        let is_last_layers =
+            node.repeat().is_some() && room == 0 && shares[edges.len()..].iter().all(|&share| share == 0);
         graph.nodes.push(node);
         if is_last_layers {
             edges.resize(shares.len(), graph.nodes.len());

@@ -92,13 +92,17 @@ impl Architecture {
         let family = family::find(Self::family_name(document).ok_or_else(missing)?)?;
         let mut guesses = Guesses::default();
         if document["text_config"].is_object() {
-            guesses.add("text_config", "only the language model is simulated; the other towers of this model are left out");
+            guesses.add(
+                "text_config",
+                "only the language model is simulated; the other towers of this model are left out",
+            );
         }
         let given = document["text_config"].as_object().or(document.as_object()).ok_or_else(missing)?;
         let config = Config { given, defaults: &family.defaults };
         ensure!(!config.flag("add_cross_attention", false)?, "cross-attention is not built from a config"; "export the model as .pt2");
 
-        let (hidden, heads) = (config.size(&["hidden_size", "n_embd"])?, config.size(&["num_attention_heads", "n_head"])?);
+        let (hidden, heads) =
+            (config.size(&["hidden_size", "n_embd"])?, config.size(&["num_attention_heads", "n_head"])?);
         let latent = family.latent.then(|| read_latent(&config)).transpose()?;
         let head_size = match latent {
             Some(latent) => config.size(&["qk_nope_head_dim"])? + latent.rotary_size,
@@ -106,16 +110,22 @@ impl Architecture {
         };
         ensure!(head_size > 0, "{heads} heads do not fit in a hidden size of {hidden}"; "check `num_attention_heads`");
         let inner_keys = ["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"];
-        let inner = if family.gated { config.size(&inner_keys)? } else { config.positive(&inner_keys)?.unwrap_or(4 * hidden) };
+        let inner =
+            if family.gated { config.size(&inner_keys)? } else { config.positive(&inner_keys)?.unwrap_or(4 * hidden) };
         let expert_inner = config.positive(&["moe_intermediate_size"])?.unwrap_or(inner);
         let shared_experts = config.positive(&["n_shared_experts"])?.map(|count| count * expert_inner);
         let mut biases = family.biases.clone();
         for (&bias, key) in &family.bias_keys {
             biases.extend(config.flag(key, false)?.then_some(bias));
         }
-        let (product_type, weight_type) = read_quantization(&document["quantization_config"]).at(|| "`quantization_config`")?;
-        let named_type = ["torch_dtype", "dtype"].iter().find_map(|key| given.get(*key).and_then(Value::as_str).or(document[key].as_str()));
-        let dtype = named_type.and_then(|name| name.parse::<DType>().ok()).filter(|dtype| dtype.is_float() && dtype.width() >= 2.0);
+        let (product_type, weight_type) =
+            read_quantization(&document["quantization_config"]).at(|| "`quantization_config`")?;
+        let named_type = ["torch_dtype", "dtype"]
+            .iter()
+            .find_map(|key| given.get(*key).and_then(Value::as_str).or(document[key].as_str()));
+        let dtype = named_type
+            .and_then(|name| name.parse::<DType>().ok())
+            .filter(|dtype| dtype.is_float() && dtype.width() >= 2.0);
         let position_keys = ["max_position_embeddings", "n_positions"];
         Ok(Self {
             family,
@@ -140,10 +150,23 @@ impl Architecture {
             has_norm_weights: config.flag("layer_norm_elementwise_affine", true)?,
             is_tied: config.flag("tie_word_embeddings", document["tie_word_embeddings"].as_bool().unwrap_or(true))?,
             is_rotary: family.positions == Positions::Rotary && !config.flag("alibi", false)?,
-            attention_dropout: config.is_above_zero(&["attention_dropout", "attn_pdrop", "attention_probs_dropout_prob"]),
-            residual_dropout: config.is_above_zero(&["resid_pdrop", "hidden_dropout_prob", "hidden_dropout", "dropout"]),
+            attention_dropout: config.is_above_zero(&[
+                "attention_dropout",
+                "attn_pdrop",
+                "attention_probs_dropout_prob",
+            ]),
+            residual_dropout: config.is_above_zero(&[
+                "resid_pdrop",
+                "hidden_dropout_prob",
+                "hidden_dropout",
+                "dropout",
+            ]),
             head: read_head(&config, family, &mut guesses)?,
-            position_limit: if family.positions == Positions::Learned { Some(config.size(&position_keys)?) } else { config.positive(&position_keys)? },
+            position_limit: if family.positions == Positions::Learned {
+                Some(config.size(&position_keys)?)
+            } else {
+                config.positive(&position_keys)?
+            },
             dtype: dtype.unwrap_or(DType::Bf16),
             product_type,
             weight_type,
@@ -163,7 +186,11 @@ fn read_latent(config: &Config<'_>) -> Result<Latent> {
 
 fn read_labels(config: &Config<'_>, family: &Family, heads: u64) -> Result<Labels> {
     let is_multi_query = config.flag("multi_query", false)? && !config.flag("new_decoder_architecture", false)?;
-    let kv_heads = if is_multi_query { 1 } else { config.positive(&["num_key_value_heads", "num_kv_heads", "n_head_kv"])?.unwrap_or(heads) };
+    let kv_heads = if is_multi_query {
+        1
+    } else {
+        config.positive(&["num_key_value_heads", "num_kv_heads", "n_head_kv"])?.unwrap_or(heads)
+    };
     ensure!(heads.is_multiple_of(kv_heads) || family.latent, "{heads} heads do not share {kv_heads} key/value heads evenly"; "check `num_key_value_heads`");
     let mut labels = Labels { heads, kv_heads: if family.latent { heads } else { kv_heads }, ..Labels::default() };
     if family.experts {
@@ -191,7 +218,9 @@ fn read_layers(config: &Config<'_>, family: &Family) -> Result<Vec<LayerKind>> {
             (_, Windowed::Pattern) => !(layer + 1).is_multiple_of(pattern),
             _ => true,
         };
-        let is_dense = layer < first_sparse || !(layer + 1).is_multiple_of(sparse_step) || config.list("mlp_only_layers").contains(&layer.into());
+        let is_dense = layer < first_sparse
+            || !(layer + 1).is_multiple_of(sparse_step)
+            || config.list("mlp_only_layers").contains(&layer.into());
         LayerKind { window: window.filter(|_| slides), has_experts: family.experts && !is_dense }
     };
     Ok((0..count).map(kind).collect())
@@ -199,7 +228,9 @@ fn read_layers(config: &Config<'_>, family: &Family) -> Result<Vec<LayerKind>> {
 
 fn read_layout(config: &Config<'_>, family: &Family) -> Result<Layout> {
     // Falcon's newer layers are parallel too, but have two norms, which costs what the usual layout does.
-    let norms = config.count(&["num_ln_in_parallel_attn"])?.unwrap_or(if config.flag("new_decoder_architecture", false)? { 2 } else { 1 });
+    let norms = config
+        .count(&["num_ln_in_parallel_attn"])?
+        .unwrap_or(if config.flag("new_decoder_architecture", false)? { 2 } else { 1 });
     Ok(match family.layout {
         _ if config.flag("parallel_attn", false)? && norms == 1 => Layout::Parallel,
         _ if !config.flag("do_layer_norm_before", true)? => Layout::Post,
@@ -241,10 +272,18 @@ fn read_quantization(config: &Value) -> Result<(Option<DType>, Option<DType>)> {
         _ if config["load_in_8bit"] == true => (None, Some(DType::Int8)),
         "fp8" | "fbgemm_fp8" => (Some(DType::Fp8), None),
         "mxfp4" => (None, Some(DType::Fp4)),
-        "gptq" | "awq" | "auto-round" => (None, Some(integers(if config["bits"].is_null() { &config["w_bit"] } else { &config["bits"] })?)),
+        "gptq" | "awq" | "auto-round" => {
+            (None, Some(integers(if config["bits"].is_null() { &config["w_bit"] } else { &config["bits"] })?))
+        }
         _ if group["weights"].is_object() => {
             let bits = &group["weights"]["num_bits"];
-            let dtype = if group["weights"]["type"] != "float" { integers(bits)? } else if bits == 4 { DType::Fp4 } else { DType::Fp8 };
+            let dtype = if group["weights"]["type"] != "float" {
+                integers(bits)?
+            } else if bits == 4 {
+                DType::Fp4
+            } else {
+                DType::Fp8
+            };
             if group["input_activations"].is_object() { (Some(dtype), None) } else { (None, Some(dtype)) }
         }
         method => bail!("the method `{method}` is not known"; "remove the key, and pass --weight-precision"),

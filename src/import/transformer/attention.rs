@@ -33,7 +33,11 @@ impl Emitter<'_> {
 
     fn queries_keys_values(&mut self, x: ValueId, kv_width: u64) -> Result<Vec<ValueId>> {
         let model = self.architecture;
-        let targets = [("q", model.labels.heads * model.head_size, Axis::Heads), ("k", kv_width, Axis::KeyValueHeads), ("v", kv_width, Axis::KeyValueHeads)];
+        let targets = [
+            ("q", model.labels.heads * model.head_size, Axis::Heads),
+            ("k", kv_width, Axis::KeyValueHeads),
+            ("v", kv_width, Axis::KeyValueHeads),
+        ];
         let mut parts = self.project(x, &targets, self.has_bias(Bias::Qkv))?.to_vec();
         for (part, name) in parts.iter_mut().zip(["q_norm", "k_norm"]) {
             *part = match model.family.qk_norm {
@@ -47,7 +51,8 @@ impl Emitter<'_> {
             let rotated = self.add("rotary", "Rotary", Op::Map(Func::Rotary), &parts[..2], &outputs)?;
             parts[..2].copy_from_slice(&rotated);
         } else if model.is_rotary {
-            (parts[0], parts[1]) = (self.spelled_rotary("q_rotary", parts[0])?, self.spelled_rotary("k_rotary", parts[1])?);
+            (parts[0], parts[1]) =
+                (self.spelled_rotary("q_rotary", parts[0])?, self.spelled_rotary("k_rotary", parts[1])?);
         }
         Ok(parts)
     }
@@ -65,8 +70,12 @@ impl Emitter<'_> {
         let Some(step) = &self.build.step else { return Ok(None) };
         let visible = |length: u64| length.min(kernel.window.unwrap_or(length));
         let tokens = step.cached_sequences.saturating_mul(visible(step.cached_length));
-        let cache = self.op("cache", "KeyValueCache", Op::Source(Role::State), &[], smallvec![(tokens, Axis::Whole), width])?;
-        let touched = step.batch.iter().fold(0u64, |total, group| total.saturating_add(group.count.saturating_mul(visible(group.context))));
+        let cache =
+            self.op("cache", "KeyValueCache", Op::Source(Role::State), &[], smallvec![(tokens, Axis::Whole), width])?;
+        let touched = step
+            .batch
+            .iter()
+            .fold(0u64, |total, group| total.saturating_add(group.count.saturating_mul(visible(group.context))));
         let value = &mut self.builder.graph[cache];
         (value.kind, value.touched) = (MemoryKind::KvCache, Some(touched.saturating_mul(width.0).min(1 << 56)));
         Ok(Some(cache))
@@ -82,9 +91,16 @@ impl Emitter<'_> {
             None => x,
         };
         let query = self.linear(query_source, ("q_up", heads * key_size, Axis::Heads), false)?;
-        let down = self.project(x, &[("kv_down", latent.kv_rank, Axis::Whole), ("k_rotary", latent.rotary_size, Axis::Whole)], false)?;
+        let down = self.project(
+            x,
+            &[("kv_down", latent.kv_rank, Axis::Whole), ("k_rotary", latent.rotary_size, Axis::Whole)],
+            false,
+        )?;
         let compressed = self.norm("kv_norm", down[0])?;
-        let targets = [("k_up", heads * (key_size - latent.rotary_size), Axis::Heads), ("v_up", heads * latent.value_size, Axis::Heads)];
+        let targets = [
+            ("k_up", heads * (key_size - latent.rotary_size), Axis::Heads),
+            ("v_up", heads * latent.value_size, Axis::Heads),
+        ];
         let up = self.project(compressed, &targets, false)?;
         let key = self.op("rotary", "Rotary", Op::Map(Func::Rotary), &[up[0], down[1]], self.dims(query))?;
 

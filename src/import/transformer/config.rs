@@ -12,7 +12,8 @@ pub fn parse_json(text: &str) -> Result<Value> {
     let (mut clean, mut rest) = (String::with_capacity(text.len()), text);
     let (mut in_string, mut escaped) = (false, false);
     while let Some(next) = rest.chars().next() {
-        if let Some(word) = ["-Infinity", "Infinity", "NaN"].iter().find(|word| !in_string && rest.starts_with(**word)) {
+        if let Some(word) = ["-Infinity", "Infinity", "NaN"].iter().find(|word| !in_string && rest.starts_with(**word))
+        {
             clean.push_str("null");
             rest = &rest[word.len()..];
             continue;
@@ -22,7 +23,8 @@ pub fn parse_json(text: &str) -> Result<Value> {
         clean.push(next);
         rest = &rest[next.len_utf8()..];
     }
-    serde_json::from_str(&clean).map_err(|cause| error!("this is not valid JSON: {cause}"; "mend it there, or copy the config again"))
+    serde_json::from_str(&clean)
+        .map_err(|cause| error!("this is not valid JSON: {cause}"; "mend it there, or copy the config again"))
 }
 
 pub struct Config<'a> {
@@ -33,7 +35,8 @@ pub struct Config<'a> {
 impl Config<'_> {
     /// The first of several spellings that is there. An explicit `null` hides the family's default.
     pub fn get<'k>(&self, keys: &[&'k str]) -> Option<(&'k str, &Value)> {
-        let first_in = |map| keys.iter().find_map(|&key| Some((key, Map::get(map, key).filter(|value| !value.is_null())?)));
+        let first_in =
+            |map| keys.iter().find_map(|&key| Some((key, Map::get(map, key).filter(|value| !value.is_null())?)));
         let is_null = keys.iter().any(|&key| self.given.contains_key(key));
         first_in(self.given).or_else(|| first_in(self.defaults).filter(|_| !is_null))
     }
@@ -52,7 +55,8 @@ impl Config<'_> {
     }
 
     pub fn size(&self, keys: &[&str]) -> Result<u64> {
-        self.positive(keys)?.ok_or_else(|| error!("`{}` is missing or 0", keys[0]; "pass the model's own, whole config.json"))
+        self.positive(keys)?
+            .ok_or_else(|| error!("`{}` is missing or 0", keys[0]; "pass the model's own, whole config.json"))
     }
 
     pub fn flag(&self, key: &str, default: bool) -> Result<bool> {

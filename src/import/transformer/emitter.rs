@@ -6,7 +6,9 @@ use smallvec::SmallVec;
 use super::family::Bias;
 use super::{Architecture, Build};
 use crate::error::Result;
-use crate::graph::{Axis, Builder, DType, Func, Lowered, Node, Norm, NormKind, Op, Product, Reduction, Role, Tensor, ValueId, Values};
+use crate::graph::{
+    Axis, Builder, DType, Func, Lowered, Node, Norm, NormKind, Op, Product, Reduction, Role, Tensor, ValueId, Values,
+};
 
 /// Sizes with their labels.
 pub type Dims = SmallVec<[(u64, Axis); 4]>;
@@ -36,9 +38,21 @@ impl Emitter<'_> {
         dims
     }
 
-    pub fn add(&mut self, name: &str, op_name: &str, op: Op, inputs: &[ValueId], outputs: &[(DType, Dims)]) -> Result<Values> {
-        let tensors = outputs.iter().map(|(dtype, dims)| Tensor::new(*dtype, dims.iter().map(|&(size, _)| size).collect::<crate::graph::Shape>()));
-        let node = Node::named(if self.scope.is_empty() { name.into() } else { format_compact!("{}/{name}", self.scope) }, op_name);
+    pub fn add(
+        &mut self,
+        name: &str,
+        op_name: &str,
+        op: Op,
+        inputs: &[ValueId],
+        outputs: &[(DType, Dims)],
+    ) -> Result<Values> {
+        let tensors = outputs.iter().map(|(dtype, dims)| {
+            Tensor::new(*dtype, dims.iter().map(|&(size, _)| size).collect::<crate::graph::Shape>())
+        });
+        let node = Node::named(
+            if self.scope.is_empty() { name.into() } else { format_compact!("{}/{name}", self.scope) },
+            op_name,
+        );
         let values = self.builder.add(node, inputs, Lowered::many(op, tensors))?;
         for (&value, (_, dims)) in values.iter().zip(outputs) {
             self.builder.graph[value].axes.iter_mut().zip(dims).for_each(|(label, &(_, axis))| *label = axis);
@@ -87,8 +101,16 @@ impl Emitter<'_> {
     /// The product of `inputs[0]` with the weights that follow it.
     pub fn contract(&mut self, inputs: &[ValueId], targets: &[Target<'_>]) -> Result<Values> {
         let x = self.builder.tensor(inputs[0]);
-        let product = Product { batch: 1, m: x.elements() / x.last_dim(), n: targets.iter().map(|target| target.1).sum(), k: x.last_dim() };
-        let outputs: Vec<_> = targets.iter().map(|&(_, size, axis)| (self.architecture.dtype, self.widened(inputs[0], size, axis))).collect();
+        let product = Product {
+            batch: 1,
+            m: x.elements() / x.last_dim(),
+            n: targets.iter().map(|target| target.1).sum(),
+            k: x.last_dim(),
+        };
+        let outputs: Vec<_> = targets
+            .iter()
+            .map(|&(_, size, axis)| (self.architecture.dtype, self.widened(inputs[0], size, axis)))
+            .collect();
         let name = targets.iter().map(|target| target.0).collect::<Vec<_>>().join("_");
         self.add(&name, "Linear", Op::Contract(product), inputs, &outputs)
     }
@@ -103,16 +125,22 @@ impl Emitter<'_> {
     pub fn norm_over(&mut self, name: &str, x: ValueId, columns: (u64, Axis)) -> Result<ValueId> {
         let is_layer_norm = self.architecture.family.layer_norm;
         let mut inputs = Values::from_slice(&[x]);
-        for part in ["weight", "bias"].iter().take(1 + usize::from(is_layer_norm)).filter(|_| self.architecture.has_norm_weights) {
+        for part in ["weight", "bias"]
+            .iter()
+            .take(1 + usize::from(is_layer_norm))
+            .filter(|_| self.architecture.has_norm_weights)
+        {
             inputs.push(self.weight(&format!("{name}.{part}"), &[columns])?);
         }
         if is_layer_norm || self.build.fused {
-            let (op_name, kind) = if is_layer_norm { ("LayerNorm", NormKind::Layer) } else { ("RMSNorm", NormKind::Rms) };
+            let (op_name, kind) =
+                if is_layer_norm { ("LayerNorm", NormKind::Layer) } else { ("RMSNorm", NormKind::Rms) };
             return self.op(name, op_name, Op::Norm(Norm { kind, columns: columns.0 }), &inputs, self.dims(x));
         }
         // The transformers library spells an RMS norm in fp32, and autograd saves the wide copy.
         let (dims, width) = (self.dims(x), self.builder.tensor(x).last_dim());
-        let rows = self.widened(x, width / columns.0, if width == columns.0 { Axis::Whole } else { dims[dims.len() - 1].1 });
+        let rows =
+            self.widened(x, width / columns.0, if width == columns.0 { Axis::Whole } else { dims[dims.len() - 1].1 });
         let mut wide = |part: &str, op: Op, inputs: &[ValueId], dims: &Dims| -> Result<ValueId> {
             Ok(self.add(&format!("{name}/{part}"), "RMSNorm", op, inputs, &[(DType::Fp32, dims.clone())])?[0])
         };
@@ -126,6 +154,10 @@ impl Emitter<'_> {
     }
 
     pub fn dropout(&mut self, name: &str, x: ValueId) -> Result<ValueId> {
-        if self.build.training && self.architecture.residual_dropout { self.map(name, "Dropout", Func::Dropout, &[x]) } else { Ok(x) }
+        if self.build.training && self.architecture.residual_dropout {
+            self.map(name, "Dropout", Func::Dropout, &[x])
+        } else {
+            Ok(x)
+        }
     }
 }

@@ -88,14 +88,19 @@ pub struct Family {
     pub encoder: bool,
 }
 
-static FAMILIES: LazyLock<BTreeMap<String, Family>> =
-    LazyLock::new(|| files::from_toml(include_str!("../../../datasets/families.toml")).expect("the families are tested"));
+static FAMILIES: LazyLock<BTreeMap<String, Family>> = LazyLock::new(|| {
+    files::from_toml(include_str!("../../../datasets/families.toml")).expect("the families are tested")
+});
 
 pub fn find(model_type: &str) -> Result<&'static Family> {
     let is_it = |name: &String| names::fold(name) == names::fold(model_type);
-    FAMILIES.iter().find(|(name, family)| is_it(name) || family.aliases.iter().any(is_it)).map(|(_, family)| family).ok_or_else(|| {
-        error!("dryfit does not know the family `{model_type}`, and will not approximate it";
+    FAMILIES
+        .iter()
+        .find(|(name, family)| is_it(name) || family.aliases.iter().any(is_it))
+        .map(|(_, family)| family)
+        .ok_or_else(|| {
+            error!("dryfit does not know the family `{model_type}`, and will not approximate it";
             "export the model with torch.export.save and pass the .pt2 file; configs are read for {}",
             FAMILIES.keys().cloned().collect::<Vec<_>>().join(", "))
-    })
+        })
 }

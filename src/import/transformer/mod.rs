@@ -57,9 +57,17 @@ impl Importer for Architecture {
         builder.guesses.extend(&self.guesses);
         let mut idle = 0u64;
         builder.graph.visit(&mut |graph, node, times| {
-            for value in node.outputs.iter().map(|&output| &graph[output]).filter(|value| value.axes[0] == crate::graph::Axis::Experts) {
+            for value in node
+                .outputs
+                .iter()
+                .map(|&output| &graph[output])
+                .filter(|value| value.axes[0] == crate::graph::Axis::Experts)
+            {
                 let labels = &self.labels;
-                idle = idle.saturating_add((value.elements() / labels.experts * (labels.experts - labels.experts_per_token)).saturating_mul(times.copies));
+                idle = idle.saturating_add(
+                    (value.elements() / labels.experts * (labels.experts - labels.experts_per_token))
+                        .saturating_mul(times.copies),
+                );
             }
         });
         Ok(Facts { inputs, idle_parameters: idle, labels: Some(self.labels), is_literal: true, ..Facts::default() })

@@ -23,8 +23,11 @@ pub fn cached_config(id: &str) -> Option<PathBuf> {
         .or_else(|| below("XDG_CACHE_HOME", "huggingface/hub"))
         .or_else(|| Some(std::env::home_dir()?.join(".cache/huggingface/hub")))?;
     let folder = hub.join(format!("models--{}", id.replace('/', "--")));
-    let named = std::fs::read_to_string(folder.join("refs/main")).ok().map(|revision| folder.join("snapshots").join(revision.trim()));
-    let mut snapshots: Vec<PathBuf> = std::fs::read_dir(folder.join("snapshots")).ok()?.flatten().map(|entry| entry.path()).collect();
+    let named = std::fs::read_to_string(folder.join("refs/main"))
+        .ok()
+        .map(|revision| folder.join("snapshots").join(revision.trim()));
+    let mut snapshots: Vec<PathBuf> =
+        std::fs::read_dir(folder.join("snapshots")).ok()?.flatten().map(|entry| entry.path()).collect();
     snapshots.sort();
     named.into_iter().chain(snapshots).map(|snapshot| snapshot.join("config.json")).find(|config| config.is_file())
 }

@@ -14,7 +14,9 @@ const LONGEST_PERIOD: usize = 8;
 
 pub fn build(architecture: &Architecture, builder: &mut Builder, build: &Build, batch: u64, length: u64) -> Result<()> {
     // A step of generation packs its sequences into one row.
-    let packed = |step: &super::GenerationStep| step.batch.iter().fold(0u64, |total, group| total.saturating_add(group.count.saturating_mul(group.queries)));
+    let packed = |step: &super::GenerationStep| {
+        step.batch.iter().fold(0u64, |total, group| total.saturating_add(group.count.saturating_mul(group.queries)))
+    };
     let (batch, length) = build.step.as_ref().map_or((batch, length), |step| (1, packed(step)));
     ensure!(batch > 0 && length > 0, "the input has no tokens"; "give a batch and a length of 1 or more");
     let mut emitter = Emitter { builder, architecture, build, scope: String::new() };
@@ -34,7 +36,8 @@ pub fn build(architecture: &Architecture, builder: &mut Builder, build: &Build, 
 
 /// The layers as repeated patterns, in order.
 fn runs(layers: &[LayerKind]) -> Vec<(&[LayerKind], u64)> {
-    let repeats_every = |&period: &usize| layers.iter().enumerate().all(|(index, kind)| *kind == layers[index % period]);
+    let repeats_every =
+        |&period: &usize| layers.iter().enumerate().all(|(index, kind)| *kind == layers[index % period]);
     let period = (1..=LONGEST_PERIOD.min(layers.len() / 2)).find(repeats_every);
     let (folded, rest) = layers.split_at(period.map_or(0, |period| layers.len() / period * period));
     let pattern = period.map(|period| (&folded[..period], (folded.len() / period) as u64));
@@ -46,7 +49,8 @@ impl Emitter<'_> {
     fn embed(&mut self, ids: ValueId) -> Result<(ValueId, ValueId)> {
         let model = self.architecture;
         self.scope = "embedding".to_owned();
-        let table = self.weight("tokens.weight", &[(model.vocabulary, Axis::Vocabulary), (model.embedding, Axis::Whole)])?;
+        let table =
+            self.weight("tokens.weight", &[(model.vocabulary, Axis::Vocabulary), (model.embedding, Axis::Whole)])?;
         let mut dims = self.dims(ids);
         dims.push((model.embedding, Axis::Whole));
         let mut x = self.op("tokens", "Embedding", Op::Gather, &[table, ids], dims)?;
@@ -54,7 +58,10 @@ impl Emitter<'_> {
             x = self.linear(x, ("project_in", model.hidden, Axis::Whole), false)?;
         }
         let positions = model.position_limit.filter(|_| model.family.positions == Positions::Learned);
-        for (name, rows) in [("positions", positions.map(|limit| limit + model.family.spare_positions)), ("token_types", model.token_types)] {
+        for (name, rows) in [
+            ("positions", positions.map(|limit| limit + model.family.spare_positions)),
+            ("token_types", model.token_types),
+        ] {
             let Some(rows) = rows else { continue };
             let table = self.weight(&format!("{name}.weight"), &[(rows, Axis::Whole), (model.hidden, Axis::Whole)])?;
             let looked_up = self.op(name, "Embedding", Op::Gather, &[table, ids], self.dims(x))?;
@@ -68,11 +75,16 @@ impl Emitter<'_> {
 
     fn layers(&mut self, name: &str, x: ValueId, kinds: &[LayerKind], count: u64) -> Result<ValueId> {
         let (dims, mut child) = (self.dims(x), self.builder.child()?);
-        let mut inner = Emitter { builder: &mut child, architecture: self.architecture, build: self.build, scope: name.to_owned() };
+        let mut inner =
+            Emitter { builder: &mut child, architecture: self.architecture, build: self.build, scope: name.to_owned() };
         let argument = inner.op("input", "Argument", Op::Source(Role::Argument), &[], dims.clone())?;
         let mut result = argument;
         for (index, &kind) in kinds.iter().enumerate() {
-            result = inner.layer(&if kinds.len() == 1 { name.to_owned() } else { format!("{name}/{index}") }, result, kind)?;
+            result = inner.layer(
+                &if kinds.len() == 1 { name.to_owned() } else { format!("{name}/{index}") },
+                result,
+                kind,
+            )?;
         }
         (child.graph.inputs, child.graph.outputs) = (vec![argument], vec![result]);
         let body = self.builder.adopt(child);
@@ -108,7 +120,13 @@ impl Emitter<'_> {
 
     /// One row of `x` for each sequence.
     fn one_row_each(&mut self, name: &str, x: ValueId, sequences: u64) -> Result<ValueId> {
-        self.op(name, "Slice", Op::Copy(Movement::Slice), &[x], smallvec![(sequences, Axis::Whole), (self.architecture.hidden, Axis::Whole)])
+        self.op(
+            name,
+            "Slice",
+            Op::Copy(Movement::Slice),
+            &[x],
+            smallvec![(sequences, Axis::Whole), (self.architecture.hidden, Axis::Whole)],
+        )
     }
 
     fn head(&mut self, mut x: ValueId, table: ValueId) -> Result<Vec<ValueId>> {

@@ -30,13 +30,15 @@ pub fn add_loss(graph: &mut Graph, loss: Loss) -> Result<()> {
         output
     };
     let columns = logits.last_dim();
-    let labels = add("/labels", Op::Source(Role::Input), &[], Tensor::new(DType::Int64, [logits.elements() / columns.max(1)]));
+    let labels =
+        add("/labels", Op::Source(Role::Input), &[], Tensor::new(DType::Int64, [logits.elements() / columns.max(1)]));
     if wide != logits && !loss.fused {
         x = add("/to_fp32", Op::Map(Func::Cast), &[x], wide.clone());
     }
     let probabilities = add("/log_softmax", Op::Softmax { columns }, &[x], wide.clone());
     // Unfused, the gradient of picking the labels is a whole tensor of zeros; fused, the softmax's kernel does it.
-    let picked = add("/pick", if loss.fused { Op::Forward } else { Op::Gather }, &[probabilities, labels], wide.with_shape([]));
+    let picked =
+        add("/pick", if loss.fused { Op::Forward } else { Op::Gather }, &[probabilities, labels], wide.with_shape([]));
     graph.outputs = vec![picked];
     Ok(())
 }

@@ -8,7 +8,8 @@ pub use loss::{Loss, add_loss};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::{
-    Arena, CollectiveKind, DType, Func, Graph, MemoryKind, Movement, Node, NodeId, Op, Phase, Role, Value, ValueId, Values,
+    Arena, CollectiveKind, DType, Func, Graph, MemoryKind, Movement, Node, NodeId, Op, Phase, Role, Value, ValueId,
+    Values,
 };
 
 /// What becomes of a parameter's gradient.
@@ -75,7 +76,8 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
     }
     for id in forward.clone().rev() {
         let node = &backward.graph[id];
-        let incoming: Values = node.outputs.iter().filter_map(|output| backward.gradients.get(output).copied()).collect();
+        let incoming: Values =
+            node.outputs.iter().filter_map(|output| backward.gradients.get(output).copied()).collect();
         if !incoming.is_empty() && node.role().is_none() {
             backward.origin = node.clone();
             backward.differentiate(id, &incoming);
@@ -85,7 +87,11 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
     let mut trained = Vec::new();
     for id in forward {
         let source = &backward.graph[id];
-        let Some((value, &gradient)) = source.outputs.first().and_then(|value| Some((*value, backward.gradients.get(value)?))) else { continue };
+        let Some((value, &gradient)) =
+            source.outputs.first().and_then(|value| Some((*value, backward.gradients.get(value)?)))
+        else {
+            continue;
+        };
         match source.role() {
             Some(Role::Argument) => backward.graph.outputs.push(gradient),
             Some(Role::Weight) => trained.push((source.clone(), value, gradient)),
@@ -157,42 +163,68 @@ impl Backward<'_> {
 }
 
 /// Sends each weight's gradient to its destination, as soon as it is there.
-fn deliver(graph: &mut Graph, trained: Vec<(Node, ValueId, ValueId)>, shared: &FxHashSet<ValueId>, rules: &GradientRules<'_>) -> Vec<(ValueId, ValueId)> {
+fn deliver(
+    graph: &mut Graph,
+    trained: Vec<(Node, ValueId, ValueId)>,
+    shared: &FxHashSet<ValueId>,
+    rules: &GradientRules<'_>,
+) -> Vec<(ValueId, ValueId)> {
     let (roots, mut delivered) = (graph.storage_roots(), Vec::new());
     let mut waiting = FxHashMap::<ValueId, Vec<(Node, ValueId)>>::default();
     let is_read = graph.marking(graph.nodes.iter().flat_map(|node| node.inputs.iter().copied()));
-    trained.into_iter().for_each(|(source, weight, gradient)| waiting.entry(gradient).or_default().push((source, weight)));
+    trained
+        .into_iter()
+        .for_each(|(source, weight, gradient)| waiting.entry(gradient).or_default().push((source, weight)));
     graph.rewrite(|graph, _, mut node| {
         let mut after = Vec::new();
         for gradient in node.outputs.clone() {
             for (source, weight) in waiting.remove(&gradient).into_iter().flatten() {
                 let finished = graph.add_value_like(weight);
-                graph[finished] = Value { kind: MemoryKind::Gradients, name: format_compact!("{}.grad", source.name), touched: None, ..graph[finished].clone() };
+                graph[finished] = Value {
+                    kind: MemoryKind::Gradients,
+                    name: format_compact!("{}.grad", source.name),
+                    touched: None,
+                    ..graph[finished].clone()
+                };
                 graph[finished].dtype = rules.dtype.unwrap_or(graph[finished].dtype);
-                let is_own = !shared.contains(&roots[gradient]) && graph[roots[gradient]].bytes() == graph[gradient].bytes();
-                let follow = |suffix: &str, op_name: &str, op: Op, inputs: &[ValueId], outputs: &[ValueId]| {
-                    Node { phase: Phase::Backward, region: node.region, ..source.derive(suffix, op_name, op, inputs, outputs) }
+                let is_own =
+                    !shared.contains(&roots[gradient]) && graph[roots[gradient]].bytes() == graph[gradient].bytes();
+                let follow = |suffix: &str, op_name: &str, op: Op, inputs: &[ValueId], outputs: &[ValueId]| Node {
+                    phase: Phase::Backward,
+                    region: node.region,
+                    ..source.derive(suffix, op_name, op, inputs, outputs)
                 };
                 let destination = (rules.destination)(&source);
                 if is_own {
-                    (graph[roots[gradient]].kind, graph[roots[gradient]].name) = (MemoryKind::Gradients, graph[finished].name.clone());
+                    (graph[roots[gradient]].kind, graph[roots[gradient]].name) =
+                        (MemoryKind::Gradients, graph[finished].name.clone());
                 }
                 if destination == Destination::Kept {
                     let is_ready = is_own && graph[finished].dtype == graph[gradient].dtype;
-                    after.extend((!is_ready).then(|| follow("/keep", "AccumulateGradient", Op::Map(Func::Cast), &[gradient], &[finished])));
+                    after.extend(
+                        (!is_ready).then(|| {
+                            follow("/keep", "AccumulateGradient", Op::Map(Func::Cast), &[gradient], &[finished])
+                        }),
+                    );
                     graph.outputs.push(if is_ready { gradient } else { finished });
                     delivered.push((weight, if is_ready { gradient } else { finished }));
                     continue;
                 }
                 graph.nodes.push(follow("/buffer", "GradientBuffer", Op::Source(Role::State), &[], &[finished]));
                 delivered.push((weight, finished));
-                if destination == Destination::AccumulatedByProducts && matches!(node.op, Op::Contract(_)) && !is_read[gradient] {
+                if destination == Destination::AccumulatedByProducts
+                    && matches!(node.op, Op::Contract(_))
+                    && !is_read[gradient]
+                {
                     // The product reads the buffer and writes it back.
                     graph[finished].touched = Some(2 * graph[finished].elements());
                     node.outputs.retain(|output| *output != gradient);
                     node.inputs.push(finished);
                 } else {
-                    after.push(Node { in_place: true, ..follow("/accumulate", "AccumulateGradient", Op::Map(Func::Add), &[finished, gradient], &[]) });
+                    after.push(Node {
+                        in_place: true,
+                        ..follow("/accumulate", "AccumulateGradient", Op::Map(Func::Add), &[finished, gradient], &[])
+                    });
                 }
             }
         }

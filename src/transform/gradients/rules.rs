@@ -2,8 +2,8 @@
 
 use super::Backward;
 use crate::graph::{
-    Attention, Collective, Conv, ConvResult, DType, Func, MemoryKind, Movement, Node, NodeId, NormKind, Op, Product, Recurrent, Reduction, Tensor,
-    ValueId, Values,
+    Attention, Collective, Conv, ConvResult, DType, Func, MemoryKind, Movement, Node, NodeId, NormKind, Op, Product,
+    Recurrent, Reduction, Tensor, ValueId, Values,
 };
 
 /// Values kept for each output element of a recurrent layer: its gates and its cell.
@@ -36,7 +36,9 @@ impl Backward<'_> {
             Op::Copy(Movement::Plain) if self.graph[x].shape == self.graph[y].shape => self.pass_on(x, incoming[0]),
             Op::Copy(_) | Op::Scan => self.kernel("/gradient", op, incoming, &[x]),
             Op::Map(func) => self.map(id, func, incoming),
-            Op::Reduce(Reduction::Sum | Reduction::Mean) => self.kernel("/gradient", Op::Copy(Movement::Broadcast), incoming, &[x]),
+            Op::Reduce(Reduction::Sum | Reduction::Mean) => {
+                self.kernel("/gradient", Op::Copy(Movement::Broadcast), incoming, &[x])
+            }
             Op::Reduce(_) => self.kernel("/gradient", Op::Map(Func::Gradient), &and(&[x, y]), &[x]),
             Op::Softmax { .. } => self.kernel("/gradient", op, &and(&[y]), &[x]),
             Op::Contract(product) => self.product(product, incoming),
@@ -48,11 +50,17 @@ impl Backward<'_> {
                 self.kernel("/bias_gradient", Op::Reduce(Reduction::Sum), incoming, &inputs[2..]);
             }
             Op::Pool(pool) => {
-                let indices = pool.is_max.then(|| outputs.get(1).copied().unwrap_or_else(|| self.save_extra(id, self.graph[y].with_dtype(DType::Int64))));
+                let indices = pool.is_max.then(|| {
+                    outputs
+                        .get(1)
+                        .copied()
+                        .unwrap_or_else(|| self.save_extra(id, self.graph[y].with_dtype(DType::Int64)))
+                });
                 self.kernel("/gradient", op, &[&and(&[x])[..], indices.as_slice()].concat(), &[x]);
             }
             Op::Norm(norm) => {
-                let count = self.graph[x].elements() / norm.columns.max(1) * if norm.kind == NormKind::Rms { 1 } else { 2 };
+                let count =
+                    self.graph[x].elements() / norm.columns.max(1) * if norm.kind == NormKind::Rms { 1 } else { 2 };
                 let statistics = self.save_extra(id, Tensor::new(DType::Fp32, [count]));
                 // One sweep over the gradient and the input finds the sums, and a second one the result.
                 let sums = self.emit("/gradient_sums", Op::Reduce(Reduction::Other), &and(&[x]), &[statistics])[0];
@@ -67,7 +75,8 @@ impl Backward<'_> {
             Op::Gather => self.kernel("/gradient", Op::Scatter, &and(&inputs[1..]), &[x]),
             Op::Sort => self.kernel("/gradient", Op::Scatter, &and(&outputs[1..]), &[x]),
             Op::Scatter => {
-                let indices: Values = inputs.iter().copied().filter(|&input| !self.graph[input].dtype.is_float()).collect();
+                let indices: Values =
+                    inputs.iter().copied().filter(|&input| !self.graph[input].dtype.is_float()).collect();
                 self.kernel("/gradient", Op::Copy(Movement::Plain), &and(&indices), &inputs);
             }
             // Dealing tokens out saves only the choices; merging answers also saves them, for the router's gradient.
@@ -103,12 +112,18 @@ impl Backward<'_> {
                 continue;
             }
             let saved: Values = match func {
-                Mul => inputs.iter().enumerate().filter(|&(other, _)| other != index).map(|(_, &other)| other).collect(),
+                Mul => {
+                    inputs.iter().enumerate().filter(|&(other, _)| other != index).map(|(_, &other)| other).collect()
+                }
                 Div if index == 0 => inputs[1..].into(),
                 Select => inputs[..1].into(),
                 Relu | Tanh | Sigmoid | Exp | Sqrt | Rsqrt | Reciprocal => outputs[..1].into(),
                 Neg | Cast | Rescale | Floor | Ceil | Round | Sign | Other => Values::new(),
-                Dropout => [outputs.get(1).copied().unwrap_or_else(|| self.save_extra(id, self.graph[y].with_dtype(DType::Bool)))][..].into(),
+                Dropout => [outputs
+                    .get(1)
+                    .copied()
+                    .unwrap_or_else(|| self.save_extra(id, self.graph[y].with_dtype(DType::Bool)))][..]
+                    .into(),
                 _ => inputs.clone(),
             };
             // Working in place saves nothing where the input is needed: autograd copies it first.
@@ -133,14 +148,25 @@ impl Backward<'_> {
             operands.iter().for_each(|&operand| self.graph[operand].dtype = narrow);
         }
         let saved_left = if right.iter().any(|&operand| self.needs[operand]) { self.saved(left) } else { left };
-        let saved_right: Values = right.iter().map(|&operand| if self.needs[left] { self.saved(operand) } else { operand }).collect();
+        let saved_right: Values =
+            right.iter().map(|&operand| if self.needs[left] { self.saved(operand) } else { operand }).collect();
         let wide = self.graph[incoming[0]].dtype;
-        self.kernel("/input_gradient", Op::Contract(Product { batch, m, n: k, k: n }), &[&operands[..], &saved_right].concat(), &[left]);
+        self.kernel(
+            "/input_gradient",
+            Op::Contract(Product { batch, m, n: k, k: n }),
+            &[&operands[..], &saved_right].concat(),
+            &[left],
+        );
         if let Some(&gradient) = self.gradients.get(&left).filter(|_| self.graph[left].dtype.width() < 2.0) {
             self.graph[gradient].dtype = wide;
         }
         self.communicate_early(left);
-        self.kernel("/weight_gradient", Op::Contract(Product { batch, m: k, n, k: m }), &[&operands[..], &[saved_left]].concat(), right);
+        self.kernel(
+            "/weight_gradient",
+            Op::Contract(Product { batch, m: k, n, k: m }),
+            &[&operands[..], &[saved_left]].concat(),
+            right,
+        );
         self.kernel("/bias_gradient", Op::Reduce(Reduction::Sum), incoming, biases);
     }
 
@@ -165,7 +191,8 @@ impl Backward<'_> {
     fn attention(&mut self, id: NodeId, attention: Attention, incoming: &[ValueId]) {
         let Node { inputs, outputs, .. } = self.origin.clone();
         let rows: u64 = attention.batch.iter().map(|group| group.count * group.queries).sum();
-        let mut reads = vec![incoming[0], outputs[0], self.save_extra(id, Tensor::new(DType::Fp32, [rows, attention.heads]))];
+        let mut reads =
+            vec![incoming[0], outputs[0], self.save_extra(id, Tensor::new(DType::Fp32, [rows, attention.heads]))];
         for &input in &inputs {
             reads.push(match self.graph[input].dtype {
                 // A boolean mask is turned into numbers, anew for each call.

@@ -42,7 +42,7 @@ pub fn read(text: &str, model: Option<&str>, settings: &Settings) -> Result<Vec<
         }
     }
     let graph = model
-        .map(|model| Model::open(model)?.bind(&settings.binding(false)))
+        .map(|model| Model::open(model)?.bind(&settings.binding(&crate::runtime::Runtime::default())))
         .transpose()?
         .map(|bound| bound.graph)
         .unwrap_or_default();
