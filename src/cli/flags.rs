@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint, value_parser};
 
+use crate::Export;
 use crate::error::Result;
 use crate::scenario::{Arity, Flag, Scenario};
 
@@ -17,7 +18,17 @@ pub fn json() -> Arg {
 
 /// A flag that names a file to write.
 pub fn output(name: &'static str, help: &'static str) -> Arg {
-    Arg::new(name).long(name).value_name("FILE").help(help).value_parser(value_parser!(PathBuf)).help_heading("Output")
+    Arg::new(name)
+        .long(name)
+        .value_name("FILE")
+        .help(help)
+        .value_parser(value_parser!(PathBuf))
+        .value_hint(ValueHint::FilePath)
+        .help_heading("Output")
+}
+
+pub fn html() -> Arg {
+    output("html", "Write a page that works offline")
 }
 
 pub fn from_table(flag: &Flag) -> Arg {
@@ -72,14 +83,18 @@ pub fn scenario(matches: &ArgMatches) -> Result<Scenario> {
 
 /// The paths given to some output flags, checked before any work starts: each can be written, and is neither an input
 /// nor another output.
-pub fn outputs<'a>(matches: &'a ArgMatches, names: &[&str], scenario: &Scenario) -> Result<Vec<Option<&'a PathBuf>>> {
-    let mut used = scenario.files();
+pub fn outputs<'a>(
+    matches: &'a ArgMatches,
+    exports: &[(&str, Export)],
+    scenario: &Scenario,
+) -> Result<Vec<(Export, &'a PathBuf)>> {
+    let (mut used, mut given) = (scenario.files(), Vec::new());
     used.push(model(matches).into());
-    let check = |name: &&str| {
-        let Some(path) = matches.get_one::<PathBuf>(name) else { return Ok(None) };
-        crate::files::check_writable(path, &used)?;
+    for &(name, export) in exports {
+        let Some(path) = matches.get_one::<PathBuf>(name) else { continue };
+        export.check(path, &used)?;
         used.push(path.clone());
-        Ok(Some(path))
-    };
-    names.iter().map(check).collect()
+        given.push((export, path));
+    }
+    Ok(given)
 }

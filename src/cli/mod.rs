@@ -11,6 +11,7 @@ mod view;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
 
 use clap::{ArgMatches, Command};
 use serde::Serialize;
@@ -21,24 +22,44 @@ const FITS: u8 = 0;
 const AGAINST: u8 = 1;
 const BAD_INPUT: u8 = 2;
 
+/// The hidden switch by which a caller asks for the JSON and the text at once.
+const BOTH_FORMS: &str = "both-forms";
+
 /// What a command prints. Nothing reaches stdout until it has succeeded.
-struct Answer {
-    text: String,
+#[derive(Default)]
+pub struct Answer {
+    pub text: String,
+    /// Printed instead of the text.
+    pub json: Option<String>,
+    pub warnings: Vec<String>,
+    /// Draws the result as a page.
+    pub page: Option<Box<dyn Fn() -> String + Send + Sync>>,
     /// The verdict is against the user's plan.
-    is_against: bool,
+    pub is_against: bool,
 }
 
 impl Answer {
     fn text(text: String) -> Self {
-        Self { text, is_against: false }
+        Self { text, ..Self::default() }
     }
 
     /// The result as JSON if `--json` is given, and otherwise as `view` draws it.
     fn of<T: Serialize>(matches: &ArgMatches, result: &T, view: impl FnOnce(&T) -> String) -> Result<Self> {
-        match matches.get_flag("json") {
-            true => Ok(Self::text(serde_json::to_string_pretty(result).map_err(Error::new)? + "\n")),
-            false => Ok(Self::text(view(result))),
-        }
+        let (as_json, as_both) = (matches.get_flag("json"), matches!(matches.try_get_one(BOTH_FORMS), Ok(Some(true))));
+        let json =
+            (as_json || as_both).then(|| serde_json::to_string_pretty(result)).transpose().map_err(Error::new)?;
+        let text = if as_json { String::new() } else { view(result) };
+        Ok(Self { json: json.map(|json| json + "\n"), ..Self::text(text) })
+    }
+
+    fn with_warnings<'a>(self, warnings: impl IntoIterator<Item = &'a String>) -> Self {
+        Self { warnings: warnings.into_iter().cloned().collect(), ..self }
+    }
+
+    /// Keeps a way to draw the page, and writes it now if `--html` is given.
+    fn with_page(self, matches: &ArgMatches, draw: impl Fn() -> String + Send + Sync + 'static) -> Result<Self> {
+        matches.get_one::<PathBuf>("html").map_or(Ok(()), |path| crate::export::page::write(&draw(), path))?;
+        Ok(Self { page: Some(Box::new(draw)), ..self })
     }
 
     fn against_if(self, is_against: bool) -> Self {
@@ -78,6 +99,8 @@ fn command() -> Command {
 }
 
 /// Runs the `dryfit` command with these arguments, the first being its own name. Returns the exit code.
+///
+/// It is meant to be all that a process does: it leaves memory for the exit to free.
 pub fn run_command_line(args: impl IntoIterator<Item = OsString>) -> u8 {
     let matches = match command().try_get_matches_from(args) {
         Ok(matches) => matches,
@@ -102,8 +125,11 @@ pub fn run_command_line(args: impl IntoIterator<Item = OsString>) -> u8 {
 }
 
 fn print(answer: Answer) -> Result<u8> {
+    // The process is about to end, and freeing a large graph node by node takes a tenth of a run.
+    std::mem::forget(answer.page);
+    answer.warnings.iter().for_each(|warning| view::warn(warning));
     let mut out = anstream::stdout().lock();
-    match out.write_all(answer.text.as_bytes()).and_then(|()| out.flush()) {
+    match out.write_all(answer.json.unwrap_or(answer.text).as_bytes()).and_then(|()| out.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::new(error).at("standard output")),
         _ => Ok(if answer.is_against { AGAINST } else { FITS }),
     }

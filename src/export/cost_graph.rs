@@ -46,12 +46,12 @@ fn collect<'a>(simulation: &'a Simulation, path: &Path, with_stats: bool) -> Res
     let (nodes, producers, last_on, uses) = Default::default();
     let mut collector =
         Collector { simulation, nodes, stats: with_stats.then(BTreeMap::new), producers, last_on, uses };
-    simulation.unroll(path, &mut |event| match event {
+    let unrolled = simulation.unroll(&mut |event| match event {
         Event::Node { place, run, .. } => collector.add_run(place, &run),
         Event::Traffic(traffic) => collector.add_traffic(&traffic),
         Event::Host { .. } => {}
-    })?;
-    Ok(collector)
+    });
+    unrolled.map(|()| collector).map_err(|error| error.at(path.display()))
 }
 
 struct Collector<'a> {

@@ -1,11 +1,15 @@
 //! Files for other tools. Each is a pure function of a finished simulation.
 
+mod chakra;
 mod cost_graph;
 mod offsets;
+pub mod page;
+mod step;
+mod trace;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use crate::error::{Located, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::files;
 use crate::scenario::Simulation;
 use crate::units::show;
@@ -23,28 +27,41 @@ pub enum Export {
     RunMetadata,
     /// A CSV table of the offsets that a static allocator gave.
     Offsets,
+    /// Chrome's JSON trace, for Perfetto; compressed when the path ends in `.gz`.
+    Trace,
+    /// MLCommons Chakra traces. The path is a prefix, for `PREFIX.RANK.et` and `PREFIX.groups.json`.
+    Chakra,
+    /// A page that works offline.
+    Html,
+}
+
+impl Export {
+    /// Fails if this could not be written at `path`, or would overwrite a file in `used`.
+    pub(crate) fn check(self, path: &Path, used: &[PathBuf]) -> Result<()> {
+        if self == Self::Chakra { chakra::check(path, 1, used) } else { files::check_writable(path, used) }
+    }
 }
 
 impl Simulation {
     /// Writes a file, whole or not at all. It never overwrites a file that the simulation read.
     pub fn export(&self, export: Export, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        files::check_writable(path, &self.files)?;
+        export.check(path, &self.files)?;
         match export {
             Export::CostGraph => cost_graph::write_cost_graph(self, path),
             Export::RunMetadata => cost_graph::write_run_metadata(self, path),
             Export::Offsets => offsets::write(self, path),
+            Export::Trace => trace::write(self, path),
+            Export::Chakra => chakra::write(self, path),
+            Export::Html => page::write(&page::run(self), path),
         }
     }
 
     /// Unrolls the step for an export, or says which flags would make it small enough.
-    fn unroll(&self, path: &Path, visitor: &mut dyn FnMut(crate::scenario::Event<'_>)) -> Result<()> {
-        let check = |events: u64| {
-            ensure!(events <= MOST_EVENTS, "the step unrolls to {} events, and an export holds {}", show::grouped(events), show::grouped(MOST_EVENTS);
-                "narrow it with a smaller --global-batch or --output, or with --fetch or --trips");
-            Ok(())
-        };
-        check(self.replay.event_count()).at(|| path.display())?;
+    fn unroll(&self, visitor: &mut dyn FnMut(crate::scenario::Event<'_>)) -> Result<()> {
+        let events = self.replay.event_count();
+        ensure!(events <= MOST_EVENTS, "the step unrolls to {} events, and an export holds {}", show::grouped(events), show::grouped(MOST_EVENTS);
+            "narrow it with a smaller --global-batch or --output, or with --fetch or --trips");
         self.replay.unroll(visitor)
     }
 }

@@ -69,6 +69,17 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
+/// Arguments as a shell reads them.
+pub fn command_line(command: &str, args: &[String]) -> String {
+    let quoted = |word: &String| match word.chars().all(|c| c.is_alphanumeric() || "-_./=:,%+@".contains(c))
+        && !word.is_empty()
+    {
+        true => word.clone(),
+        false => format!("'{}'", word.replace('\'', "'\\''")),
+    };
+    format!("dryfit {command} {}", args.iter().map(quoted).collect::<Vec<_>>().join(" "))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

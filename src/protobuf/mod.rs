@@ -13,6 +13,11 @@ use crate::error::{Error, error};
 use crate::graph::DType;
 
 #[allow(clippy::all, dead_code, missing_docs)]
+pub mod chakra {
+    include!(concat!(env!("OUT_DIR"), "/chakra.rs"));
+}
+
+#[allow(clippy::all, dead_code, missing_docs)]
 pub mod onnx {
     include!(concat!(env!("OUT_DIR"), "/onnx.rs"));
 }

@@ -4,6 +4,7 @@ mod explain;
 mod inspection;
 mod interval;
 mod parts;
+mod phrases;
 mod summary;
 mod tally;
 mod verdict;

@@ -23,15 +23,21 @@ struct Sum {
     bytes: f64,
 }
 
+impl Bound {
+    pub(crate) fn of(node: &crate::graph::Node, cost: crate::cost::Cost) -> Self {
+        match node.op {
+            Op::Collective(_) | Op::Transfer(_) => Self::Communication,
+            _ if cost.total > cost.compute.max(cost.memory) * 2 => Self::Launch,
+            _ if cost.memory > cost.compute => Self::Memory,
+            _ => Self::Compute,
+        }
+    }
+}
+
 impl Sum {
     fn of(kernel: &Kernel<'_>, slot: &Slot, runs: f64, pricer: &Pricer<'_>) -> Self {
         let cost = slot.cost;
-        let bound = match kernel.node.op {
-            Op::Collective(_) | Op::Transfer(_) => Bound::Communication,
-            _ if cost.total > cost.compute.max(cost.memory) * 2 => Bound::Launch,
-            _ if cost.memory > cost.compute => Bound::Memory,
-            _ => Bound::Compute,
-        };
+        let bound = Bound::of(kernel.node, cost);
         let mut seconds = [0.0; 4];
         seconds[bound as usize] = cost.total.seconds() * runs;
         let ideal = Roofline.estimate(kernel, pricer.device_of(kernel.node)).total;

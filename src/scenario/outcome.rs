@@ -76,7 +76,8 @@ impl Outcome {
         report.guesses = self.guesses.into_vec();
         let replay = self.replay.ok_or_else(|| error!("the run has no timeline"))?;
         let files = setup.scenario.files().into_iter().chain(setup.model.path.clone()).collect();
-        Ok(Simulation { report, mesh: setup.mesh, parity: setup.runtime.parity, files, replay })
+        let device = self.placement.devices[0].clone();
+        Ok(Simulation { report, mesh: setup.mesh, device, parity: setup.runtime.parity, files, replay })
     }
 
     fn resolved_scenario(&self, setup: &Setup) -> serde_json::Map<String, serde_json::Value> {

@@ -11,6 +11,8 @@ use crate::units::Picos;
 pub struct Simulation {
     pub(crate) report: Report,
     pub(crate) mesh: Mesh,
+    /// The main one.
+    pub(crate) device: std::sync::Arc<crate::cluster::Device>,
     /// Sizes and channels are to be exported as Grappler would.
     pub(crate) parity: bool,
     /// The files that it was made from.

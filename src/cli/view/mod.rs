@@ -12,6 +12,7 @@ pub use report::report;
 pub use table::{Align, Table};
 
 use crate::error::Error;
+pub use crate::files::command_line;
 use crate::files::printable;
 
 const BOLD: Style = Style::new().bold();
@@ -33,15 +34,4 @@ pub fn complain(error: &Error) {
     let place = if error.place().is_empty() { String::new() } else { format!("{}: ", printable(error.place())) };
     let help = error.help().map(|help| format!("  {BOLD}help:{BOLD:#} {}\n", printable(help))).unwrap_or_default();
     let _ = write!(anstream::stderr(), "{BAD}error:{BAD:#} {place}{}\n{help}", printable(error.cause()));
-}
-
-/// Arguments as a shell reads them.
-pub fn command_line(command: &str, args: &[String]) -> String {
-    let quoted = |word: &String| match word.chars().all(|c| c.is_alphanumeric() || "-_./=:,%+@".contains(c))
-        && !word.is_empty()
-    {
-        true => word.clone(),
-        false => format!("'{}'", word.replace('\'', "'\\''")),
-    };
-    format!("dryfit {command} {}", args.iter().map(quoted).collect::<Vec<_>>().join(" "))
 }

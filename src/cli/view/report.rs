@@ -1,7 +1,7 @@
 //! The report of one run: the verdict, time and cost first, then why.
 
 use super::{Align, BAD, GOOD, Page, Table, command_line};
-use crate::report::{DeviceReport, Failure, FailureCause, LiveTensor, Report};
+use crate::report::{DeviceReport, FailureCause, LiveTensor, Report};
 use crate::units::show;
 
 const LISTED_OPS: usize = 6;
@@ -18,7 +18,7 @@ pub fn report(report: &Report) -> String {
     }
     time(&mut page, report);
     if let Some(failure) = &report.failure {
-        page.fact("Failure", &failure_line(failure));
+        page.fact("Failure", &failure.line());
     }
     fixes(&mut page, report);
     if report.devices.len() > 1 {
@@ -41,98 +41,27 @@ pub fn report(report: &Report) -> String {
 }
 
 fn memory(page: &mut Page, device: &DeviceReport) {
-    let at = device.peak_node.as_ref().map(|node| format!(", at {node}")).unwrap_or_default();
-    page.fact("Memory", &format!("{} of tensors at the peak{at}", show::bytes(device.peak_bytes)));
-    let overheads = [
-        ("allocator".to_owned(), device.reserved_bytes.saturating_sub(device.peak_bytes)),
-        ("driver and runtime".to_owned(), device.required_bytes - device.reserved_bytes),
-    ];
-    let parts = device.memory.parts().map(|(kind, bytes)| (kind.name().replace("kv_", "KV "), bytes)).chain(overheads);
-    let parts: Vec<_> = parts.map(|(name, bytes)| (format!("{name} {}", show::bytes(bytes)), bytes as f64)).collect();
-    page.bar(&parts, device.capacity_bytes.map(|bytes| bytes as f64));
-    for area in &device.areas {
-        let room = area.capacity_bytes.map_or_else(|| "an unknown size".to_owned(), show::bytes);
-        page.fact("Area", &format!("{} holds {} of {room}", area.name, show::bytes(area.required_bytes)));
-    }
+    page.fact("Memory", &device.peak_line());
+    let part = |(_, name, bytes)| (format!("{name} {}", show::bytes(bytes)), bytes as f64);
+    page.bar(
+        &device.needs().into_iter().map(part).collect::<Vec<_>>(),
+        device.capacity_bytes.map(|bytes| bytes as f64),
+    );
+    device.areas.iter().for_each(|area| page.fact("Area", &area.line()));
 }
 
 fn time(page: &mut Page, report: &Report) {
-    let [step, low, high] = [report.step_seconds, report.step_low_seconds, report.step_high_seconds].map(show::seconds);
-    page.fact("Step", &format!("{step} (90% within {low} to {high}), bound by {}", report.bound));
+    let step = show::seconds(report.step_seconds);
+    page.fact("Step", &format!("{step} ({}), bound by {}", report.interval_line(), report.bound));
     let parts: Vec<_> =
         report.time.parts().map(|(name, seconds)| (format!("{name} {}", show::seconds(seconds)), seconds)).collect();
     if parts.iter().filter(|(_, seconds)| *seconds > 0.0).count() > 1 {
         page.bar(&parts, None);
     }
-    let joined = |parts: &[Option<String>]| parts.iter().flatten().cloned().collect::<Vec<_>>().join(", ");
-    page.fact(
-        "Tokens",
-        &joined(&[
-            report.first_token_seconds.map(|seconds| format!("{} to the first", show::seconds(seconds))),
-            report.per_token_seconds.map(|seconds| format!("{} for each further one", show::seconds(seconds))),
-        ]),
-    );
-    page.fact(
-        "Rate",
-        &joined(&[
-            report.tokens_per_second.map(|rate| format!("{} tokens/s", show::count(rate))),
-            report.samples_per_second.map(|rate| format!("{} samples/s", show::count(rate))),
-            report.utilization.map(|share| format!("{} of peak FLOPs", show::percent(share))),
-        ]),
-    );
-    let per_million = |rate: Option<f64>| Some(show::dollars(report.dollars_per_hour? / 3600.0 / rate? * 1e6));
-    page.fact(
-        "Cost",
-        &joined(&[
-            report.dollars_per_hour.map(|dollars| format!("{} an hour", show::dollars(dollars))),
-            report
-                .dollars_per_step
-                .filter(|&dollars| dollars >= 1e-4)
-                .map(|dollars| format!("{} a step", show::dollars(dollars))),
-            (per_million(report.tokens_per_second).map(|dollars| format!("{dollars} a million tokens"))).or_else(
-                || per_million(report.samples_per_second).map(|dollars| format!("{dollars} a million samples")),
-            ),
-        ]),
-    );
-    if let Some(budget) = &report.budget {
-        page.fact(
-            "Whole run",
-            &joined(&[
-                Some(format!(
-                    "{} tokens in {}",
-                    show::count(budget.tokens as f64),
-                    show::seconds(budget.days * 86_400.0)
-                )),
-                Some(format!("{} device-hours", show::count(budget.device_hours))),
-                budget.dollars.map(show::dollars),
-            ]),
-        );
+    for (label, figures) in report.figures() {
+        page.fact(label, &figures.iter().map(|(value, unit)| format!("{value} {unit}")).collect::<Vec<_>>().join(", "));
     }
-    if let Some(iterations) = &report.iterations {
-        let first: Vec<String> = iterations.iter().take(6).map(|iteration| show::seconds(iteration.seconds)).collect();
-        let total = show::seconds(iterations.iter().map(|iteration| iteration.seconds).sum());
-        page.fact(
-            "Iterations",
-            &joined(&[
-                Some(format!("{} completed in {total}", iterations.len())),
-                (!first.is_empty()).then(|| format!("starting with {}", first.join(", "))),
-                report.end_of_input.then(|| "then the input ran out".to_owned()),
-            ]),
-        );
-    }
-}
-
-fn failure_line(failure: &Failure) -> String {
-    let what = match failure.cause {
-        FailureCause::Injected => "the injected fault hits",
-        FailureCause::OutOfMemory => "memory runs out at",
-        FailureCause::Fragmentation => "the tensors would fit, but fragmentation exhausts the allocator at",
-    };
-    let (failed, ended) = (show::seconds(failure.failed_seconds), show::seconds(failure.ended_seconds));
-    format!(
-        "{what} {} ({} stream, iteration {}) after {failed}; the run has drained by {ended}",
-        failure.node, failure.stream, failure.iteration
-    )
+    page.fact("Iterations", &report.iterations_line().unwrap_or_default());
 }
 
 fn fixes(page: &mut Page, report: &Report) {
@@ -140,21 +69,7 @@ fn fixes(page: &mut Page, report: &Report) {
         page.heading("These changes fit");
     }
     for fix in &report.fixes {
-        let rate = fix
-            .samples_per_second
-            .zip(report.samples_per_second)
-            .map(|(new, old)| format!(", {:+.0}% samples/s", (new / old - 1.0) * 100.0));
-        let rent = fix
-            .dollars_per_hour
-            .filter(|&new| Some(new) != report.dollars_per_hour)
-            .map(|new| format!(", {} an hour", show::dollars(new)));
-        let (needs, step) = (show::bytes(fix.required_bytes), show::seconds(fix.step_seconds));
-        page.bullet(&format!(
-            "{}: needs {needs}, step {step}{}{}",
-            fix.change,
-            rate.unwrap_or_default(),
-            rent.unwrap_or_default()
-        ));
+        page.bullet(&format!("{}: {}", fix.change, fix.effect(report)));
         page.command(&command_line("run", &fix.args));
     }
 }
@@ -169,7 +84,7 @@ fn device_table(devices: &[DeviceReport]) -> Table {
     );
     for device in devices {
         table.row([
-            device.stage.map_or_else(|| device.name.clone(), |stage| format!("stage {stage}")),
+            device.short_name(),
             show::grouped(device.count),
             show::bytes(device.memory.weights_bytes),
             show::bytes(device.memory.activations_bytes),

@@ -1,0 +1,111 @@
+// A row for each stream, link and host worker of each device.
+
+widgets.timeline = (host, { places, labels, seconds }) => {
+  const HEIGHTS = { passes: 20, device: 20, host: 12 };
+  const [HEADING, GAP] = [24, 4];
+  const colourOf = (row, index) => (row.kind === "host" ? "host" : labels[row.labels[index]][3]);
+  const used = new Set();
+  let height = 0;
+  for (const place of places) {
+    place.top = height;
+    height += HEADING;
+    for (const row of place.rows) {
+      const edges = summed(row.edges, undefined, 1e-9);
+      [row.starts, row.ends] = [0, 1].map((side) => edges.filter((_, index) => index % 2 === side));
+      row.merged = new Map(row.merged.map(([index, count, percent]) => [index, { count, busy: percent / 100 }]));
+      [row.top, row.height] = [height, HEIGHTS[row.kind]];
+      height += row.height + GAP;
+      if (row.kind !== "passes") row.labels.forEach((_, index) => used.add(colourOf(row, index)));
+      seconds = Math.max(seconds, row.ends.at(-1));
+    }
+  }
+  const rows = places.flatMap((place) => place.rows);
+
+  function fitted(pen, text, room) {
+    const kept = Math.floor((text.length * room) / pen.measureText(text).width);
+    return kept >= text.length ? text : kept > 5 ? "…" + text.slice(text.length - kept + 2) : "";
+  }
+
+  // A pass has a short name too: F3 for `forward 3`.
+  const captionOf = (pen, row, name, room) =>
+    row.kind !== "passes"
+      ? fitted(pen, name, room - 8)
+      : [name, name.replace(/^(\w)\w* /, (_, first) => first.toUpperCase()), name.replace(/^\w+ /, "")].find(
+          (text) => pen.measureText(text).width <= room - 4,
+        ) ?? "";
+
+  function drawRow(pen, row, width) {
+    const [left, scale, columns] = [view.left, view.scale(width), Math.max(0, Math.floor(width - view.left - view.right))];
+    // Spans under two pixels wide are pooled: a column takes the colour of most of its work, and fades as it idles.
+    const pooled = new Map();
+    for (let index = firstAbove(row.ends, view.start); row.starts[index] < view.start + view.length; index++) {
+      const from = Math.max(0, (row.starts[index] - view.start) * scale);
+      const to = Math.min(columns, (row.ends[index] - view.start) * scale);
+      const [key, busy] = [colourOf(row, index), row.merged.get(index)?.busy ?? 1];
+      if (to - from < 2) {
+        const cover = pooled.get(key) ?? pooled.set(key, new Float32Array(columns + 1)).get(key);
+        for (let x = Math.floor(from); x < to; x++) cover[x] += (Math.min(to, x + 1) - Math.max(from, x)) * busy;
+        continue;
+      }
+      const isPass = row.kind === "passes";
+      Object.assign(pen, { fillStyle: colour(key), globalAlpha: isPass ? 0.3 : Math.max(busy, 0.25) });
+      pen.fillRect(left + from, row.top, to - from - (to - from > 5 ? 1 : 0), row.height);
+      pen.globalAlpha = 1;
+      if (to - from > (isPass ? 9 : 40) && row.kind !== "host" && !row.merged.has(index)) {
+        Object.assign(pen, { fillStyle: isPass ? colour("ink") : key === "other-kernel" ? "#10141a" : "#fff", textAlign: "center" });
+        pen.fillText(captionOf(pen, row, labels[row.labels[index]][0], to - from), left + (from + to) / 2, row.top + row.height / 2 + 0.5);
+      }
+    }
+    for (let x = 0; x < columns && pooled.size; x++) {
+      let [total, most, chosen] = [0, 0, null];
+      for (const [key, cover] of pooled) {
+        total += cover[x];
+        if (cover[x] > most) [most, chosen] = [cover[x], key];
+      }
+      if (!chosen) continue;
+      const strength = Math.min(1, 0.25 + 0.75 * total);
+      Object.assign(pen, { fillStyle: colour(chosen), globalAlpha: row.kind === "passes" ? 0.3 * strength : strength });
+      pen.fillRect(left + x, row.top, 1, row.height);
+    }
+    pen.globalAlpha = 1;
+  }
+
+  function draw(pen, width) {
+    for (const place of places) {
+      const last = place.rows.at(-1);
+      if (last) view.grid(pen, width, place.top + HEADING - 2, last.top + last.height + 2);
+      pen.save();
+      pen.font = "600 " + pen.font.replace("11px", "12px");
+      write(pen, place.name, 0, place.top + HEADING / 2, "left", "ink");
+      pen.restore();
+    }
+    for (const row of rows) {
+      write(pen, fitted(pen, row.title, view.left - 10), view.left - 8, row.top + row.height / 2, "right");
+      drawRow(pen, row, width);
+    }
+  }
+
+  function describe(x, y) {
+    const row = rows.find((each) => each.top <= y && y < each.top + each.height + GAP);
+    if (!row || x < view.left) return null;
+    const [time, slack] = [view.timeAt(x, canvas), 2 / view.scale(canvas.clientWidth)];
+    const next = firstAbove(row.ends, time);
+    const index = row.starts[next] <= time + slack ? next : next - 1;
+    if (index < next && !(row.ends[index] >= time - slack)) {
+      return [`Idle for ${formats.seconds((row.starts[next] ?? view.whole) - (row.ends[index] ?? 0))}`];
+    }
+    const [[name, op, part], merged, trip] = [labels[row.labels[index]], row.merged.get(index), row.trips?.[index] ?? -1];
+    const when = `${formats.seconds(row.ends[index] - row.starts[index])}, from ${formats.seconds(row.starts[index], 6)}`;
+    if (merged) return [`${formats.count(merged.count)} merged, busy ${formats.percent(merged.busy)}`, `The longest is ${name}`, when];
+    return [name, op && [op, part, trip >= 0 && `layer or trip ${trip}`].filter(Boolean).join(", "), when];
+  }
+
+  const canvas = view.attach(chart("Timeline", height, draw, describe));
+  const axis = view.attach(chart("Time", 22, (pen, width) => view.grid(pen, width, 0, 4, 14)));
+  const zoom = [button("+", () => view.zoom(0.25), "Zoom in"), button("−", () => view.zoom(4), "Zoom out")];
+  const tools = [legend([...used].map((key) => [key])), ...zoom, button("Whole step", () => view.set(0, view.whole))];
+  view.cover(seconds);
+  // The axis scrolls with the rows, and sticks to their foot, so that a scroll bar narrows both alike.
+  Object.assign(axis.style, { position: "sticky", bottom: 0, background: "var(--card)" });
+  host.replaceChildren(make("div", { className: "tools" }, ...tools), make("div", { className: "rows" }, canvas, axis));
+};

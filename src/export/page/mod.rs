@@ -1,0 +1,16 @@
+//! Self-contained pages. The verdict and the figures are plain HTML; scripts draw the charts from embedded data.
+
+mod html;
+mod kernels;
+mod run;
+mod timeline;
+
+pub use run::run;
+
+use std::path::Path;
+
+use crate::error::Result;
+
+pub fn write(page: &str, path: &Path) -> Result<()> {
+    crate::files::write_atomically(path, |out| out.write_all(page.as_bytes()))
+}

@@ -1,0 +1,116 @@
+//! The parts of a report in words, for the terminal, the page and traces alike.
+
+use super::{AreaReport, DeviceReport, Failure, FailureCause, Fix, Report};
+use crate::units::show;
+
+/// Each figure with its unit.
+type Figures = Vec<(String, &'static str)>;
+
+fn known<const N: usize>(figures: [(Option<String>, &'static str); N]) -> Figures {
+    figures.into_iter().filter_map(|(value, unit)| Some((value?, unit))).collect()
+}
+
+impl Report {
+    pub(crate) fn interval_line(&self) -> String {
+        format!("90% within {} to {}", show::seconds(self.step_low_seconds), show::seconds(self.step_high_seconds))
+    }
+
+    /// The headline figures besides the step, by subject.
+    pub(crate) fn figures(&self) -> [(&'static str, Figures); 4] {
+        let tokens = known([
+            (self.first_token_seconds.map(show::seconds), "to the first"),
+            (self.per_token_seconds.map(show::seconds), "for each further one"),
+        ]);
+        let rate = known([
+            (self.tokens_per_second.map(show::count), "tokens/s"),
+            (self.samples_per_second.map(show::count), "samples/s"),
+            (self.utilization.map(show::percent), "of peak FLOPs"),
+        ]);
+        let per_million = |rate: Option<f64>| Some(show::dollars(self.dollars_per_hour? / 3600.0 / rate? * 1e6));
+        let cost = known([
+            (self.dollars_per_hour.map(show::dollars), "an hour"),
+            (self.dollars_per_step.filter(|&dollars| dollars >= 1e-4).map(show::dollars), "a step"),
+            (per_million(self.tokens_per_second), "a million tokens"),
+            (per_million(self.samples_per_second.filter(|_| self.tokens_per_second.is_none())), "a million samples"),
+        ]);
+        let whole = self.budget.as_ref().map_or_else(Vec::new, |budget| {
+            known([
+                (Some(show::seconds(budget.days * 86_400.0)), "in all"),
+                (Some(show::count(budget.tokens as f64)), "tokens"),
+                (Some(show::count(budget.device_hours)), "device-hours"),
+                (budget.dollars.map(show::dollars), "of rent"),
+            ])
+        });
+        [("Tokens", tokens), ("Rate", rate), ("Cost", cost), ("Whole run", whole)]
+    }
+
+    pub(crate) fn iterations_line(&self) -> Option<String> {
+        let seconds = self.iterations.as_ref()?.iter().map(|iteration| iteration.seconds);
+        let first: Vec<String> = seconds.clone().take(6).map(show::seconds).collect();
+        let start = if first.is_empty() { String::new() } else { format!(", starting with {}", first.join(", ")) };
+        let end = if self.end_of_input { ", then the input ran out" } else { "" };
+        Some(format!("{} completed in {}{start}{end}", seconds.len(), show::seconds(seconds.sum())))
+    }
+}
+
+impl DeviceReport {
+    /// What tells it from the report's other devices.
+    pub(crate) fn short_name(&self) -> String {
+        self.stage.map_or_else(|| self.name.clone(), |stage| format!("stage {stage}"))
+    }
+
+    pub(crate) fn long_name(&self) -> String {
+        let stage = self.stage.map(|stage| format!("stage {stage}, ")).unwrap_or_default();
+        let count = if self.count > 1 { format!("each of {} ", show::grouped(self.count)) } else { String::new() };
+        format!("{stage}{count}{}", self.name)
+    }
+
+    pub(crate) fn peak_line(&self) -> String {
+        let at = self.peak_node.as_ref().map(|node| format!(", at {node}")).unwrap_or_default();
+        format!("{} of tensors at the peak{at}", show::bytes(self.peak_bytes))
+    }
+
+    /// The parts of `required_bytes`, each with a key and its name.
+    pub(crate) fn needs(&self) -> Vec<(&'static str, String, u64)> {
+        let tensors = self.memory.parts().map(|(kind, bytes)| (kind.name(), kind.name().replace("kv_", "KV "), bytes));
+        let overheads = [
+            ("allocator", "allocator".to_owned(), self.reserved_bytes.saturating_sub(self.peak_bytes)),
+            ("driver", "driver and runtime".to_owned(), self.required_bytes - self.reserved_bytes),
+        ];
+        tensors.chain(overheads).collect()
+    }
+}
+
+impl AreaReport {
+    pub(crate) fn line(&self) -> String {
+        let room = self.capacity_bytes.map_or_else(|| "an unknown size".to_owned(), show::bytes);
+        format!("{} holds {} of {room}", self.name, show::bytes(self.required_bytes))
+    }
+}
+
+impl Failure {
+    pub(crate) fn line(&self) -> String {
+        let what = match self.cause {
+            FailureCause::Injected => "the injected fault hits",
+            FailureCause::OutOfMemory => "memory runs out at",
+            FailureCause::Fragmentation => "the tensors would fit, but fragmentation exhausts the allocator at",
+        };
+        let (failed, ended) = (show::seconds(self.failed_seconds), show::seconds(self.ended_seconds));
+        format!(
+            "{what} {} ({} stream, iteration {}) after {failed}; the run has drained by {ended}",
+            self.node, self.stream, self.iteration
+        )
+    }
+}
+
+impl Fix {
+    /// What it does to the figures of the rejected plan.
+    pub(crate) fn effect(&self, rejected: &Report) -> String {
+        let rates = self.samples_per_second.zip(rejected.samples_per_second);
+        let rate =
+            rates.map(|(new, old)| format!(", {:+.0}% samples/s", (new / old - 1.0) * 100.0)).unwrap_or_default();
+        let rent = self.dollars_per_hour.filter(|&new| Some(new) != rejected.dollars_per_hour);
+        let rent = rent.map(|new| format!(", {} an hour", show::dollars(new))).unwrap_or_default();
+        format!("needs {}, step {}{rate}{rent}", show::bytes(self.required_bytes), show::seconds(self.step_seconds))
+    }
+}
