@@ -50,6 +50,7 @@ pub use cost::{Cost, Estimator, Kernel};
 pub use error::{Error, Result};
 pub use export::Export;
 pub use graph::DType;
+pub use planning::Sweep;
 pub use report::{Rejection, Report, Verdict};
 pub use scenario::{Arity, Flag, Scenario, Simulation, Simulator};
 pub use schedule::{Ready, ReadyOrder, ReadyQueue};

@@ -2,11 +2,14 @@
 
 mod calibrate;
 mod catalogues;
+mod check;
+mod diff;
 mod flags;
 mod inspect;
 mod kernels;
 mod pack;
 mod run;
+mod sweep;
 mod view;
 
 use std::ffi::OsString;
@@ -73,6 +76,9 @@ type Entry = (&'static str, &'static str, fn(Command) -> Command, fn(&ArgMatches
 const COMMANDS: &[Entry] = &[
     ("run", "Does the model fit, how long is a step, and what does it cost", run::define, run::act),
     ("inspect", "What is in a model: inputs, outputs, parameters and work", inspect::define, inspect::act),
+    ("sweep", "Try every combination of some flags, and mark the best", sweep::define, sweep::act),
+    ("check", "Hold scenario files to their baselines and limits", check::define, check::act),
+    ("diff", "What differs between two saved reports", diff::define, diff::act),
     ("kernels", "Price each row of a table of kernels", kernels::define, kernels::act),
     ("calibrate", "Fit a device to measured kernels, or a runtime to whole runs", calibrate::define, calibrate::act),
     ("pack", "Give each buffer of a table an offset", pack::define, pack::act),

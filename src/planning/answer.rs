@@ -5,13 +5,18 @@ use crate::report::Verdict;
 use crate::scenario::{Scenario, Simulation, Simulator};
 
 impl Simulator {
-    /// Answers a scenario, as `dryfit run` does. Bad input is an error; a plan that does not fit is a [`Verdict`].
+    /// Answers a scenario, as `dryfit run` does. Bad input is an error; a plan that does not fit is a [`Verdict`],
+    /// whose report has up to three fixes. A `batch` or `seq` of `max` becomes the largest that fits.
     pub fn simulate(&self, scenario: &Scenario) -> Result<Verdict> {
         self.run(scenario).map(Simulation::into_verdict)
     }
 
     /// Like [`Self::simulate`], and keeps the timeline for an [`Export`](crate::Export).
     pub fn run(&self, scenario: &Scenario) -> Result<Simulation> {
-        self.evaluate(scenario)
+        let (scenario, mut simulation) = self.evaluate_sized(scenario)?;
+        if !simulation.report.fits {
+            simulation.report.fixes = self.fixes(&scenario, &simulation.report);
+        }
+        Ok(simulation)
     }
 }

@@ -2,3 +2,10 @@
 
 mod answer;
 pub mod calibration;
+pub mod check;
+pub mod diff;
+mod fixes;
+mod largest;
+mod sweep;
+
+pub use sweep::Sweep;

@@ -6,6 +6,7 @@ mod interval;
 mod parts;
 mod phrases;
 mod summary;
+mod sweep;
 mod tally;
 mod verdict;
 
@@ -16,7 +17,8 @@ pub(crate) use explain::{LISTED_TENSORS, live_tensors, memory_report};
 pub use inspection::*;
 pub(crate) use interval::{guess_calibration, interval};
 pub use parts::*;
-pub(crate) use tally::Tally;
+pub use sweep::*;
+pub(crate) use tally::{LISTED_NODES, Tally};
 pub use verdict::{Rejection, Verdict};
 
 pub use crate::graph::{Guess, MemoryKind, Phase};
@@ -52,6 +54,8 @@ records! {
         pub scenario: serde_json::Map<String, serde_json::Value>,
         /// No device needs more memory than it has.
         pub fits: bool,
+        /// With `--batch max` or `--seq max`: what the search found.
+        pub largest: Option<Largest>,
         /// A pass, an optimizer step, or a whole generated batch, in the steady state. Given even when it does not fit.
         pub step_seconds: f64,
         /// The lower end of a 90% interval on the step.

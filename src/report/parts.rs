@@ -156,10 +156,24 @@ records! {
         pub step_seconds: f64,
         /// The rate after the change, which is comparable when the batch differs.
         pub samples_per_second: Option<f64>,
+        /// The same in tokens, which is comparable when the length differs too.
+        pub tokens_per_second: Option<f64>,
         /// The rent after the change.
         pub dollars_per_hour: Option<f64>,
         /// What the fullest device then requires.
         pub required_bytes: u64,
+        /// What it has.
+        pub capacity_bytes: Option<u64>,
+    }
+
+    /// The result of searching for a size.
+    pub struct Largest {
+        /// `batch` or `seq`.
+        pub flag: String,
+        /// The largest that fits, or the smallest there is when none does.
+        pub size: u64,
+        /// Why it is no larger.
+        pub limit: String,
     }
 
     /// A whole training run.

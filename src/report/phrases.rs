@@ -26,12 +26,15 @@ impl Report {
             (self.samples_per_second.map(show::count), "samples/s"),
             (self.utilization.map(show::percent), "of peak FLOPs"),
         ]);
-        let per_million = |rate: Option<f64>| Some(show::dollars(self.dollars_per_hour? / 3600.0 / rate? * 1e6));
+        let unit = self.rate().1;
+        let (per_million, million) = (
+            self.dollars_per_million().filter(|_| unit != "steps"),
+            if unit == "tokens" { "a million tokens" } else { "a million samples" },
+        );
         let cost = known([
             (self.dollars_per_hour.map(show::dollars), "an hour"),
             (self.dollars_per_step.filter(|&dollars| dollars >= 1e-4).map(show::dollars), "a step"),
-            (per_million(self.tokens_per_second), "a million tokens"),
-            (per_million(self.samples_per_second.filter(|_| self.tokens_per_second.is_none())), "a million samples"),
+            (per_million.map(show::dollars), million),
         ]);
         let whole = self.budget.as_ref().map_or_else(Vec::new, |budget| {
             known([
@@ -106,11 +109,17 @@ impl Failure {
 impl Fix {
     /// What it does to the figures of the rejected plan.
     pub(crate) fn effect(&self, rejected: &Report) -> String {
-        let rates = self.samples_per_second.zip(rejected.samples_per_second);
-        let rate =
-            rates.map(|(new, old)| format!(", {:+.0}% samples/s", (new / old - 1.0) * 100.0)).unwrap_or_default();
+        let (old, unit) = rejected.rate();
+        let gain =
+            self.tokens_per_second.or(self.samples_per_second).map(|new| ((new / old - 1.0) * 100.0).round() as i64);
+        let rate = gain.map(|percent| format!(", {unit}/s {percent:+}%")).unwrap_or_default();
+        let room = self.capacity_bytes.map(|bytes| format!(" of {}", show::bytes(bytes))).unwrap_or_default();
         let rent = self.dollars_per_hour.filter(|&new| Some(new) != rejected.dollars_per_hour);
         let rent = rent.map(|new| format!(", {} an hour", show::dollars(new))).unwrap_or_default();
-        format!("needs {}, step {}{rate}{rent}", show::bytes(self.required_bytes), show::seconds(self.step_seconds))
+        format!(
+            "needs {}{room}, step {}{rate}{rent}",
+            show::bytes(self.required_bytes),
+            show::seconds(self.step_seconds)
+        )
     }
 }

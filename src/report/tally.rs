@@ -10,7 +10,7 @@ use crate::graph::{DType, Graph, Op};
 use crate::schedule::{Slot, Timeline};
 use crate::units::Picos;
 
-const LISTED_NODES: usize = 20;
+pub const LISTED_NODES: usize = 20;
 const BOUNDS: [Bound; 4] = [Bound::Compute, Bound::Memory, Bound::Launch, Bound::Communication];
 
 #[derive(Debug, Clone, Copy, Default)]

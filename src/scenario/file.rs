@@ -34,7 +34,7 @@ impl Scenario {
         let is_file = folder.join(model).exists()
             || Path::new(model)
                 .extension()
-                .is_some_and(|ending| ending.to_string_lossy().chars().all(char::is_alphabetic));
+                .is_some_and(|ending| ending.to_string_lossy().starts_with(char::is_alphabetic));
         let mut scenario = Self::new(if is_file { beside(model) } else { model.to_owned() });
         for (key, value) in
             document.as_object().into_iter().flatten().filter(|(key, _)| !OTHER_KEYS.contains(&key.as_str()))

@@ -1,4 +1,5 @@
 //! Tests of the built command, from outside.
 
 mod support;
+mod sweep;
 mod training;

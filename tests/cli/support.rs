@@ -67,3 +67,9 @@ impl Folder {
         self.path(name).to_str().unwrap().to_owned()
     }
 }
+
+/// A list of strings, such as `args`, as one line.
+#[track_caller]
+pub fn words(list: &Value) -> String {
+    list.as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect::<Vec<_>>().join(" ")
+}

@@ -1,14 +1,22 @@
 //! Drawing results in a terminal. Every piece of users' text passes through here, and stays text.
 
+mod comparison;
 mod page;
+mod progress;
 mod report;
+mod sheet;
+mod sweep;
 mod table;
 
 use std::io::Write;
 
 use anstyle::{AnsiColor, Style};
+pub use comparison::{check, diff};
 pub use page::Page;
+pub use progress::Progress;
 pub use report::report;
+pub use sheet::{Markdown, Sheet};
+pub use sweep::sweep;
 pub use table::{Align, Table};
 
 use crate::error::Error;
@@ -24,6 +32,12 @@ const NOTICE: Style = AnsiColor::Yellow.on_default().bold();
 /// The terminal's width within reason; 80 when the output is not a terminal.
 fn width() -> usize {
     comfy_table::Table::new().width().filter(|&width| width > 0).map_or(80, |width| usize::from(width).clamp(60, 120))
+}
+
+/// Each item once, in the order of its first appearance.
+pub fn distinct<T: Copy + Eq + std::hash::Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut seen = rustc_hash::FxHashSet::default();
+    items.into_iter().filter(|&item| seen.insert(item)).collect()
 }
 
 pub fn warn(warning: &str) {

@@ -12,6 +12,9 @@ pub fn report(report: &Report) -> String {
     let mut page = Page::default();
     page.title(&report.title());
     page.headline(if report.fits { GOOD } else { BAD }, &report.verdict_line());
+    if let Some(largest) = &report.largest {
+        page.fact("Largest", &format!("--{} {}; {}", largest.flag, largest.size, largest.limit));
+    }
     page.fact("Assuming", &report.settings_line());
     if let Some(device) = report.fullest_device() {
         memory(&mut page, device);
@@ -67,6 +70,8 @@ fn time(page: &mut Page, report: &Report) {
 fn fixes(page: &mut Page, report: &Report) {
     if !report.fixes.is_empty() {
         page.heading("These changes fit");
+    } else if !report.fits {
+        page.note("No small change that was tried makes it fit.");
     }
     for fix in &report.fixes {
         page.bullet(&format!("{}: {}", fix.change, fix.effect(report)));

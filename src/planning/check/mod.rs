@@ -1,0 +1,119 @@
+//! Scenario files against their baselines and limits.
+
+mod baseline;
+mod rules;
+
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+use serde::Serialize;
+
+use self::baseline::Baseline;
+pub use self::baseline::Cause;
+use self::rules::Rules;
+use super::diff::{self, Comparison, Snapshot};
+use crate::error::{Located, Result, ensure};
+use crate::files;
+use crate::report::{FormatVersion, Guess};
+use crate::scenario::{Scenario, Setup, Simulator};
+use crate::units::Share;
+
+#[derive(Debug, Clone, Default)]
+pub struct Options {
+    /// Write the baselines, and judge only the limits.
+    pub update: bool,
+    pub tolerance: Option<Share>,
+    /// Flags and their values, laid over every file.
+    pub overrides: Vec<(String, String)>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct CheckReport {
+    pub format: FormatVersion,
+    pub passed: bool,
+    /// The baselines were written.
+    pub updated: bool,
+    pub scenarios: Vec<Checked>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Checked {
+    /// The file's name without its ending, or its whole path where that is ambiguous.
+    pub name: String,
+    pub file: String,
+    pub baseline: String,
+    pub passed: bool,
+    #[serde(flatten)]
+    pub comparison: Comparison,
+    /// Empty when nothing differs from the baseline.
+    pub causes: Vec<Cause>,
+    pub guesses: Vec<Guess>,
+    pub warnings: Vec<String>,
+    pub report: Snapshot,
+}
+
+fn baseline_of(file: &Path) -> PathBuf {
+    file.with_extension("baseline.json")
+}
+
+impl Simulator {
+    /// No baseline is written until every scenario has been simulated.
+    pub(crate) fn check(&self, paths: &[PathBuf], options: &Options) -> Result<CheckReport> {
+        let outcomes: Vec<_> = paths.par_iter().map(|path| self.check_one(path, paths, options)).collect();
+        let outcomes = outcomes.into_iter().collect::<Result<Vec<_>>>()?;
+        for (path, (_, now)) in paths.iter().zip(&outcomes).filter(|_| options.update) {
+            now.write(&baseline_of(path))?;
+        }
+        let scenarios: Vec<Checked> = outcomes.into_iter().map(|(checked, _)| checked).collect();
+        let passed = scenarios.iter().all(|checked| checked.passed);
+        Ok(CheckReport { format: FormatVersion::default(), passed, updated: options.update, scenarios })
+    }
+
+    fn check_one(&self, path: &Path, all: &[PathBuf], options: &Options) -> Result<(Checked, Baseline)> {
+        let (place, stored) = (|| path.display(), baseline_of(path));
+        let is_scenario = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml"));
+        ensure!(is_scenario, "{} is not a scenario file", place(); "write a .toml file with `model = \"net.onnx\"` and flags as keys");
+        let document = files::read_document(path)?;
+        let mut scenario = Scenario::from_document(&document, path.parent().unwrap_or(Path::new(""))).at(place)?;
+        options.overrides.iter().try_for_each(|(flag, text)| scenario.settings.set(flag, text))?;
+        let rules: Rules =
+            document.get("check").map(files::from_json).transpose().at(|| "[check]").at(place)?.unwrap_or_default();
+        let earlier = match options.update {
+            true => files::check_writable(&stored, &scenario.files()).map(|()| Baseline::read(&stored).ok())?,
+            false => Some(Baseline::read(&stored)?),
+        };
+
+        let (sized, simulation) = self.evaluate_sized(&scenario).at(place)?;
+        let (setup, report) = (Setup::resolve(self, &sized).at(place)?, simulation.report);
+        let now = Baseline::new(&scenario, &setup, &report).at(place)?;
+        let tolerances = (!options.update).then(|| rules.tolerances(options.tolerance));
+        let mut comparison =
+            earlier.as_ref().map(|earlier| diff::compare(&earlier.report, &now.report, tolerances)).unwrap_or_default();
+        let causes =
+            earlier.filter(|_| !comparison.changes.is_empty()).map(|earlier| earlier.causes(&now)).unwrap_or_default();
+        if rules.must_fit() && !report.fits {
+            comparison.failures.insert(0, report.verdict_line().replacen("Does", "it does", 1));
+        }
+        comparison.failures.extend(rules.missed(&now.report).at(|| "[check]").at(place)?);
+
+        let mut warnings = report.warnings;
+        if setup.settings.cluster.as_deref().is_some_and(|spec| spec.eq_ignore_ascii_case("host")) {
+            warnings.push("the figures depend on the machine that runs the check; set `cluster`".to_owned());
+        }
+        let is_ambiguous = all.iter().any(|other| other != path && other.file_stem() == path.file_stem());
+        let name =
+            path.file_stem().filter(|_| !is_ambiguous).unwrap_or(path.as_os_str()).to_string_lossy().into_owned();
+        let checked = Checked {
+            name,
+            file: place().to_string(),
+            baseline: stored.display().to_string(),
+            passed: comparison.failures.is_empty(),
+            comparison,
+            causes,
+            guesses: report.guesses,
+            warnings,
+            report: now.report.clone(),
+        };
+        Ok((checked, now))
+    }
+}

@@ -1,0 +1,308 @@
+//! The ways to need less memory or to have more. Nothing here simulates.
+
+use crate::cluster::{Device, DeviceKind, catalogue, split_count};
+use crate::graph::{DType, Labels};
+use crate::planning::largest::Size;
+use crate::report::{DeviceReport, Report};
+use crate::runtime::{Allocator, Executor, Order};
+use crate::scenario::{AttentionKernel, Optimizer, Recompute, Settings, Setup, Workload, divisors, tensor_sizes};
+use crate::units::{ByteSize, show};
+
+/// A fix multiplies the count of devices by at most two to this power.
+const MOST_DOUBLINGS: u32 = 7;
+const LORA_RANK: u64 = 16;
+/// Reordering a larger graph would hold up the answer.
+const MOST_REORDERED_KERNELS: u64 = 20_000;
+/// A larger device may be a little slower.
+const LEAST_SPEED: f64 = 0.75;
+/// Memories that round to one multiple of this are of one class, in which the price decides.
+const MEMORY_CLASS: f64 = (8u64 << 30) as f64;
+
+/// One edit of a scenario.
+pub struct Change {
+    pub words: String,
+    pub edit: Box<dyn Fn(&mut Settings)>,
+}
+
+/// Changes of one kind, mildest first. Empty where that kind does not apply.
+pub type Lever = Vec<Change>;
+
+fn change(words: impl Into<String>, edit: impl Fn(&mut Settings) + 'static) -> Change {
+    Change { words: words.into(), edit: Box::new(edit) }
+}
+
+fn only_if(applies: bool, words: &str, edit: impl Fn(&mut Settings) + 'static) -> Lever {
+    applies.then(|| change(words, edit)).into_iter().collect()
+}
+
+/// A rejected plan.
+#[derive(Clone, Copy)]
+pub struct Levers<'a> {
+    pub setup: &'a Setup,
+    pub report: &'a Report,
+    /// The one that is shortest of room.
+    pub device: &'a DeviceReport,
+}
+
+impl Levers<'_> {
+    pub fn trains(self) -> bool {
+        self.setup.workload == Workload::Train
+    }
+
+    fn labels(self) -> Option<Labels> {
+        self.setup.model.architecture.as_ref().map(|architecture| architecture.labels)
+    }
+
+    fn dtype(self, flag: &str) -> Option<DType> {
+        self.report.setting(flag)?.parse().ok()
+    }
+
+    pub fn flash_attention(self) -> Lever {
+        let is_unfused = self.setup.settings.attention == Some(AttentionKernel::Unfused);
+        only_if(is_unfused, "use flash attention", |settings| settings.attention = Some(AttentionKernel::Flash))
+    }
+
+    /// `replicas` says whether there will be any to shard over.
+    pub fn zero(self, replicas: bool) -> Lever {
+        const SHARDED: [&str; 3] =
+            ["the optimizer", "the optimizer and gradients", "the optimizer, gradients and weights"];
+        let stages = (self.setup.settings.zero.unwrap_or(0) + 1..=3).filter(|_| self.trains() && replicas);
+        let shard = |stage: u64| {
+            change(format!("shard {} (ZeRO {stage})", SHARDED[stage as usize - 1]), move |settings| {
+                settings.zero = Some(stage)
+            })
+        };
+        stages.map(shard).collect()
+    }
+
+    pub fn recompute(self) -> Lever {
+        let settings = &self.setup.settings;
+        let has_scores = settings.attention == Some(AttentionKernel::Unfused);
+        let modes = [
+            (Recompute::Selective, has_scores, "recompute the attention scores"),
+            (Recompute::Full, true, "recompute activations"),
+        ];
+        let stronger =
+            modes.into_iter().filter(|&(mode, helps, _)| self.trains() && helps && Some(mode) > settings.recompute);
+        stronger.map(|(mode, _, words)| change(words, move |settings| settings.recompute = Some(mode))).collect()
+    }
+
+    pub fn sequence_parallel(self) -> Lever {
+        let applies = self.trains() && self.setup.mesh.tensor > 1 && !self.setup.settings.sequence_parallel;
+        only_if(applies, "use sequence parallelism", |settings| settings.sequence_parallel = true)
+    }
+
+    /// The factors by which data parallelism can give way to another kind.
+    fn spare_factors(self) -> impl Iterator<Item = u64> + use<> {
+        divisors(self.setup.mesh.data).into_iter().skip(1)
+    }
+
+    /// Splits each replica `factor` times further: by tensors as far as a node and the heads allow, then by stages.
+    fn split(self, factor: u64) -> Change {
+        let mesh = self.setup.mesh;
+        let sizes = self.labels().map(|labels| tensor_sizes(&labels)).unwrap_or_default();
+        let is_allowed = |&part: &u64| mesh.tensor * part <= mesh.per_node && sizes.contains(&(mesh.tensor * part));
+        let part = divisors(factor).into_iter().rfind(is_allowed).unwrap_or(1);
+        let tensor = (part > 1).then_some(mesh.tensor * part);
+        let stages = (factor > part).then_some(mesh.pipeline * (factor / part));
+        let words = [tensor.map(|size| format!("split each layer over {size} devices")), stages.map(stage_words)];
+        change(words.into_iter().flatten().collect::<Vec<_>>().join(" and "), move |settings| {
+            (settings.tp, settings.pp) = (tensor.or(settings.tp), stages.or(settings.pp));
+        })
+    }
+
+    pub fn model_parallel(self) -> Lever {
+        self.spare_factors().map(|factor| self.split(factor)).collect()
+    }
+
+    pub fn pipeline(self) -> Lever {
+        let counts = self.spare_factors().map(|factor| factor * self.setup.mesh.pipeline);
+        counts.map(|stages| change(stage_words(stages), move |settings| settings.pp = Some(stages))).collect()
+    }
+
+    pub fn context_parallel(self) -> Lever {
+        let factors = self.spare_factors().filter(|_| self.trains() && self.labels().is_some());
+        let spread = |size: u64| {
+            change(format!("split each sequence over {size} devices"), move |settings| settings.cp = Some(size))
+        };
+        factors.map(|factor| spread(factor * self.setup.mesh.context)).collect()
+    }
+
+    pub fn expert_parallel(self) -> Lever {
+        let (experts, mesh) = (self.labels().map_or(0, |labels| labels.experts), self.setup.mesh);
+        let sizes = divisors(experts)
+            .into_iter()
+            .filter(|&size| size > mesh.expert && mesh.ranks_per_stage().is_multiple_of(size));
+        sizes
+            .map(|size| {
+                change(format!("spread the experts over {size} devices"), move |settings| settings.ep = Some(size))
+            })
+            .collect()
+    }
+
+    /// Whether a change in how the same tensors are laid out could be enough.
+    fn is_near(self, bytes: u64) -> bool {
+        let kernels = self.report.ops.iter().fold(0u64, |sum, op| sum.saturating_add(op.runs));
+        let is_plain = self.setup.workload == Workload::Pass && !self.setup.runtime.parity;
+        is_plain && kernels <= MOST_REORDERED_KERNELS && (1..=bytes).contains(&self.device.excess_bytes)
+    }
+
+    pub fn tighter_packing(self) -> Lever {
+        let slack = self.device.reserved_bytes.saturating_sub(self.device.peak_bytes);
+        let applies = self.setup.runtime.allocator == Allocator::Greedy && self.is_near(slack);
+        only_if(applies, "pack the arena more tightly", |settings| settings.allocator = Some(Allocator::Best))
+    }
+
+    pub fn leaner_order(self) -> Lever {
+        let runtime = &self.setup.runtime;
+        let is_free = runtime.executor == Executor::Direct
+            && runtime.order != Order::MinMemory
+            && self.setup.settings.priorities.is_empty();
+        let applies = is_free && self.is_near(self.device.memory.activations_bytes);
+        only_if(applies, "run the ops in an order that needs less memory", |settings| {
+            settings.order = Some(Order::MinMemory)
+        })
+    }
+
+    pub fn batch_words(self, batch: u64) -> String {
+        match self.setup.settings.global_batch {
+            Some(_) => format!("take more passes of {}", show::grouped(batch)),
+            None => format!("lower the batch to {}", show::grouped(batch)),
+        }
+    }
+
+    /// Halves the batch again and again, for use beside other changes.
+    pub fn smaller_batch(self) -> Lever {
+        let ladder = Size::Batch.ladder(self.setup);
+        let halves = std::iter::successors(Size::Batch.of(self.report), |&batch| {
+            Some(ladder.floor(batch / 2)).filter(|&half| half > 0)
+        });
+        let lower = |batch| {
+            change(self.batch_words(batch), move |settings| {
+                settings.batch = Some(crate::scenario::Extent::Exactly(batch))
+            })
+        };
+        halves.skip(1).map(lower).collect()
+    }
+
+    pub fn half_precision(self) -> Lever {
+        let has_bf16 = self.setup.cluster.main().device.nearest_type(DType::Bf16) == DType::Bf16;
+        let half = if has_bf16 && (self.trains() || self.labels().is_some()) { DType::Bf16 } else { DType::Fp16 };
+        let is_wide = matches!(self.dtype("precision"), Some(DType::Fp64 | DType::Fp32 | DType::Tf32));
+        only_if(is_wide, &format!("compute in {half}"), move |settings| settings.precision = Some(half))
+    }
+
+    pub fn narrow_cache(self) -> Lever {
+        let is_wide = self.dtype("kv-precision").is_some_and(|dtype| dtype.width() > 1.0);
+        only_if(is_wide, "keep the KV cache in fp8", |settings| settings.kv_precision = Some(DType::Fp8))
+    }
+
+    /// In training, this works only beside [`Self::adapters`].
+    pub fn quantized_weights(self) -> Lever {
+        let now = self.dtype("weight-precision").or(self.dtype("precision")).map_or(0.0, DType::width);
+        let types = [DType::Int8, if self.trains() { DType::Nf4 } else { DType::Int4 }];
+        let narrower = types.into_iter().filter(|dtype| dtype.width() * 1.5 < now);
+        narrower
+            .map(|dtype| {
+                change(format!("quantize the weights to {dtype}"), move |settings| {
+                    settings.weight_precision = Some(dtype)
+                })
+            })
+            .collect()
+    }
+
+    pub fn lean_optimizer(self) -> Lever {
+        let is_adam = matches!(self.setup.settings.optimizer, Some(Optimizer::Adam | Optimizer::AdamW));
+        only_if(is_adam, "use 8-bit Adam", |settings| settings.optimizer = Some(Optimizer::Adam8Bit))
+    }
+
+    pub fn adapters(self) -> Lever {
+        let applies = self.trains() && self.setup.settings.lora.is_none() && self.labels().is_some();
+        only_if(applies, "train only LoRA adapters", |settings| settings.lora = Some(LORA_RANK))
+    }
+
+    /// Each doubling of the cluster with its factor, where the cluster is of one kind of rented device.
+    fn doublings(self) -> Vec<(u64, Change)> {
+        let (cluster, spec) = (&self.setup.cluster, self.setup.settings.cluster.as_deref().unwrap_or_default());
+        let main = cluster.main();
+        let is_rented =
+            cluster.members.len() == 1 && matches!(main.device.kind, DeviceKind::Gpu | DeviceKind::Accelerator);
+        let Some((_, name)) = split_count(spec).ok().filter(|_| is_rented && !self.setup.runtime.parity) else {
+            return Vec::new();
+        };
+        let grow = |factor: u64| {
+            let spec = format!("{}x{name}", main.count * factor);
+            (
+                factor,
+                change(format!("use {} devices", show::grouped(main.count * factor)), move |settings| {
+                    settings.cluster = Some(spec.clone())
+                }),
+            )
+        };
+        (1..=MOST_DOUBLINGS).map(|power| grow(1 << power)).collect()
+    }
+
+    /// This helps only beside [`Self::zero`].
+    pub fn more_replicas(self) -> Lever {
+        self.doublings().into_iter().filter(|_| self.trains()).map(|(_, grow)| grow).collect()
+    }
+
+    pub fn more_devices(self) -> Lever {
+        let with_split = |(factor, grow): (u64, Change)| {
+            let split = self.split(factor);
+            change(format!("{} and {}", grow.words, split.words), move |settings| {
+                (grow.edit)(settings);
+                (split.edit)(settings);
+            })
+        };
+        self.doublings().into_iter().map(with_split).collect()
+    }
+
+    /// The next devices of the catalogue that could hold the plan: of the same family if any is, and the smallest first.
+    pub fn larger_devices(self) -> Vec<Change> {
+        let main = self.setup.cluster.main();
+        if self.setup.cluster.members.len() > 1 || self.setup.scenario.settings.capacity.is_some() {
+            return Vec::new();
+        }
+        let (own, dtype) = (&*main.device, self.dtype("precision").unwrap_or(DType::Fp32));
+        let is_kin = |other: &Device| other.name.split('-').next() == own.name.split('-').next();
+        let is_candidate = |other: &Device| {
+            other.kind == own.kind
+                && (own.kind == DeviceKind::Gpu || is_kin(other))
+                && other.price_per_hour.is_some()
+                && other.memory >= Some(self.device.required_bytes)
+                && other.flops_per_second(dtype) >= LEAST_SPEED * own.flops_per_second(dtype)
+                && (main.count == 1 || other.link.unwrap_or(0.0) >= LEAST_SPEED * own.link.unwrap_or(0.0))
+        };
+        let mut devices: Vec<Device> = catalogue::entries()
+            .iter()
+            .filter_map(|entry| entry.clone().into_device().ok())
+            .filter(is_candidate)
+            .collect();
+        let class = |device: &Device| (device.memory.unwrap_or(0) as f64 / MEMORY_CLASS).round() as u64;
+        devices.sort_by_key(|device| (!is_kin(device), class(device), device.price_per_hour.map(f64::to_bits)));
+        let swap = |device: &Device| {
+            let spec = if main.count > 1 { format!("{}x{}", main.count, device.name) } else { device.name.clone() };
+            change(format!("move to {spec}"), move |settings| {
+                (settings.cluster, settings.price) = (Some(spec.clone()), None)
+            })
+        };
+        devices.iter().take(2).map(swap).collect()
+    }
+
+    /// For a device that is not the catalogue's, all that can be said is how large it must be.
+    pub fn more_capacity(self) -> Lever {
+        let is_own = self.setup.scenario.settings.capacity.is_some()
+            || self.setup.cluster.main().device.entry.price_date.is_none();
+        let needed = self.device.required_bytes.saturating_add(u64::from(self.setup.runtime.parity));
+        // Rounded up to a whole number of a unit that is at most a hundredth of it.
+        let bytes = needed.checked_next_multiple_of(1024u64.pow((needed / 100).max(1).ilog(1024))).unwrap_or(needed);
+        only_if(is_own, &format!("find a device with {}", show::bytes(bytes)), move |settings| {
+            settings.capacity = Some(ByteSize(bytes))
+        })
+    }
+}
+
+fn stage_words(stages: u64) -> String {
+    format!("use {stages} pipeline stages")
+}

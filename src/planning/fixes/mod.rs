@@ -1,0 +1,170 @@
+//! Small changes that make a rejected plan fit.
+//!
+//! They are tried in the order in which users would want them, until there are three: another plan for the same work
+//! on the same devices, a smaller batch or length, narrower types, and more or larger devices.
+
+mod levers;
+mod search;
+
+use self::levers::{Lever, Levers};
+use self::search::{Found, Search};
+use super::largest::Size;
+use crate::report::{Fix, Report};
+use crate::scenario::{Scenario, Setup, Simulator, Workload};
+use crate::units::show;
+
+const MOST_FIXES: usize = 3;
+/// Cutting a length by more than this factor is no small change.
+const MOST_SHORTENING: u64 = 8;
+/// Nor is a plan that is this many times slower than the best one found.
+const MOST_SLOWDOWN: f64 = 1.5;
+
+struct Fixer<'a> {
+    simulator: &'a Simulator,
+    levers: Levers<'a>,
+    search: Search<'a>,
+    fixes: Vec<Fix>,
+}
+
+impl Simulator {
+    /// Up to three fixes for a scenario whose report is a rejection.
+    pub(super) fn fixes(&self, scenario: &Scenario, report: &Report) -> Vec<Fix> {
+        let mut scenario = scenario.clone();
+        scenario.settings.nodes = false;
+        let (Ok(setup), Some(device)) = (Setup::resolve(self, &scenario), report.fullest_device()) else {
+            return Vec::new();
+        };
+        let levers = Levers { setup: &setup, report, device };
+        Fixer { simulator: self, levers, search: Search::new(self, &scenario), fixes: Vec::new() }.find()
+    }
+}
+
+impl Fixer<'_> {
+    fn find(mut self) -> Vec<Fix> {
+        let mut plans = self.other_plans().into_iter();
+        self.offer(|_| plans.next());
+        let has_batch = self.offer(Self::largest_batch);
+        self.offer(|_| plans.next());
+        let has_size = has_batch || self.offer(Self::longest_context);
+        self.offer(|_| plans.next());
+        self.offer(|fixer| fixer.narrower_types(has_size));
+        self.offer(Self::larger_device);
+        self.offer(Self::more_devices);
+        self.offer(|fixer| fixer.mildest(&[fixer.levers.more_capacity()]));
+        self.fixes
+    }
+
+    /// Looks for a fix only if there is room for one. Returns whether it was taken.
+    fn offer(&mut self, find: impl FnOnce(&mut Self) -> Option<Found>) -> bool {
+        let found = if self.fixes.len() < MOST_FIXES { find(self) } else { None };
+        let new = found.map(|found| found.fix).filter(|new| self.fixes.iter().all(|fix| fix.args != new.args));
+        new.map(|fix| self.fixes.push(fix)).is_some()
+    }
+
+    fn mildest(&mut self, levers: &[Lever]) -> Option<Found> {
+        self.search.mildest(levers, self.levers.report)
+    }
+
+    /// Plans that compute the same thing on the same devices: single changes and then pairs, each fastest first.
+    fn other_plans(&mut self) -> Vec<Found> {
+        let (levers, mesh) = (self.levers, self.levers.setup.mesh);
+        let zero = || levers.zero(mesh.data * mesh.context > 1);
+        let singles = [
+            levers.flash_attention(),
+            levers.tighter_packing(),
+            levers.leaner_order(),
+            zero(),
+            levers.sequence_parallel(),
+            levers.recompute(),
+            levers.expert_parallel(),
+            levers.model_parallel(),
+            levers.context_parallel(),
+            levers.pipeline(),
+        ];
+        let mut plans = self.ranked(singles.map(|lever| vec![lever]), &[]);
+        if levers.trains() && plans.len() < MOST_FIXES {
+            let recipes = [vec![zero(), levers.recompute()], vec![levers.model_parallel(), levers.recompute(), zero()]];
+            plans.extend(self.ranked(recipes, &plans));
+        }
+        if levers.trains() && plans.is_empty() {
+            plans.extend(self.mildest(&[levers.smaller_batch(), levers.recompute(), zero(), levers.flash_attention()]));
+        }
+        let best = plans.iter().map(|plan| plan.rate).fold(0.0, f64::max);
+        plans.retain(|plan| plan.rate * MOST_SLOWDOWN >= best);
+        plans
+    }
+
+    /// What each recipe finds beyond the `known` plans, fastest first.
+    fn ranked(&mut self, recipes: impl IntoIterator<Item = Vec<Lever>>, known: &[Found]) -> Vec<Found> {
+        let mut plans: Vec<Found> = Vec::new();
+        for found in recipes.into_iter().filter_map(|levers| self.mildest(&levers)) {
+            if plans.iter().chain(known).all(|plan| plan.fix.args != found.fix.args) {
+                plans.push(found);
+            }
+        }
+        plans.sort_by(|a, b| b.rate.total_cmp(&a.rate));
+        plans
+    }
+
+    /// The largest size that fits, where that is at least `least(size now)`.
+    fn largest(&self, size: Size, least: fn(u64) -> u64, words: impl Fn(u64) -> String) -> Option<Found> {
+        let Levers { setup, report, device } = self.levers;
+        let now = size.of(report).filter(|&now| now > 1)?;
+        // No size changes what the weights take.
+        if device.overfull_area().is_some() || Some(device.memory.weights_bytes) > device.capacity_bytes {
+            return None;
+        }
+        let (scenario, simulation) = self.simulator.largest(&setup.scenario, size).ok()?;
+        let found =
+            size.of(&simulation.report).filter(|found| simulation.report.fits && (least(now)..now).contains(found))?;
+        Some(Found::new(&words(found), &scenario, &simulation.report))
+    }
+
+    fn largest_batch(&mut self) -> Option<Found> {
+        self.largest(Size::Batch, |_| 1, |batch| self.levers.batch_words(batch))
+    }
+
+    fn longest_context(&mut self) -> Option<Found> {
+        let setup = self.levers.setup;
+        let generates = setup.workload == Workload::Generate;
+        let size = if generates && setup.scenario.settings.seq.is_none() { Size::Prompt } else { Size::Seq };
+        let what = if generates { "prompt" } else { "sequence" };
+        self.largest(
+            size,
+            |now| now / MOST_SHORTENING,
+            |length| format!("shorten the {what} to {}", show::grouped(length)),
+        )
+    }
+
+    /// Unless a smaller size is on offer by itself, one may be part of this fix.
+    fn narrower_types(&mut self, has_size: bool) -> Option<Found> {
+        let levers = self.levers;
+        let recipe = |with_batch: bool| {
+            let batch = if with_batch { levers.smaller_batch() } else { Lever::new() };
+            match levers.trains() {
+                true => vec![
+                    levers.quantized_weights(),
+                    levers.adapters(),
+                    batch,
+                    levers.lean_optimizer(),
+                    levers.recompute(),
+                    levers.zero(levers.setup.mesh.data > 1),
+                    levers.half_precision(),
+                ],
+                false => vec![levers.quantized_weights(), batch, levers.narrow_cache(), levers.half_precision()],
+            }
+        };
+        self.mildest(&recipe(false)).or_else(|| if has_size { None } else { self.mildest(&recipe(true)) })
+    }
+
+    fn larger_device(&mut self) -> Option<Found> {
+        self.levers.larger_devices().into_iter().find_map(|change| self.mildest(&[vec![change]]))
+    }
+
+    fn more_devices(&mut self) -> Option<Found> {
+        let levers = self.levers;
+        let sharded = [levers.more_replicas(), levers.recompute(), levers.zero(true)];
+        let split = [levers.more_devices(), levers.recompute(), levers.zero(levers.setup.mesh.data > 1)];
+        self.mildest(&sharded).or_else(|| self.mildest(&split))
+    }
+}

@@ -1,0 +1,99 @@
+//! Finds the mildest setting of some levers that fits, by simulating them.
+
+use rustc_hash::FxHashMap;
+
+use super::levers::{Change, Lever};
+use crate::report::{Fix, Report};
+use crate::scenario::{Scenario, Simulator};
+
+pub struct Search<'a> {
+    simulator: &'a Simulator,
+    base: &'a Scenario,
+    /// By arguments. A plan that cannot be built has no report.
+    tried: FxHashMap<Vec<String>, Option<Report>>,
+}
+
+/// A scenario that was simulated, and fits.
+pub struct Found {
+    pub fix: Fix,
+    /// Work in a second.
+    pub rate: f64,
+}
+
+impl Found {
+    pub fn new(words: &str, scenario: &Scenario, report: &Report) -> Self {
+        let fix = Fix {
+            change: words.to_owned(),
+            args: scenario.args(),
+            step_seconds: report.step_seconds,
+            samples_per_second: report.samples_per_second,
+            tokens_per_second: report.tokens_per_second,
+            dollars_per_hour: report.dollars_per_hour,
+            required_bytes: report.fullest_device().map_or(0, |device| device.required_bytes),
+            capacity_bytes: report.fullest_device().and_then(|device| device.capacity_bytes),
+        };
+        Self { fix, rate: report.rate().0 }
+    }
+}
+
+impl<'a> Search<'a> {
+    pub fn new(simulator: &'a Simulator, base: &'a Scenario) -> Self {
+        Self { simulator, base, tried: FxHashMap::default() }
+    }
+
+    fn run(&mut self, changes: &[&Change]) -> (Scenario, Option<&Report>) {
+        let mut scenario = self.base.clone();
+        changes.iter().for_each(|change| (change.edit)(&mut scenario.settings));
+        let evaluate = || self.simulator.evaluate(&scenario).ok().map(|simulation| simulation.report);
+        let report = self.tried.entry(scenario.args()).or_insert_with(evaluate).as_ref();
+        (scenario, report)
+    }
+
+    /// Whether these changes fit, if they can be built at all.
+    fn fits(&mut self, changes: &[&Change]) -> Option<bool> {
+        if changes.is_empty() { Some(false) } else { self.run(changes).1.map(|report| report.fits) }
+    }
+
+    /// Pulls every lever all the way, and if that fits, eases each in turn as far as it can. Earlier levers are eased
+    /// first, so they should be those that users mind most.
+    pub fn mildest(&mut self, levers: &[Lever], rejected: &Report) -> Option<Found> {
+        let chosen = |depths: &[usize]| -> Vec<&Change> {
+            levers.iter().zip(depths).filter_map(|(lever, depth)| lever.get(depth.checked_sub(1)?)).collect()
+        };
+        let mut depths: Vec<usize> = levers.iter().map(Vec::len).collect();
+        // The first lever may reach beyond what the model allows, such as more stages than it has layers.
+        loop {
+            match self.fits(&chosen(&depths)) {
+                Some(true) => break,
+                None if depths[0] > 0 => depths[0] -= 1,
+                _ => return None,
+            }
+        }
+        for lever in 0..levers.len() {
+            let mut too_mild = 0;
+            while too_mild < depths[lever] {
+                let mut milder = depths.clone();
+                milder[lever] = (too_mild + depths[lever] - 1) / 2;
+                match self.fits(&chosen(&milder)) {
+                    Some(true) => depths = milder,
+                    _ => too_mild = milder[lever] + 1,
+                }
+            }
+        }
+        let changes = chosen(&depths);
+        let words = changes.iter().map(|change| change.words.as_str()).collect::<Vec<_>>().join(", ");
+        let (scenario, report) = self.run(&changes);
+        report.map(|report| Found::new(&(words + &side_effects(rejected, report)), &scenario, report))
+    }
+}
+
+/// Names the defaults that moved along with the flags.
+fn side_effects(before: &Report, after: &Report) -> String {
+    let moved = |flag: &str| after.setting(flag).filter(|value| Some(value) != before.setting(flag).as_ref());
+    let effects = [
+        moved("runtime").map(|name| format!("runtime {name}")),
+        moved("global-batch").map(|size| format!("global batch {size}")),
+    ];
+    let effects: Vec<String> = effects.into_iter().flatten().collect();
+    if effects.is_empty() { String::new() } else { format!(" (with {})", effects.join(" and ")) }
+}

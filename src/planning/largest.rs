@@ -1,0 +1,232 @@
+//! The largest batch or length that fits.
+
+use crate::error::{Error, Result, bail, ensure};
+use crate::report::{Largest, Report};
+use crate::scenario::{Extent, Scenario, Setup, Simulation, Simulator, Workload, divisors};
+use crate::units::show;
+
+const MOST_SIZE: u64 = 1 << 32;
+/// Until a size fails, the next try is at most this many times the last.
+const MOST_GROWTH: f64 = 256.0;
+
+/// A size that can be searched for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Size {
+    Batch,
+    Seq,
+    Prompt,
+}
+
+impl Size {
+    /// The sizes that a scenario gives as `max`.
+    pub fn left_open(scenario: &Scenario) -> impl Iterator<Item = Self> + use<> {
+        let given = [(Self::Batch, scenario.settings.batch), (Self::Seq, scenario.settings.seq)];
+        given.into_iter().filter(|&(_, extent)| extent == Some(Extent::Max)).map(|(size, _)| size)
+    }
+
+    pub fn flag(self) -> &'static str {
+        match self {
+            Self::Batch => "batch",
+            Self::Seq => "seq",
+            Self::Prompt => "prompt",
+        }
+    }
+
+    pub fn set(self, scenario: &Scenario, size: Option<u64>) -> Scenario {
+        let mut scenario = scenario.clone();
+        match self {
+            Self::Batch => scenario.settings.batch = size.map(Extent::Exactly),
+            Self::Seq => scenario.settings.seq = size.map(Extent::Exactly),
+            Self::Prompt => scenario.settings.prompt = size,
+        }
+        scenario
+    }
+
+    /// The size that a run had.
+    pub fn of(self, report: &Report) -> Option<u64> {
+        let resolved = |flag: &str| report.scenario.get(flag)?.as_u64();
+        resolved(self.flag()).or_else(|| resolved("prompt").filter(|_| self == Self::Seq))
+    }
+
+    /// The sizes that the rest of a plan allows.
+    pub fn ladder(self, setup: &Setup) -> Ladder {
+        let (settings, mesh) = (&setup.settings, &setup.mesh);
+        match (self, settings.global_batch) {
+            (Self::Batch, Some(global)) => Ladder::Listed(divisors((global / mesh.data).max(1))),
+            (Self::Seq, _) if setup.workload == Workload::Train => {
+                Ladder::Multiples(mesh.context * if settings.sequence_parallel { mesh.tensor } else { 1 })
+            }
+            _ => Ladder::Multiples(1),
+        }
+    }
+}
+
+/// Sizes in rising order.
+pub enum Ladder {
+    Multiples(u64),
+    Listed(Vec<u64>),
+}
+
+impl Ladder {
+    fn above(&self, size: u64) -> Option<u64> {
+        match self {
+            Self::Multiples(step) => Some((size / step + 1) * step).filter(|&next| next <= MOST_SIZE),
+            Self::Listed(sizes) => sizes.iter().copied().find(|&next| next > size),
+        }
+    }
+
+    /// The largest that is at most `size`, or 0.
+    pub fn floor(&self, size: u64) -> u64 {
+        match self {
+            Self::Multiples(step) => size.min(MOST_SIZE) / step * step,
+            Self::Listed(sizes) => sizes.iter().copied().rfind(|&known| known <= size).unwrap_or(0),
+        }
+    }
+}
+
+/// What trying a size showed.
+#[derive(Debug, Clone, Copy)]
+struct Probe {
+    size: u64,
+    fits: bool,
+    /// Need over room on the fullest device; unknown when the size cannot be built.
+    fullness: Option<f64>,
+}
+
+fn fullness(report: &Report) -> Option<f64> {
+    let shares =
+        report.devices.iter().filter_map(|device| Some(device.required_bytes as f64 / device.capacity_bytes? as f64));
+    shares.reduce(f64::max)
+}
+
+/// From a size that fits to one that fits while the next does not.
+///
+/// Memory is nearly linear in a size, so this follows the line through the last two tries, and halves the bracket
+/// whenever that stalls, as it does on an allocator's steps.
+fn climb(ladder: &Ladder, start: Probe, mut probe: impl FnMut(u64) -> Probe) -> u64 {
+    let (mut low, mut high, mut last_two) = (start.size, None::<u64>, [start; 2]);
+    let mut widths = [u64::MAX; 3];
+    while let Some(next) = ladder.above(low).filter(|&next| high.is_none_or(|high| next < high)) {
+        let [a, b] = last_two;
+        let crossing = a.fullness.zip(b.fullness).and_then(|(from, to)| {
+            let slope = (to - from) / (b.size as f64 - a.size as f64);
+            (slope > 0.0).then(|| b.size as f64 + (1.0 - to) / slope)
+        });
+        let aim = match high {
+            None => {
+                // After a few timid steps, double.
+                let least = if widths[0] == u64::MAX { 1.0 } else { 2.0 };
+                widths = [widths[1], widths[2], 0];
+                crossing.map_or(f64::MAX, f64::ceil).clamp(low as f64 * least, low as f64 * MOST_GROWTH)
+            }
+            Some(high) => {
+                let is_stalled = widths[0] > 0 && high - low > widths[0] / 2;
+                widths = [widths[1], widths[2], high - low];
+                let is_inside = |&size: &f64| !is_stalled && (low as f64..=high as f64).contains(&size);
+                crossing.filter(is_inside).unwrap_or((low as f64 * high as f64).sqrt()).min((high - 1) as f64)
+            }
+        };
+        let tried = probe(ladder.floor(aim as u64).max(next));
+        last_two = [b, tried];
+        if tried.fits { low = tried.size } else { high = Some(tried.size) }
+    }
+    low
+}
+
+impl Simulator {
+    /// Like [`Self::evaluate`], and searches for a size that is given as `max`. Returns the scenario with that size.
+    pub(crate) fn evaluate_sized(&self, scenario: &Scenario) -> Result<(Scenario, Simulation)> {
+        match Size::left_open(scenario).collect::<Vec<_>>()[..] {
+            [] => Ok((scenario.clone(), self.evaluate(scenario)?)),
+            [size] => self.largest(scenario, size),
+            _ => bail!("--batch and --seq cannot both be max"; "give one of them a number, or sweep over it"),
+        }
+    }
+
+    /// The run at the largest size that fits, or else at the smallest, which does not.
+    pub(super) fn largest(&self, scenario: &Scenario, size: Size) -> Result<(Scenario, Simulation)> {
+        let (flag, unsized_scenario) = (size.flag(), size.set(scenario, None));
+        let ladder = size.ladder(&Setup::resolve(self, &unsized_scenario)?);
+        let run = |value: u64| self.evaluate(&size.set(scenario, Some(value))).map(|simulation| (value, simulation));
+        // A file may refuse the smallest size, and still take its own.
+        let (first, mut best) = run(ladder.above(0).unwrap_or(1)).or_else(|error| {
+            let own = self.evaluate(&unsized_scenario).ok().and_then(|simulation| size.of(&simulation.report));
+            own.and_then(|own| run(own).ok()).ok_or(error)
+        })?;
+        let start = Probe { size: first, fits: best.report.fits, fullness: fullness(&best.report) };
+        ensure!(start.fullness.is_some(), "--{flag} max needs a device whose memory is known"; "add --capacity SIZE");
+        let mut obstacle = None;
+        let mut probe = |value: u64| {
+            let outcome = run(value).map(|(_, simulation)| simulation);
+            let report = outcome.as_ref().map(Simulation::report).map_err(Error::cause);
+            let tried = Probe {
+                size: value,
+                fits: report.is_ok_and(|report| report.fits),
+                fullness: report.ok().and_then(fullness),
+            };
+            match report {
+                Ok(_) if tried.fits => {}
+                Ok(_) => obstacle = Some(format!("{} does not fit", show::grouped(value))),
+                Err(cause) => obstacle = Some(format!("{} cannot be run: {cause}", show::grouped(value))),
+            }
+            if let Some(simulation) = outcome.ok().filter(|_| tried.fits) {
+                best = simulation;
+            }
+            tried
+        };
+        let found = if start.fits { climb(&ladder, start, &mut probe) } else { first };
+        let limit = obstacle.unwrap_or_else(|| match ladder {
+            _ if !start.fits => "even this does not fit".to_owned(),
+            Ladder::Listed(_) => "the global batch allows no more".to_owned(),
+            Ladder::Multiples(_) => "memory sets no limit, and the search ends here".to_owned(),
+        });
+        best.report.largest = Some(Largest { flag: flag.to_owned(), size: found, limit });
+        Ok((size.set(scenario, Some(found)), best))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The size found and the number of tries, for a need of `need(size)` in a room of `room`.
+    fn search(ladder: &Ladder, room: f64, need: fn(f64) -> f64) -> (u64, u32) {
+        let probe =
+            |size: u64| Probe { size, fits: need(size as f64) <= room, fullness: Some(need(size as f64) / room) };
+        let mut tries = 0;
+        let found = climb(ladder, probe(ladder.above(0).unwrap()), |size| {
+            tries += 1;
+            probe(size)
+        });
+        (found, tries)
+    }
+
+    #[test]
+    fn it_finds_the_edge_of_any_rising_need_in_few_tries() {
+        let needs: [(fn(f64) -> f64, u32); 5] = [
+            (|size| 900.0 + 3.0 * size, 6),
+            (|size| 900.0 + size + size * size / 50.0, 16),
+            (|size| (size * 7.0).max(1000.0), 10),
+            (|size| 900.0 + (size / 100.0).floor() * 170.0, 32),
+            (|size| 900.0 + size.sqrt() * 40.0, 32),
+        ];
+        for (index, (need, most)) in needs.into_iter().enumerate() {
+            for room in (0..200).map(|step| 1000.5 * 1.04f64.powi(step)) {
+                let (found, tries) = search(&Ladder::Multiples(1), room, need);
+                assert!(
+                    need(found as f64) <= room && need(found as f64 + 1.0) > room,
+                    "need {index} in {room}: {found}"
+                );
+                assert!(tries <= most, "need {index} in {room}: {tries} tries");
+            }
+        }
+    }
+
+    #[test]
+    fn it_keeps_to_the_ladder_and_ends_at_its_top() {
+        assert_eq!(search(&Ladder::Multiples(8), 100.0, |size| size).0, 96);
+        assert_eq!(search(&Ladder::Listed(divisors(96)), 47.0, |size| size).0, 32);
+        assert_eq!(search(&Ladder::Listed(divisors(96)), 1e6, |size| size).0, 96);
+        assert_eq!(search(&Ladder::Multiples(1), 2.0, |_| 1.0).0, MOST_SIZE);
+    }
+}

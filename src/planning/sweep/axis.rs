@@ -1,0 +1,134 @@
+//! One varied flag and its values.
+
+use crate::error::{Result, bail, ensure};
+use crate::names;
+use crate::scenario::{Arity, Scenario};
+use crate::units::{parse_count, show};
+
+const MOST_VALUES: u64 = 1_000_000;
+const MODEL: &str = "model";
+/// Flags that change what is computed, and not only how.
+const WORK_FLAGS: [&str; 12] =
+    [MODEL, "seq", "prompt", "output", "train", "lora", "dim", "shape", "trips", "expect", "fetch", "feed"];
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Axis {
+    flag: &'static str,
+    /// What a flag of `NAME=VALUE` pairs is varied for.
+    name: Option<String>,
+    pub values: Vec<String>,
+}
+
+impl Axis {
+    /// `key` is a flag, `model`, or a flag and a name as in `dim.sequence`.
+    pub fn new(key: &str, values: Vec<String>) -> Result<Self> {
+        let (typed, name) = key.split_once('.').map_or((key, None), |(flag, name)| (flag, Some(name.to_owned())));
+        let known = || Scenario::FLAGS.iter().map(|flag| flag.name).chain([MODEL]);
+        let Some(flag) = known().find(|&flag| flag == names::fold(typed).trim_start_matches('-')) else {
+            return Err(names::unknown("flag", typed, known()).or_help("`dryfit run --help` lists them"));
+        };
+        ensure!(name.is_none() || takes_pairs(flag), "--{flag} takes no name"; "write {flag}=A,B");
+        ensure!(!values.is_empty() && values.iter().all(|value| !value.is_empty()), "`{key}` lacks a value";
+            "write FLAG=A,B, as in batch=1,8,64");
+        Ok(Self { flag, name, values })
+    }
+
+    /// Reads `batch=1,2,4..64x2`, `dim.sequence=128,256` or `dim=sequence=128,256`.
+    pub fn parse(text: &str) -> Result<Self> {
+        let Some((key, list)) = text.split_once('=') else {
+            bail!("`{text}` has no values"; "write FLAG=A,B, as in batch=1,8,64");
+        };
+        let (key, list) = match list.split_once('=').filter(|_| takes_pairs(&names::fold(key))) {
+            Some((name, rest)) if !rest.contains('=') => (format!("{key}.{name}"), rest),
+            _ => (key.to_owned(), list),
+        };
+        let mut values = Vec::new();
+        for item in list.split(',').map(str::trim) {
+            values.extend(range(item)?.unwrap_or_else(|| vec![item.to_owned()]));
+        }
+        Self::new(key.trim(), values)
+    }
+
+    pub fn key(&self) -> String {
+        self.name.as_ref().map_or_else(|| self.flag.to_owned(), |name| format!("{}.{name}", self.flag))
+    }
+
+    /// Results with different values of it are not alternatives to each other.
+    pub fn changes_work(&self) -> bool {
+        WORK_FLAGS.contains(&self.flag) && self.name.as_ref().is_none_or(|name| !name.to_lowercase().contains("batch"))
+    }
+
+    /// `default` leaves the flag as the scenario has it, and so does `none` where that is not one of its values.
+    pub fn apply(&self, value: &str, scenario: &mut Scenario) -> Result<()> {
+        if value.eq_ignore_ascii_case("default") {
+            return Ok(());
+        }
+        if self.flag == MODEL {
+            value.clone_into(&mut scenario.model);
+            return Ok(());
+        }
+        let text = self.name.as_ref().map_or_else(|| value.to_owned(), |name| format!("{name}={value}"));
+        scenario
+            .settings
+            .set(self.flag, &text)
+            .or_else(|error| value.eq_ignore_ascii_case("none").then_some(()).ok_or(error))
+    }
+}
+
+fn takes_pairs(name: &str) -> bool {
+    Scenario::FLAGS.iter().any(|flag| flag.name == name && flag.arity == Arity::Many && flag.value_name.contains('='))
+}
+
+/// The numbers of `A..B`, `A..B+STEP` or `A..BxFACTOR`, with both ends included. Other text is no range.
+fn range(text: &str) -> Result<Option<Vec<String>>> {
+    let is_count = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    let Some((first, rest)) = text.split_once("..").filter(|(first, _)| is_count(first)) else { return Ok(None) };
+    let (last, step) = rest.split_once(['+', 'x']).unwrap_or((rest, "1"));
+    let [first, last, step] = [first, last, step].map(parse_count);
+    let (first, last, step, multiplies) = (first?, last?, step?, rest.contains('x'));
+    let next = |&value: &u64| if multiplies { value.checked_mul(step) } else { value.checked_add(step) };
+    ensure!(first <= last && next(&first).is_none_or(|second| second > first), "the range `{text}` does not rise";
+        "write it as 1..8, 8..64+8 or 1..1024x2");
+    let count = if multiplies { 1 } else { ((last - first) / step).saturating_add(1) };
+    ensure!(count <= MOST_VALUES, "the range `{text}` has {} values, and the most is {}", show::grouped(count), show::grouped(MOST_VALUES);
+        "take larger steps, as in 8..64+8 or 1..1024x2");
+    let numbers = std::iter::successors(Some(first), next).take_while(|&value| value <= last);
+    Ok(Some(numbers.map(|value| value.to_string()).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_and_ranges_expand() {
+        for (text, key, values) in [
+            ("batch=1..3, 8..24+8,32..200x2", "batch", "1 2 3 8 16 24 32 64 128"),
+            ("dim=sequence=128,256", "dim.sequence", "128 256"),
+            ("dim.sequence=128,256", "dim.sequence", "128 256"),
+            ("dim=a=1,b=2", "dim", "a=1 b=2"),
+            ("Weight_Precision=none,int4", "weight-precision", "none int4"),
+            ("cluster=../a.toml,8xl4", "cluster", "../a.toml 8xl4"),
+        ] {
+            let axis = Axis::parse(text).unwrap();
+            assert_eq!((axis.key().as_str(), axis.values.join(" ").as_str()), (key, values));
+        }
+    }
+
+    #[test]
+    fn mistakes_are_refused() {
+        for text in [
+            "batch",
+            "batch=",
+            "batch=1,,2",
+            "bacth=1",
+            "batch.x=1",
+            "batch=4..2",
+            "batch=0..8x2",
+            "tp=1..4+0",
+            "seq=1..1e12",
+        ] {
+            assert!(Axis::parse(text).is_err(), "{text}");
+        }
+    }
+}

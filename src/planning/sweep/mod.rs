@@ -1,0 +1,202 @@
+//! Every combination of some flags' values.
+
+mod axis;
+mod frontier;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use rayon::prelude::*;
+
+use self::axis::Axis;
+use super::largest::Size;
+use crate::error::{Located, Result, bail, ensure};
+use crate::report::{FormatVersion, SweepReport, SweepResult};
+use crate::scenario::{Scenario, Simulator};
+use crate::units::show;
+
+/// A scenario with some flags varied, as `dryfit sweep` takes it.
+///
+/// ```
+/// use dryfit::{Scenario, Simulator, Sweep};
+///
+/// let sweep = Sweep::new(Scenario::new("datasets/fixtures/resnet50.onnx"))
+///     .vary("cluster", ["t4", "l4"])?
+///     .vary("batch", [1, 64])?;
+/// let results = Simulator::new().sweep(&sweep)?.results;
+/// assert_eq!(results[1].values, ["t4", "64"]);
+/// # Ok::<(), dryfit::Error>(())
+/// ```
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sweep {
+    base: Scenario,
+    axes: Vec<Axis>,
+    /// From 0.
+    shard: u64,
+    shards: u64,
+}
+
+impl Sweep {
+    /// The most combinations in one shard, since every report is kept.
+    pub const MOST_COMBINATIONS: u64 = 20_000;
+
+    /// A sweep that varies nothing yet.
+    pub fn new(base: Scenario) -> Self {
+        Self { base, axes: Vec::new(), shard: 0, shards: 1 }
+    }
+
+    /// Tries each value of a flag, of `model`, or of a named size such as `dim.sequence`. The last changes fastest.
+    pub fn vary(self, flag: &str, values: impl IntoIterator<Item = impl Display>) -> Result<Self> {
+        self.with_axis(Axis::new(flag, values.into_iter().map(|value| value.to_string()).collect())?)
+    }
+
+    /// Like [`Self::vary`], from the text of a `--vary`.
+    pub(crate) fn vary_as_typed(self, text: &str) -> Result<Self> {
+        self.with_axis(Axis::parse(text)?)
+    }
+
+    fn with_axis(mut self, axis: Axis) -> Result<Self> {
+        let key = axis.key();
+        ensure!(self.axes.iter().all(|known| known.key() != key), "`{key}` is varied twice"; "list all its values once");
+        self.axes.push(axis);
+        Ok(self)
+    }
+
+    /// Keeps every `count`th combination, starting with the `number`th, which counts from 1.
+    pub fn shard(self, number: u64, count: u64) -> Result<Self> {
+        ensure!((1..=count).contains(&number), "there is no shard {number} of {count}"; "shards count from 1, as in 1/8 to 8/8");
+        Ok(Self { shard: number - 1, shards: count, ..self })
+    }
+
+    /// The count of all combinations, and the indices of this shard's.
+    fn indices(&self) -> Result<(u64, Vec<u64>)> {
+        let sizes = || self.axes.iter().map(|axis| axis.values.len() as u64);
+        let total = sizes().try_fold(1u64, u64::checked_mul);
+        let most = Self::MOST_COMBINATIONS;
+        let Some(total) = total.filter(|total| total.div_ceil(self.shards) <= most) else {
+            let count = total
+                .map_or_else(|| format!("{:.1e}", sizes().map(|size| size as f64).product::<f64>()), show::grouped);
+            let spread = total
+                .map(|total| format!(", or spread it with --shard I/{}", total.div_ceil(most)))
+                .unwrap_or_default();
+            bail!("the sweep has {count} combinations, and one run takes at most {}", show::grouped(most);
+                "vary fewer values{spread}");
+        };
+        Ok((total, (self.shard..total).step_by(usize::try_from(self.shards).unwrap_or(usize::MAX)).collect()))
+    }
+
+    /// The position of a combination along each axis.
+    fn positions_at(&self, mut index: u64) -> impl Iterator<Item = (&Axis, usize)> {
+        let mut positions = vec![0; self.axes.len()];
+        for (position, axis) in positions.iter_mut().zip(&self.axes).rev() {
+            *position = (index % axis.values.len() as u64) as usize;
+            index /= axis.values.len() as u64;
+        }
+        self.axes.iter().zip(positions)
+    }
+
+    fn values_at(&self, index: u64) -> Vec<&str> {
+        self.positions_at(index).map(|(axis, position)| axis.values[position].as_str()).collect()
+    }
+
+    fn group_at(&self, index: u64) -> u64 {
+        let of_work = self.positions_at(index).filter(|(axis, _)| axis.changes_work());
+        of_work.fold(0, |group, (axis, position)| group * axis.values.len() as u64 + position as u64)
+    }
+
+    fn scenario_with(&self, values: &[&str]) -> Result<Scenario> {
+        let mut scenario = self.base.clone();
+        self.axes.iter().zip(values).try_for_each(|(axis, value)| axis.apply(value, &mut scenario))?;
+        Ok(scenario)
+    }
+
+    fn varied(&self) -> Vec<String> {
+        let mut keys: Vec<String> = self.axes.iter().map(Axis::key).collect();
+        let open = Size::left_open(&self.base).map(|size| size.flag().to_owned());
+        keys.extend(open.filter(|flag| !keys.contains(flag)).collect::<Vec<_>>());
+        keys
+    }
+
+    fn mark_frontiers(&self, results: &mut [SweepResult]) {
+        let mut alternatives = BTreeMap::<u64, Vec<usize>>::new();
+        for (position, result) in results.iter().enumerate() {
+            if result.report.as_ref().is_some_and(|report| report.fits && report.failure.is_none()) {
+                alternatives.entry(result.group).or_default().push(position);
+            }
+        }
+        for positions in alternatives.values() {
+            let reports: Vec<_> = positions.iter().filter_map(|&position| results[position].report.as_ref()).collect();
+            for (&position, is_on) in positions.iter().zip(frontier::frontier(&reports)) {
+                results[position].frontier = is_on;
+            }
+        }
+    }
+}
+
+impl Simulator {
+    /// Simulates every combination on rayon's threads. An impossible combination is a result with an `error`; a value
+    /// that is wrong in any combination, such as an unknown device, is an error of the whole sweep.
+    pub fn sweep(&self, sweep: &Sweep) -> Result<SweepReport> {
+        self.sweep_with_progress(sweep, &|_| {})
+    }
+
+    /// Calls `advance`, with the number of combinations to do, after each of them.
+    pub(crate) fn sweep_with_progress(&self, sweep: &Sweep, advance: &(dyn Fn(usize) + Sync)) -> Result<SweepReport> {
+        let ((combinations, indices), varied) = (sweep.indices()?, sweep.varied());
+        self.check_values(sweep)?;
+        let answer = |&index: &u64| {
+            let result = self.combination(sweep, index, &varied);
+            advance(indices.len());
+            result
+        };
+        let mut results: Vec<SweepResult> =
+            indices.par_iter().map(answer).collect::<Vec<_>>().into_iter().collect::<Result<_>>()?;
+        // One complaint about every combination is not about the varied flags.
+        if let [first, rest @ ..] = &results[..]
+            && (first.error.is_some() && sweep.shards == 1 && !rest.is_empty())
+            && rest.iter().all(|result| result.error == first.error)
+        {
+            self.evaluate_sized(&sweep.scenario_with(&sweep.values_at(0))?)?;
+        }
+        sweep.mark_frontiers(&mut results);
+        Ok(SweepReport { format: FormatVersion::default(), varied, combinations, results })
+    }
+
+    /// Reads every value once, and every file that one names.
+    fn check_values(&self, sweep: &Sweep) -> Result<()> {
+        let check = |values: &[&str]| {
+            let Scenario { model, mut settings } = sweep.scenario_with(values)?;
+            settings.check()?;
+            self.model(&model)?;
+            self.cluster(&mut settings)?;
+            settings.runtime.as_deref().map(crate::runtime::Runtime::from_spec).transpose().map(drop)
+        };
+        let first = sweep.values_at(0);
+        check(&first)?;
+        for (position, axis) in sweep.axes.iter().enumerate() {
+            let mut values = first.clone();
+            for value in axis.values.iter().skip(1).take(Sweep::MOST_COMBINATIONS as usize) {
+                values[position] = value;
+                check(&values).at(|| format!("--vary {}", axis.key()))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn combination(&self, sweep: &Sweep, index: u64, varied: &[String]) -> Result<SweepResult> {
+        let given = sweep.values_at(index);
+        let scenario = sweep.scenario_with(&given)?;
+        let mut values: Vec<String> = given.into_iter().map(str::to_owned).collect();
+        values.resize(varied.len(), "max".to_owned());
+        let (args, report, error) = match self.evaluate_sized(&scenario) {
+            Ok((sized, simulation)) => (sized.args(), Some(simulation.report), None),
+            Err(error) => (scenario.args(), None, Some(error.to_string().replace("\n  help: ", "; "))),
+        };
+        if let Some(largest) = report.as_ref().and_then(|report| report.largest.as_ref())
+            && let Some(position) = varied.iter().position(|key| *key == largest.flag)
+        {
+            values[position] = largest.size.to_string();
+        }
+        Ok(SweepResult { index, values, args, group: sweep.group_at(index), frontier: false, report, error })
+    }
+}
