@@ -78,6 +78,7 @@ constants! {
     WideFraction = "fraction_32_bit", Fraction, [0.8, 0.75, 0.7, 0.6];
     HalfFraction = "fraction_16_bit", Fraction, [0.75, 0.45, 0.75, 0.6];
     ByteFraction = "fraction_8_bit", Fraction, [0.55, 0.45, 0.65, 0.6];
+    BurstFactor = "burst_factor", Factor, [1.1, 0.0, 0.0, 0.0];
     WideOperandFraction = "operand_fraction_32_bit", Fraction, [0.85, 0.8, 0.8, 1.0];
     OperandFraction = "operand_fraction_16_bit", Fraction, [0.82, 0.8, 0.8, 1.0];
     ProductFloor = "product_floor_us", Micros, [2.2, 2.0, 1.0, 0.0];
@@ -103,6 +104,7 @@ constants! {
     AttentionFraction = "attention_fraction", Fraction, [0.75, 0.5, 0.5, 0.4];
     AttentionGradientFactor = "attention_gradient_factor", Factor, [0.85, 0.8, 0.8, 0.8];
     KeysFraction = "keys_fraction", Fraction, [0.88, 0.7, 0.75, 1.0];
+    PrefillCacheSpeedup = "prefill_cache_speedup", Factor, [1.3, 0.0, 0.0, 0.0];
     ScoreTime = "score_ns", Nanos, [0.03, 1.0, 0.0, 0.0];
     PrefillBlockTime = "prefill_block_us", Micros, [3.0, 0.0, 0.0, 0.0];
     DecodeBlockTime = "decode_block_us", Micros, [2.5, 0.0, 0.0, 0.0];

@@ -53,7 +53,11 @@ impl Job<'_> {
             let pairs = |group: &Sequences| group.count as f64 * group.queries as f64 * attention.mean_keys(group);
             groups.map(pairs).sum::<f64>() * attention.heads as f64 * score / cores
         };
-        let memory = self.ideal_memory / self.get(KeysFraction);
+        let mut memory = self.ideal_memory / self.get(KeysFraction);
+        if attention.batch.iter().all(|group| group.queries >= group.context) {
+            // All of its keys were just written, unlike those of a decode.
+            memory *= self.cached(self.kernel.work.bytes as f64, PrefillCacheSpeedup);
+        }
         Parts::new(self.get(AttentionFloor), blend(compute, self.absorbed_seconds()), memory)
     }
 

@@ -11,6 +11,8 @@ const TILES: [(f64, f64); 5] = [(128.0, 256.0), (128.0, 128.0), (64.0, 64.0), (1
 const SPLITS: [f64; 5] = [1.0, 4.0, 16.0, 64.0, 256.0];
 /// A tile's loop takes this many terms of the sum at a time.
 const STEP: f64 = 32.0;
+/// A kernel this long runs halfway between the first clock and the sustained one.
+const BURST_SECONDS: f64 = 500e-6;
 /// An accelerator above this peak is taken to have arrays of 128 by 128.
 const LARGE_ARRAY_PEAK: f64 = 50e12;
 
@@ -88,7 +90,7 @@ impl Job<'_> {
         let depth = (weights / 2.0).sqrt().max(1.0);
         let rows = (layer.batch as f64, width);
         let shape = Shape { batch: 1.0, rows, columns: (weights / depth, width), depth, may_split: true };
-        let reread = self.cached(weights * width) * weights * width / self.device.bandwidth;
+        let reread = self.cached(weights * width, CacheSpeedup) * weights * width / self.device.bandwidth;
         let memory = (self.ideal_memory + (steps - 1.0) * reread) / self.operand_fraction();
         Parts::new(
             steps * (self.get(ProductFloor) + self.get(Floor)),
@@ -103,7 +105,14 @@ impl Job<'_> {
         let (rows, columns) = (shape.rows.0, shape.columns.0);
         let (short, long) = (rows.min(columns), rows.max(columns));
         match self.device.kind {
-            DeviceKind::Gpu => self.tiled(shape, rate).max(at_rate(rows * columns, shape.depth)),
+            DeviceKind::Gpu => {
+                // Matrix units start at a higher clock than the power limit lets them keep.
+                let burst = if rate.is_wide { rate } else { rate.times(self.get(BurstFactor)) };
+                let sustained = at_rate(rows * columns, shape.depth);
+                let early = BURST_SECONDS / (BURST_SECONDS + sustained);
+                let whole_chip = sustained * (1.0 - early + early * rate.fraction / burst.fraction);
+                self.tiled(shape, if burst.fraction > rate.fraction { burst } else { rate }).max(whole_chip)
+            }
             // One operand stays in the array, and the other streams through it.
             DeviceKind::Accelerator if rate.peak > LARGE_ARRAY_PEAK => {
                 at_rate(padded(short, 8.0) * padded(long, 128.0), padded(shape.depth, 128.0))

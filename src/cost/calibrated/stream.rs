@@ -33,7 +33,7 @@ impl Job<'_> {
         let fraction = self.get(MemoryFraction);
         let mut memory = self.ideal_memory * pattern.passes / fraction;
         if pattern.is_warm {
-            memory *= self.cached(bytes);
+            memory *= self.cached(bytes, CacheSpeedup);
         }
         let timed =
             pattern.elements.map(|(constant, count)| (self.get(constant), count)).filter(|(time, _)| *time > 0.0);
@@ -59,12 +59,12 @@ impl Job<'_> {
     }
 
     /// The share of its time that traffic of this size still takes, given the cache.
-    pub(super) fn cached(&self, bytes: f64) -> f64 {
+    pub(super) fn cached(&self, bytes: f64, speedup: Constant) -> f64 {
         let usual = (self.device.kind == DeviceKind::Cpu).then_some(USUAL_CPU_CACHE);
         let cache = self.device.entry.cache.map(|size| size.0 as f64).or(usual).filter(|&size| size > 0.0);
-        match (cache, self.get(CacheSpeedup)) {
-            (Some(cache), speedup @ 1.0..) => 1.0 - (1.0 - 1.0 / speedup) / (1.0 + (2.0 * bytes / cache).powi(2)),
-            _ => 1.0,
+        match (cache, self.get(speedup)) {
+            (None, _) | (_, 0.0) => 1.0,
+            (Some(cache), speedup) => 1.0 - (1.0 - 1.0 / speedup) / (1.0 + (2.0 * bytes / cache).powi(2)),
         }
     }
 
@@ -95,7 +95,7 @@ impl Job<'_> {
             Op::Copy(Movement::Transpose { innermost: true }) => each(TransposeTime, written()),
             Op::Scatter | Op::Route => {
                 let passes = (self.get(MemoryFraction) / self.get(ScatterFraction)).max(1.0);
-                Pattern { passes, is_warm: false, ..plain }
+                Pattern { passes, ..plain }
             }
             // A radix sort moves its keys once for each byte.
             Op::Sort => Pattern { passes: 4.0, ..plain },
