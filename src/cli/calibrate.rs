@@ -10,22 +10,29 @@ use super::{Answer, flags, kernels};
 use crate::cluster::{Cluster, Evidence};
 use crate::error::{Result, ensure, error};
 use crate::files::{self, FORMAT};
-use crate::planning::calibration::{Comparison, Errors, Fitted, Moved, calibrate_device};
+use crate::planning::calibration::{
+    Comparison, Errors, Fitted, Moved, calibrate_device, calibrate_runtime, is_run_table,
+};
 use crate::units::show;
 
 const EXAMPLES: &str = "Examples:
   dryfit calibrate matmul.csv conv.csv --cluster rtx-4090 --runtime compiled -o mine.toml
   dryfit calibrate trace.json.gz --cluster a100-sxm-80gb -o mine.toml
-  dryfit calibrate profile.json --model model.onnx --cluster host -o mine.toml";
+  dryfit calibrate profile.json --model model.onnx --cluster host -o mine.toml
+  dryfit calibrate runs.csv --runtime vllm -o my-vllm.toml";
 
 pub fn define(command: Command) -> Command {
     let inputs = Arg::new("files").value_name("FILE").required(true).num_args(1..).value_parser(value_parser!(PathBuf));
     let model = Arg::new("model").long("model").value_name("MODEL").action(ArgAction::Append).help_heading("Sizes");
+    let keys = Arg::new("fit").long("fit").value_name("KEY,…").value_delimiter(',').action(ArgAction::Append);
     kernels::with_settings(command, &["cluster", "network", "runtime", "launch-time", "batch", "seq", "dim", "shape"])
         .mut_arg("cluster", |arg| arg.help("The device to start from: a name, host, or a cluster file"))
-        .arg(inputs.help("Kernel tables with `seconds`, PyTorch profiler traces, or onnxruntime profiles"))
+        .arg(inputs.help(
+            "Kernel tables with `seconds`, PyTorch profiler traces, onnxruntime profiles, or tables of whole runs",
+        ))
         .arg(model.help("The model of each onnxruntime profile, in their order, for the shapes that they omit"))
         .arg(flags::switch("fresh", "Start from the data sheet, not from earlier fits").help_heading("Cluster"))
+        .arg(keys.help("With whole runs: move only these keys of the runtime").help_heading("Runtime"))
         .arg(flags::output("output", "The file to write").short('o').required(true))
         .arg(flags::switch("force", "Replace that file if it exists"))
         .after_help(EXAMPLES)
@@ -56,9 +63,16 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
         return Err(error!("this file exists"; "choose another path, or replace it with --force").at(output.display()));
     }
 
-    ensure!(settings.cluster.is_some(), "there is no device to start from"; "name the nearest one with --cluster, or `host`");
-    let evidence = if matches.get_flag("fresh") { Evidence::None } else { Evidence::All };
-    let Fitted { name, text, moved, errors, warnings } = &calibrate_device(&paths, &models, &settings, evidence)?;
+    let keys: Vec<String> = matches.get_many("fit").into_iter().flatten().cloned().collect();
+    let Fitted { name, text, moved, errors, warnings } = &if paths.iter().any(|path| is_run_table(path)) {
+        ensure!(models.is_empty() && !matches.get_flag("fresh"), "--model and --fresh are for fitting a device"; "drop them");
+        calibrate_runtime(&paths, &settings, &keys)?
+    } else {
+        ensure!(keys.is_empty(), "--fit is for tables of whole runs"; "drop it, or give a table with `model` and `step_seconds`");
+        ensure!(settings.cluster.is_some(), "there is no device to start from"; "name the nearest one with --cluster, or `host`");
+        let evidence = if matches.get_flag("fresh") { Evidence::None } else { Evidence::All };
+        calibrate_device(&paths, &models, &settings, evidence)?
+    };
 
     files::write_atomically(&output, |out| out.write_all(text.as_bytes()))?;
     warnings.iter().for_each(|warning| view::warn(warning));
@@ -79,7 +93,7 @@ fn draw(outcome: &Outcome<'_>) -> String {
     };
     let mut moved = columns("Constant", &["Before", "After", "Change"]);
     for Moved { name, before, after } in outcome.moved {
-        let change = format!("{:+.0}%", 100.0 * (after / before - 1.0));
+        let change = if *before > 0.0 { format!("{:+.0}%", 100.0 * (after / before - 1.0)) } else { "new".to_owned() };
         moved.row([(*name).to_owned(), show::rounded(*before), show::rounded(*after), change]);
     }
     page.table(moved);

@@ -9,6 +9,7 @@ mod inspect;
 mod kernels;
 mod pack;
 mod run;
+mod serving;
 mod sweep;
 mod view;
 
@@ -79,6 +80,12 @@ const COMMANDS: &[Entry] = &[
     ("sweep", "Try every combination of some flags, and mark the best", sweep::define, sweep::act),
     ("check", "Hold scenario files to their baselines and limits", check::define, check::act),
     ("diff", "What differs between two saved reports", diff::define, diff::act),
+    (
+        "serving",
+        "Latency and cost of a language model under load, or the cheapest way to serve it",
+        serving::define,
+        serving::act,
+    ),
     ("kernels", "Price each row of a table of kernels", kernels::define, kernels::act),
     ("calibrate", "Fit a device to measured kernels, or a runtime to whole runs", calibrate::define, calibrate::act),
     ("pack", "Give each buffer of a table an offset", pack::define, pack::act),

@@ -9,7 +9,7 @@ use super::{Cost, Estimator, Kernel, collective_time, transfer_time};
 use crate::cluster::{Cluster, Device, Mesh, Span};
 use crate::error::{Result, error};
 use crate::files::Table;
-use crate::graph::{CollectiveKind, Graph, Node, Op, Transfer};
+use crate::graph::{Axis, CollectiveKind, Graph, Node, Op, Transfer};
 use crate::runtime::Runtime;
 use crate::units::Picos;
 
@@ -77,6 +77,9 @@ impl Pricer<'_> {
                 let (bytes, span) = (graph.work(node).bytes, self.mesh.span(collective.group));
                 return traffic(collective.forward.map_or(Picos::ZERO, |kind| self.collective(kind, bytes, span)));
             }
+            Op::Contract(_) if node.inputs.get(1).is_some_and(|&weight| graph[weight].axes[0] == Axis::Experts) => {
+                runtime.product_speed * runtime.expert_speed
+            }
             Op::Contract(_) | Op::Conv(_) | Op::Recurrent(_) => runtime.product_speed,
             Op::Attention(_) => runtime.attention_speed,
             _ => runtime.memory_speed,
@@ -100,6 +103,7 @@ impl Pricer<'_> {
     }
 
     pub fn collective(&self, kind: CollectiveKind, bytes: u64, span: Span) -> Picos {
-        collective_time(kind, bytes, span, self.cluster).scaled(1.0 / self.runtime.collective_speed)
+        let [latency, whole] = [0, bytes].map(|bytes| collective_time(kind, bytes, span, self.cluster));
+        latency.scaled(self.runtime.collective_latency) + (whole - latency).scaled(1.0 / self.runtime.collective_speed)
     }
 }

@@ -47,7 +47,11 @@ pub struct Runtime {
     pub product_speed: f64,
     pub attention_speed: f64,
     pub memory_speed: f64,
+    /// For the products of routed experts, on top of `product_speed`.
+    pub expert_speed: f64,
     pub collective_speed: f64,
+    /// The time of an empty collective, as a multiple of the calibrated one.
+    pub collective_latency: f64,
     /// How far nine in ten measured steps lie from the prediction, where whole runs were measured.
     pub spread: Option<Share>,
 
@@ -91,7 +95,12 @@ pub struct Runtime {
 
     /// Decode steps replay a captured graph, and launch nothing one by one.
     pub captures_decode: bool,
-    /// Host time for each sequence in each step of generation: scheduling, sampling, detokenizing.
+    /// Decoding has kernels of its own, for few rows and long caches. Their speed is on top of the general one.
+    pub decode_product_speed: f64,
+    pub decode_attention_speed: f64,
+    /// Host time that the device waits for in each step of generation.
+    pub schedule_time: Duration,
+    /// The same for each sequence in the step: sampling, detokenizing, bookkeeping.
     pub sequence_time: Duration,
     /// From a request's arrival until the scheduler can see it.
     pub admit_time: Duration,
@@ -105,7 +114,10 @@ pub struct Runtime {
     pub memory_fraction: Share,
     /// Prompts share steps with decoding sequences. Otherwise prompts go first, and decoding waits.
     pub mixes_prefill: bool,
-    /// A server prepares the next step while the device runs this one.
+    /// A server admits a request once its prompt fits, and evicts one when the cache runs out. Otherwise it waits until
+    /// the whole request fits.
+    pub preempts: bool,
+    /// A server forms the next batch while the device runs this one, so a new request waits one step more.
     pub overlaps_scheduling: bool,
     /// Vector operations to widen one quantized weight.
     pub dequantize_flops: f64,
@@ -138,7 +150,9 @@ impl Default for Runtime {
             product_speed: 1.0,
             attention_speed: 1.0,
             memory_speed: 1.0,
+            expert_speed: 1.0,
             collective_speed: 1.0,
+            collective_latency: 1.0,
             spread: None,
             allocator: Allocator::Ideal,
             alignment: ByteSize(1),
@@ -161,6 +175,9 @@ impl Default for Runtime {
             overlaps_sends: false,
             balances_by_cost: true,
             captures_decode: false,
+            decode_product_speed: 1.0,
+            decode_attention_speed: 1.0,
+            schedule_time: Duration::default(),
             sequence_time: Duration::default(),
             admit_time: Duration::default(),
             step_tokens: 1 << 30,
@@ -168,6 +185,7 @@ impl Default for Runtime {
             page_tokens: 1,
             memory_fraction: Share(0.9),
             mixes_prefill: true,
+            preempts: true,
             overlaps_scheduling: false,
             dequantize_flops: 0.0,
         }
@@ -194,7 +212,13 @@ impl Runtime {
             "`memory_fraction` must lie above 0% and up to 100%"
         );
         ensure!((0.0..1e4).contains(&self.dequantize_flops), "`dequantize_flops` is out of range"; "give a number from 0 up");
-        for speed in [self.product_speed, self.attention_speed, self.memory_speed, self.collective_speed] {
+        ensure!((0.0..=1000.0).contains(&self.collective_latency), "`collective_latency` is out of range"; "1 is the calibrated latency");
+        let decoding = [self.decode_product_speed, self.decode_attention_speed];
+        for speed in
+            [self.product_speed, self.attention_speed, self.memory_speed, self.expert_speed, self.collective_speed]
+                .into_iter()
+                .chain(decoding)
+        {
             ensure!((0.001..=1000.0).contains(&speed), "a speed of {speed} is out of range"; "1 is the calibrated speed");
         }
         Ok(self)

@@ -57,13 +57,15 @@ impl Steps {
 /// Builds the steps of one model on one replica.
 pub struct Generator {
     pub setup: Arc<Setup>,
-    /// The same, with the launches that a captured graph needs.
+    /// The same, with the kernels and the launches of decoding.
     decoding: Arc<Setup>,
 }
 
 impl Generator {
     pub fn new(setup: &Arc<Setup>) -> Self {
         let mut decoding = Setup::clone(setup);
+        decoding.runtime.product_speed *= setup.runtime.decode_product_speed;
+        decoding.runtime.attention_speed *= setup.runtime.decode_attention_speed;
         if setup.runtime.captures_decode && setup.scenario.settings.launch_time.is_none() {
             (decoding.runtime.launch_time, decoding.runtime.view_time) = Default::default();
         }
@@ -82,7 +84,7 @@ impl Generator {
 
     /// The engine's own work around a step of this many sequences.
     pub fn host_time(&self, sequences: u64) -> Picos {
-        self.setup.runtime.step_time.0 + self.setup.runtime.sequence_time.0 * sequences
+        self.setup.runtime.schedule_time.0 + self.setup.runtime.sequence_time.0 * sequences
     }
 }
 

@@ -15,6 +15,7 @@ mod settings;
 mod setup;
 mod simulation;
 mod simulator;
+pub mod steps;
 pub mod training;
 
 use std::fmt::Display;
@@ -26,7 +27,7 @@ pub use flag::{Arity, Extent, Field, Flag};
 pub use forward::Forward;
 #[cfg(test)]
 pub use pass::Pass;
-pub use plan::{Workload, divisors, tensor_sizes};
+pub use plan::{DEFAULT_OUTPUT, DEFAULT_PROMPT, Workload, divisors, tensor_sizes};
 pub use settings::{AttentionKernel, MasterWeights, Optimizer, Recompute, Settings};
 pub use setup::Setup;
 pub use simulation::{Event, PassLabel, Simulation, Traffic};

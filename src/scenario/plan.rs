@@ -9,8 +9,8 @@ use crate::runtime::{Executor, Runtime};
 use crate::units::show;
 
 pub const MOST_STAGES: u64 = 1024;
-const DEFAULT_PROMPT: u64 = 1024;
-const DEFAULT_OUTPUT: u64 = 256;
+pub const DEFAULT_PROMPT: u64 = 1024;
+pub const DEFAULT_OUTPUT: u64 = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Workload {

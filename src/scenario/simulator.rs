@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::cache::Cache;
 use super::setup::Setup;
-use super::{Scenario, Simulation, Workload, generation, iterations, training};
+use super::{Scenario, Simulation, Workload, generation, iterations, steps, training};
 use crate::cluster::Cluster;
 use crate::cost::{Estimator, KnownCosts};
 use crate::error::Result;
@@ -59,10 +59,11 @@ use crate::schedule::ReadyOrder;
 pub struct Simulator {
     pub(super) estimator: Option<Arc<dyn Estimator>>,
     pub(super) order: Option<Arc<dyn ReadyOrder>>,
-    pub(super) models: Cache<String, Model>,
-    pub(super) clusters: Cache<String, Cluster>,
+    pub(super) models: Arc<Cache<String, Model>>,
+    pub(super) clusters: Arc<Cache<String, Cluster>>,
     pub(super) runtimes: Cache<String, Runtime>,
     pub(super) trainings: Cache<training::Key, training::Compiled>,
+    pub(super) step_tables: Cache<steps::Key, steps::StepTable>,
     pub(super) costs: Cache<Option<String>, KnownCosts>,
 }
 
@@ -81,6 +82,13 @@ impl Simulator {
     /// with chains or host phases, keep their own order.
     pub fn with_order(self, order: impl ReadyOrder + 'static) -> Self {
         Self { order: Some(Arc::new(order)), estimator: self.estimator, ..Self::default() }
+    }
+
+    /// A simulator that shares this one's models and clusters, and for which `spec` names `runtime`.
+    pub(crate) fn with_profile(&self, spec: &str, runtime: Runtime) -> Result<Self> {
+        let simulator = Self { models: self.models.clone(), clusters: self.clusters.clone(), ..Self::default() };
+        simulator.runtimes.get(spec.to_owned(), || Ok(runtime))?;
+        Ok(simulator)
     }
 
     #[cfg(test)]

@@ -4,6 +4,7 @@ mod comparison;
 mod page;
 mod progress;
 mod report;
+pub mod serving;
 mod sheet;
 mod sweep;
 mod table;

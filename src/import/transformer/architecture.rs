@@ -75,6 +75,11 @@ impl Architecture {
         self.layers.len() as u64
     }
 
+    /// The sliding window, if any layer has one.
+    pub fn window(&self) -> Option<u64> {
+        self.layers.iter().find_map(|layer| layer.window)
+    }
+
     pub fn family_name(document: &Value) -> Option<&str> {
         document["text_config"]["model_type"].as_str().or(document["model_type"].as_str())
     }

@@ -5,11 +5,15 @@ mod errors;
 pub mod fit;
 mod profiles;
 mod rows;
+mod run_table;
+mod runs;
 mod sample;
 mod tables;
 
 pub use device::calibrate_device;
 pub use errors::{Comparison, Errors};
+pub use run_table::is_run_table;
+pub use runs::calibrate_runtime;
 use serde::Serialize;
 pub use tables::price_table;
 

@@ -1,0 +1,46 @@
+//! `dryfit serving`
+
+use clap::{Arg, ArgAction, ArgMatches, Command};
+
+use super::{Answer, flags, view};
+use crate::error::{Located, Result, ensure};
+use crate::units::parse_count;
+use crate::{Service, Simulator};
+
+const DEFAULT_TOP: u64 = 10;
+
+const EXAMPLES: &str = "Examples:
+  dryfit serving llama-3.1-8b --cluster h100-sxm --prompt 1024 --output 256 --concurrency 32
+  dryfit serving llama-3.1-70b --cluster 16xh100-sxm --tp 4 --requests trace.csv
+  dryfit serving llama-3.1-70b --prompt 2048 --output 256 --rate 20 \\
+      --first-token-limit 1s --per-token-limit 50ms --cheapest";
+
+pub fn define(command: Command) -> Command {
+    let cheapest =
+        flags::switch("cheapest", "Search each --cluster device, count and layout [default: every GPU with a price]");
+    let top =
+        Arg::new("top").long("top").value_name("N").requires("cheapest").help("How many plans to list [default: 10]");
+    flags::with_scenario(command, |flag| Service::SCENARIO_FLAGS.contains(&flag.name))
+        .mut_arg("cluster", |arg| arg.action(ArgAction::Append))
+        .mut_arg("tp", |arg| arg.help("Tensor parallelism. The devices that are left hold more replicas"))
+        .args(Service::FLAGS.iter().map(flags::from_table))
+        .args([cheapest, top].map(|arg| arg.help_heading("Search")))
+        .after_help(EXAMPLES)
+}
+
+pub fn act(matches: &ArgMatches) -> Result<Answer> {
+    let mut service = Service::new(flags::scenario(matches)?);
+    flags::each_given(matches, Service::FLAGS, |flag, text| service.options.set(flag, text))?;
+    let clusters: Vec<&str> = matches.get_many::<String>("cluster").into_iter().flatten().map(String::as_str).collect();
+    if matches.get_flag("cheapest") {
+        let top = matches.get_one::<String>("top").map_or(Ok(DEFAULT_TOP), |text| parse_count(text)).at(|| "--top")?;
+        ensure!(top > 0, "--top cannot be 0"; "give 1 or more");
+        let answer = Simulator::new().cheapest_service(&service, &clusters, top as usize)?;
+        answer.plans.iter().take(1).flat_map(|plan| &plan.report.warnings).for_each(|warning| view::warn(warning));
+        return Ok(Answer::of(matches, &answer, view::serving::plans)?.against_if(answer.plans.is_empty()));
+    }
+    ensure!(clusters.len() <= 1, "--cluster is given {} times", clusters.len(); "give one, or add --cheapest to compare them");
+    let report = Simulator::new().serve(&service)?;
+    report.warnings.iter().for_each(|warning| view::warn(warning));
+    Ok(Answer::of(matches, &report, view::serving::report)?.against_if(!report.meets_limits))
+}

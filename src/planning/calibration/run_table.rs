@@ -1,0 +1,162 @@
+//! Tables of whole runs: `model`, flags as columns, and measured times.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::error::{Result, bail, ensure, error};
+use crate::files::{Row, Table};
+use crate::planning::serving::Service;
+use crate::scenario::{Arity, Flag, Scenario, Settings, Simulator};
+use crate::{names, runtime};
+
+/// Columns that are neither flags nor times.
+const OTHER_COLUMNS: [&str; 5] = ["model", "source", "weight", "id", "note"];
+/// Under load, a first token depends as much on when the requests came as on the engine.
+const QUEUED_WEIGHT: f64 = 0.25;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Time {
+    Step,
+    FirstToken,
+    PerToken,
+}
+
+impl Time {
+    const ALL: [Self; 3] = [Self::Step, Self::FirstToken, Self::PerToken];
+
+    fn column(self) -> &'static str {
+        ["step_seconds", "first_token_seconds", "per_token_seconds"][self as usize]
+    }
+
+    pub fn name(self) -> &'static str {
+        ["step", "first token", "per token"][self as usize]
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Run {
+    pub place: String,
+    /// Errors are told for each.
+    pub source: String,
+    /// With no load, a plain run of its scenario.
+    service: Service,
+    weight: f64,
+    pub measured: Vec<(Time, f64)>,
+}
+
+impl Run {
+    fn is_served(&self) -> bool {
+        self.service.options != Default::default()
+    }
+
+    pub fn weight_of(&self, time: Time) -> f64 {
+        self.weight * if self.is_served() && time == Time::FirstToken { QUEUED_WEIGHT } else { 1.0 }
+    }
+
+    /// Predicted over measured, for each of its times.
+    pub fn ratios(&self, simulator: &Simulator) -> Result<Vec<f64>> {
+        let predicted = if self.is_served() {
+            let [first_token, per_token] = simulator.mean_latencies(&self.service)?;
+            [None, first_token, per_token]
+        } else {
+            let report = simulator.evaluate(&self.service.scenario)?.into_verdict().into_report();
+            [Some(report.step_seconds), report.first_token_seconds, report.per_token_seconds]
+        };
+        let ratio = |&(time, measured): &(Time, f64)| match predicted[time as usize] {
+            Some(seconds) => Ok(seconds / measured),
+            None => bail!("this run has no `{}`", time.column(); "leave that cell empty"),
+        };
+        self.measured.iter().map(ratio).collect()
+    }
+}
+
+fn flags() -> impl Iterator<Item = &'static Flag> {
+    Scenario::FLAGS.iter().chain(Service::FLAGS)
+}
+
+/// Whether a file is a table of runs, and not of kernels or a profile.
+pub fn is_run_table(path: &Path) -> bool {
+    let columns = Time::ALL.map(Time::column);
+    let is_text = !path.extension().is_some_and(|ending| ending == "json" || ending == "gz");
+    is_text && Table::read(path, &columns).is_ok()
+}
+
+/// The runs under the runtime `spec`, and any warnings. `common` is for the rows that lack a setting.
+pub fn read_runs(paths: &[PathBuf], spec: &str, common: &Settings) -> Result<(Vec<Run>, Vec<String>)> {
+    let flag_columns: Vec<String> = flags().map(|flag| flag.name.replace('-', "_")).collect();
+    let known: Vec<&str> = OTHER_COLUMNS
+        .into_iter()
+        .chain(Time::ALL.map(Time::column))
+        .chain(flag_columns.iter().map(String::as_str))
+        .collect();
+    let (mut runs, mut others, mut untimed) = (Vec::new(), 0, 0);
+    for path in paths {
+        let table = Table::read(path, &known)?;
+        table.require(&["model"])?;
+        if let Some(stray) =
+            table.columns().iter().find(|column| !column.is_empty() && !known.contains(&column.as_str()))
+        {
+            let help = "each column is a flag of `dryfit run`; remove the others, or name one of them `note`";
+            return Err(names::unknown("column", stray, known.iter().copied()).or_help(help).at(table.source()));
+        }
+        for row in table.rows() {
+            let is_own = |name: &str| runtime::file_in(spec).is_some() || names::fold(name) == names::fold(spec);
+            if !row.get("runtime").is_none_or(is_own) {
+                others += 1;
+            } else if Time::ALL.iter().all(|time| row.get(time.column()).is_none()) {
+                untimed += 1;
+            } else {
+                runs.push(read_run(row, path.parent().unwrap_or(Path::new("")), common)?);
+            }
+        }
+    }
+    ensure!(!runs.is_empty(), "there is no timed run under the runtime `{spec}`"; "give a row for each run, with `model`, its flags and `step_seconds`");
+    let skipped =
+        [(others, "are of other runtimes"), (untimed, "have no time")].into_iter().filter(|(count, _)| *count > 0);
+    Ok((runs, skipped.map(|(count, why)| format!("{count} of the rows {why}, and are left out")).collect()))
+}
+
+fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
+    let given = |flags: &'static [Flag]| -> Result<Map<String, Value>> {
+        let cell = |flag: &Flag| {
+            let column = flag.name.replace('-', "_");
+            let value = match row.get(&column)? {
+                text if flag.arity == Arity::Many => Ok(text.split_whitespace().collect()),
+                _ if flag.value_name == "N" => row.count(&column).map(Value::from),
+                text => Ok(text.into()),
+            };
+            Some(value.map(|value| (flag.name.to_owned(), value)))
+        };
+        flags.iter().filter_map(cell).collect()
+    };
+    let mut document = given(Scenario::FLAGS)?;
+    document.insert("model".to_owned(), row.text("model")?.into());
+    let mut scenario = Scenario::from_document(&document.clone().into(), folder).map_err(|error| row.blame(error))?;
+    for (flag, value) in common.json().iter().filter(|(flag, _)| !document.contains_key(*flag) || *flag == "runtime") {
+        scenario.set_json(flag, value)?;
+    }
+    if scenario.settings.cluster.is_none() {
+        return Err(
+            row.blame(error!("the run has no cluster"; "add a column `cluster`, or give --cluster for all rows"))
+        );
+    }
+    let mut service = Service::new(scenario);
+    for (flag, value) in given(Service::FLAGS)? {
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        service.options.set(&flag, &text).map_err(|error| row.blame(error))?;
+    }
+    service.options.requests.iter_mut().for_each(|name| *name = folder.join(&*name).to_string_lossy().into_owned());
+    let positive = |column: &str| match row.number(column)? {
+        0.0 => Err(row.blame(error!("`{column}` is 0"; "give a number above 0, or leave the cell empty"))),
+        number => Ok(number),
+    };
+    let times = Time::ALL.into_iter().filter(|time| row.get(time.column()).is_some());
+    Ok(Run {
+        place: row.blame(error!("")).place().to_owned(),
+        source: row.get("source").unwrap_or_default().to_owned(),
+        service,
+        weight: row.get("weight").map_or(Ok(1.0), |_| positive("weight"))?,
+        measured: times.map(|time| Ok((time, positive(time.column())?))).collect::<Result<_>>()?,
+    })
+}
