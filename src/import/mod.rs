@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 pub use detect::model_file;
 #[cfg(test)]
 pub use pytorch::zipped;
-pub use sizes::{DeclaredInput, Dim, Inputs, Sizes};
+pub use sizes::{DeclaredInput, Dim, Inputs, Sizes, is_batch_name, is_sequence_name};
 
 use self::transformer::presets;
 use crate::error::{Located, Result, ensure};

@@ -81,6 +81,10 @@ fn named_meaning(name: &str) -> Option<Meaning> {
     }
 }
 
+pub fn is_batch_name(name: &str) -> bool {
+    named_meaning(name) == Some(Meaning::Batch)
+}
+
 pub fn is_sequence_name(name: &str) -> bool {
     named_meaning(name) == Some(Meaning::Sequence)
 }

@@ -1,8 +1,9 @@
 //! The largest batch or length that fits.
 
 use crate::error::{Error, Result, bail, ensure};
+use crate::import::{is_batch_name, is_sequence_name};
 use crate::report::{Largest, Report};
-use crate::scenario::{Extent, Scenario, Setup, Simulation, Simulator, Workload, divisors};
+use crate::scenario::{Extent, Scenario, Settings, Setup, Simulation, Simulator, Workload, divisors};
 use crate::units::show;
 
 const MOST_SIZE: u64 = 1 << 32;
@@ -32,8 +33,16 @@ impl Size {
         }
     }
 
+    /// Also changes a `--dim` or `--shape` that gives the same size, which would otherwise contradict the flag.
     pub fn set(self, scenario: &Scenario, size: Option<u64>) -> Scenario {
         let mut scenario = scenario.clone();
+        if let Some(size) = size {
+            let Settings { dims, shapes, .. } = &mut scenario.settings;
+            let is_this = if self == Self::Batch { is_batch_name } else { is_sequence_name };
+            dims.iter_mut().filter(|(name, _)| is_this(name)).for_each(|(_, own)| *own = size);
+            let batched = shapes.iter_mut().filter(|(_, shape)| self == Self::Batch && shape.len() > 1);
+            batched.for_each(|(_, shape)| shape[0] = size);
+        }
         match self {
             Self::Batch => scenario.settings.batch = size.map(Extent::Exactly),
             Self::Seq => scenario.settings.seq = size.map(Extent::Exactly),
@@ -146,7 +155,8 @@ impl Simulator {
     /// The run at the largest size that fits, or else at the smallest, which does not.
     pub(super) fn largest(&self, scenario: &Scenario, size: Size) -> Result<(Scenario, Simulation)> {
         let (flag, unsized_scenario) = (size.flag(), size.set(scenario, None));
-        let ladder = size.ladder(&Setup::resolve(self, &unsized_scenario)?);
+        let setup = Setup::resolve(self, &unsized_scenario)?;
+        let ladder = size.ladder(&setup);
         let run = |value: u64| self.evaluate(&size.set(scenario, Some(value))).map(|simulation| (value, simulation));
         // A file may refuse the smallest size, and still take its own.
         let (first, mut best) = run(ladder.above(0).unwrap_or(1)).or_else(|error| {
@@ -155,34 +165,46 @@ impl Simulator {
         })?;
         let start = Probe { size: first, fits: best.report.fits, fullness: fullness(&best.report) };
         ensure!(start.fullness.is_some(), "--{flag} max needs a device whose memory is known"; "add --capacity SIZE");
-        let mut obstacle = None;
+        // The smallest size that has failed, with its error unless it was for lack of memory.
+        let mut obstacle: Option<(u64, Option<Error>)> = None;
         let mut probe = |value: u64| {
             let outcome = run(value).map(|(_, simulation)| simulation);
-            let report = outcome.as_ref().map(Simulation::report).map_err(Error::cause);
+            let report = outcome.as_ref().ok().map(Simulation::report);
             let tried = Probe {
                 size: value,
-                fits: report.is_ok_and(|report| report.fits),
-                fullness: report.ok().and_then(fullness),
+                fits: report.is_some_and(|report| report.fits),
+                fullness: report.and_then(fullness),
             };
-            match report {
-                Ok(_) if tried.fits => {}
-                Ok(_) => obstacle = Some(format!("{} does not fit", show::grouped(value))),
-                Err(cause) => obstacle = Some(format!("{} cannot be run: {cause}", show::grouped(value))),
-            }
-            if let Some(simulation) = outcome.ok().filter(|_| tried.fits) {
-                best = simulation;
+            match outcome {
+                Ok(simulation) if tried.fits => best = simulation,
+                outcome => obstacle = Some((value, outcome.err())),
             }
             tried
         };
-        let found = if start.fits { climb(&ladder, start, &mut probe) } else { first };
-        let limit = obstacle.unwrap_or_else(|| match ladder {
-            _ if !start.fits => "even this does not fit".to_owned(),
-            Ladder::Listed(_) => "the global batch allows no more".to_owned(),
-            Ladder::Multiples(_) => "memory sets no limit, and the search ends here".to_owned(),
-        });
+        let mut found = if start.fits { climb(&ladder, start, &mut probe) } else { first };
+        let limit =
+            match (obstacle, longest_in_positions(&setup, &ladder).filter(|&most| size != Size::Batch && most < found))
+            {
+                _ if !start.fits => "even this does not fit".to_owned(),
+                (Some((next, None)), _) => format!("{next} does not fit"),
+                // A sliding window keeps the cache from growing.
+                (_, Some(most)) => {
+                    (found, best) = run(most)?;
+                    "memory sets no limit, so this is the model's limit on positions".to_owned()
+                }
+                (Some((next, Some(error))), _) => format!("{next} cannot be run: {}", error.cause()),
+                (None, _) if matches!(ladder, Ladder::Listed(_)) => "the global batch allows no more".to_owned(),
+                (None, _) => "memory sets no limit, and the search ends here".to_owned(),
+            };
         best.report.largest = Some(Largest { flag: flag.to_owned(), size: found, limit });
         Ok((size.set(scenario, Some(found)), best))
     }
+}
+
+/// The longest sequence or prompt that a config's positions allow.
+fn longest_in_positions(setup: &Setup, ladder: &Ladder) -> Option<u64> {
+    let limit = setup.model.architecture.as_ref()?.position_limit?;
+    Some(ladder.floor(limit.saturating_sub(setup.settings.output.unwrap_or(0)))).filter(|&length| length > 0)
 }
 
 #[cfg(test)]

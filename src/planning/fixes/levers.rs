@@ -5,11 +5,15 @@ use crate::graph::{DType, Labels};
 use crate::planning::largest::Size;
 use crate::report::{DeviceReport, Report};
 use crate::runtime::{Allocator, Executor, Order};
-use crate::scenario::{AttentionKernel, Optimizer, Recompute, Settings, Setup, Workload, divisors, tensor_sizes};
+use crate::scenario::{
+    AttentionKernel, Extent, Optimizer, Recompute, Settings, Setup, Workload, divisors, tensor_sizes,
+};
 use crate::units::{ByteSize, show};
 
 /// A fix multiplies the count of devices by at most two to this power.
 const MOST_DOUBLINGS: u32 = 7;
+/// Splitting a model leaves some memory whole, so it may take this many times the factor by which it is too large.
+const MOST_OVERSHOOT: u64 = 4;
 const LORA_RANK: u64 = 16;
 /// Reordering a larger graph would hold up the answer.
 const MOST_REORDERED_KERNELS: u64 = 20_000;
@@ -92,9 +96,11 @@ impl Levers<'_> {
         only_if(applies, "use sequence parallelism", |settings| settings.sequence_parallel = true)
     }
 
-    /// The factors by which data parallelism can give way to another kind.
+    /// The factors by which data parallelism can give way to another kind, up to well beyond what is lacking.
     fn spare_factors(self) -> impl Iterator<Item = u64> + use<> {
-        divisors(self.setup.mesh.data).into_iter().skip(1)
+        let (need, room) = self.device.need_and_room();
+        let most = need.div_ceil(room.unwrap_or(1).max(1)).saturating_mul(MOST_OVERSHOOT);
+        divisors(self.setup.mesh.data).into_iter().skip(1).filter(move |&factor| factor <= most)
     }
 
     /// Splits each replica `factor` times further: by tensors as far as a node and the heads allow, then by stages.
@@ -106,7 +112,7 @@ impl Levers<'_> {
         let tensor = (part > 1).then_some(mesh.tensor * part);
         let stages = (factor > part).then_some(mesh.pipeline * (factor / part));
         let words = [tensor.map(|size| format!("split each layer over {size} devices")), stages.map(stage_words)];
-        change(words.into_iter().flatten().collect::<Vec<_>>().join(" and "), move |settings| {
+        change(words.into_iter().flatten().collect::<Vec<_>>().join(", "), move |settings| {
             (settings.tp, settings.pp) = (tensor.or(settings.tp), stages.or(settings.pp));
         })
     }
@@ -177,11 +183,8 @@ impl Levers<'_> {
         let halves = std::iter::successors(Size::Batch.of(self.report), |&batch| {
             Some(ladder.floor(batch / 2)).filter(|&half| half > 0)
         });
-        let lower = |batch| {
-            change(self.batch_words(batch), move |settings| {
-                settings.batch = Some(crate::scenario::Extent::Exactly(batch))
-            })
-        };
+        let lower =
+            |batch| change(self.batch_words(batch), move |settings| settings.batch = Some(Extent::Exactly(batch)));
         halves.skip(1).map(lower).collect()
     }
 
@@ -249,8 +252,9 @@ impl Levers<'_> {
 
     pub fn more_devices(self) -> Lever {
         let with_split = |(factor, grow): (u64, Change)| {
-            let split = self.split(factor);
-            change(format!("{} and {}", grow.words, split.words), move |settings| {
+            // Replicas share nothing in inference, so they become parts of one.
+            let split = self.split(if self.trains() { factor } else { factor * self.setup.mesh.data });
+            change(format!("{}, {}", grow.words, split.words), move |settings| {
                 (grow.edit)(settings);
                 (split.edit)(settings);
             })
@@ -258,7 +262,8 @@ impl Levers<'_> {
         self.doublings().into_iter().map(with_split).collect()
     }
 
-    /// The next devices of the catalogue that could hold the plan: of the same family if any is, and the smallest first.
+    /// The next devices of the catalogue that could hold the plan. Those of the same name come first, then those that
+    /// go in the same kind of node, and then the smallest.
     pub fn larger_devices(self) -> Vec<Change> {
         let main = self.setup.cluster.main();
         if self.setup.cluster.members.len() > 1 || self.setup.scenario.settings.capacity.is_some() {
@@ -270,6 +275,7 @@ impl Levers<'_> {
             other.kind == own.kind
                 && (own.kind == DeviceKind::Gpu || is_kin(other))
                 && other.price_per_hour.is_some()
+                && (other.nearest_type(dtype) == dtype || own.nearest_type(dtype) != dtype)
                 && other.memory >= Some(self.device.required_bytes)
                 && other.flops_per_second(dtype) >= LEAST_SPEED * own.flops_per_second(dtype)
                 && (main.count == 1 || other.link.unwrap_or(0.0) >= LEAST_SPEED * own.link.unwrap_or(0.0))
@@ -280,7 +286,9 @@ impl Levers<'_> {
             .filter(is_candidate)
             .collect();
         let class = |device: &Device| (device.memory.unwrap_or(0) as f64 / MEMORY_CLASS).round() as u64;
-        devices.sort_by_key(|device| (!is_kin(device), class(device), device.price_per_hour.map(f64::to_bits)));
+        devices.sort_by_key(|device| {
+            (!is_kin(device), device.per_node != own.per_node, class(device), device.price_per_hour.map(f64::to_bits))
+        });
         let swap = |device: &Device| {
             let spec = if main.count > 1 { format!("{}x{}", main.count, device.name) } else { device.name.clone() };
             change(format!("move to {spec}"), move |settings| {

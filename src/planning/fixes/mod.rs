@@ -42,14 +42,14 @@ impl Simulator {
 impl Fixer<'_> {
     fn find(mut self) -> Vec<Fix> {
         let mut plans = self.other_plans().into_iter();
-        self.offer(|_| plans.next());
-        let has_batch = self.offer(Self::largest_batch);
+        let has_plan = self.offer(|_| plans.next());
+        let has_batch = self.offer(|fixer| fixer.smaller_batch(has_plan));
         self.offer(|_| plans.next());
         let has_size = has_batch || self.offer(Self::longest_context);
         self.offer(|_| plans.next());
         self.offer(|fixer| fixer.narrower_types(has_size));
         self.offer(Self::larger_device);
-        self.offer(Self::more_devices);
+        self.offer(|fixer| if has_plan { None } else { fixer.more_devices() });
         self.offer(|fixer| fixer.mildest(&[fixer.levers.more_capacity()]));
         self.fixes
     }
@@ -82,12 +82,16 @@ impl Fixer<'_> {
             levers.pipeline(),
         ];
         let mut plans = self.ranked(singles.map(|lever| vec![lever]), &[]);
-        if levers.trains() && plans.len() < MOST_FIXES {
-            let recipes = [vec![zero(), levers.recompute()], vec![levers.model_parallel(), levers.recompute(), zero()]];
-            plans.extend(self.ranked(recipes, &plans));
+        if let Some(passes) = levers.setup.settings.global_batch.and_then(|_| self.largest_batch()) {
+            plans.insert(plans.partition_point(|plan| plan.rate > passes.rate), passes);
         }
-        if levers.trains() && plans.is_empty() {
-            plans.extend(self.mildest(&[levers.smaller_batch(), levers.recompute(), zero(), levers.flash_attention()]));
+        if levers.trains() && plans.len() < MOST_FIXES {
+            let recipes = [
+                vec![zero(), levers.recompute()],
+                vec![levers.model_parallel(), levers.recompute(), zero()],
+                vec![levers.expert_parallel(), levers.recompute(), zero()],
+            ];
+            plans.extend(self.ranked(recipes, &plans));
         }
         let best = plans.iter().map(|plan| plan.rate).fold(0.0, f64::max);
         plans.retain(|plan| plan.rate * MOST_SLOWDOWN >= best);
@@ -124,6 +128,18 @@ impl Fixer<'_> {
         self.largest(Size::Batch, |_| 1, |batch| self.levers.batch_words(batch))
     }
 
+    /// With a global batch, a smaller pass is one of the other plans. Where no batch fits as it is, others help.
+    fn smaller_batch(&mut self, has_plan: bool) -> Option<Found> {
+        let levers = self.levers;
+        let alone = if levers.setup.settings.global_batch.is_none() { self.largest_batch() } else { None };
+        if alone.is_some() || has_plan {
+            return alone;
+        }
+        let zero = levers.zero(levers.setup.mesh.data > 1);
+        let help = if levers.trains() { levers.recompute() } else { levers.model_parallel() };
+        self.mildest(&[levers.smaller_batch(), help, zero, levers.flash_attention()])
+    }
+
     fn longest_context(&mut self) -> Option<Found> {
         let setup = self.levers.setup;
         let generates = setup.workload == Workload::Generate;
@@ -151,7 +167,13 @@ impl Fixer<'_> {
                     levers.zero(levers.setup.mesh.data > 1),
                     levers.half_precision(),
                 ],
-                false => vec![levers.quantized_weights(), batch, levers.narrow_cache(), levers.half_precision()],
+                false => vec![
+                    levers.quantized_weights(),
+                    batch,
+                    levers.narrow_cache(),
+                    levers.model_parallel(),
+                    levers.half_precision(),
+                ],
             }
         };
         self.mildest(&recipe(false)).or_else(|| if has_size { None } else { self.mildest(&recipe(true)) })

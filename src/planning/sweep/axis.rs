@@ -1,6 +1,7 @@
 //! One varied flag and its values.
 
 use crate::error::{Result, bail, ensure};
+use crate::import::is_batch_name;
 use crate::names;
 use crate::scenario::{Arity, Scenario};
 use crate::units::{parse_count, show};
@@ -55,7 +56,7 @@ impl Axis {
 
     /// Results with different values of it are not alternatives to each other.
     pub fn changes_work(&self) -> bool {
-        WORK_FLAGS.contains(&self.flag) && self.name.as_ref().is_none_or(|name| !name.to_lowercase().contains("batch"))
+        WORK_FLAGS.contains(&self.flag) && self.name.as_ref().is_none_or(|name| !is_batch_name(name))
     }
 
     /// `default` leaves the flag as the scenario has it, and so does `none` where that is not one of its values.
