@@ -2,7 +2,7 @@
 
 FOLDER holds the tables that docs/accuracy.md credits (llm_inference.csv and so on) and their configs/. For each fit,
 at most half of each source's rows become a RUNS.csv for `dryfit calibrate`; the others are held out. The constants that
-moved are written into datasets/runtimes/. Flagged rows are left out.
+moved are written into datasets/runtimes/. Flagged rows, and those of devices that the catalogue lacks, are left out.
 
     python python/tools/fit_runtimes.py target/release/dryfit FOLDER [FIT...] [--score] [--rows]
 
@@ -90,7 +90,7 @@ def serving_runs(folder: Path) -> Iterator[Run]:
 
 
 KERNELS = "product_speed decode_product_speed decode_attention_speed memory_speed"
-ENGINE = f"{KERNELS} collective_speed collective_latency schedule_time sequence_time spread"
+ENGINE = f"{KERNELS} collective_speed direct_reduce_time schedule_time sequence_time spread"
 FITS = {
     "vllm": Fit("vllm", (inference_runs, serving_runs), f"{ENGINE} expert_speed launch_time admit_time"),
     "tensorrt-llm": Fit(
@@ -106,11 +106,12 @@ FITS = {
 }
 
 
-def runs_of(fit: Fit, folder: Path) -> list[Run]:
+def runs_of(fit: Fit, folder: Path, devices: set[str]) -> list[Run]:
     """Which rows are fitted follows from their ids alone."""
     sources = defaultdict(list)
     for run in (run for read in fit.readers for run in read(folder) if run.runtime == fit.runtime):
-        sources[run.source].append(run)
+        if run.flags["cluster"].split("x", 1)[1] in devices:
+            sources[run.source].append(run)
     for runs in sources.values():
         shuffled = sorted(runs, key=lambda run: zlib.crc32(run.id.encode()))
         for run in shuffled[: min(MOST_FITTED_PER_SOURCE, (len(runs) + 1) // 2)]:
@@ -207,9 +208,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if strays := set(arguments.fits) - set(FITS):
         parser.error(f"there is no fit {min(strays)}; choose from {', '.join(FITS)}")
+    catalogue = json.loads(subprocess.check_output([arguments.dryfit, "devices", "--json"]))
+    devices = {device["name"] for device in catalogue["devices"]}
     with tempfile.TemporaryDirectory() as scratch:
         for fit in (FITS[name] for name in arguments.fits or FITS):
-            runs = runs_of(fit, arguments.folder.resolve())
+            runs = runs_of(fit, arguments.folder.resolve(), devices)
             if not arguments.score:
                 refit(arguments.dryfit, fit, runs, Path(scratch))
             score(arguments.dryfit, fit, runs, Path(scratch), arguments.rows)

@@ -13,6 +13,9 @@ use crate::graph::{Axis, CollectiveKind, Graph, Node, Op, Transfer};
 use crate::runtime::Runtime;
 use crate::units::Picos;
 
+/// Bytes a second of a PCIe 5.0 x16 slot.
+const FASTEST_PCIE: f64 = 64e9;
+
 /// Times by node name, from `--costs`.
 #[derive(Debug, Clone, Default)]
 pub struct KnownCosts(FxHashMap<String, Picos>);
@@ -104,6 +107,9 @@ impl Pricer<'_> {
 
     pub fn collective(&self, kind: CollectiveKind, bytes: u64, span: Span) -> Picos {
         let [latency, whole] = [0, bytes].map(|bytes| collective_time(kind, bytes, span, self.cluster));
-        latency.scaled(self.runtime.collective_latency) + (whole - latency).scaled(1.0 / self.runtime.collective_speed)
+        let (usual, direct) = (latency.scaled(self.runtime.collective_latency), self.runtime.direct_reduce_time.0);
+        let sees_peers = span.nodes == 1 && (span.ranks == 2 || self.cluster.intra_node() > FASTEST_PCIE);
+        let is_direct = kind == CollectiveKind::AllReduce && sees_peers && span.ranks > 1 && direct > Picos::ZERO;
+        (if is_direct { direct } else { usual }) + (whole - latency).scaled(1.0 / self.runtime.collective_speed)
     }
 }

@@ -52,6 +52,9 @@ pub struct Runtime {
     pub collective_speed: f64,
     /// The time of an empty collective, as a multiple of the calibrated one.
     pub collective_latency: f64,
+    /// The same, outright, for a stack whose own all-reduce reads its peers' memory in one hop. It needs a fast link
+    /// within one node, or just two ranks. 0 is a stack without one.
+    pub direct_reduce_time: Duration,
     /// How far nine in ten measured steps lie from the prediction, where whole runs were measured.
     pub spread: Option<Share>,
 
@@ -153,6 +156,7 @@ impl Default for Runtime {
             expert_speed: 1.0,
             collective_speed: 1.0,
             collective_latency: 1.0,
+            direct_reduce_time: Duration::default(),
             spread: None,
             allocator: Allocator::Ideal,
             alignment: ByteSize(1),

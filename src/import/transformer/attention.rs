@@ -85,7 +85,7 @@ impl Emitter<'_> {
         let (heads, key_size) = (kernel.heads, kernel.key_size);
         let query_source = match latent.query_rank {
             Some(rank) => {
-                let narrow = self.linear(x, ("q_down", rank, Axis::Whole), false)?;
+                let narrow = self.linear(x, ("q_down", rank, Axis::Whole), self.has_bias(Bias::Qkv))?;
                 self.norm("q_norm", narrow)?
             }
             None => x,
@@ -94,7 +94,7 @@ impl Emitter<'_> {
         let down = self.project(
             x,
             &[("kv_down", latent.kv_rank, Axis::Whole), ("k_rotary", latent.rotary_size, Axis::Whole)],
-            false,
+            self.has_bias(Bias::Qkv),
         )?;
         let compressed = self.norm("kv_norm", down[0])?;
         let targets = [

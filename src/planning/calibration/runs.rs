@@ -39,6 +39,7 @@ const KEYS: &[(&str, Unit, [f64; 3])] = &[
     ("expert_speed", Unit::Number, [0.1, 1.0, 3.0]),
     ("collective_speed", Unit::Number, [0.05, 1.0, 3.0]),
     ("collective_latency", Unit::Number, [0.1, 1.0, 20.0]),
+    ("direct_reduce_time", Unit::Micros, [1.0, 8.0, 200.0]),
     ("launch_time", Unit::Micros, [0.5, 10.0, 500.0]),
     ("pass_time", Unit::Micros, [1.0, 200.0, 1e6]),
     ("step_time", Unit::Micros, [10.0, 1e4, 1e7]),

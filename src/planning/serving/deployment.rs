@@ -151,7 +151,10 @@ impl<'a> Deployment<'a> {
         ensure!(count <= MOST_REQUESTS, "{} clients on one replica are too many to simulate", show::grouped(clients); "add replicas, or lower --concurrency");
         let queries = self.load.mean_request().prompt.min(self.runtime.step_tokens) as f64;
         let full = Group { count: (self.runtime.step_tokens as f64 / queries).floor(), queries, past: 0.0 };
-        let pace = self.table.seconds(&Batch { starting: full, ..Batch::default() })? / (full.count * queries);
+        // Where prompts go first, no client gets ahead of another in any case.
+        let pace = f64::from(self.runtime.mixes_prefill)
+            * self.table.seconds(&Batch { starting: full, ..Batch::default() })?
+            / (full.count * queries);
         self.serve(self.load.draw(count as usize), Some(ClosedLoop { clients: clients as usize, pace }))
     }
 
