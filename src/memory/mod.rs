@@ -12,6 +12,6 @@ mod usage;
 
 pub use caching::{CachingAllocator, Tape};
 pub use lifetimes::{Area, Buffer, Lifetimes, Rules, Step};
-pub use min_memory::min_memory_ranks;
+pub use min_memory::{min_memory_ranks, program_ranks};
 pub use tracker::Merge;
 pub use usage::{ByKind, Usage, overhead};

@@ -85,7 +85,6 @@ fn an_operand_is_not_overwritten_while_it_is_read_through_a_view() {
 }
 
 #[test]
-#[ignore]
 fn the_wide_branch_goes_first() {
     let rig = Rig::of(|graph| {
         let x = graph.input("x", 1024);

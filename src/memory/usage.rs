@@ -93,7 +93,7 @@ impl Lifetimes<'_> {
     }
 
     /// The bytes of some buffers that are alive at each step.
-    fn sum_by_step<'b>(&self, buffers: impl Iterator<Item = &'b Buffer>) -> impl Iterator<Item = u64> {
+    pub(super) fn sum_by_step<'b>(&self, buffers: impl Iterator<Item = &'b Buffer>) -> impl Iterator<Item = u64> {
         // The weights of very many layers may add up to more than 64 bits hold.
         let mut changes = vec![0i128; self.steps.len() + 1];
         for buffer in buffers {

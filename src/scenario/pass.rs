@@ -9,10 +9,10 @@ use super::simulation::{Event, PassLabel, PlacedBuffer};
 use crate::error::Result;
 use crate::graph::{Graph, Guesses, Node, ValueId};
 use crate::memory::packing::Strategy;
-use crate::memory::{Area, ByKind, Lifetimes, overhead};
+use crate::memory::{Area, ByKind, Lifetimes, overhead, program_ranks};
 use crate::report::{AreaReport, DeviceReport, Failure, FailureCause, LiveTensor, live_tensors, memory_report};
-use crate::runtime::Allocator;
-use crate::schedule::{Clocks, FailWhen, KernelCache, Timeline, cut_at};
+use crate::runtime::Order;
+use crate::schedule::{Clocks, FailWhen, KernelCache, Scheduler, Timeline, cut_at};
 use crate::transform::Placement;
 
 pub struct Pass {
@@ -39,7 +39,24 @@ impl Pass {
     }
 
     pub fn schedule(&self, kernels: &mut KernelCache) -> Result<Timeline> {
-        self.setup.with_scheduler(&self.placement, |scheduler| scheduler.pass(&self.graph, kernels))
+        self.setup.with_scheduler(&self.placement, |scheduler| {
+            if self.setup.runtime.order != Order::MinMemory {
+                return scheduler.pass(&self.graph, kernels);
+            }
+            // The search sees one level, one stream and the sum of all devices, so the replay has the last word.
+            let as_written =
+                Scheduler { ranking: &program_ranks, ..*scheduler }.pass(&self.graph, &mut kernels.clone())?;
+            let found = scheduler.pass(&self.graph, kernels)?;
+            let is_worse = self.peaks(&found).iter().zip(self.peaks(&as_written)).any(|(&found, file)| found > file);
+            Ok(if is_worse { as_written } else { found })
+        })
+    }
+
+    /// The most live bytes on each device.
+    pub fn peaks(&self, timeline: &Timeline) -> Vec<u64> {
+        let lifetimes = Lifetimes::of(&self.graph, Some(timeline), self.setup.memory_rules(&self.placement));
+        let peak = |device| lifetimes.live_bytes(Area::working(device)).into_iter().max().unwrap_or(0);
+        (0..).take(self.placement.devices.len()).map(peak).collect()
     }
 
     pub fn lifetimes(&self) -> Lifetimes<'_> {
@@ -144,11 +161,7 @@ impl Pass {
 
     /// The offsets of a static allocator, where there is one.
     pub fn offsets(&self) -> Option<Vec<PlacedBuffer>> {
-        let strategy = match self.setup.runtime.allocator {
-            Allocator::Greedy => Strategy::Greedy,
-            Allocator::Best => Strategy::Best,
-            Allocator::Ideal | Allocator::Caching => return None,
-        };
+        let strategy = Strategy::of(self.setup.runtime.allocator)?;
         let (lifetimes, mut placed) = (self.lifetimes(), Vec::new());
         for (index, device) in (0..).zip(&self.placement.names) {
             placed.extend(lifetimes.plan(Area::working(index), strategy).into_iter().map(|(buffer, offset)| {

@@ -3,8 +3,10 @@
 mod check;
 mod fixes;
 mod guides;
+mod memory;
 mod runtime_calibration;
 mod serving;
 mod support;
 mod sweep;
+mod tensorflow;
 mod training;

@@ -41,6 +41,11 @@ pub fn distinct<T: Copy + Eq + std::hash::Hash>(items: impl IntoIterator<Item = 
     items.into_iter().filter(|&item| seen.insert(item)).collect()
 }
 
+/// A line for people, where stdout is for programs.
+pub fn note(text: &str) {
+    let _ = writeln!(anstream::stderr(), "{}", printable(text));
+}
+
 pub fn warn(warning: &str) {
     let _ = writeln!(anstream::stderr(), "{NOTICE}warning:{NOTICE:#} {}", printable(warning));
 }

@@ -1,0 +1,68 @@
+//! TensorFlow graphs, sound and broken.
+
+use crate::support::{Folder, json, number, refuses};
+
+fn placeholder(name: &str, [rows, columns]: [i64; 2]) -> String {
+    format!(
+        "node {{ name: '{name}' op: 'Placeholder' attr {{ key: 'dtype' value {{ type: DT_FLOAT }} }} \
+         attr {{ key: 'shape' value {{ shape {{ dim {{ size: {rows} }} dim {{ size: {columns} }} }} }} }} }}\n"
+    )
+}
+
+fn node(name: &str, op: &str, inputs: &[&str]) -> String {
+    format!("node {{ name: '{name}' op: '{op}' input: {inputs:?} }}\n")
+}
+
+#[test]
+fn a_broken_graph_is_refused_with_its_place_and_cause() {
+    let (folder, x) = (Folder::new(), placeholder("x", [4, 8]));
+    for (rest, naming) in [
+        (node("a", "AddV2", &["x", "b"]) + &node("b", "Relu", &["a"]), "are on a cycle"),
+        (node("y", "Relu", &["xx"]), "node `y`: there is no input `xx`"),
+        (node("y", "Relu", &["x:1"]), "output 1"),
+        (node("x", "Relu", &[]), "two nodes are named `x`"),
+        (placeholder("w", [7, 8]) + &node("y", "MatMul", &["x", "w"]), "node `y` (MatMul)"),
+        (placeholder("w", [3, 8]) + &node("y", "AddV2", &["x", "w"]), "node `y` (AddV2)"),
+        (node("y", "PartitionedCall", &["x"]), "the attribute `f`"),
+        ("node { name: 'y' op: ".to_owned(), "line 2"),
+    ] {
+        let path = folder.write("broken.pbtxt", format!("{x}{rest}"));
+        refuses(&format!("run {path} --cluster t4"), naming);
+        refuses(&format!("inspect {path}"), "broken.pbtxt");
+    }
+}
+
+#[test]
+fn a_truncated_file_is_refused() {
+    let folder = Folder::new();
+    for name in ["mlp.pb", "saved_model/saved_model.pb"] {
+        let whole = std::fs::read(format!("{}/datasets/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        for length in [whole.len() / 2, whole.len() - 1] {
+            refuses(&format!("run {} --cluster t4", folder.write("cut.pb", &whole[..length])), "truncated or damaged");
+        }
+    }
+    refuses(&format!("run {} --cluster t4", folder.write("empty.pb", "")), "empty.pb: the file is empty");
+}
+
+#[test]
+fn names_and_devices_that_do_not_exist_are_refused() {
+    let (folder, run) = (Folder::new(), "run datasets/fixtures/diamond.pbtxt");
+    refuses(&format!("{run} --cluster t4 --fetch jion"), "did you mean `join`?");
+    refuses(&format!("{run} --cluster t4 --feed lefft"), "did you mean `left`?");
+    refuses(&format!("{run} --cluster h100-smx"), "did you mean `h100-sxm`?");
+    for (keys, naming) in [("bandwidth = '0 GB/s'", "bandwidth"), ("bandwith = '1 GB/s'", "did you mean `bandwidth`?")]
+    {
+        let cluster = folder.write("cluster.toml", format!("[[device]]\nbase = 't4'\n{keys}\n"));
+        refuses(&format!("{run} --cluster {cluster}"), naming);
+    }
+}
+
+#[test]
+fn an_unknown_op_is_one_guess_and_is_priced_by_its_bytes() {
+    let folder = Folder::new();
+    let graph = placeholder("x", [4, 8]) + &node("a", "Mystery", &["x"]) + &node("b", "Mystery", &["a"]);
+    let report = json(&format!("run {} --cluster t4 --nodes", folder.write("custom.pbtxt", graph)));
+    let guesses = report["guesses"].as_array().unwrap();
+    assert_eq!(guesses.iter().filter(|guess| guess["subject"] == "Mystery").count(), 1);
+    assert_eq!(number(&report, "/nodes/2/bytes"), 2.0 * 4.0 * 8.0 * 4.0);
+}
