@@ -33,13 +33,13 @@ impl Size {
         }
     }
 
-    /// Also changes a `--dim` or `--shape` that gives the same size, which would otherwise contradict the flag.
+    /// Also overrides a `--dim` or `--shape` that gives the same size, which would otherwise contradict the flag.
     pub fn set(self, scenario: &Scenario, size: Option<u64>) -> Scenario {
         let mut scenario = scenario.clone();
         if let Some(size) = size {
             let Settings { dims, shapes, .. } = &mut scenario.settings;
             let is_this = if self == Self::Batch { is_batch_name } else { is_sequence_name };
-            dims.iter_mut().filter(|(name, _)| is_this(name)).for_each(|(_, own)| *own = size);
+            dims.retain(|(name, _)| !is_this(name));
             let batched = shapes.iter_mut().filter(|(_, shape)| self == Self::Batch && shape.len() > 1);
             batched.for_each(|(_, shape)| shape[0] = size);
         }

@@ -220,7 +220,11 @@ impl Levers<'_> {
     }
 
     pub fn adapters(self) -> Lever {
-        let applies = self.trains() && self.setup.settings.lora.is_none() && self.labels().is_some();
+        // For a graph file, only where the training state is what is too large, as it is for a language model.
+        let memory = self.device.memory;
+        let state = memory.weights_bytes.saturating_add(memory.gradients_bytes).saturating_add(memory.optimizer_bytes);
+        let helps = self.labels().is_some() || Some(state) > self.device.capacity_bytes;
+        let applies = self.trains() && self.setup.settings.lora.is_none() && helps;
         only_if(applies, "train only LoRA adapters", |settings| settings.lora = Some(LORA_RANK))
     }
 

@@ -47,7 +47,7 @@ impl Fixer<'_> {
         self.offer(|_| plans.next());
         let has_size = has_batch || self.offer(Self::longest_context);
         self.offer(|_| plans.next());
-        self.offer(|fixer| fixer.narrower_types(has_size));
+        self.offer(|fixer| fixer.narrower_types(has_plan || has_size));
         self.offer(Self::larger_device);
         self.offer(|fixer| if has_plan { None } else { fixer.more_devices() });
         self.offer(|fixer| fixer.mildest(&[fixer.levers.more_capacity()]));
@@ -152,8 +152,8 @@ impl Fixer<'_> {
         )
     }
 
-    /// Unless a smaller size is on offer by itself, one may be part of this fix.
-    fn narrower_types(&mut self, has_size: bool) -> Option<Found> {
+    /// A smaller batch may be part of this fix only while nothing else is on offer.
+    fn narrower_types(&mut self, has_other: bool) -> Option<Found> {
         let levers = self.levers;
         let recipe = |with_batch: bool| {
             let batch = if with_batch { levers.smaller_batch() } else { Lever::new() };
@@ -176,7 +176,7 @@ impl Fixer<'_> {
                 ],
             }
         };
-        self.mildest(&recipe(false)).or_else(|| if has_size { None } else { self.mildest(&recipe(true)) })
+        self.mildest(&recipe(false)).or_else(|| if has_other { None } else { self.mildest(&recipe(true)) })
     }
 
     fn larger_device(&mut self) -> Option<Found> {

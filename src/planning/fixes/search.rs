@@ -91,9 +91,9 @@ impl<'a> Search<'a> {
 fn side_effects(before: &Report, after: &Report) -> String {
     let moved = |flag: &str| after.setting(flag).filter(|value| Some(value) != before.setting(flag).as_ref());
     let effects = [
-        moved("runtime").map(|name| format!("runtime {name}")),
-        moved("global-batch").map(|size| format!("global batch {size}")),
+        moved("runtime").map(|name| format!("the runtime {name}")),
+        moved("global-batch").map(|size| format!("the global batch {size}")),
     ];
     let effects: Vec<String> = effects.into_iter().flatten().collect();
-    if effects.is_empty() { String::new() } else { format!(" (with {})", effects.join(" and ")) }
+    if effects.is_empty() { String::new() } else { format!(", which makes {}", effects.join(" and ")) }
 }
