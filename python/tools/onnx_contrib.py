@@ -43,7 +43,7 @@ def attention_cases() -> Iterator[Case]:
     yield "MultiHeadAttention", [x, floats(BATCH, 7, HIDDEN), floats(BATCH, 7, 32)], 1, heads
     yield "MultiHeadAttention", [x, x, x], 3, heads
     yield "MultiHeadAttention", [x, cache, cache], 1, heads
-    yield "MultiHeadAttention", [x, x, x, floats(3 * HIDDEN), None, None, cache, cache], 4, heads
+    yield "MultiHeadAttention", [x, x, x, floats(3 * HIDDEN), None, None, cache, cache], 3, heads
 
     grouped, new = heads | {"kv_num_heads": 2}, floats(1, NEW, 2 * SIZE)
     lengths, tables = [ints(1, value=PAST + NEW - 1), ints(value=PAST + NEW)], [floats(64, SIZE // 2)] * 2

@@ -8,5 +8,5 @@ mod write;
 
 pub use document::{FORMAT, check_format, from_json, from_toml, parse_document, read_document};
 pub use table::{Row, Table, csv_line};
-pub use text::{command_line, decode, io_error, map, printable, read_text};
+pub use text::{LEAST_MAPPED_BYTES, command_line, decode, io_error, map, printable, read_text};
 pub use write::{check_writable, write_atomically};

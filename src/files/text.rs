@@ -12,7 +12,7 @@ use crate::error::{Error, Located, Result, ensure, error};
 /// Pipes cannot be mapped, so they are read whole, up to this size.
 const MOST_STREAMED_BYTES: u64 = 1 << 30;
 /// Smaller files are copied: read-ahead beats one page fault after another.
-const LEAST_MAPPED_BYTES: u64 = 16 << 20;
+pub const LEAST_MAPPED_BYTES: u64 = 16 << 20;
 
 pub fn io_error(path: &Path, error: &io::Error) -> Error {
     match error.kind() {

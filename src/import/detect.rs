@@ -78,7 +78,7 @@ pub fn parse(bytes: Bytes, path: &Path) -> Result<(Format, Box<dyn Importer>)> {
         return Ok((Format::TensorFlow, Box::new(Program::decode(wire.into(), container)?)));
     }
     if is_onnx(&bytes, path) {
-        return Ok((Format::Onnx, onnx::parse(bytes)?));
+        return Ok((Format::Onnx, onnx::parse(bytes, path)?));
     }
     match tensorflow_container(&bytes) {
         Some(container) => Ok((Format::TensorFlow, Box::new(Program::decode(bytes, container)?))),

@@ -6,11 +6,15 @@ mod formula;
 mod inputs;
 mod lower;
 mod ops;
+mod outline;
 mod program;
 mod sequences;
 mod stored;
 #[cfg(test)]
 mod tests;
+
+use std::fs::File;
+use std::path::Path;
 
 use bytes::Bytes;
 
@@ -19,6 +23,7 @@ use self::program::Program;
 use self::stored::Totals;
 use super::{Binding, Facts, Importer};
 use crate::error::{Result, bail};
+use crate::files;
 use crate::graph::{Builder, Node, Role, Tensor};
 
 const EXPORT_HELP: &str =
@@ -29,8 +34,12 @@ struct Onnx {
     totals: Totals,
 }
 
-pub(super) fn parse(bytes: Bytes) -> Result<Box<dyn Importer>> {
-    let program = Program::decode(&bytes)?;
+pub(super) fn parse(bytes: Bytes, path: &Path) -> Result<Box<dyn Importer>> {
+    let length = bytes.len() as u64;
+    let is_mapped = length >= files::LEAST_MAPPED_BYTES && path.is_file();
+    let outline = is_mapped.then(|| outline::without_weights(File::open(path).ok()?, length)).flatten();
+    // Where there is no outline because the file is damaged, the decoder says how.
+    let program = Program::decode(&outline.map_or(bytes, Bytes::from))?;
     Ok(Box::new(Onnx { totals: stored::totals(&program), program }))
 }
 
