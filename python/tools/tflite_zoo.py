@@ -167,8 +167,10 @@ def real_shapes(path: Path, batch: int) -> dict[str, list[int]]:
     interpreter.set_tensor(source["index"], np.ones([batch, *source["shape"][1:]], source["dtype"]))
     interpreter.invoke()
     # The interpreter has no public list of its operators.
-    operators = [op for op in interpreter._get_ops_details() if "HANDLE" not in op["op_name"]]
+    operators = interpreter._get_ops_details()
     computed = {index for op in operators for index in op["outputs"]}
+    # dryfit gives a handle the shape of its variable.
+    computed -= {op["inputs"][0] for op in operators if op["op_name"].endswith("_VARIABLE")}
     return {each["name"]: list(each["shape"]) for each in interpreter.get_tensor_details() if each["index"] in computed}
 
 

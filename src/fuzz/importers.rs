@@ -1,4 +1,4 @@
-//! Each importer behind its decoder, and on through a whole simulation. TFLite's is with its importer.
+//! Each importer behind its decoder, and on through a whole simulation. TFLite's fuzzers are with its importer.
 
 use std::fs;
 use std::io::{Cursor, Read};
@@ -7,6 +7,7 @@ use std::path::Path;
 use super::tree::{Mutator, Tree};
 use super::{run, samples};
 use crate::error::Result;
+use crate::import::transformer::presets::PRESETS;
 use crate::import::zipped;
 use crate::{Scenario, Simulator};
 
@@ -83,4 +84,22 @@ fn pytorch() {
     let mutator = Mutator::new(programs, words_in("src/import/pytorch/ops"), "target");
     let archive = |json: String| zipped(&[("m/models/model.json", json.as_bytes())], false).to_vec();
     run("pytorch", 300, |dice| archive(mutator.mutated(dice).into_json().to_string()), simulate);
+}
+
+#[test]
+fn config() {
+    const FLAGS: &[&str] = &[
+        "prompt=64 output=4",
+        "prompt=64 output=4 cluster=2xh100-sxm tp=2 weight-precision=int4 kv-precision=fp8",
+        "seq=64 attention=unfused",
+        "train=true seq=64 lora=4 recompute=full",
+        "train=true seq=64 cluster=8xh100-sxm zero=3",
+        "train=true seq=64 cluster=8xh100-sxm tp=2 pp=2 global-batch=8 sequence-parallel=true",
+        "train=true seq=64 cluster=8xh100-sxm ep=2 cp=2",
+    ];
+    let more = samples(FIXTURES, "json").into_iter().flat_map(|bytes| serde_json::from_slice(&bytes));
+    let configs = PRESETS.values().cloned().chain(more).map(|config| Tree::from_json(&config));
+    let mutator = Mutator::new(configs, words_in("src/import/transformer"), "model_type");
+    let make = |dice: &mut _| mutator.mutated(dice).into_json().to_string().into();
+    run("config", 60, make, |input, path| simulate_under(FLAGS, input, path));
 }

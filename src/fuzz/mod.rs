@@ -18,7 +18,8 @@ use std::time::Instant;
 use std::{env, fs};
 
 pub use self::bytes::{change_number, mutated_bytes, mutated_text};
-pub use importers::simulate;
+pub use importers::{simulate, words_in};
+pub use tree::{Mutator, Tree};
 
 use crate::error::Result;
 

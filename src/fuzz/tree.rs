@@ -173,6 +173,7 @@ impl Mutator {
                 0 => _ = members.remove(index),
                 1 => members.insert(index + 1, donor.clone()),
                 2 => members[index] = donor.clone(),
+                3 if !kind.contains('.') => members.push((dice.pick(&self.words).clone(), donor.1.clone())),
                 _ => self.change(dice, &mut members[index].1, &donor.1),
             }
         }

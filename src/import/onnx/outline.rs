@@ -114,7 +114,8 @@ mod tests {
     /// A small initializer, and a large tensor as an initializer and as a constant in a branch.
     fn model(large_bytes: usize) -> Vec<u8> {
         let tensor = |size, bytes| {
-            let header = TensorHeader { dims: vec![size], data_type: 2, name: "w".into(), raw_data: vec![1; bytes].into() };
+            let header =
+                TensorHeader { dims: vec![size], data_type: 2, name: "w".into(), raw_data: vec![1; bytes].into() };
             bytes::Bytes::from(header.encode_to_vec())
         };
         let graph = |attribute| GraphProto {
@@ -122,7 +123,8 @@ mod tests {
             initializer: vec![tensor(8, 8), tensor(1 << 16, large_bytes)],
             ..Default::default()
         };
-        let branch = graph(AttributeProto { t: Some(tensor(1 << 16, large_bytes)), f: Some(0.5), ..Default::default() });
+        let branch =
+            graph(AttributeProto { t: Some(tensor(1 << 16, large_bytes)), f: Some(0.5), ..Default::default() });
         let graph = graph(AttributeProto { g: Some(branch.encode_to_vec().into()), ..Default::default() });
         ModelProto { graph: Some(graph), ..Default::default() }.encode_to_vec()
     }

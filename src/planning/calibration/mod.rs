@@ -3,6 +3,8 @@
 mod device;
 mod errors;
 pub mod fit;
+#[cfg(test)]
+mod fuzz;
 mod profiles;
 mod rows;
 mod run_table;
