@@ -83,7 +83,8 @@ fn inline(graph: &mut Graph, mut node: Node, repeat: &Repeat) {
     let is_shared = |node: &Node| node.is_stored() && !repeat.layers;
     let mut copier = Copier { body, copies: Arena::filled(body.values.len(), None) };
     for stored in body.nodes.iter().filter(|node| is_shared(node)) {
-        let copy = Node { after: Values::new(), ..copier.node(graph, stored) };
+        // What it waits for belongs to one trip, and must not be shared with it.
+        let copy = copier.node(graph, &Node { after: Values::new(), ..stored.clone() });
         graph.nodes.push(copy);
     }
     let shared = copier.copies.clone();
