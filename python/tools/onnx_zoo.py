@@ -110,7 +110,7 @@ ZOO = {
     "faster_rcnn": Architecture(detector, lambda *_: {"image": torch.rand(1, 3, 96, 96)}),
     "mobilevit": Architecture(partial(timm.create_model, "mobilevit_xxs"), image(64)),
     "nfnet": Architecture(partial(timm.create_model, "test_nfnet"), image(64)),
-    "poolformer": Architecture(partial(timm.create_model, "poolformer_s12", depths=(1, 1, 1, 1)), image(64)),
+    "poolformer": Architecture(partial(timm.create_model, "poolformer_s12"), image(64)),
     "segformer": Architecture(
         lambda: transformers.SegformerModel(transformers.SegformerConfig(depths=[1] * 4)), image(64, "pixel_values")
     ),
