@@ -51,6 +51,7 @@ pub use error::{Error, Result};
 pub use export::Export;
 pub use graph::DType;
 pub use planning::Sweep;
+pub use planning::search::Search;
 pub use planning::serving::Service;
 pub use report::{Rejection, Report, Verdict};
 pub use scenario::{Arity, Flag, Scenario, Simulation, Simulator};

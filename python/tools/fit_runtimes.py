@@ -89,6 +89,29 @@ def serving_runs(folder: Path) -> Iterator[Run]:
         yield Run(row["id"], source, row["engine"], model, flags, times)
 
 
+TRAINING_FLAGS = {"seq": "seq_len", "batch": "micro_batch", "per-node": "gpus_per_node"} | {
+    column.replace("_", "-"): column
+    for column in "global_batch tp pp cp virtual_stages zero recompute attention precision sequence_parallel".split()
+}
+
+
+def training_runs(folder: Path) -> Iterator[Run]:
+    runtimes = {
+        "composer-fsdp": "eager",
+        "megatron-lm": "megatron",
+        "megatron-deepspeed": "deepspeed",
+        "nanotron": "nanotron",
+    }
+    for row in read_rows(folder / "llm_training.csv"):
+        if runtime := runtimes.get(row["framework"]):
+            flags = {flag: row[column] for flag, column in TRAINING_FLAGS.items()}
+            network = row["inter_node_gbit_per_gpu"] and f"{row['inter_node_gbit_per_gpu']}Gbit/s"
+            flags |= {"train": "true", "cluster": f"{row['gpus']}x{row['device']}", "network": network}
+            model = folder / "configs" / row["model"]
+            yield Run(row["id"], row["source"], runtime, model, flags, {"step_seconds": row["step_seconds"]})
+
+
+TRAINING = "product_speed memory_speed collective_speed spread"
 KERNELS = "product_speed decode_product_speed decode_attention_speed memory_speed"
 ENGINE = f"{KERNELS} collective_speed direct_reduce_time schedule_time sequence_time spread"
 FITS = {
@@ -100,6 +123,10 @@ FITS = {
     "llama-cpp": Fit(
         "llama-cpp", (inference_runs,), "product_speed decode_product_speed schedule_time dequantize_flops spread"
     ),
+    "megatron": Fit("megatron", (training_runs,), TRAINING),
+    "deepspeed": Fit("deepspeed", (training_runs,), f"{TRAINING} launch_time step_time"),
+    "nanotron": Fit("nanotron", (training_runs,), f"{TRAINING} launch_time"),
+    "eager-training": Fit("eager", (training_runs,), "attention_speed attention_tflops overlap_loss"),
     "compiled-decode": Fit(
         "compiled", (inference_runs,), "decode_product_speed schedule_time dequantize_flops collective_latency"
     ),

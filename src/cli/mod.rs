@@ -8,6 +8,7 @@ mod flags;
 mod inspect;
 mod kernels;
 mod pack;
+mod plan;
 mod run;
 mod serving;
 mod sweep;
@@ -77,6 +78,7 @@ type Entry = (&'static str, &'static str, fn(Command) -> Command, fn(&ArgMatches
 const COMMANDS: &[Entry] = &[
     ("run", "Does the model fit, how long is a step, and what does it cost", run::define, run::act),
     ("inspect", "What is in a model: inputs, outputs, parameters and work", inspect::define, inspect::act),
+    ("plan", "Search for the best parallel plan, by time or by dollars", plan::define, plan::act),
     ("sweep", "Try every combination of some flags, and mark the best", sweep::define, sweep::act),
     ("check", "Hold scenario files to their baselines and limits", check::define, check::act),
     ("diff", "What differs between two saved reports", diff::define, diff::act),

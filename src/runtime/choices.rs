@@ -55,6 +55,18 @@ choice! {
 }
 
 choice! {
+    /// What a config's layers are dealt to pipeline stages by.
+    pub enum Balance as "balance" {
+        /// Equal counts.
+        Layers = "layers",
+        /// The slowest stage is as fast as can be, with the embedding and the output layer counted.
+        Time = "time",
+        /// Each stage takes layers until it has passed its share of the weights, the output layer's included.
+        Weights = "weights",
+    }
+}
+
+choice! {
     pub enum Fusion as "kind of fusion" {
         None = "none",
         /// Hand-written kernels for the usual pairs, such as bias with GELU, or a residual with its norm.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allocator, EstimatorKind, Executor, Fusion, Order, Views};
+use super::{Allocator, Balance, EstimatorKind, Executor, Fusion, Order, Views};
 use crate::error::{Result, ensure};
 use crate::units::{ByteSize, Duration, Share};
 
@@ -46,6 +46,8 @@ pub struct Runtime {
     /// The speed of this stack's kernels beside those that the devices were calibrated on.
     pub product_speed: f64,
     pub attention_speed: f64,
+    /// The most TFLOP/s that its attention reaches, if the kernels leave the newest chips' units idle; 0 is no limit.
+    pub attention_tflops: f64,
     pub memory_speed: f64,
     /// For the products of routed experts, on top of `product_speed`.
     pub expert_speed: f64,
@@ -93,8 +95,13 @@ pub struct Runtime {
     pub overlap_loss: Share,
     /// A stage goes on computing while its result is sent.
     pub overlaps_sends: bool,
-    /// Stages are balanced by cost, output layer included, and not by their count of layers.
-    pub balances_by_cost: bool,
+    pub stage_balance: Balance,
+    /// Under sequence parallelism, the backward pass gathers a layer's input again. Otherwise the whole is saved.
+    pub regathers_inputs: bool,
+    /// Where kernels are fused, so is a config's gated activation.
+    pub fused_gates: bool,
+    /// Cross-entropy is one kernel each way, with one wide copy of the logits.
+    pub fused_loss: bool,
 
     /// Decode steps replay a captured graph, and launch nothing one by one.
     pub captures_decode: bool,
@@ -152,6 +159,7 @@ impl Default for Runtime {
             callback_time: Duration::default(),
             product_speed: 1.0,
             attention_speed: 1.0,
+            attention_tflops: 0.0,
             memory_speed: 1.0,
             expert_speed: 1.0,
             collective_speed: 1.0,
@@ -177,7 +185,10 @@ impl Default for Runtime {
             bucket_size: ByteSize(25 << 20),
             overlap_loss: Share(0.0),
             overlaps_sends: false,
-            balances_by_cost: true,
+            stage_balance: Balance::Time,
+            regathers_inputs: true,
+            fused_gates: true,
+            fused_loss: false,
             captures_decode: false,
             decode_product_speed: 1.0,
             decode_attention_speed: 1.0,
@@ -218,6 +229,7 @@ impl Runtime {
         ensure!((0.0..1e4).contains(&self.dequantize_flops), "`dequantize_flops` is out of range"; "give a number from 0 up");
         ensure!((0.0..=1000.0).contains(&self.collective_latency), "`collective_latency` is out of range"; "1 is the calibrated latency");
         let decoding = [self.decode_product_speed, self.decode_attention_speed];
+        ensure!(self.attention_tflops == 0.0 || self.attention_tflops >= 1.0, "`attention_tflops` is out of range"; "give 1 or more, or 0 for no limit");
         for speed in
             [self.product_speed, self.attention_speed, self.memory_speed, self.expert_speed, self.collective_speed]
                 .into_iter()

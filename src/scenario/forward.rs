@@ -12,7 +12,7 @@ use crate::error::{Result, ensure};
 use crate::graph::{CollectiveKind, DType, Graph, Group, Guesses, Node};
 use crate::import::{Binding, Facts};
 use crate::report::{ChainReport, MergeReport, NodeReport, Report, Tally, TimeSplit};
-use crate::runtime::Executor;
+use crate::runtime::{Balance, Executor};
 use crate::schedule::{Clocks, Summary};
 use crate::transform::{Placement, Splitter, deal_layers, split_layers};
 use crate::units::Picos;
@@ -42,11 +42,12 @@ impl Setup {
     }
 
     /// Deals layers of these costs to the chunks of the pipeline. `ends` are the costs before and after them.
+    /// A cost is a time, except that a training runtime may balance by weights.
     pub fn layer_shares(&self, costs: &[f64], ends: (f64, f64), chunks: usize) -> Result<Vec<u64>> {
         // Balancing by cost may give the embedding and the output layer chunks of their own.
-        let most = costs.len() + if self.runtime.balances_by_cost { 2 } else { 0 };
+        let most = costs.len() + if self.runtime.stage_balance == Balance::Layers { 0 } else { 2 };
         ensure!(chunks <= most, "{} layers do not fill a pipeline of {chunks} chunks", costs.len(); "pp x virtual stages can be up to {most}");
-        Ok(deal_layers(costs, self.runtime.balances_by_cost.then_some(ends), chunks))
+        Ok(deal_layers(costs, ends, chunks, self.runtime.stage_balance))
     }
 
     /// Cuts a forward graph into parts of equal cost.

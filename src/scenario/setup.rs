@@ -176,7 +176,12 @@ impl Settings {
             fetches: self.fetches.iter().chain(taps).cloned().collect(),
             feeds: self.feeds.clone(),
             parity: runtime.parity,
-            build: Build { step: None, training: self.train, fused: runtime.fusion != Fusion::None },
+            build: Build {
+                step: None,
+                training: self.train,
+                fused: runtime.fusion != Fusion::None,
+                spells_gates: !runtime.fused_gates,
+            },
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The outer level of a training step: passes over micro-batches, on stages that each work in the 1F1B order.
 //!
 //! A stage's order is fixed, so no ready queue is needed: each task starts when its stage is free and its input has
-//! arrived. A test holds this to the general scheduler on the same tasks as a graph.
+//! arrived.
 
 use crate::units::Picos;
 
@@ -51,7 +51,8 @@ struct Stage {
 }
 
 impl Pipeline {
-    fn passes(&self) -> usize {
+    /// The forward passes of each stage, and as many backward ones.
+    pub fn passes(&self) -> usize {
         (self.micro_batches as usize).saturating_mul(self.chunks)
     }
 
@@ -171,5 +172,54 @@ impl Pipeline {
             .zip(exactly(base + period))
             .map(|(first, second)| first + (second - first) * periods)
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::random::seeded;
+
+    fn end(pipeline: Pipeline, times: &[ChunkTimes], blocking: bool) -> Picos {
+        pipeline.last_backward_starts(times, blocking)[0] + times[0].backward
+    }
+
+    #[test]
+    fn even_stages_have_the_bubble_of_the_megatron_paper() {
+        for (stages, chunks, micro_batches) in [(1, 1, 5), (4, 1, 1), (4, 1, 8), (4, 3, 8), (8, 2, 8_000_000)] {
+            let times =
+                vec![ChunkTimes { forward: Picos(10), backward: Picos(20), send: Picos::ZERO }; stages * chunks];
+            let slots = micro_batches * chunks as u64 + stages as u64 - 1;
+            assert_eq!(end(Pipeline { stages, chunks, micro_batches }, &times, true), Picos(30 * slots));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded(64))]
+
+        #[test]
+        fn each_task_starts_as_soon_as_its_stage_and_its_input_allow(
+            stages in 2..6usize, chunks in 1..4usize, rounds in 1..40u64, blocking: bool, costs in prop::collection::vec((50..100u64, 0..30u64), 15),
+        ) {
+            let chunk = |&(work, send): &(u64, u64)| ChunkTimes { forward: Picos(work), backward: Picos(2 * work), send: Picos(send) };
+            let times: Vec<ChunkTimes> = costs[..stages * chunks].iter().map(chunk).collect();
+            let pipeline = Pipeline { stages, chunks, micro_batches: rounds * if chunks > 1 { stages as u64 } else { 3 } };
+            let (mut arrivals, mut free_at) = (HashMap::new(), vec![Picos::ZERO; stages]);
+            let mut orders: Vec<_> = (0..stages).map(|stage| pipeline.order(stage)).collect();
+            pipeline.unroll(&times, blocking, |task, timing| {
+                assert_eq!(orders[task.stage].next(), Some(task));
+                let parent = if task.is_backward { Some(task.position + 1).filter(|&next| next < times.len()) } else { task.position.checked_sub(1) };
+                let input = parent.map_or(Picos::ZERO, |parent| arrivals[&(parent, task.micro_batch, task.is_backward)]);
+                assert_eq!(timing.start, free_at[task.stage].max(input));
+                arrivals.insert((task.position, task.micro_batch, task.is_backward), timing.sent.1);
+                free_at[task.stage] = if blocking { timing.sent.1 } else { timing.end };
+            });
+            prop_assert_eq!(arrivals.len() as u64, 2 * times.len() as u64 * pipeline.micro_batches);
+            prop_assert_eq!(end(pipeline, &times, blocking), free_at[0]);
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::graph::{Arena, Graph, Id, MemoryKind, Node, NodeId, Op, Role, ValueId, Values};
+use crate::runtime::Balance;
 
 /// How far a cut may move from the even point to find a narrower place, as a share of one part's cost.
 const CUT_SLACK: f64 = 0.1;
@@ -149,13 +150,33 @@ pub fn split_layers(graph: &mut Graph, shares: &[u64]) -> Vec<usize> {
 }
 
 /// Deals `costs.len()` layers to `stages`. `ends` are the costs of what comes before the first and after the last.
-/// With `None`, stages get equal counts, and the extra layers go to the middle, where there is most room.
-pub fn deal_layers(costs: &[f64], ends: Option<(f64, f64)>, stages: usize) -> Vec<u64> {
-    let Some((front, back)) = ends else {
-        let (each, extra) = (costs.len() / stages, costs.len() % stages);
-        let first = (stages - extra).div_ceil(2);
-        return (0..stages).map(|stage| (each + usize::from((first..first + extra).contains(&stage))) as u64).collect();
-    };
+pub fn deal_layers(costs: &[f64], ends: (f64, f64), stages: usize, balance: Balance) -> Vec<u64> {
+    match balance {
+        Balance::Layers => deal_evenly(costs.len(), stages),
+        Balance::Time => deal_for_least_maximum(costs, ends, stages),
+        Balance::Weights => deal_in_turn(costs, ends.1, stages),
+    }
+}
+
+/// The extra layers go to the middle, where there is most room.
+fn deal_evenly(layers: usize, stages: usize) -> Vec<u64> {
+    let (each, extra) = (layers / stages, layers % stages);
+    let first = (stages - extra).div_ceil(2);
+    (0..stages).map(|stage| (each + usize::from((first..first + extra).contains(&stage))) as u64).collect()
+}
+
+fn deal_in_turn(costs: &[f64], back: f64, stages: usize) -> Vec<u64> {
+    let share = (costs.iter().sum::<f64>() + back) / stages as f64;
+    let (mut shares, mut stage, mut reached) = (vec![0; stages], 0, 0.0);
+    for cost in costs {
+        shares[stage] += 1;
+        reached += cost;
+        stage += usize::from(reached > share * (stage + 1) as f64 && stage + 1 < stages);
+    }
+    shares
+}
+
+fn deal_for_least_maximum(costs: &[f64], (front, back): (f64, f64), stages: usize) -> Vec<u64> {
     let fill = |limit: f64| {
         let (mut shares, mut load) = (vec![0u64], front);
         for (index, &cost) in costs.iter().chain([&back]).enumerate() {
@@ -187,9 +208,10 @@ mod tests {
 
     #[test]
     fn layers_need_not_divide_evenly() {
-        assert_eq!(deal_layers(&[1.0; 14], None, 4), [3, 4, 4, 3]);
+        assert_eq!(deal_layers(&[1.0; 14], (0.0, 3.0), 4, Balance::Layers), [3, 4, 4, 3]);
         // The head costs three layers, so the last stage gets one.
-        assert_eq!(deal_layers(&[1.0; 13], Some((0.0, 3.0)), 4), [4, 4, 4, 1]);
-        assert_eq!(deal_layers(&[1.0; 3], Some((0.0, 9.0)), 4), [1, 1, 1, 0]);
+        assert_eq!(deal_layers(&[1.0; 13], (0.0, 3.0), 4, Balance::Time), [4, 4, 4, 1]);
+        assert_eq!(deal_layers(&[1.0; 13], (0.0, 3.0), 4, Balance::Weights), [5, 4, 4, 0]);
+        assert_eq!(deal_layers(&[1.0; 3], (0.0, 9.0), 4, Balance::Time), [1, 1, 1, 0]);
     }
 }

@@ -20,7 +20,7 @@ impl Emitter<'_> {
 
     fn activate(&mut self, prefix: &str, wide: &[ValueId]) -> Result<ValueId> {
         let name = format!("{prefix}activation");
-        if wide.len() == 2 && self.build.fused {
+        if wide.len() == 2 && self.build.fused && !self.build.spells_gates {
             return self.map(&name, "GatedActivation", Func::Gate, wide);
         }
         let activated = self.map(&name, "Activation", self.architecture.activation, &wide[..1])?;

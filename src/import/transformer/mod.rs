@@ -38,6 +38,8 @@ pub struct Build {
     /// Norms, gates and sibling projections are single kernels, as in a tuned stack. Otherwise they are spelled out as
     /// the transformers library runs them.
     pub fused: bool,
+    /// Gates are spelled out even so.
+    pub spells_gates: bool,
 }
 
 impl Importer for Architecture {

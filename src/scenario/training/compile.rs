@@ -6,10 +6,10 @@ use compact_str::CompactString;
 use rustc_hash::FxHashSet;
 
 use super::segment::Segment;
+use crate::cluster::{Constant, Device};
 use crate::error::{Located, Result, ensure};
 use crate::graph::{DType, Graph, Guesses, Id, Node, NormKind, Op, Role};
 use crate::import::{Facts, Format};
-use crate::runtime::Fusion;
 use crate::scenario::lowering::Prepared;
 use crate::scenario::{MasterWeights, Recompute, Settings, Setup, Simulator};
 use crate::transform::{self, Destination, GradientRules, Loss, Placement, Splitter, recompute};
@@ -97,7 +97,10 @@ impl Compiled {
             "drop --train to simulate it as it stands, or export the forward pass alone");
         let is_mixed = setup.settings.master_weights == Some(MasterWeights::Fp32)
             && dtype.is_some_and(|dtype| dtype.width() < 4.0);
-        let placement = Placement::on(&setup.cluster.main().device);
+        let mut device = Device::clone(&setup.cluster.main().device);
+        // Training keeps a device at its power limit, so no kernel starts at a higher clock.
+        device.constants[Constant::BurstFactor] = device.constants[Constant::BurstFactor].min(1.0);
+        let placement = Placement::on(&Arc::new(device));
         let (facts, guesses, segments) = (bound.facts, bound.guesses, Vec::new());
         let mut compiled =
             Self { segments, facts, guesses, placement, parameters, matmul_flops, dtype, destination, is_mixed };
@@ -165,7 +168,7 @@ impl Compiled {
         }
         if is_last {
             let in_fp32 = self.is_mixed || setup.model.architecture.is_some();
-            transform::add_loss(&mut graph, Loss { in_fp32, fused: runtime.fusion != Fusion::None })?;
+            transform::add_loss(&mut graph, Loss { in_fp32, fused: runtime.fused_loss })?;
         }
         let is_tied = |source: &Node| earlier_weights.contains(&source.name);
         let destination = |source: &Node| {
@@ -176,7 +179,10 @@ impl Compiled {
             }
         };
         let dtype = (self.is_mixed && runtime.fp32_gradients).then_some(DType::Fp32);
-        let trained = transform::add_gradients(&mut graph, &GradientRules { destination: &destination, dtype });
+        let trained = transform::add_gradients(
+            &mut graph,
+            &GradientRules { destination: &destination, dtype, regathers: runtime.regathers_inputs },
+        );
         recompute::recompute(&mut graph);
         transform::fuse(&mut graph, runtime.fusion, &|node| setup.is_pinned(node));
         debug_assert_eq!(graph.verify(), Ok(()));

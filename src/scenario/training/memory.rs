@@ -191,10 +191,18 @@ impl Step {
                 .map(|bytes| allocator.allocate(bytes, 0))
                 .collect()
         };
+        let pipeline = self.until_steady(stage, if self.pipeline.chunks == 1 { 2 } else { 1 });
+        // Draining a pipeline only frees memory, which matters only if the update needs some.
+        let draining = if during(During::Update).next().is_some() {
+            0
+        } else {
+            pipeline.warm_up(stage).min(pipeline.passes() - 1)
+        };
+        let tasks = 2 * pipeline.passes() - draining;
         let step = |allocator: &mut CachingAllocator| {
             let (mut in_flight, mut finished) = (FxHashMap::<_, Vec<_>>::default(), Vec::new());
             let passing = allocate(allocator, During::Passes);
-            for task in self.until_steady(stage, if self.pipeline.chunks == 1 { 2 } else { 1 }).order(stage) {
+            for task in pipeline.order(stage).take(tasks) {
                 let trips = in_flight.entry((task.position, task.micro_batch)).or_default();
                 for (segment, count) in self.chunks[task.position].iter().copied().filter(|_| !task.is_backward) {
                     let footprint = &self.segment(segment).footprint;

@@ -26,8 +26,7 @@ use super::outcome::Outcome;
 use super::plan::{self, divisors, listed};
 use super::{Scenario, Setup, Simulator};
 use crate::error::{Result, ensure};
-use crate::report::NodeReport;
-use crate::runtime::Allocator;
+use crate::runtime::{Allocator, Balance};
 use crate::schedule::pipeline::Pipeline;
 
 /// Consecutive segments, each with its number of trips.
@@ -120,7 +119,7 @@ impl Step {
             );
         }
         let replay = replay::Unroller { step: self, times };
-        outcome.report.nodes = replay.step.setup.settings.nodes.then(|| -> Vec<NodeReport> { replay.nodes() });
+        outcome.report.nodes = replay.step.setup.settings.nodes.then(|| replay.nodes());
         outcome.replay = Some(Box::new(replay));
         Ok(outcome)
     }
@@ -136,12 +135,15 @@ fn deal(setup: &Setup, compiled: &Compiled, count: usize) -> Result<Vec<Chunk>> 
     let head = segments.len() - 1;
     let layers: Vec<usize> =
         (1..head).flat_map(|index| std::iter::repeat_n(index, segments[index].trips as usize)).collect();
-    let seconds: Vec<f64> = segments.iter().map(|segment| segment.device_time().seconds()).collect();
-    let costs: Vec<f64> = layers.iter().map(|&index| seconds[index]).collect();
+    let by_weights = setup.runtime.stage_balance == Balance::Weights;
+    let cost =
+        |segment: &Segment| if by_weights { segment.weight_bytes() as f64 } else { segment.device_time().seconds() };
+    let each: Vec<f64> = segments.iter().map(cost).collect();
+    let costs: Vec<f64> = layers.iter().map(|&index| each[index]).collect();
     let shares = if count == 1 {
         vec![layers.len() as u64]
     } else {
-        setup.layer_shares(&costs, (seconds[0], seconds[head]), count)?
+        setup.layer_shares(&costs, (each[0], each[head]), count)?
     };
     let (mut chunks, mut rest) = (Vec::with_capacity(count), &layers[..]);
     for share in shares {

@@ -125,6 +125,10 @@ impl Segment {
         Ok(Self { graph, trips, blocks, stored, result_bytes, footprint })
     }
 
+    pub fn weight_bytes(&self) -> u64 {
+        self.blocks[0].iter().map(|block| block.weights.total()).sum()
+    }
+
     /// Of one trip, forward and backward.
     pub fn device_time(&self) -> Picos {
         self.blocks.iter().flatten().map(|block| block.timeline.summary.queued).sum()

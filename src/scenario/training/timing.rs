@@ -25,9 +25,8 @@ pub struct Passes {
 
 pub struct Times {
     pub passes: Passes,
-    /// When the last backward pass ends, and when each stage has its gradients.
+    /// When the last backward pass ends.
     passes_end: Picos,
-    pub reduced_at: Vec<Picos>,
     /// The bytes of tied gradients, which the first and the last stage sum, and when they do.
     pub tied: (u64, Picos, Picos),
     /// Clipping needs the norm of all gradients, so all stages update together.
@@ -159,15 +158,7 @@ impl Step {
             step = step.max(update_at + updates.0[index].timeline.duration() + gathering);
         }
         let passes_end = starts[0] + passes.chunks[0].backward;
-        Ok(Times {
-            passes,
-            passes_end,
-            reduced_at,
-            tied: (tied_bytes, tied_at, tied_at + tied_time),
-            update_at,
-            updates,
-            step,
-        })
+        Ok(Times { passes, passes_end, tied: (tied_bytes, tied_at, tied_at + tied_time), update_at, updates, step })
     }
 
     /// The step as the busiest stage sees it.

@@ -1,0 +1,68 @@
+//! `dryfit plan`
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use signal_hook::consts::SIGINT;
+
+use super::view::{self, Progress};
+use super::{Answer, flags};
+use crate::error::{Located, Result};
+use crate::planning::search::Watch;
+use crate::units::{Share, parse_count};
+use crate::{Search, Simulator};
+
+const EXAMPLES: &str = "Examples:
+  dryfit plan gpt3-175b --train --seq 2048 --global-batch 1536 --cluster 512xa100-sxm-80gb
+  dryfit plan llama-3-8b --train --seq 8192 --global-batch 128 --objective cost \\
+      --cluster 16xh100-sxm --cluster 32xa100-sxm-80gb";
+
+pub fn define(command: Command) -> Command {
+    let option = |name: &'static str, value: &'static str, help: &'static str| {
+        Arg::new(name).long(name).value_name(value).help(help)
+    };
+    let own = [
+        option("objective", "time|cost", "What to rank plans by [default: time]"),
+        option("top", "N", "How many plans to list [default: 5]"),
+        option("margin", "SHARE", "The part of each device's memory that a plan must leave free [default: 5%]"),
+        flags::switch("exhaustive", "Simulate every plan, with no pruning"),
+    ];
+    let applies = |flag: &crate::Flag| !["Iterations and faults", "Output"].contains(&flag.heading);
+    flags::with_scenario(command.args(own.map(|arg| arg.help_heading("Search"))), applies)
+        .mut_arg("cluster", |arg| {
+            arg.action(ArgAction::Append).help("A cluster to choose from, as in 64xh100-sxm; may be repeated")
+        })
+        .after_help(EXAMPLES)
+}
+
+fn search(matches: &ArgMatches) -> Result<Search> {
+    let text = |name: &str| matches.get_one::<String>(name);
+    let mut search = Search::new(flags::scenario(matches)?).exhaustive(matches.get_flag("exhaustive"));
+    for spec in matches.get_many::<String>("cluster").into_iter().flatten() {
+        search = search.cluster(spec);
+    }
+    if let Some(objective) = text("objective") {
+        search = search.objective(objective.parse().at(|| "--objective")?);
+    }
+    if let Some(top) = text("top") {
+        search = search.top(parse_count(top).at(|| "--top")? as usize);
+    }
+    if let Some(margin) = text("margin") {
+        search = search.margin(margin.parse::<Share>().at(|| "--margin")?.0);
+    }
+    Ok(search)
+}
+
+pub fn act(matches: &ArgMatches) -> Result<Answer> {
+    let (search, stop) = (search(matches)?, Arc::new(AtomicBool::new(false)));
+    // The first Ctrl-C ends the search with what it has, and a second one the process. Without handlers, the first does.
+    let _ = signal_hook::flag::register_conditional_default(SIGINT, stop.clone())
+        .and_then(|_| signal_hook::flag::register(SIGINT, stop.clone()));
+    let progress = Progress::new("plans");
+    let found =
+        Simulator::new().search_watched(&search, &Watch { advance: &|total| progress.advance(total), stop: &stop })?;
+    drop(progress);
+    let warnings = found.plans.iter().take(1).flat_map(|plan| &plan.report.warnings);
+    Ok(Answer::of(matches, &found, view::search)?.with_warnings(warnings).against_if(found.plans.is_empty()))
+}

@@ -1,0 +1,83 @@
+//! The answer of a search for the best plan.
+
+use super::{FormatVersion, Report, records};
+use crate::names::choice;
+
+choice! {
+    /// What a search ranks plans by.
+    pub enum Objective as "objective" {
+        /// The length of a step.
+        Time = "time",
+        /// The rent for a step.
+        Cost = "cost" | "dollars",
+    }
+}
+
+records! {
+    /// The best plans, and how they were found.
+    pub struct SearchReport {
+        /// The version of this layout.
+        pub format: FormatVersion,
+        /// What the plans are ranked by.
+        pub objective: Objective,
+        /// No global batch was given, so the plans are ranked by time or rent for each sample.
+        pub per_sample: bool,
+        /// The share of each device's memory that every listed plan leaves free.
+        pub memory_margin: f64,
+        /// The plans that can be built.
+        pub candidates: u64,
+        /// Those whose step was simulated. Bounds on time and memory ruled out the others.
+        pub evaluated: u64,
+        /// The search was stopped, so a better plan may exist.
+        pub interrupted: bool,
+        /// When no plan has room: the one that comes nearest.
+        pub nearest: Option<NearestPlan>,
+        /// Best first.
+        pub plans: Vec<RankedPlan>,
+    }
+
+    /// A plan that fits.
+    pub struct RankedPlan {
+        /// The complete arguments of `dryfit run`.
+        pub args: Vec<String>,
+        /// By what share it is worse than the best.
+        pub behind: f64,
+        /// It is within 3% of the best, which is closer than predictions can tell apart.
+        pub near_tie: bool,
+        /// Its figures.
+        pub report: Report,
+    }
+
+    /// The plan that needs the least of its devices' memory.
+    pub struct NearestPlan {
+        /// The complete arguments of `dryfit run`.
+        pub args: Vec<String>,
+        /// What its fullest device requires at least.
+        pub required_bytes: u64,
+        /// What that device has.
+        pub capacity_bytes: Option<u64>,
+    }
+}
+
+impl RankedPlan {
+    /// The choices that tell it from other plans, as in `tp8 pp4 b2`.
+    pub(crate) fn layout(&self) -> String {
+        let (report, mut words) = (&self.report, Vec::new());
+        let size = |flag| report.setting(flag).and_then(|text| text.parse().ok()).unwrap_or(1u64);
+        let replicas = report.devices.first().map_or(1, |device| device.count) / (size("tp") * size("cp"));
+        let sizes = [
+            ("dp", replicas),
+            ("tp", size("tp")),
+            ("pp", size("pp")),
+            ("v", size("virtual-stages")),
+            ("cp", size("cp")),
+            ("ep", size("ep")),
+        ];
+        words.extend(sizes.into_iter().filter(|&(_, size)| size > 1).map(|(name, size)| format!("{name}{size}")));
+        words.extend(report.setting("batch").map(|batch| format!("b{batch}")));
+        words.extend(report.setting("zero").filter(|stage| stage != "0").map(|stage| format!("z{stage}")));
+        words.extend(report.setting("sequence-parallel").filter(|on| on == "true").map(|_| "sp".to_owned()));
+        words.extend(report.setting("recompute").filter(|mode| mode != "none"));
+        words.join(" ")
+    }
+}
