@@ -47,7 +47,7 @@ pub struct Architecture {
     /// Narrower than `hidden` in a few OPT models.
     pub(super) embedding: u64,
     pub(super) token_types: Option<u64>,
-    pub layers: Vec<LayerKind>,
+    pub(super) layers: Vec<LayerKind>,
     pub(super) layout: Layout,
     pub(super) latent: Option<Latent>,
     pub(super) activation: Func,

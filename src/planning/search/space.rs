@@ -71,7 +71,7 @@ impl Space {
         let (mut given, model) = (base.settings.clone(), simulator.model(&base.model)?);
         let hardware = simulator.cluster(&mut given)?;
         let (devices, architecture, trains) = (hardware.main().count, model.architecture.as_ref(), given.train);
-        let layers = architecture.map_or(MOST_FILE_STAGES, |architecture| architecture.layers.len() as u64);
+        let layers = architecture.map_or(MOST_FILE_STAGES, |architecture| architecture.layer_count());
         let up_to = |sizes: Vec<u64>, most: u64| sizes.into_iter().filter(move |&size| size <= most.max(1));
         let tensors = architecture.map_or(vec![1], |architecture| tensor_sizes(&architecture.labels));
         let tensors = unless_given(given.tp, up_to(tensors, hardware.per_node().saturating_mul(MOST_TENSOR_NODES)));
