@@ -124,9 +124,9 @@ FITS = {
         "llama-cpp", (inference_runs,), "product_speed decode_product_speed schedule_time dequantize_flops spread"
     ),
     "megatron": Fit("megatron", (training_runs,), TRAINING),
-    "deepspeed": Fit("deepspeed", (training_runs,), f"{TRAINING} launch_time step_time"),
+    "deepspeed": Fit("deepspeed", (training_runs,), f"{TRAINING} launch_time"),
     "nanotron": Fit("nanotron", (training_runs,), f"{TRAINING} launch_time"),
-    "eager-training": Fit("eager", (training_runs,), "attention_speed attention_tflops overlap_loss"),
+    "eager-training": Fit("eager", (training_runs,), "attention_speed"),
     "compiled-decode": Fit(
         "compiled", (inference_runs,), "decode_product_speed schedule_time dequantize_flops collective_latency"
     ),

@@ -107,6 +107,9 @@ impl Cluster {
 
     /// The member that gets every node which is placed nowhere else: the first accelerator, or else the first CPU.
     pub fn main_index(&self) -> usize {
+        if self.members.len() == 1 {
+            return 0;
+        }
         let rank = |member: &Member| {
             let ordinal = DeviceName::parse(&member.device.name).map_or(0, |name| name.index);
             (member.device.kind == DeviceKind::Cpu, ordinal)

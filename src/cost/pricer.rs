@@ -89,13 +89,8 @@ impl Pricer<'_> {
         };
         let kernel = Kernel::new(graph, node);
         let cost = self.estimator.estimate(&kernel, device).scaled(1.0 / speed);
-        let more = match node.op {
-            Op::Attention(_) if runtime.attention_tflops > 0.0 => {
-                Picos::from_seconds(kernel.flops() / (runtime.attention_tflops * 1e12)) - cost.total
-            }
-            _ => self.widening_time(&kernel, device),
-        };
-        Cost { compute: cost.compute + more, total: cost.total + more, ..cost }
+        let widening = self.widening_time(&kernel, device);
+        Cost { compute: cost.compute + widening, total: cost.total + widening, ..cost }
     }
 
     /// What a product spends on widening weights that are narrower than its arithmetic.

@@ -46,8 +46,6 @@ pub struct Runtime {
     /// The speed of this stack's kernels beside those that the devices were calibrated on.
     pub product_speed: f64,
     pub attention_speed: f64,
-    /// The most TFLOP/s that its attention reaches, if the kernels leave the newest chips' units idle; 0 is no limit.
-    pub attention_tflops: f64,
     pub memory_speed: f64,
     /// For the products of routed experts, on top of `product_speed`.
     pub expert_speed: f64,
@@ -96,8 +94,10 @@ pub struct Runtime {
     /// A stage goes on computing while its result is sent.
     pub overlaps_sends: bool,
     pub stage_balance: Balance,
-    /// Under sequence parallelism, the backward pass gathers a layer's input again. Otherwise the whole is saved.
-    pub regathers_inputs: bool,
+    /// Attention's values are a view, which keeps the whole of a joint projection alive.
+    pub keeps_projections: bool,
+    /// The allocator reuses a gathered tensor only when the device has caught up with the host.
+    pub defers_frees: bool,
     /// Where kernels are fused, so is a config's gated activation.
     pub fused_gates: bool,
     /// Cross-entropy is one kernel each way, with one wide copy of the logits.
@@ -159,7 +159,6 @@ impl Default for Runtime {
             callback_time: Duration::default(),
             product_speed: 1.0,
             attention_speed: 1.0,
-            attention_tflops: 0.0,
             memory_speed: 1.0,
             expert_speed: 1.0,
             collective_speed: 1.0,
@@ -186,7 +185,8 @@ impl Default for Runtime {
             overlap_loss: Share(0.0),
             overlaps_sends: false,
             stage_balance: Balance::Time,
-            regathers_inputs: true,
+            keeps_projections: false,
+            defers_frees: false,
             fused_gates: true,
             fused_loss: false,
             captures_decode: false,
@@ -229,7 +229,6 @@ impl Runtime {
         ensure!((0.0..1e4).contains(&self.dequantize_flops), "`dequantize_flops` is out of range"; "give a number from 0 up");
         ensure!((0.0..=1000.0).contains(&self.collective_latency), "`collective_latency` is out of range"; "1 is the calibrated latency");
         let decoding = [self.decode_product_speed, self.decode_attention_speed];
-        ensure!(self.attention_tflops == 0.0 || self.attention_tflops >= 1.0, "`attention_tflops` is out of range"; "give 1 or more, or 0 for no limit");
         for speed in
             [self.product_speed, self.attention_speed, self.memory_speed, self.expert_speed, self.collective_speed]
                 .into_iter()

@@ -80,9 +80,9 @@ impl Pipeline {
 
     /// One stage's tasks, in its order.
     pub fn order(self, stage: usize) -> impl Iterator<Item = Task> {
-        let mut done = [0, 0];
+        let (mut done, warm_up) = ([0, 0], self.warm_up(stage));
         std::iter::from_fn(move || {
-            let is_backward = self.is_backward_next(done, self.warm_up(stage));
+            let is_backward = self.is_backward_next(done, warm_up);
             let index = done[usize::from(is_backward)];
             done[usize::from(is_backward)] += 1;
             (index < self.passes()).then(|| self.task(stage, index, is_backward))

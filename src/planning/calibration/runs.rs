@@ -35,7 +35,6 @@ enum Unit {
 const KEYS: &[(&str, Unit, [f64; 3])] = &[
     ("product_speed", Unit::Number, [0.2, 1.0, 2.0]),
     ("attention_speed", Unit::Number, [0.1, 1.0, 3.0]),
-    ("attention_tflops", Unit::Number, [10.0, 300.0, 5000.0]),
     ("memory_speed", Unit::Number, [0.1, 1.0, 4.0]),
     ("expert_speed", Unit::Number, [0.1, 1.0, 3.0]),
     ("collective_speed", Unit::Number, [0.05, 1.0, 3.0]),

@@ -201,7 +201,8 @@ impl Searcher<'_> {
             });
         }
         let step = self.simulator.training_step(&scenario)?;
-        let (required_bytes, capacity_bytes) = (step.least_required_bytes(), step.setup.cluster.main().device.memory);
+        let capacity_bytes = step.setup.cluster.main().device.memory;
+        let required_bytes = step.least_required_bytes(capacity_bytes.unwrap_or(u64::MAX));
         let time = match simulates {
             true => step.time()?.seconds(),
             false if self.leaves_margin(required_bytes, capacity_bytes) => step.least_time().seconds(),

@@ -181,7 +181,7 @@ impl Compiled {
         let dtype = (self.is_mixed && runtime.fp32_gradients).then_some(DType::Fp32);
         let trained = transform::add_gradients(
             &mut graph,
-            &GradientRules { destination: &destination, dtype, regathers: runtime.regathers_inputs },
+            &GradientRules { destination: &destination, dtype, keeps_projections: runtime.keeps_projections },
         );
         recompute::recompute(&mut graph);
         transform::fuse(&mut graph, runtime.fusion, &|node| setup.is_pinned(node));

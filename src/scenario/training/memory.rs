@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::Step;
 use super::footprint::{RELEASE, Snapshot};
 use super::state::{During, Holding, holdings};
-use crate::graph::MemoryKind;
+use crate::graph::{MemoryKind, Phase};
 use crate::memory::{ByKind, CachingAllocator, Usage, overhead};
 use crate::report::{DeviceReport, LISTED_TENSORS, LiveTensor, memory_report};
 use crate::runtime::Allocator;
@@ -103,18 +103,20 @@ impl Step {
         peak
     }
 
-    /// No allocator needs less on the fullest stage.
-    pub fn least_required_bytes(&self) -> u64 {
+    /// No allocator needs less on the fullest stage. The count stops at the first stage that needs over `enough`.
+    pub fn least_required_bytes(&self, enough: u64) -> u64 {
         // Of two stages with the same segments, the earlier one has more micro-batches in flight.
         let is_dominated = |&stage: &usize| {
             stage > 0 && self.positions(stage).all(|position| self.chunks[position] == self.chunks[position - 1])
         };
-        let peak = (0..self.pipeline.stages)
-            .filter(|stage| !is_dominated(stage))
-            .map(|stage| self.peak_bytes(stage))
-            .max()
-            .unwrap_or(0);
-        (peak as u64).saturating_add(overhead(&self.setup.cluster.main().device, &self.setup.runtime))
+        let (overhead, mut most) = (overhead(&self.setup.cluster.main().device, &self.setup.runtime), 0);
+        for stage in (0..self.pipeline.stages).filter(|stage| !is_dominated(stage)) {
+            most = overhead.saturating_add(self.peak_bytes(stage) as u64).max(most);
+            if most > enough {
+                break;
+            }
+        }
+        most
     }
 
     /// Each buffer of a stage's state, with the name of its tensor and its number of copies.
@@ -232,6 +234,18 @@ impl Step {
         allocator
     }
 
+    /// What was gathered since the device was last level with the host. The host runs a forward pass ahead, or one
+    /// layer where a pipeline's receives hold it back.
+    fn deferred_bytes(&self, stage: usize) -> u64 {
+        let segments = self.parts(stage).map(|(segment, trips)| (self.segment(segment), trips));
+        if self.pipeline.stages > 1 {
+            return segments.map(|(segment, _)| segment.gathered_bytes(|_| true)).max().unwrap_or(0);
+        }
+        segments
+            .map(|(segment, trips)| segment.gathered_bytes(|phase| phase == Phase::Forward).saturating_mul(trips))
+            .fold(0, u64::saturating_add)
+    }
+
     pub(super) fn memory_report(&self, stage: usize) -> DeviceReport {
         let (device, runtime, most) = (&self.setup.cluster.main().device, &self.setup.runtime, self.peak_bytes(stage));
         let mut explained = None;
@@ -246,6 +260,11 @@ impl Step {
         if runtime.allocator == Allocator::Caching && most / HOPELESS_FACTOR <= limit.unwrap_or(1 << 48) {
             let allocator = self.replay_allocator(stage, limit);
             (usage.allocated, usage.reserved) = (allocator.most_allocated.max(most), allocator.most_reserved.max(most));
+            if runtime.defers_frees {
+                // Short of memory, the allocator waits for the device, so this never makes a plan fail.
+                let relaxed = usage.reserved.saturating_add(self.deferred_bytes(stage));
+                usage.reserved = relaxed.min(limit.unwrap_or(u64::MAX)).max(usage.reserved);
+            }
         }
         DeviceReport {
             count: self.setup.mesh.ranks_per_stage(),

@@ -26,6 +26,7 @@ use super::outcome::Outcome;
 use super::plan::{self, divisors, listed};
 use super::{Scenario, Setup, Simulator};
 use crate::error::{Result, ensure};
+use crate::report::DeviceReport;
 use crate::runtime::{Allocator, Balance};
 use crate::schedule::pipeline::Pipeline;
 
@@ -117,6 +118,14 @@ impl Step {
                 "allocator",
                 "no static plan is made for a training step: the arena is taken to be as high as the peak",
             );
+        }
+        let peaks_at_loss =
+            |device: &DeviceReport| device.peak_node.as_ref().is_some_and(|node| node.starts_with("loss/"));
+        if setup.model.architecture.is_some()
+            && !setup.runtime.fused_loss
+            && outcome.report.fullest_device().is_some_and(peaks_at_loss)
+        {
+            outcome.guesses.add("loss", "the peak is at a plain fp32 cross-entropy, which holds three copies of the logits; a fused or chunked loss needs less");
         }
         let replay = replay::Unroller { step: self, times };
         outcome.report.nodes = replay.step.setup.settings.nodes.then(|| replay.nodes());

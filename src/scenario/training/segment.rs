@@ -7,7 +7,9 @@ use rustc_hash::FxHashMap;
 use super::Compiled;
 use super::footprint::Footprint;
 use crate::error::Result;
-use crate::graph::{Arena, Axis, DType, Graph, Group, Id, MemoryKind, Node, NodeId, Phase, Value, ValueId};
+use crate::graph::{
+    Arena, Axis, CollectiveKind, DType, Graph, Group, Id, MemoryKind, Node, NodeId, Op, Phase, Value, ValueId,
+};
 use crate::scenario::Setup;
 use crate::schedule::Timeline;
 use crate::transform::Destination;
@@ -123,6 +125,18 @@ impl Segment {
             compiled.destination == Destination::Kept,
         );
         Ok(Self { graph, trips, blocks, stored, result_bytes, footprint })
+    }
+
+    /// The activations that one trip gathers from other ranks, in the phases that `counts`.
+    pub fn gathered_bytes(&self, counts: impl Fn(Phase) -> bool) -> u64 {
+        let gathers = |node: &&Node| matches!(node.op, Op::Collective(collective) if collective.forward == Some(CollectiveKind::AllGather));
+        self.graph
+            .nodes
+            .iter()
+            .filter(gathers)
+            .filter(|node| counts(node.phase))
+            .map(|node| self.graph[node.outputs[0]].bytes())
+            .sum()
     }
 
     pub fn weight_bytes(&self) -> u64 {

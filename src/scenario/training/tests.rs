@@ -75,6 +75,6 @@ proptest! {
         prop_assert_eq!(peaks, report.devices.iter().map(|device| device.peak_bytes as i64).collect::<Vec<_>>());
         prop_assert!((report.time.parts().map(|(_, seconds)| seconds).sum::<f64>() / report.step_seconds - 1.0).abs() < 1e-9);
         prop_assert!(step.least_time() <= end);
-        prop_assert!(step.least_required_bytes() <= report.fullest_device().unwrap().required_bytes);
+        prop_assert!(step.least_required_bytes(u64::MAX) <= report.fullest_device().unwrap().required_bytes);
     }
 }

@@ -8,8 +8,8 @@ pub use loss::{Loss, add_loss};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::{
-    Arena, Collective, CollectiveKind, DType, Func, Graph, Group, MemoryKind, Movement, Node, NodeId, Op, Phase, Role,
-    Value, ValueId, Values,
+    Arena, CollectiveKind, DType, Func, Graph, MemoryKind, Movement, Node, NodeId, Op, Phase, Role, Value, ValueId,
+    Values,
 };
 
 /// What becomes of a parameter's gradient.
@@ -28,8 +28,8 @@ pub struct GradientRules<'a> {
     pub destination: &'a dyn Fn(&Node) -> Destination,
     /// The type of finished gradients, where it is not their weights'.
     pub dtype: Option<DType>,
-    /// What was gathered from tensor-parallel ranks is gathered again, and not saved.
-    pub regathers: bool,
+    /// Saving one result of a joint projection keeps them all.
+    pub keeps_projections: bool,
 }
 
 impl Graph {
@@ -58,7 +58,7 @@ struct Backward<'g> {
     /// The forward node being differentiated.
     origin: Node,
     nodes: Vec<Node>,
-    regathers: bool,
+    keeps_projections: bool,
 }
 
 /// Adds the backward pass from the gradients of the graph's outputs, which arrive as arguments. The new outputs are the
@@ -70,8 +70,16 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
     let origin = Node { inputs: outputs.iter().copied().collect(), ..Node::named("results", "HandOver") };
     graph.nodes.push(origin.clone());
     let (gradients, shared, nodes) = Default::default();
-    let mut backward =
-        Backward { graph, needs, producers, gradients, shared, origin, nodes, regathers: rules.regathers };
+    let mut backward = Backward {
+        graph,
+        needs,
+        producers,
+        gradients,
+        shared,
+        origin,
+        nodes,
+        keeps_projections: rules.keeps_projections,
+    };
     for output in outputs {
         if backward.needs[output] {
             let incoming = backward.emit("/gradient", Op::Source(Role::Argument), &[], &[output])[0];
@@ -158,11 +166,8 @@ impl Backward<'_> {
     /// A forward value, for the backward pass to read. What was gathered from other ranks is gathered again.
     fn saved(&mut self, value: ValueId) -> ValueId {
         let Some(producer) = self.producers[value].map(|id| &self.graph[id]) else { return value };
-        let is_repeated = |collective: Collective| {
-            collective.forward == Some(CollectiveKind::AllGather)
-                && (self.regathers || collective.group != Group::Tensor)
-        };
-        if !matches!(producer.op, Op::Collective(collective) if is_repeated(collective)) {
+
+        if !matches!(producer.op, Op::Collective(collective) if collective.forward == Some(CollectiveKind::AllGather)) {
             return value;
         }
         let (op, inputs) = (producer.op.clone(), producer.inputs.clone());

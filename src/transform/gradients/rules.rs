@@ -202,5 +202,8 @@ impl Backward<'_> {
             });
         }
         self.kernel("/gradient", Op::Attention(Box::new(Attention { backward: true, ..attention })), &reads, &inputs);
+        if let Some(projection) = self.producers[inputs[2]].filter(|_| self.keeps_projections) {
+            self.emit("/release", Op::Control, &self.graph[projection].outputs.clone(), &[]);
+        }
     }
 }
