@@ -72,6 +72,8 @@ device_entry! {
     /// What the driver takes before the first tensor.
     driver_memory: ByteSize,
     memory_type: MemoryType,
+    /// Whether error correction is on, which costs GDDR some of its bandwidth. Absent: it is.
+    ecc: bool,
     bandwidth: ByteRate,
     /// Dense peaks by type.
     peak: BTreeMap<DType, FlopRate>,

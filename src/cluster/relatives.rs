@@ -1,5 +1,7 @@
 //! Constants for what was not measured on a device, taken from the catalogue's GPUs on which it was.
 
+use super::Constant::*;
+use super::device::MemoryType;
 use super::{Constant, Constants, DeviceEntry, DeviceKind, Measured, catalogue};
 use crate::graph::DType;
 
@@ -50,6 +52,11 @@ impl DeviceEntry {
         self.link.is_some_and(|rate| rate.0 >= LEAST_DIRECT_LINK)
     }
 
+    /// GDDR carries its check bits over the same bus as the data.
+    fn pays_for_ecc(&self) -> bool {
+        self.memory_type == Some(MemoryType::Gddr) && self.ecc != Some(false)
+    }
+
     fn is_relative_of(&self, other: &Self) -> bool {
         self.family.is_some() && self.family == other.family
     }
@@ -79,10 +86,10 @@ impl DeviceEntry {
         let is_before_ampere = self.peak_of(&[DType::Bf16]).is_none() && self.peak_of(&[DType::Fp16]).is_some();
         match constant {
             // Ranks share the host's bridges.
-            Constant::QuadFraction if !self.has_direct_links() => Some(0.45),
-            Constant::OctetFraction if !self.has_direct_links() => Some(0.3),
+            QuadFraction if !self.has_direct_links() => Some(0.45),
+            OctetFraction if !self.has_direct_links() => Some(0.3),
             // FlashAttention-2 does not run on these.
-            Constant::AttentionFraction if kind == DeviceKind::Gpu && is_before_ampere => Some(0.35),
+            AttentionFraction if kind == DeviceKind::Gpu && is_before_ampere => Some(0.35),
             _ => None,
         }
     }
@@ -91,7 +98,9 @@ impl DeviceEntry {
     fn borrowed(&self, constant: Constant, donors: &[&Self]) -> Option<f64> {
         let is_alike = |donor: &Self| match constant {
             _ if constant.is_of_links() => self.has_direct_links() && donor.has_direct_links(),
-            Constant::MemoryFraction => self.memory_type.is_none() || self.memory_type == donor.memory_type,
+            MemoryFraction | OperandFraction | WideOperandFraction | ByteOperandFraction | KeysFraction => {
+                self.memory_type.is_none() || self.pays_for_ecc() == donor.pays_for_ecc()
+            }
             _ => true,
         };
         let among = |relatives_only: bool| {
@@ -104,7 +113,6 @@ impl DeviceEntry {
 
     /// What a donor's value becomes on this device.
     fn carried_over(&self, constant: Constant, donor: &Self, value: f64) -> f64 {
-        use Constant::*;
         let ratio = |of: &dyn Fn(&Self) -> Option<f64>| of(self).zip(of(donor)).map_or(1.0, |(own, its)| own / its);
         // Under a power limit the clock goes about with the root of the watts for each FLOP/s. Matrix units differ
         // too much between generations for this to hold beyond a family.

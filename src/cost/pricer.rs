@@ -6,11 +6,11 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{Cost, Estimator, Kernel, collective_time, transfer_time};
-use crate::cluster::{Cluster, Device, Mesh, Span};
+use crate::cluster::{Cluster, Device, DeviceKind, Mesh, Span};
 use crate::error::{Result, error};
 use crate::files::Table;
-use crate::graph::{Axis, CollectiveKind, Graph, Node, Op, Transfer};
-use crate::runtime::Runtime;
+use crate::graph::{Axis, CollectiveKind, Func, Graph, Node, Op, Transfer};
+use crate::runtime::{EstimatorKind, Runtime};
 use crate::units::Picos;
 
 /// Bytes a second of a PCIe 5.0 x16 slot.
@@ -90,7 +90,22 @@ impl Pricer<'_> {
         let kernel = Kernel::new(graph, node);
         let cost = self.estimator.estimate(&kernel, device).scaled(1.0 / speed);
         let widening = self.widening_time(&kernel, device);
-        Cost { compute: cost.compute + widening, total: cost.total + widening, ..cost }
+        let bias = self.bias_time(&kernel, device);
+        Cost { compute: cost.compute + widening, memory: cost.memory + bias, total: cost.total + widening + bias }
+    }
+
+    /// The kernel that adds a convolution's bias, where the runtime has one.
+    fn bias_time(&self, kernel: &Kernel<'_>, device: &Device) -> Picos {
+        let (graph, node, runtime) = (kernel.graph, kernel.node, self.runtime);
+        let is_separate =
+            runtime.separate_bias && runtime.estimator == EstimatorKind::Calibrated && device.kind == DeviceKind::Gpu;
+        match (&node.op, &node.inputs[..], &node.outputs[..]) {
+            (Op::Conv(_), &[_, _, bias], &[result]) if is_separate && graph[bias].rank() == 1 => {
+                let adding = node.derive("", "", Op::Map(Func::Add), &[result, bias], &[result]);
+                self.estimator.estimate(&Kernel::new(graph, &adding), device).total.scaled(1.0 / runtime.memory_speed)
+            }
+            _ => Picos::ZERO,
+        }
     }
 
     /// What a product spends on widening weights that are narrower than its arithmetic.

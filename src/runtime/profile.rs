@@ -22,6 +22,10 @@ pub struct Runtime {
     pub recover_idioms: bool,
     pub fusion: Fusion,
     pub views: Views,
+    /// On a GPU, convolutions run channels last whatever the model says.
+    pub channels_last: bool,
+    /// On a GPU, a convolution's bias is added by a second kernel.
+    pub separate_bias: bool,
 
     pub executor: Executor,
     pub order: Order,
@@ -144,6 +148,8 @@ impl Default for Runtime {
             recover_idioms: false,
             fusion: Fusion::None,
             views: Views::Contiguous,
+            channels_last: false,
+            separate_bias: false,
             executor: Executor::Direct,
             order: Order::FirstReady,
             streams: 1,

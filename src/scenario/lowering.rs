@@ -2,6 +2,7 @@
 
 use super::setup::Setup;
 use super::{AttentionKernel, Settings};
+use crate::cluster::DeviceKind;
 use crate::error::{Located, Result, ensure};
 use crate::graph::{DType, Graph, Guesses, Node, Op, ValueId};
 use crate::import::{Binding, Bound, Format, Model};
@@ -60,7 +61,7 @@ impl Setup {
         }
         convert(&mut bound, settings)?;
         let graph = &mut bound.graph;
-        if settings.channels_last {
+        if settings.channels_last || (runtime.channels_last && self.cluster.main().device.kind == DeviceKind::Gpu) {
             graph.at_every_level(&mut transform::use_channels_last);
         }
         if let Some(rank) = settings.lora {

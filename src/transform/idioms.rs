@@ -61,6 +61,8 @@ pub fn recover_idioms(graph: &mut Graph, only_attention: bool, is_pinned: &dyn F
             }
         }
     }
+    let fillers: Vec<NodeId> = graph.nodes.ids().filter(|&id| !only_attention && finder.has_filler_bias(id)).collect();
+    fillers.into_iter().for_each(|id| graph[id].inputs.truncate(2));
     replace(graph, found);
 }
 
@@ -262,6 +264,18 @@ impl Finder<'_> {
             }
             nodes.push(id);
         }
+    }
+
+    /// A batch norm cancels any bias before it, so models have none there; some exporters write zeros all the same.
+    fn has_filler_bias(&self, id: NodeId) -> bool {
+        let (graph, node) = (self.graph, &self.graph[id]);
+        let (Op::Conv(_), &[_, _, _], &[result]) = (&node.op, &node.inputs[..], &node.outputs[..]) else {
+            return false;
+        };
+        let is_batch_norm = |user: NodeId| {
+            matches!(graph[user].op, Op::Norm(Norm { kind: NormKind::Batch | NormKind::StoredBatch, .. }))
+        };
+        self.only_user(result).is_some_and(is_batch_norm)
     }
 
     fn biased_product(&self, id: NodeId) -> Option<Idiom> {

@@ -23,10 +23,14 @@ fn copy_every_view(graph: &mut Graph) {
 /// Transposes, slices and broadcasts only change strides. The copy happens where such a view is reshaped.
 fn use_strides(graph: &mut Graph) {
     let mut pending: crate::graph::Arena<_, Option<Movement>> = crate::graph::Arena::filled(graph.values.len(), None);
+    let attention = graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention(_)));
+    let is_attended = graph.marking(attention.flat_map(|node| node.outputs.first().copied()));
     for node in graph.nodes.iter_mut().filter(|node| !node.folded) {
         let (Some(&input), Some(&output)) = (node.inputs.first(), node.outputs.first()) else { continue };
         let values = &mut graph.values;
         match (&node.op, pending[input]) {
+            // Fused attention writes each token's heads side by side, which is the order that follows it.
+            (Op::Copy(Movement::Transpose { innermost: false }), None) if is_attended[input] => node.op = Op::View,
             (&Op::Copy(movement @ (Movement::Transpose { .. } | Movement::Slice | Movement::Broadcast)), earlier) => {
                 if movement == Movement::Broadcast {
                     values[output].touched = Some(values[input].touched_elements());

@@ -5,8 +5,10 @@ use super::{Job, Parts, padded};
 use crate::cluster::Constant::*;
 use crate::graph::{Conv, ConvResult};
 
-/// Matrix units take channels in runs of this many.
-const CHANNEL_STEP: f64 = 32.0;
+/// Matrix units take channels in runs of 32; libraries have kernels with shorter runs for a network's first layers.
+fn padded_channels(channels: u64) -> f64 {
+    padded(channels as f64, channels.clamp(8, 32).next_power_of_two() as f64)
+}
 
 impl Job<'_> {
     pub(super) fn conv(&self, conv: &Conv) -> Parts {
@@ -31,7 +33,7 @@ impl Job<'_> {
         if self.is_gpu() && rate.is_wide && (conv.taps, conv.stride) == (9, 1) {
             rate = rate.times(self.get(WinogradFactor));
         }
-        let shape = self.shape_of(conv, if on_matrix_units { CHANNEL_STEP } else { 1.0 });
+        let shape = self.shape_of(conv, on_matrix_units);
         let mut compute = self.multiply(&shape, rate);
         if conv.taps > 1 {
             // A CPU first copies each window into a row.
@@ -39,7 +41,8 @@ impl Job<'_> {
             compute += windows * conv.in_channels as f64 * conv.taps as f64 * self.get(UnfoldTime) / self.device.cores;
         }
         let mut parts = self.matrix_parts(self.get(ConvFloor), compute);
-        if on_matrix_units && !conv.channels_last {
+        let is_plain_product = (conv.taps, conv.stride, conv.result) == (1, 1, ConvResult::Output);
+        if on_matrix_units && !conv.channels_last && !is_plain_product {
             // Matrix units want channels last, so three more kernels read and write each tensor once more.
             let converting = 2.0 * self.ideal_memory / self.get(LayoutFraction);
             parts.memory += converting;
@@ -48,16 +51,20 @@ impl Job<'_> {
         parts
     }
 
-    fn shape_of(&self, conv: &Conv, channel_step: f64) -> Shape {
+    fn shape_of(&self, conv: &Conv, on_matrix_units: bool) -> Shape {
         let (groups, taps) = (conv.groups as f64, conv.taps as f64);
         let (inputs, outputs) = (conv.in_channels as f64 / groups, conv.out_channels as f64 / groups);
+        let summed = |channels: u64| {
+            let own = channels / conv.groups;
+            if on_matrix_units { padded_channels(own) } else { own as f64 }
+        };
         let windows = conv.batch as f64 * conv.out_pixels as f64;
         let (rows, columns, depth) = match conv.result {
-            ConvResult::Output => (windows, outputs, padded(inputs, channel_step) * taps),
+            ConvResult::Output => (windows, outputs, summed(conv.in_channels) * taps),
             // Each input pixel lies under only some of the taps of a strided window.
             ConvResult::Input => {
                 let phases = (conv.stride as f64).clamp(1.0, taps.max(1.0));
-                (windows * phases, inputs, padded(outputs, channel_step) * taps / phases)
+                (windows * phases, inputs, summed(conv.out_channels) * taps / phases)
             }
             ConvResult::Filter => (outputs, inputs * taps, windows),
         };

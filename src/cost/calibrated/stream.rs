@@ -70,7 +70,8 @@ impl Job<'_> {
 
     fn pattern(&self) -> Pattern {
         let (graph, node) = (self.kernel.graph, self.kernel.node);
-        let count = |values: &[ValueId]| values.first().map_or(0.0, |&value| graph[value].touched_elements() as f64);
+        let count =
+            |values: &[ValueId]| values.iter().map(|&value| graph[value].touched_elements()).max().unwrap_or(0) as f64;
         let (read, written) = (|| count(&node.inputs), || count(&node.outputs));
         let plain = Pattern { elements: None, columns: None, passes: 1.0, rereads: false, is_warm: true };
         let each = |constant, count| Pattern { elements: Some((constant, count)), ..plain };
