@@ -23,6 +23,9 @@ pub struct KnownCosts(FxHashMap<String, Picos>);
 impl KnownCosts {
     pub fn read(path: &Path) -> Result<Self> {
         let table = Table::read(path, &["name", "seconds"])?;
+        if table.rows().len() == 0 {
+            return Err(error!("the table has no rows"; "add a node and its time, or drop --costs").at(table.source()));
+        }
         table.require(&["name", "seconds"])?;
         let mut times = FxHashMap::default();
         for row in table.rows() {

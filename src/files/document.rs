@@ -12,6 +12,8 @@ use crate::names;
 /// The version of every file format that dryfit stores or prints.
 pub const FORMAT: u64 = 1;
 
+pub const JSON_HELP: &str = "mend it there: JSON has no comments, and no comma before a closing bracket";
+
 /// Reads a TOML or JSON file; its content decides which.
 pub fn read_document(path: &Path) -> Result<Value> {
     parse_document(&read_text(path)?).at(|| path.display())
@@ -19,10 +21,33 @@ pub fn read_document(path: &Path) -> Result<Value> {
 
 pub fn parse_document(text: &str) -> Result<Value> {
     ensure!(!text.trim().is_empty(), "the file is empty");
-    if text.trim_start().starts_with('{') {
-        return serde_json::from_str(text).map_err(|cause| error!("this is not valid JSON: {cause}"));
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let parse = |text: &str| match is_json(text) {
+        true => serde_json::from_str(text).map_err(|cause| error!("this is not valid JSON: {cause}"; "{JSON_HELP}")),
+        false => from_toml(text),
+    };
+    // Text that is copied from a web page has non-breaking spaces.
+    let mut document = parse(&text).or_else(|_| parse(&text.replace('\u{a0}', " ")))?;
+    make_whole(&mut document);
+    Ok(document)
+}
+
+/// Also where a comment comes first, so that the comment is what gets the blame.
+pub fn is_json(text: &str) -> bool {
+    ["{", "//", "/*"].iter().any(|start| text.trim_start().starts_with(start))
+}
+
+/// Scripts and spreadsheets write a count as `2.0`.
+fn make_whole(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(make_whole),
+        Value::Object(entries) => entries.values_mut().for_each(make_whole),
+        _ => {
+            if let Some(whole) = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15) {
+                *value = (whole as i64).into();
+            }
+        }
     }
-    from_toml(&text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
@@ -61,8 +86,39 @@ fn explain(message: &str) -> Error {
         let mut quoted = message.split('`').skip(1).step_by(2);
         return names::unknown("key", quoted.next().unwrap_or_default(), quoted);
     }
+    for (rust, plain) in [("u64", "a whole number"), ("f64", "a number"), ("a boolean", "true or false")] {
+        if let Some((_, found)) =
+            message.strip_suffix(&format!(", expected {rust}")).and_then(|rest| rest.split_once(": "))
+        {
+            return error!("it is the {found}"; "give {plain}, without quotes");
+        }
+    }
     match message.split_once("\n  help: ") {
         Some((cause, help)) => Error::new(cause).with_help(help),
         None => Error::new(message),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    fn count(text: &str) -> Result<u64> {
+        Ok(from_json::<BTreeMap<String, u64>>(&parse_document(text)?)?["count"])
+    }
+
+    #[test]
+    fn untidy_documents_mean_the_same() {
+        for text in ["count = 2", "count\u{a0}= 2.0\r", "\n{\"count\": 2.0}"] {
+            assert_eq!(count(text), Ok(2), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_refusal_names_the_cause() {
+        assert_eq!(count("count = '2'").unwrap_err().help(), Some("give a whole number, without quotes"));
+        assert_eq!(count("// mine\n{}").unwrap_err().help(), Some(JSON_HELP));
     }
 }

@@ -9,6 +9,7 @@ use crate::units::{parse_count, parse_number};
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// How far down the header is looked for.
 const MOST_TITLE_ROWS: usize = 20;
+const MOST_COLUMNS: usize = 1024;
 
 #[derive(Debug, Clone)]
 pub struct Table {
@@ -18,7 +19,8 @@ pub struct Table {
     /// The header as it was typed.
     titles: Vec<String>,
     rows: Vec<(u64, Vec<String>)>,
-    separator: u8,
+    /// For each column.
+    decimal_marks: Vec<char>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -54,6 +56,28 @@ fn records(text: &str, separator: u8) -> impl Iterator<Item = (u64, Vec<String>)
 /// Quotes after a space are not CSV quoting, but people who type `a, "b"` mean them so.
 fn unquote(cell: &str) -> &str {
     cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).filter(|inner| !inner.contains('"')).unwrap_or(cell)
+}
+
+/// The mark that a column's own numbers show, as `0.5` does and `2.048` does not; or else the usual one for the separator.
+fn decimal_mark<'a>(cells: impl Iterator<Item = &'a String> + Clone, separator: u8) -> char {
+    let (usual, other) = if separator == b',' { ('.', ',') } else { (',', '.') };
+    let shows = |mark: char| {
+        cells
+            .clone()
+            .filter(|cell| !is_grouped_by(cell, mark))
+            .filter_map(|cell| cell.split_once(mark))
+            .any(|parts| <[&str; 2]>::from(parts).iter().all(|digits| digits.parse::<u64>().is_ok()))
+    };
+    if shows(other) && !shows(usual) { other } else { usual }
+}
+
+fn is_grouped_by(text: &str, mark: char) -> bool {
+    let mut groups = text.split(mark);
+    let first = groups.next().unwrap_or_default();
+    text.contains(mark)
+        && (1..=3).contains(&first.len())
+        && !first.starts_with('0')
+        && groups.all(|group| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
 impl Table {
@@ -103,7 +127,10 @@ impl Table {
                 "quote a cell that holds the separator, and write numbers without commas");
             return Err(error.at(format!("line {line}")));
         }
-        Ok(Self { source: source.to_owned(), columns, titles, rows, separator })
+        ensure!(columns.len() <= MOST_COLUMNS, "the table has more than {MOST_COLUMNS} columns"; "keep only those that are needed");
+        let mark = |index| decimal_mark(rows.iter().filter_map(move |(_, cells)| cells.get::<usize>(index)), separator);
+        let decimal_marks = (0..columns.len()).map(mark).collect();
+        Ok(Self { source: source.to_owned(), columns, titles, rows, decimal_marks })
     }
 
     pub fn source(&self) -> &str {
@@ -120,8 +147,12 @@ impl Table {
         &self.titles
     }
 
+    fn place(&self, column: &str) -> Option<usize> {
+        self.columns.iter().position(|known| known == column)
+    }
+
     pub fn has(&self, column: &str) -> bool {
-        self.columns.iter().any(|known| known == column)
+        self.place(column).is_some()
     }
 
     pub fn require(&self, columns: &[&str]) -> Result<()> {
@@ -146,8 +177,7 @@ impl<'a> Row<'a> {
 
     /// The cell, unless it is empty or the table lacks the column.
     pub fn get(self, column: &str) -> Option<&'a str> {
-        let index = self.table.columns.iter().position(|known| known == column)?;
-        self.cells.get(index).map(String::as_str).filter(|cell| !cell.is_empty())
+        self.cells.get(self.table.place(column)?).map(String::as_str).filter(|cell| !cell.is_empty())
     }
 
     /// Says that `error` is about this row.
@@ -168,30 +198,23 @@ impl<'a> Row<'a> {
 
     /// A whole number. Thousands separators are taken only where they cannot be decimal marks.
     pub fn count(self, column: &str) -> Result<u64> {
-        self.parse(column, |cell| parse_count(&self.plain_number(cell, true)?))
+        self.parse(column, |cell| parse_count(&self.plain_number(column, cell, true)?))
     }
 
     pub fn number(self, column: &str) -> Result<f64> {
-        self.parse(column, |cell| parse_number(&self.plain_number(cell, false)?))
+        self.parse(column, |cell| parse_number(&self.plain_number(column, cell, false)?))
     }
 
     /// Respells a number from any locale, and refuses one that could be read two ways.
-    fn plain_number(self, cell: &str, whole: bool) -> Result<String> {
+    fn plain_number(self, column: &str, cell: &str, whole: bool) -> Result<String> {
         let digits = cell.replace([' ', '\u{a0}', '\u{202f}', '\''], "");
-        let is_grouped_by = |text: &str, mark: char| {
-            let mut groups = text.split(mark);
-            let first = groups.next().unwrap_or_default();
-            text.contains(mark)
-                && (1..=3).contains(&first.len())
-                && !first.starts_with('0')
-                && groups.all(|group| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit()))
-        };
         for (thousands, decimal) in [(',', '.'), ('.', ',')] {
             let (integer, fraction) = digits.split_once(decimal).unwrap_or((&digits, ""));
             if !is_grouped_by(integer, thousands) {
                 continue;
             }
-            let is_local_decimal_mark = (thousands == '.') == (self.table.separator == b',');
+            let is_local_decimal_mark =
+                self.table.place(column).is_some_and(|index| self.table.decimal_marks[index] == thousands);
             let is_lone = fraction.is_empty() && integer.matches(thousands).count() == 1;
             match (is_lone, whole, is_local_decimal_mark) {
                 (false, ..) | (_, true, false) => return Ok(format!("{}.{fraction}", integer.replace(thousands, ""))),
@@ -233,6 +256,12 @@ mod tests {
         ] {
             assert_eq!(read(text), Ok(vec![(2048, 0.5)]), "{text:?}");
         }
+    }
+
+    #[test]
+    fn other_rows_settle_the_decimal_mark() {
+        assert_eq!(read("size\tseconds\n1\t12.345\n2\t0.5\n"), Ok(vec![(1, 12.345), (2, 0.5)]));
+        assert!(read("size\tseconds\n1\t12.345\n2\t0,5\n").is_err());
     }
 
     #[test]

@@ -57,7 +57,13 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     let (text, _, damaged) = encoding.decode(bytes);
     ensure!(!bytes.starts_with(b"PK\x03\x04"), "this is a workbook or an archive, not text"; "save it as text (CSV for a table)");
     ensure!(!damaged && !text.contains('\0'), "this is not a text file"; "save it as UTF-8 text");
-    Ok(text)
+    Ok(without_fence(&text).map_or(text, Cow::Owned))
+}
+
+/// Text that was copied with its Markdown fence. Lines keep their numbers.
+fn without_fence(text: &str) -> Option<String> {
+    let opened = text.strip_prefix("```")?.trim_end().trim_end_matches("```");
+    Some(opened[opened.find(['\r', '\n'])?..].to_owned())
 }
 
 /// Users' text with control characters spelled out, so that it cannot move a cursor or reorder a line.
@@ -91,6 +97,11 @@ mod tests {
         for bytes in ["2 µs".as_bytes(), "\u{feff}2 µs".as_bytes(), b"2 \xB5s", &wide, &marked] {
             assert_eq!(decode(bytes).unwrap(), "2 µs");
         }
+    }
+
+    #[test]
+    fn a_markdown_fence_is_dropped() {
+        assert_eq!(decode(b"```toml\nbatch = 8\n```\n").unwrap(), "\nbatch = 8\n");
     }
 
     #[test]

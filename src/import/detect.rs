@@ -52,7 +52,7 @@ pub fn config(bytes: &[u8]) -> Result<Option<serde_json::Value>> {
     }
     let start = files::decode(&bytes[..bytes.len().min(1024)]);
     start
-        .is_ok_and(|text| text.trim_start().starts_with('{'))
+        .is_ok_and(|text| files::is_json(&text))
         .then(|| super::transformer::parse_json(&files::decode(bytes)?))
         .transpose()
 }

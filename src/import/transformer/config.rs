@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use crate::error::{Result, bail, error};
+use crate::files::JSON_HELP;
 
 /// No size in a real config comes near this, and products of a few stay far from overflow.
 const MOST_SIZE: u64 = 1 << 28;
@@ -23,8 +24,7 @@ pub fn parse_json(text: &str) -> Result<Value> {
         clean.push(next);
         rest = &rest[next.len_utf8()..];
     }
-    serde_json::from_str(&clean)
-        .map_err(|cause| error!("this is not valid JSON: {cause}"; "mend it there, or copy the config again"))
+    serde_json::from_str(&clean).map_err(|cause| error!("this is not valid JSON: {cause}"; "{JSON_HELP}"))
 }
 
 pub struct Config<'a> {
