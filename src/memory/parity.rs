@@ -28,7 +28,7 @@ pub fn lifetimes<'a>(graph: &'a Graph, timeline: &'a Timeline) -> Lifetimes<'a> 
     for (at, step) in (0..).zip(&steps) {
         step.node.awaited().for_each(|value| last_readers[value] = Some(at));
     }
-    let mut buffers = Vec::new();
+    let mut buffers = Vec::with_capacity(graph.values.len());
     for (at, Step { node, .. }) in (0..).zip(&steps) {
         // What a send holds is in the channel, which has no capacity.
         if node.is_persistent_to_grappler() || matches!(node.op, Op::Transfer(Transfer::Send { .. })) {

@@ -9,7 +9,7 @@ use prost::encoding::{WireType, decode_key, decode_varint};
 pub use text_reader::{first_field_name, text_to_wire};
 pub use text_writer::wire_to_text;
 
-use crate::error::{Error, error};
+use crate::error::{Error, Result, error};
 use crate::graph::DType;
 
 #[allow(clippy::all, dead_code, missing_docs)]
@@ -82,7 +82,7 @@ pub fn dtype_to_tensorflow(dtype: DType) -> i32 {
     TENSORFLOW_TYPES.iter().find(|(_, known)| *known == stored).map_or(0, |&(number, _)| number)
 }
 
-pub fn damaged(what: &str, cause: prost::DecodeError) -> Error {
+pub fn damaged(what: &str, cause: impl std::fmt::Display) -> Error {
     error!("this {what} is truncated or damaged ({cause})"; "copy or export it again")
 }
 
@@ -94,20 +94,59 @@ pub enum Field<'a> {
     Bytes(&'a [u8]),
 }
 
+/// Takes the next field off `bytes`, and says whether all of it was there.
+#[inline]
+fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<(u32, Field<'a>, bool)> {
+    let (number, wire_type) = decode_key(bytes).ok()?;
+    let (field, is_whole) = match wire_type {
+        WireType::Varint => (Field::Number(decode_varint(bytes).ok()?), true),
+        WireType::SixtyFourBit => (Field::Number(bytes.try_get_u64_le().ok()?), true),
+        WireType::ThirtyTwoBit => (Field::Number(bytes.try_get_u32_le().ok()?.into()), true),
+        WireType::LengthDelimited => {
+            let length = usize::try_from(decode_varint(bytes).ok()?).ok()?;
+            let content = bytes.split_off(..length.min(bytes.len()))?;
+            (Field::Bytes(content), content.len() == length)
+        }
+        WireType::StartGroup | WireType::EndGroup => return None,
+    };
+    Some((number, field, is_whole))
+}
+
 /// The top-level fields of a message, up to the first damage. A field that is cut short is given as far as it goes.
 pub fn fields(mut bytes: &[u8]) -> impl Iterator<Item = (u32, Field<'_>)> {
-    std::iter::from_fn(move || {
-        let (number, wire_type) = decode_key(&mut bytes).ok()?;
-        let field = match wire_type {
-            WireType::Varint => Field::Number(decode_varint(&mut bytes).ok()?),
-            WireType::SixtyFourBit => Field::Number(bytes.try_get_u64_le().ok()?),
-            WireType::ThirtyTwoBit => Field::Number(bytes.try_get_u32_le().ok()?.into()),
-            WireType::LengthDelimited => {
-                let length = usize::try_from(decode_varint(&mut bytes).ok()?).ok()?;
-                Field::Bytes(bytes.split_off(..length.min(bytes.len()))?)
+    std::iter::from_fn(move || take_field(&mut bytes).map(|(number, field, _)| (number, field)))
+}
+
+/// A `NodeDef` that borrows from the file. A generated one counts a reference for each of its fields, which takes a tenth
+/// of the run on a large graph.
+#[derive(Debug, Default)]
+pub struct NodeView<'a> {
+    pub name: &'a str,
+    pub op: &'a str,
+    pub inputs: Vec<&'a str>,
+    pub device: &'a str,
+    /// Each is an encoded entry of the map.
+    pub attributes: Vec<&'a [u8]>,
+}
+
+impl<'a> NodeView<'a> {
+    /// Replaces its fields, and keeps its vectors.
+    pub fn read(&mut self, mut bytes: &'a [u8]) -> Result<()> {
+        let text = |bytes| str::from_utf8(bytes).map_err(|_| damaged("node", "a name is not valid UTF-8"));
+        (self.name, self.op, self.device) = Default::default();
+        self.inputs.clear();
+        self.attributes.clear();
+        while !bytes.is_empty() {
+            match take_field(&mut bytes) {
+                Some((1, Field::Bytes(name), true)) => self.name = text(name)?,
+                Some((2, Field::Bytes(op), true)) => self.op = text(op)?,
+                Some((3, Field::Bytes(input), true)) => self.inputs.push(text(input)?),
+                Some((4, Field::Bytes(device), true)) => self.device = text(device)?,
+                Some((5, Field::Bytes(entry), true)) => self.attributes.push(entry),
+                Some((6.., _, true)) => {}
+                _ => return Err(damaged("node", "a field is malformed")),
             }
-            WireType::StartGroup | WireType::EndGroup => return None,
-        };
-        Some((number, field))
-    })
+        }
+        Ok(())
+    }
 }

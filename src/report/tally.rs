@@ -120,9 +120,8 @@ impl Tally {
                 self.seconds_at_peak +=
                     kernel.work.matmul_flops * runs / pricer.device_of(node).flops_per_second(kernel.dtype());
             }
-            let place = costliest.partition_point(|(_, other)| other.total() >= sum.total());
-            if place < 4 * LISTED_NODES {
-                costliest.insert(place, (node, sum));
+            if costliest.get(4 * LISTED_NODES - 1).is_none_or(|(_, least)| least.total() < sum.total()) {
+                costliest.insert(costliest.partition_point(|(_, other)| other.total() >= sum.total()), (node, sum));
                 costliest.truncate(4 * LISTED_NODES);
             }
         });

@@ -83,27 +83,38 @@ impl<K: Ord> Ord for Keyed<'_, K> {
 
 /// The node with the smallest key goes next.
 pub struct Smallest<'a, K> {
+    /// The nodes from before the first pop, sorted at that time. They are mostly weights, and would make the heap deep.
+    initial: Vec<Reverse<Keyed<'a, K>>>,
+    has_started: bool,
     heap: BinaryHeap<Reverse<Keyed<'a, K>>>,
     key: fn(&Ready<'a>) -> K,
 }
 
 impl<'a, K: Ord> Smallest<'a, K> {
     pub fn by(key: fn(&Ready<'a>) -> K) -> Self {
-        Self { heap: BinaryHeap::new(), key }
+        Self { initial: Vec::new(), has_started: false, heap: BinaryHeap::new(), key }
     }
 
-    fn peek(&self) -> Option<&Ready<'a>> {
-        self.heap.peek().map(|top| &top.0.1)
+    fn is_next_initial(&mut self) -> bool {
+        if !std::mem::replace(&mut self.has_started, true) {
+            self.initial.sort();
+        }
+        self.initial.last() > self.heap.peek()
+    }
+
+    fn peek(&mut self) -> Option<&Ready<'a>> {
+        if self.is_next_initial() { self.initial.last() } else { self.heap.peek() }.map(|top| &top.0.1)
     }
 }
 
 impl<'a, K: Ord> ReadyQueue<'a> for Smallest<'a, K> {
     fn push(&mut self, node: Ready<'a>) {
-        self.heap.push(Reverse(Keyed((self.key)(&node), node)));
+        let keyed = Reverse(Keyed((self.key)(&node), node));
+        if self.has_started { self.heap.push(keyed) } else { self.initial.push(keyed) }
     }
 
     fn pop(&mut self, _: &[Picos]) -> Option<Ready<'a>> {
-        self.heap.pop().map(|top| top.0.1)
+        if self.is_next_initial() { self.initial.pop() } else { self.heap.pop() }.map(|top| top.0.1)
     }
 }
 

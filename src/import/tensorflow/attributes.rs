@@ -23,13 +23,13 @@ pub struct AttributeReader {
 }
 
 impl AttributeReader {
-    pub fn read(&mut self, entries: &[Bytes]) -> Result<Arc<Attributes>> {
+    pub fn read(&mut self, entries: &[&[u8]]) -> Result<Arc<Attributes>> {
         let decode = || {
             Ok(Arc::new(Attributes(
                 entries.iter().filter_map(|entry| decode(entry).transpose()).collect::<Result<_>>()?,
             )))
         };
-        if entries.iter().map(Bytes::len).sum::<usize>() > MOST_SHARED_BYTES {
+        if entries.iter().map(|entry| entry.len()).sum::<usize>() > MOST_SHARED_BYTES {
             return decode();
         }
         self.key.clear();
@@ -43,10 +43,10 @@ impl AttributeReader {
     }
 }
 
-fn decode(entry: &Bytes) -> Result<Option<(compact_str::CompactString, Attribute)>> {
+fn decode(entry: &[u8]) -> Result<Option<(compact_str::CompactString, Attribute)>> {
     let failed = |cause| damaged("attribute", cause);
     if entry.len() > MOST_DECODED_BYTES {
-        let lazy = LazyTensorAttr::decode(entry.clone()).map_err(failed)?;
+        let lazy = LazyTensorAttr::decode(entry).map_err(failed)?;
         if let Some(header) = lazy.value.and_then(|value| value.tensor) {
             return Ok(Some((
                 lazy.key.into(),
@@ -54,7 +54,7 @@ fn decode(entry: &Bytes) -> Result<Option<(compact_str::CompactString, Attribute
             )));
         }
     }
-    let entry = AttrEntry::decode(entry.clone()).map_err(failed)?;
+    let entry = AttrEntry::decode(entry).map_err(failed)?;
     let attribute = match entry.value.and_then(|value| value.value) {
         None => return Ok(None),
         Some(Value::List(list)) => decode_list(&list)?,

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use compact_str::CompactString;
-use prost::Message;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -13,8 +12,7 @@ use super::ops::output_position;
 use crate::error::{Error, Located, Result, ensure, error};
 use crate::graph::{Attributes, DType, MOST_NODES, rules::MOST_OUTPUTS};
 use crate::names;
-use crate::protobuf::damaged;
-use crate::protobuf::tensorflow::LazyNode;
+use crate::protobuf::NodeView;
 
 pub const ARGUMENT: &str = "_Arg";
 const CONTROL: u32 = u32::MAX;
@@ -79,65 +77,60 @@ pub struct Body {
     pub nodes: Vec<TfNode>,
 }
 
-fn utf8(bytes: &[u8]) -> Result<&str> {
-    str::from_utf8(bytes)
-        .map_err(|_| error!("a name is not valid UTF-8"; "the file is damaged: copy or export it again"))
-}
+/// The position of each node, by its name.
+pub type Index<'a> = FxHashMap<&'a str, u32>;
 
 impl Body {
     /// `result_names` has the names of each library function's results.
-    pub fn decode(
-        arguments: &[&str],
-        encoded: Vec<Bytes>,
+    pub fn decode<'a>(
+        arguments: &[&'a str],
+        encoded: &'a [Bytes],
         reader: &mut AttributeReader,
         result_names: &FxHashMap<&str, Vec<&str>>,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Index<'a>)> {
         ensure!(encoded.len() <= MOST_NODES, "the graph has {} nodes; the limit is {MOST_NODES}", encoded.len(); "export a part of it");
-        let mut body = Self { nodes: Vec::with_capacity(arguments.len() + encoded.len()) };
+        let count = arguments.len() + encoded.len();
+        let (mut body, mut index) =
+            (Self { nodes: Vec::with_capacity(count) }, Index::with_capacity_and_hasher(count, Default::default()));
+        index.extend(arguments.iter().copied().zip(0..));
         body.nodes.extend(arguments.iter().map(|&name| TfNode {
             name: name.into(),
             op: ARGUMENT.into(),
             ..TfNode::default()
         }));
-        // Inputs can name nodes that come later, so their text is kept until all names are known.
-        let (mut text, mut input_ends) = (String::new(), Vec::new());
-        let (mut lazy, mut devices) = (LazyNode::default(), FxHashMap::<Bytes, Arc<str>>::default());
-        for (position, bytes) in encoded.into_iter().enumerate() {
-            lazy.clear();
-            lazy.merge(bytes).map_err(|cause| damaged("node", cause).at(format!("node {position}")))?;
-            let (name, op) = (utf8(&lazy.name)?, utf8(&lazy.op)?);
+        let (mut view, mut devices, mut postponed) =
+            (NodeView::default(), FxHashMap::<&str, Arc<str>>::default(), Vec::new());
+        for (position, bytes) in encoded.iter().enumerate() {
+            view.read(bytes).at(|| format!("node {position}"))?;
+            let (NodeView { name, op, device, .. }, own) = (&view, body.nodes.len());
             ensure!(!name.is_empty() && !op.is_empty(), "node {position} has no name or no op"; "the file is damaged: export it again");
-            let device = match utf8(&lazy.device)? {
-                "" => None,
-                device => Some(devices.entry(lazy.device.clone()).or_insert_with(|| device.into()).clone()),
-            };
-            for input in &lazy.input {
-                text.push_str(utf8(input)?);
-                input_ends.push((body.nodes.len(), text.len()));
-            }
-            let attributes = reader.read(&lazy.attr).at(|| format!("node `{name}`"))?;
+            // A function's node may share the name of an argument; edges spell the two differently.
+            let earlier = index.insert(name, own as u32).filter(|&at| at as usize >= arguments.len());
+            ensure!(earlier.is_none(), "two nodes are named `{name}`"; "give each node a name of its own");
             body.nodes.push(TfNode {
-                name: name.into(),
-                op: op.into(),
+                name: (*name).into(),
+                op: (*op).into(),
                 inputs: SmallVec::new(),
-                device,
-                attributes,
+                device: (!device.is_empty()).then(|| devices.entry(device).or_insert_with(|| (*device).into()).clone()),
+                attributes: reader.read(&view.attributes).at(|| format!("node `{name}`"))?,
                 ports_used: 0,
             });
+            for (slot, &input) in view.inputs.iter().enumerate() {
+                // Most inputs are the bare name of a recent node, which is still in the processor's cache.
+                let known = index.get(input).filter(|_| arguments.is_empty()).map(|&node| Edge { node, port: 0 });
+                match known {
+                    Some(edge) => body.note_use(edge),
+                    None => postponed.push((own, slot, input)),
+                }
+                body.nodes[own].inputs.push(known.unwrap_or(Edge::data(own, 0)));
+            }
         }
-
-        let (index, mut start) = (body.index()?, 0);
-        let resolve = |&(reader, end): &(usize, usize)| {
-            let input = &text[std::mem::replace(&mut start, end)..end];
-            body.edge(input, &index, result_names).at(|| format!("node `{}`", body.nodes[reader].name))
-        };
-        let edges = input_ends.iter().map(resolve).collect::<Result<Vec<_>>>()?;
-        drop(index);
-        for (&(reader, _), edge) in input_ends.iter().zip(edges) {
-            body.nodes[reader].inputs.push(edge);
+        for (reader, slot, input) in postponed {
+            let edge = body.edge(input, &index, result_names).at(|| format!("node `{}`", body.nodes[reader].name))?;
+            body.nodes[reader].inputs[slot] = edge;
             body.note_use(edge);
         }
-        Ok(body)
+        Ok((body, index))
     }
 
     pub fn note_use(&mut self, edge: Edge) {
@@ -145,24 +138,8 @@ impl Body {
         *used = edge.port().map_or(0, |port| port as u32 + 1).max(*used);
     }
 
-    pub fn index(&self) -> Result<FxHashMap<&str, u32>> {
-        let mut index = FxHashMap::with_capacity_and_hasher(self.nodes.len(), Default::default());
-        for (position, node) in self.nodes.iter().enumerate() {
-            // A function's node may share the name of an argument; edges spell the two differently.
-            let earlier =
-                index.insert(node.name.as_str(), position as u32).filter(|&at| self.nodes[at as usize].op != ARGUMENT);
-            ensure!(earlier.is_none(), "two nodes are named `{}`", node.name; "give each node a name of its own");
-        }
-        Ok(index)
-    }
-
     /// Resolves `node`, `node:1`, `^node`, or a function's `node:output_name:0`.
-    pub fn edge(
-        &self,
-        text: &str,
-        index: &FxHashMap<&str, u32>,
-        result_names: &FxHashMap<&str, Vec<&str>>,
-    ) -> Result<Edge> {
+    pub fn edge(&self, text: &str, index: &Index<'_>, result_names: &FxHashMap<&str, Vec<&str>>) -> Result<Edge> {
         let (is_control, reference) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
         let (name, output) = reference.split_once(':').unwrap_or((reference, ""));
         let arguments = self.nodes.iter().take_while(|node| node.op == ARGUMENT && output.is_empty() && !is_control);
@@ -209,20 +186,27 @@ impl Body {
             .filter(move |edge| !is_merge || !self.nodes[edge.node as usize].op.ends_with("NextIteration"))
     }
 
-    /// What `roots` need and `visits` has not seen, inputs first, and otherwise in the file's order.
-    pub fn order(&self, roots: &[usize], is_cut: impl Fn(&TfNode) -> bool, visits: &mut [Visit]) -> Result<Vec<usize>> {
-        let (mut needed, mut is_needed, mut pending) = (Vec::new(), vec![false; self.nodes.len()], roots.to_vec());
-        while let Some(node) = pending.pop() {
-            if visits[node] == Visit::New && !std::mem::replace(&mut is_needed[node], true) {
-                pending.extend(
-                    self.nodes[node]
-                        .inputs
-                        .iter()
-                        .filter(|_| !is_cut(&self.nodes[node]))
-                        .map(|edge| edge.node as usize),
-                );
+    /// Marks what `roots` need and `visits` has not seen, in one sweep from the end: a large graph is slow to jump about in.
+    fn needed(&self, roots: &[usize], is_cut: impl Fn(&TfNode) -> bool, visits: &[Visit]) -> Vec<bool> {
+        let (mut is_needed, mut pending) = (vec![false; self.nodes.len()], Vec::new());
+        roots.iter().for_each(|&root| is_needed[root] = visits[root] == Visit::New);
+        for reached in (0..self.nodes.len()).rev() {
+            pending.extend(is_needed[reached].then_some(reached));
+            while let Some(node) = pending.pop().map(|node| &self.nodes[node]) {
+                for input in node.inputs.iter().filter(|_| !is_cut(node)).map(|edge| edge.node as usize) {
+                    if visits[input] == Visit::New && !std::mem::replace(&mut is_needed[input], true) && input > reached
+                    {
+                        pending.push(input);
+                    }
+                }
             }
         }
+        is_needed
+    }
+
+    /// What `roots` need and `visits` has not seen, inputs first, and otherwise in the file's order.
+    pub fn order(&self, roots: &[usize], is_cut: impl Fn(&TfNode) -> bool, visits: &mut [Visit]) -> Result<Vec<usize>> {
+        let (mut needed, is_needed) = (Vec::new(), self.needed(roots, &is_cut, visits));
         let mut stack = Vec::new();
         for root in (0..self.nodes.len()).filter(|&node| is_needed[node]) {
             stack.push(root);

@@ -12,13 +12,13 @@ use std::borrow::Cow;
 
 pub use ops::infer;
 pub use program::{Container, Program};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::body::{Body, Edge};
 use self::lower::{Context, Scope};
 use super::{Binding, DeclaredInput, Dim, Facts, Importer};
 use crate::error::{Located, Result};
-use crate::graph::{Builder, DType, Graph, MemoryKind, Tensor};
+use crate::graph::{Builder, DType, Graph, MemoryKind, Tensor, ValueId};
 
 const EXPORT_HELP: &str = "export it with dynamic sizes, as in tf.TensorSpec([None, 224, 224, 3])";
 
@@ -38,7 +38,12 @@ impl Importer for Program {
             binding.feeds.iter().any(|feed| feed.trim_end_matches(":0") == name)
                 && sizes.shapes.iter().any(|(given, _)| given == name)
         };
-        let order = body.order(&roots, |node| is_fed(&node.name), &mut vec![body::Visit::New; body.nodes.len()])?;
+        let mut visits = vec![body::Visit::New; body.nodes.len()];
+        let order = body.order(&roots, |node| is_fed(&node.name), &mut visits)?;
+        if binding.fetches.is_empty() && self.outputs.is_empty() && order.len() < body.nodes.len() {
+            // Nodes on a cycle are no sinks, and must not be passed over in silence.
+            body.order(&(0..body.nodes.len()).collect::<Vec<_>>(), |_| false, &mut visits)?;
+        }
         let is_input = |&index: &usize| body.nodes[index].is_input() || is_fed(&body.nodes[index].name);
         let placeholders: Vec<usize> = order.iter().copied().filter(is_input).collect();
         let declared: Vec<DeclaredInput> = placeholders.iter().map(|&index| declare(&body.nodes[index])).collect();
@@ -57,14 +62,21 @@ impl Importer for Program {
             builder.graph.outputs.extend(values);
         }
 
-        let holds_training_step = mark_optimizer_state(&mut builder.graph);
+        // A graph has few kinds of op, and searching each node's for parts of names is slow.
+        let ops: FxHashSet<&str> = builder.graph.nodes.iter().map(|node| node.op_name.as_str()).collect();
+        let has_updates = ops.iter().any(|op| is_update(op));
+        let holds_training_step = has_updates || ops.iter().any(|op| op.ends_with("Grad") || op.contains("Backprop"));
+        let back_edges = if ops.iter().any(|op| closes_loop(op)) { back_edges(&builder.graph) } else { Vec::new() };
+        if has_updates {
+            mark_optimizer_state(&mut builder.graph);
+        }
         if binding.parity {
             for value in builder.graph.values.iter_mut() {
-                value.tensor = value.handle.map_or_else(|| value.tensor.clone(), |dtype| Tensor::new(dtype, []));
+                if let Some(dtype) = value.handle {
+                    value.tensor = Tensor::new(dtype, []);
+                }
             }
         }
-        let closes_loop = |node: &&crate::graph::Node| node.op_name.ends_with("NextIteration");
-        let back_edges = builder.graph.nodes.iter().filter(closes_loop).flat_map(|node| node.outputs.clone()).collect();
         Ok(Facts { inputs, holds_training_step, back_edges, ..Facts::default() })
     }
 }
@@ -81,12 +93,6 @@ impl Program {
         }
         let mut is_sink: Vec<bool> = body.nodes.iter().map(|node| !node.is_removed()).collect();
         body.nodes.iter().flat_map(|node| &node.inputs).for_each(|&Edge { node, .. }| is_sink[node as usize] = false);
-        // Nodes on a cycle are no sinks, and must not be passed over in silence.
-        body.order(
-            &(0..body.nodes.len()).collect::<Vec<_>>(),
-            |_| false,
-            &mut vec![body::Visit::New; body.nodes.len()],
-        )?;
         let sinks: Vec<usize> = (0..is_sink.len()).filter(|&index| is_sink[index]).collect();
         let is_set_up = |op: &str| ["Assign", "AssignVariableOp", "SaveV2", "RestoreV2"].contains(&op);
         if sinks.len() > 1 && body.nodes.iter().any(|node| is_set_up(&node.op)) {
@@ -105,15 +111,22 @@ fn declare(node: &body::TfNode) -> DeclaredInput {
     DeclaredInput { name: node.name.to_string(), dims: shape.map(|sizes| sizes.iter().map(dim).collect()) }
 }
 
-/// Files the slots of `Apply` ops under the optimizer. Returns whether the graph holds a training step.
-fn mark_optimizer_state(graph: &mut Graph) -> bool {
-    let is_update = |op: &str| op.contains("Apply");
-    let is_gradient = |op: &str| op.ends_with("Grad") || op.contains("Backprop");
+fn closes_loop(op: &str) -> bool {
+    op.ends_with("NextIteration")
+}
+
+fn back_edges(graph: &Graph) -> Vec<ValueId> {
+    graph.nodes.iter().filter(|node| closes_loop(&node.op_name)).flat_map(|node| node.outputs.clone()).collect()
+}
+
+fn is_update(op: &str) -> bool {
+    op.contains("Apply")
+}
+
+/// Files the slots of `Apply` ops under the optimizer.
+fn mark_optimizer_state(graph: &mut Graph) {
     let updates: Vec<_> =
         graph.nodes.entries().filter(|(_, node)| is_update(&node.op_name)).map(|(id, _)| id).collect();
-    if updates.is_empty() {
-        return graph.nodes.iter().any(|node| is_gradient(&node.op_name));
-    }
     let roots = graph.storage_roots();
     for id in updates {
         let inputs = graph[id].inputs.clone();
@@ -126,5 +139,4 @@ fn mark_optimizer_state(graph: &mut Graph) -> bool {
             }
         }
     }
-    true
 }

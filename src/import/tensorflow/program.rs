@@ -80,7 +80,7 @@ impl Program {
             Some((name, decoded))
         });
         let functions = functions.collect();
-        let main = Body::decode(&[], graph.node, &mut reader, &result_names)?;
+        let (main, _) = Body::decode(&[], &graph.node, &mut reader, &result_names)?;
 
         let mut program =
             Self { main, functions, outputs: Vec::new(), choice_of_outputs: None, input_aliases: FxHashMap::default() };
@@ -128,8 +128,7 @@ fn decode_function(
 ) -> Result<Function> {
     let signature = function.signature.clone().unwrap_or_default();
     let arguments: Vec<&str> = signature.input_arg.iter().map(|arg| arg.name.as_str()).collect();
-    let body = Body::decode(&arguments, function.node_def.clone(), reader, result_names)?;
-    let index = body.index()?;
+    let (mut body, index) = Body::decode(&arguments, &function.node_def, reader, result_names)?;
     let mut results = Vec::new();
     for output in &signature.output_arg {
         let source = function.ret.iter().find(|entry| entry.key == output.name);
@@ -141,8 +140,6 @@ fn decode_function(
     for name in effects {
         results.push(body.edge(&format!("^{name}"), &index, result_names)?);
     }
-    drop(index);
-    let mut body = body;
     results.iter().for_each(|edge| body.note_use(*edge));
     Ok(Function { body, arguments: arguments.len(), results })
 }

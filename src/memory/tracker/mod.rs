@@ -60,6 +60,8 @@ fn track<'a>(
     let mut tracker =
         Tracker { rules, found: Lifetimes::default(), storages: Vec::new(), candidates: Vec::new(), uses };
     tracker.found.steps.reserve(graph.nodes.len());
+    tracker.found.buffers.reserve(graph.values.len());
+    tracker.storages.reserve(graph.values.len());
     let mut homes = Homes::filled(graph.values.len(), None);
     tracker.walk(Level { graph, timeline, entry: Clocks::default(), copies: 1 }, &mut homes);
     for &output in &graph.outputs {
