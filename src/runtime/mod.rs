@@ -76,6 +76,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_manual_explains_every_key() {
+        let Ok(Value::Object(keys)) = serde_json::to_value(Runtime::default()) else { panic!("a profile is a table") };
+        for key in keys.keys() {
+            assert!(include_str!("../../docs/runtimes.md").contains(&format!("`{key}`")), "{key}");
+        }
+    }
+
+    #[test]
     fn every_profile_loads_and_describes_itself() {
         for (name, text) in BUILT_IN {
             assert!(text.contains(&Runtime::from_spec(name).unwrap().description), "{name}");

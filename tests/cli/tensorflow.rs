@@ -1,5 +1,7 @@
 //! TensorFlow graphs, sound and broken.
 
+use serde_json::Value;
+
 use crate::support::{Folder, json, number, refuses};
 
 fn placeholder(name: &str, [rows, columns]: [i64; 2]) -> String {
@@ -65,4 +67,49 @@ fn an_unknown_op_is_one_guess_and_is_priced_by_its_bytes() {
     let guesses = report["guesses"].as_array().unwrap();
     assert_eq!(guesses.iter().filter(|guess| guess["subject"] == "Mystery").count(), 1);
     assert_eq!(number(&report, "/nodes/2/bytes"), 2.0 * 4.0 * 8.0 * 4.0);
+}
+
+/// Whole reports, under estimators that have no fitted constants.
+#[test]
+fn reports_of_the_fixtures_stay_as_they_are() {
+    let folder = Folder::new();
+    let devices = "device = [\
+        { name = '/device:GPU:0', memory = '1 GiB', bandwidth = '500 GB/s', peak = { fp32 = '10 TFLOP/s' }, host_link = '16 GB/s' },\
+        { name = '/device:CPU:0', memory = '4 GiB', bandwidth = '50 GB/s', peak = { fp32 = '0.5 TFLOP/s' } }]";
+    let cluster = folder.write("cluster.toml", devices);
+    for (name, model, flags) in [
+        ("diamond", "diamond.pbtxt", "--estimator roofline --nodes"),
+        ("diamond_grappler", "diamond.pbtxt", "--runtime grappler --nodes"),
+        ("mlp", "mlp.pb", "--estimator roofline --fetch probabilities"),
+        ("resnet50", "resnet50.pb", "--estimator roofline"),
+        ("resnet50_grappler", "resnet50.pb", "--runtime grappler"),
+        ("saved_model", "saved_model", "--estimator roofline"),
+        ("two_devices", "two_devices.pb", "--estimator roofline"),
+        ("while_cond_v1", "while_cond_v1.pb", "--estimator roofline"),
+    ] {
+        let line = format!("run datasets/fixtures/{model} --cluster {cluster} {flags}");
+        let mut report = json(&line);
+        // The settings hold a temporary path, and the interval moves with each fit of the links.
+        report
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| !["scenario", "step_low_seconds", "step_high_seconds"].contains(&key.as_str()));
+        insta::assert_snapshot!(
+            name,
+            serde_json::to_string_pretty(&rounded(report)).unwrap(),
+            &line.replace(&cluster, "CLUSTER")
+        );
+    }
+}
+
+/// To nine digits, because the last ones of a logarithm differ between platforms.
+fn rounded(document: Value) -> Value {
+    match document {
+        Value::Array(items) => items.into_iter().map(rounded).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(key, value)| (key, rounded(value))).collect(),
+        Value::Number(number) if number.is_f64() => {
+            format!("{:.8e}", number.as_f64().unwrap()).parse::<f64>().unwrap().into()
+        }
+        other => other,
+    }
 }
