@@ -5,7 +5,7 @@ use crate::cluster::{Cluster, Mesh};
 use crate::error::{Result, bail, ensure};
 use crate::graph::Labels;
 use crate::import::Model;
-use crate::runtime::{Executor, Runtime};
+use crate::runtime::{Executor, Order, Runtime};
 use crate::units::show;
 
 pub const MOST_STAGES: u64 = 1024;
@@ -234,6 +234,8 @@ pub fn check_runtime(settings: &Settings, workload: Workload, model: &Model, run
     let is_in_order = runtime.executor == Executor::Direct && (runtime.streams, runtime.workers) == (1, 1);
     ensure!(workload != Workload::Train || is_in_order, "training is simulated on one compute stream, with one worker";
         "drop --streams and --workers, and choose a runtime such as eager or megatron");
+    ensure!(workload != Workload::Train || matches!(runtime.order, Order::Program | Order::FirstReady),
+        "a training step runs in program order, not in the order `{}`", runtime.order; "drop --order");
     Ok(())
 }
 
