@@ -54,6 +54,16 @@ fn fine_tuning() {
 }
 
 #[test]
+fn parallel_plan() {
+    follow("parallel-plan.md");
+}
+
+#[test]
+fn cheapest_service() {
+    follow("cheapest-service.md");
+}
+
+#[test]
 fn choosing_a_gpu() {
     follow("choosing-a-gpu.md");
 }
