@@ -4,7 +4,6 @@ use crate::error::{Error, Result, bail, ensure};
 use crate::import::{is_batch_name, is_sequence_name};
 use crate::report::{Largest, Report};
 use crate::scenario::{Extent, Scenario, Settings, Setup, Simulation, Simulator, Workload, divisors};
-use crate::units::show;
 
 const MOST_SIZE: u64 = 1 << 32;
 /// Until a size fails, the next try is at most this many times the last.

@@ -45,8 +45,8 @@ impl Fixer<'_> {
         let has_plan = self.offer(|_| plans.next());
         let has_batch = self.offer(|fixer| fixer.smaller_batch(has_plan));
         self.offer(|_| plans.next());
-        let has_size = has_batch || self.offer(Self::longest_context);
         self.offer(|_| plans.next());
+        let has_size = has_batch || self.offer(Self::longest_context);
         self.offer(|fixer| fixer.narrower_types(has_plan || has_size));
         self.offer(Self::larger_device);
         self.offer(|fixer| if has_plan { None } else { fixer.more_devices() });
@@ -114,8 +114,9 @@ impl Fixer<'_> {
     fn largest(&self, size: Size, least: fn(u64) -> u64, words: impl Fn(u64) -> String) -> Option<Found> {
         let Levers { setup, report, device } = self.levers;
         let now = size.of(report).filter(|&now| now > 1)?;
-        // No size changes what the weights take.
-        if device.overfull_area().is_some() || Some(device.memory.weights_bytes) > device.capacity_bytes {
+        // No size changes what the weights and the optimizer take.
+        let lasting = device.memory.weights_bytes.saturating_add(device.memory.optimizer_bytes);
+        if device.overfull_area().is_some() || Some(lasting) > device.capacity_bytes {
             return None;
         }
         let (scenario, simulation) = self.simulator.largest(&setup.scenario, size).ok()?;

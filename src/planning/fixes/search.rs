@@ -3,14 +3,29 @@
 use rustc_hash::FxHashMap;
 
 use super::levers::{Change, Lever};
+use crate::error::Result;
 use crate::report::{Fix, Report};
 use crate::scenario::{Scenario, Simulator};
 
 pub struct Search<'a> {
     simulator: &'a Simulator,
     base: &'a Scenario,
-    /// By arguments. A plan that cannot be built has no report.
-    tried: FxHashMap<Vec<String>, Option<Report>>,
+    /// By arguments.
+    tried: FxHashMap<Vec<String>, Trial>,
+}
+
+/// The report of a plan that fits, nothing for one that does not, or why it cannot be built.
+type Trial = Result<Option<Report>>;
+
+fn try_out(simulator: &Simulator, scenario: &Scenario) -> Trial {
+    // A bound spares most rejected training plans their timeline and the allocator's replay.
+    if scenario.settings.train {
+        let step = simulator.training_step(scenario)?;
+        if step.setup.cluster.main().device.memory.is_some_and(|room| step.least_required_bytes(room) > room) {
+            return Ok(None);
+        }
+    }
+    Ok(Some(simulator.evaluate(scenario)?.report).filter(|report| report.fits))
 }
 
 /// A scenario that was simulated, and fits.
@@ -41,17 +56,16 @@ impl<'a> Search<'a> {
         Self { simulator, base, tried: FxHashMap::default() }
     }
 
-    fn run(&mut self, changes: &[&Change]) -> (Scenario, Option<&Report>) {
+    fn run(&mut self, changes: &[&Change]) -> (Scenario, &Trial) {
         let mut scenario = self.base.clone();
         changes.iter().for_each(|change| (change.edit)(&mut scenario.settings));
-        let evaluate = || self.simulator.evaluate(&scenario).ok().map(|simulation| simulation.report);
-        let report = self.tried.entry(scenario.args()).or_insert_with(evaluate).as_ref();
-        (scenario, report)
+        let trial = self.tried.entry(scenario.args()).or_insert_with(|| try_out(self.simulator, &scenario));
+        (scenario, trial)
     }
 
     /// Whether these changes fit, if they can be built at all.
     fn fits(&mut self, changes: &[&Change]) -> Option<bool> {
-        if changes.is_empty() { Some(false) } else { self.run(changes).1.map(|report| report.fits) }
+        if changes.is_empty() { Some(false) } else { self.run(changes).1.as_ref().ok().map(Option::is_some) }
     }
 
     /// Pulls every lever all the way, and if that fits, eases each in turn as far as it can. Earlier levers are eased
@@ -82,8 +96,12 @@ impl<'a> Search<'a> {
         }
         let changes = chosen(&depths);
         let words = changes.iter().map(|change| change.words.as_str()).collect::<Vec<_>>().join(", ");
-        let (scenario, report) = self.run(&changes);
-        report.map(|report| Found::new(&(words + &side_effects(rejected, report)), &scenario, report))
+        let (scenario, trial) = self.run(&changes);
+        trial
+            .as_ref()
+            .ok()?
+            .as_ref()
+            .map(|report| Found::new(&(words + &side_effects(rejected, report)), &scenario, report))
     }
 }
 
