@@ -118,6 +118,35 @@ fn a_change_in_dryfit_is_not_blamed_on_the_model() {
 }
 
 #[test]
+fn a_user_s_file_is_blamed_only_for_its_own_keys() {
+    let (folder, scenario) = recorded("");
+    let check = |flags: &str| {
+        let files = format!(
+            "--cluster {} --runtime {}",
+            folder.path("gpu.toml").display(),
+            folder.path("stack.toml").display()
+        );
+        json(&format!("check {scenario} {files} {flags}"))["scenarios"][0]["causes"].to_string()
+    };
+    folder.write("gpu.toml", "[[device]]\nbase = 't4'");
+    folder.write("stack.toml", "base = 'graph'\nreserve = '1GiB'");
+    check("--update");
+    edit_baseline(&folder, |baseline| {
+        baseline["inputs"]["profile"]["values"]["pass_time"] = "7us".into();
+        baseline["report"]["step_seconds"] = 1e-5.into();
+    });
+    assert!(check("").contains("catalogue changed this runtime: pass_time") && !check("").contains("false"));
+    folder.write("gpu.toml", "[[device]]\nbase = 'l4'");
+    folder.write("stack.toml", "base = 'graph'\nreserve = '2GiB'");
+    let causes = check("");
+    assert!(
+        causes.contains("device[0].base from t4 to l4") && causes.contains("reserve from 1GiB to 2GiB"),
+        "{causes}"
+    );
+    assert!(!causes.contains("true"), "{causes}");
+}
+
+#[test]
 fn a_baseline_does_not_depend_on_its_folder() {
     let written = || fs::read(recorded("").0.path("net.baseline.json")).unwrap();
     assert_eq!(written(), written());

@@ -27,7 +27,8 @@ pub struct Baseline {
     dryfit: String,
     /// The settings that the scenario gives.
     given: Map<String, Value>,
-    /// By role: `model`, `cluster`, `runtime`, `costs` and `inputs`.
+    /// The `model`; the user's `cluster`, `runtime`, `costs` and `inputs` files; and the `device` and the runtime's
+    /// `profile`, as they are with dryfit's defaults filled in.
     inputs: BTreeMap<String, Input>,
     pub report: Snapshot,
 }
@@ -61,6 +62,11 @@ impl Input {
                 Value::Object(pairs) => {
                     for (key, value) in pairs.into_iter().filter(|(key, _)| !PROSE.contains(&key.as_str())) {
                         flatten(&if path.is_empty() { key } else { format!("{path}.{key}") }, value, values);
+                    }
+                }
+                Value::Array(items) if items.iter().all(Value::is_object) => {
+                    for (index, item) in items.into_iter().enumerate() {
+                        flatten(&format!("{path}[{index}]"), item, values);
                     }
                 }
                 value if diff::is_given(&value) => _ = values.insert(path.to_owned(), value),
@@ -101,22 +107,21 @@ impl Baseline {
         };
         let devices: BTreeMap<_, _> =
             setup.cluster.members.iter().map(|member| (&member.device.name, &member.device.entry)).collect();
-        let cluster = match Cluster::file_in(cluster) {
-            Some(path) => Input::file(path)?,
-            None => Input::described(false, ())?,
-        };
-        let is_host = settings.cluster.as_deref().is_some_and(|spec| spec.eq_ignore_ascii_case("host"));
+        let is_host = cluster.eq_ignore_ascii_case("host");
         let mut inputs = BTreeMap::from([
             ("model", model),
-            ("cluster", cluster),
             ("device", Input::described(!is_host, devices)?),
-            ("runtime", Input::described(runtime::file_in(runtime).is_none(), Runtime::from_spec(runtime)?)?),
+            ("profile", Input::described(true, Runtime::from_spec(runtime)?)?),
         ]);
+        for (role, path) in [("cluster", Cluster::file_in(cluster)), ("runtime", runtime::file_in(runtime))] {
+            if let Some(path) = path {
+                inputs.insert(role, Input::described(false, files::read_document(path)?)?);
+            }
+        }
         for (role, path) in [("costs", &settings.costs), ("inputs", &settings.inputs)] {
             inputs
                 .extend(path.as_ref().map(|path| Input::file(Path::new(path))).transpose()?.map(|input| (role, input)));
         }
-        inputs.retain(|_, input| !input.values.is_empty());
         let mut given = Map::from_iter([("model".to_owned(), scenario.model.clone().into())]);
         given.extend(scenario.settings.json());
         let mut report = Snapshot::of(report)?;
@@ -160,14 +165,18 @@ impl Baseline {
             // A description also changes when the user picks or edits another.
             let is_explained = match role {
                 "device" => is_edited(&["cluster", "capacity", "price"]) || differences("cluster").is_some(),
-                "runtime" => !edited.is_empty() && self.report.scenario.get(role) != now.report.scenario.get(role),
+                "profile" => {
+                    self.report.scenario.get("runtime") != now.report.scenario.get("runtime") && !edited.is_empty()
+                        || differences("runtime").is_some()
+                }
                 _ => is_edited(&[role]),
             };
             let Some((is_dryfit, keys)) = differences(role).filter(|_| !is_explained) else { continue };
             let message = match (is_dryfit, role) {
+                (true, "profile") => format!("dryfit's catalogue changed this runtime: {}", listed(&keys)),
                 (true, _) => format!("dryfit's catalogue changed this {role}: {}", listed(&keys)),
                 (false, "device") => format!("this machine differs: {}", listed(&keys)),
-                (false, "runtime") => format!("the runtime file changed: {}", listed(&keys)),
+                (false, "cluster" | "runtime") => format!("the {role} file changed: {}", listed(&keys)),
                 (false, _) => format!("the {role} file changed"),
             };
             causes.push(Cause { is_dryfit, message });
@@ -191,7 +200,10 @@ impl Baseline {
     }
 }
 
+/// Keys whose value changed come before those that were added.
 fn listed(changes: &[diff::Change]) -> String {
+    let mut changes: Vec<&diff::Change> = changes.iter().collect();
+    changes.sort_by_key(|change| change.before.is_none());
     let text = |amount: &Option<diff::Amount>| amount.as_ref().map_or_else(|| "unset".to_owned(), ToString::to_string);
     let each = changes
         .iter()

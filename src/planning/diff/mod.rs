@@ -127,7 +127,8 @@ pub fn compare(before: &Snapshot, after: &Snapshot, tolerances: Option<Tolerance
 pub fn settings(before: &Map<String, Value>, after: &Map<String, Value>) -> Vec<Change> {
     let text = |map: &Map<String, Value>, key: &str| match map.get(key).filter(|value| is_given(value))? {
         Value::String(text) => Some(Amount::Text(text.clone())),
-        other => Some(Amount::Text(other.to_string())),
+        // 1 and 1.0 are one value.
+        other => Some(Amount::Text(other.as_f64().map_or_else(|| other.to_string(), |number| number.to_string()))),
     };
     let keys = after.keys().chain(before.keys().filter(|key| !after.contains_key(*key))).filter(|key| *key != "nodes");
     let change = |key: &String| Change {
