@@ -13,6 +13,8 @@ pub mod recompute;
 mod shard;
 mod split;
 mod taps;
+#[cfg(test)]
+mod tests;
 mod unroll;
 mod views;
 

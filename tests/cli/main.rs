@@ -1,5 +1,6 @@
 //! Tests of the built command, from outside.
 
+mod calibration;
 mod check;
 mod fixes;
 mod guides;
@@ -9,4 +10,5 @@ mod serving;
 mod support;
 mod sweep;
 mod tensorflow;
+mod timing;
 mod training;
