@@ -1,7 +1,7 @@
 """Calibrates this machine's CPU from onnxruntime profiles of three models, and predicts five others.
 
 Needs torch, torchvision, onnx and onnxruntime. Every model runs on one thread, at batch 1, with graph optimisation off.
-Times are the thread's own CPU time, the least of several runs, so that a busy machine disturbs them little.
+A model's time is the thread's own CPU time, the least of several runs, so that a busy machine disturbs it little.
 """
 
 import argparse
@@ -22,7 +22,9 @@ PROFILED = ("resnet18", "mobilenet_v3_small", "encoder_small")
 PREDICTED = ("resnet50", "mobilenet_v2", "squeezenet1_1", "efficientnet_b0", "encoder_wide")
 # Tokens, width and layers.
 ENCODERS = {"encoder_small": (64, 256, 3), "encoder_wide": (128, 512, 2)}
-RUNS = 15
+# Small enough for a kernel to end within one turn on a shared CPU, since a profile holds clock times.
+IMAGE_SIDE = 96
+RUNS = 20
 
 
 def export(name: str, folder: Path) -> Path:
@@ -36,7 +38,7 @@ def export(name: str, folder: Path) -> Path:
             blocks = [torch.nn.TransformerEncoderLayer(width, 8, 4 * width, batch_first=True) for _ in range(layers)]
             model, example = torch.nn.Sequential(*blocks), torch.zeros(1, tokens, width)
         else:
-            model, example = torchvision.models.get_model(name), torch.zeros(1, 3, 224, 224)
+            model, example = torchvision.models.get_model(name), torch.zeros(1, 3, IMAGE_SIDE, IMAGE_SIDE)
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(model.eval(), (example,), path, dynamo=False, opset_version=20)
     return path

@@ -91,15 +91,13 @@ impl Groups<'_> {
             Some(earlier) => earlier.names.clone(),
             None => vec![graph[member].name.clone()],
         });
-        let absorbed = Absorbed {
-            names: names.collect(),
-            flops: members.iter().filter(|&&member| member != anchor).map(|&member| flops(member)).sum(),
-        };
         let op = match &graph[anchor].op {
             Op::Copy(Movement::Fill) => Op::Copy(Movement::Plain),
             op => op.clone(),
         };
-        Node { op, inputs, outputs, in_place: false, absorbed: Some(Box::new(absorbed)), ..graph[anchor].clone() }
+        let kernel = Node { op, inputs, outputs, in_place: false, absorbed: None, ..graph[anchor].clone() };
+        let uncounted = members.iter().map(|&member| flops(member)).sum::<f64>() - graph.work(&kernel).flops;
+        Node { absorbed: Some(Box::new(Absorbed { names: names.collect(), flops: uncounted.max(0.0) })), ..kernel }
     }
 }
 

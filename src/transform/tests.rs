@@ -120,9 +120,9 @@ fn attention_never_writes_its_scores_unless_they_are_wanted() {
     assert_eq!(kernels(&fused), [("Attention".into(), 4 * X)]);
     let unfused = fused.flag("attention", "unfused");
     assert_eq!(ops(&unfused), ["MatMul", "Mul", "Softmax", "MatMul", "Transpose"]);
-    // Two products, for 2 x 4 heads, 16 x 16 pairs and 8 elements.
+    // On each of two GPUs: two products, for 2 x 4 heads, 16 x 16 pairs and 8 elements.
     for rig in [&fused, &unfused] {
-        assert_eq!(rig.report().matmul_flops, f64::from(2 * 2 * 8 * 256 * 8));
+        assert_eq!(rig.report().matmul_flops, f64::from(2 * 2 * 2 * 8 * 256 * 8));
     }
     assert_eq!(ops(&rig(IDIOMS, |s| s.attention().to_vec())), ["Transpose", "MatMul", "Div", "Softmax", "MatMul"]);
 }

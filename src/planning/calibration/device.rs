@@ -19,6 +19,8 @@ use crate::{files, names};
 const LEAST_KERNELS: usize = 8;
 /// When more than this share of the kernels beat the data sheet, the data sheet is wrong.
 const MOST_FASTER: f64 = 0.05;
+/// Twice the widest spread in the catalogue: beyond it, suspect the timings.
+const MOST_USUAL_SPREAD: f64 = 1.1;
 /// No repeated timing is steadier.
 const LEAST_SPREAD: f64 = 0.05;
 
@@ -139,6 +141,9 @@ fn fit_samples(base: Cluster, samples: &[Sample], mut warnings: Vec<String>) -> 
         }
         // The fewer the rows, the more a fit flatters them.
         let seen = weighted_error(rows.iter().map(|&row| (&samples[row], &after[row])), 0.9);
+        if seen > MOST_USUAL_SPREAD {
+            warnings.push(format!("one in ten {kind} kernels is still missed by {} or more; if other programs shared the device, time them again", show::percent(seen)));
+        }
         let spread = (seen * (1.0 + LEAST_KERNELS as f64 / rows.len() as f64)).clamp(LEAST_SPREAD, 100.0);
         main_device(&mut cluster)
             .entry

@@ -49,15 +49,12 @@ struct Timed {
 }
 
 impl Timed {
-    /// The lower median, without the first run, which warms up.
-    fn seconds(&self) -> f64 {
+    /// Without the first run, which warms up: the lower median, or on a CPU the least, since other programs take
+    /// turns on it.
+    fn seconds(&self, is_cpu: bool) -> f64 {
         let mut later = self.micros[usize::from(self.micros.len() > 1)..].to_vec();
         later.sort_by(f64::total_cmp);
-        later.get(later.len().saturating_sub(1) / 2).map_or(0.0, |micros| micros * 1e-6)
-    }
-
-    fn total(&self) -> f64 {
-        self.seconds() * self.micros.len() as f64
+        later.get(if is_cpu { 0 } else { later.len().saturating_sub(1) / 2 }).map_or(0.0, |micros| micros * 1e-6)
     }
 }
 
@@ -113,8 +110,9 @@ impl<'a> Profiles<'a> {
         };
         let runtime = Arc::new(Simulator::new().runtime(&mut self.settings.clone(), usual_runtime)?);
         let first = self.samples.len();
-        for timed in kernels.into_iter().filter(|timed| timed.seconds() > 0.0) {
-            let (measured_seconds, total) = (timed.seconds(), timed.total());
+        for timed in kernels.into_iter().filter(|timed| timed.seconds(is_cpu) > 0.0) {
+            let measured_seconds = timed.seconds(is_cpu);
+            let total = measured_seconds * timed.micros.len() as f64;
             self.seconds += total;
             let Some(call) = timed.call else {
                 *self.unknown.entry(timed.op).or_default() += total;
