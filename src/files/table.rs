@@ -71,6 +71,16 @@ fn decimal_mark<'a>(cells: impl Iterator<Item = &'a String> + Clone, separator: 
     if shows(other) && !shows(usual) { other } else { usual }
 }
 
+/// A node or a buffer may be called `total` too, so the numbers have to agree.
+fn is_total(cells: &[String], above: &[(u64, Vec<String>)]) -> bool {
+    let number = |cell: &String| cell.replace(',', ".").parse::<f64>().ok();
+    let sum = |index: usize| above.iter().filter_map(|(_, cells)| number(cells.get(index)?)).sum::<f64>();
+    let mut numbers = cells.iter().enumerate().filter_map(|(index, cell)| Some((index, number(cell)?)));
+    above.len() > 1
+        && ["total", "totals", "grand_total", "sum"].contains(&column_key(&cells[0]).as_str())
+        && numbers.all(|(index, number)| (number - sum(index)).abs() <= 1e-6 * number)
+}
+
 fn is_grouped_by(text: &str, mark: char) -> bool {
     let mut groups = text.split(mark);
     let first = groups.next().unwrap_or_default();
@@ -126,6 +136,9 @@ impl Table {
             let error = error!("{} cells stand under {} column names", cells.len(), columns.len();
                 "quote a cell that holds the separator, and write numbers without commas");
             return Err(error.at(format!("line {line}")));
+        }
+        if let Some(((line, _), _)) = rows.split_last().filter(|((_, last), above)| is_total(last, above)) {
+            return Err(error!("this row holds the totals of the others"; "remove it").at(format!("line {line}")));
         }
         ensure!(columns.len() <= MOST_COLUMNS, "the table has more than {MOST_COLUMNS} columns"; "keep only those that are needed");
         let mark = |index| decimal_mark(rows.iter().filter_map(move |(_, cells)| cells.get::<usize>(index)), separator);
@@ -262,6 +275,15 @@ mod tests {
     fn other_rows_settle_the_decimal_mark() {
         assert_eq!(read("size\tseconds\n1\t12.345\n2\t0.5\n"), Ok(vec![(1, 12.345), (2, 0.5)]));
         assert!(read("size\tseconds\n1\t12.345\n2\t0,5\n").is_err());
+    }
+
+    #[test]
+    fn a_row_of_totals_is_refused() {
+        let rows = |last| {
+            Table::parse(&format!("id,size\na,1\nb,2\n{last}"), "t.csv", &["id"]).map(|table| table.rows().len())
+        };
+        assert_eq!(rows("Total,3").unwrap_err().place(), "t.csv, line 4");
+        assert_eq!(rows("total,4"), Ok(3));
     }
 
     #[test]

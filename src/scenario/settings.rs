@@ -175,6 +175,7 @@ settings! {
 }
 
 const MOST_COUNT: u64 = 1 << 48;
+const MOST_LORA_RANK: u64 = 1 << 16;
 
 impl Settings {
     /// Refuses values that mean nothing, whatever the model.
@@ -198,6 +199,7 @@ impl Settings {
             ensure!(count != Some(0), "--{flag} cannot be 0"; "give 1 or more");
             ensure!(count.is_none_or(|count| count <= MOST_COUNT), "--{flag} is too large"; "give at most 2^48");
         }
+        ensure!(self.lora.is_none_or(|rank| rank <= MOST_LORA_RANK), "--lora is too large"; "give a rank of at most {MOST_LORA_RANK}");
         ensure!(self.zero.is_none_or(|stage| stage <= 3), "there is no such ZeRO stage"; "give --zero 0, 1, 2 or 3");
         for (flag, dtype, allowed) in [
             ("precision", self.precision, "fp64 fp32 tf32 fp16 bf16 fp8 fp4 int8 int4"),
