@@ -1,6 +1,6 @@
 """Checks dryfit's rules for `com.microsoft` ops, one node at a time, against onnxruntime on the CPU.
 
-    python python/tools/onnx_contrib.py target/release/dryfit
+python python/tools/onnx_contrib.py target/release/dryfit
 """
 
 import sys

@@ -133,7 +133,9 @@ ZOO = {
 def export(architecture: Architecture, dynamo: bool, path: Path) -> None:
     traced, other = architecture.inputs(2, 7), architecture.inputs(3, 11)
     axes = {
-        name: {axis: ("batch", "sequence")[axis] for axis, size in enumerate(x.shape) if size != other[name].shape[axis]}
+        name: {
+            axis: ("batch", "sequence")[axis] for axis, size in enumerate(x.shape) if size != other[name].shape[axis]
+        }
         for name, x in traced.items()
     }
     inner = architecture.build().eval()

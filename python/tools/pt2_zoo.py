@@ -132,7 +132,7 @@ def main() -> int:
         try:
             flops = export(CASES[name], paths)
         except RuntimeError as error:
-            print(f"{name}: PyTorch cannot export it: {str(error):.200}", flush=True)
+            print(f"{name}: PyTorch cannot export it: {error!s:.200}", flush=True)
             continue
         for path in paths.values():
             found = faults(options.bin, path, flops)
