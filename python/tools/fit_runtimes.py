@@ -112,7 +112,7 @@ def training_runs(folder: Path) -> Iterator[Run]:
 
 
 TRAINING = "product_speed memory_speed collective_speed spread"
-KERNELS = "product_speed decode_product_speed decode_attention_speed memory_speed"
+KERNELS = "product_speed decode_product_speed decode_attention_speed memory_speed kernel_overhead"
 ENGINE = f"{KERNELS} collective_speed direct_reduce_time schedule_time sequence_time spread"
 FITS = {
     "vllm": Fit("vllm", (inference_runs, serving_runs), f"{ENGINE} expert_speed launch_time admit_time"),

@@ -94,7 +94,9 @@ impl Pricer<'_> {
         let cost = self.estimator.estimate(&kernel, device).scaled(1.0 / speed);
         let widening = self.widening_time(&kernel, device);
         let bias = self.bias_time(&kernel, device);
-        Cost { compute: cost.compute + widening, memory: cost.memory + bias, total: cost.total + widening + bias }
+        let overhead = cost.total - cost.compute.max(cost.memory);
+        let total = cost.total - overhead + overhead.scaled(runtime.kernel_overhead) + widening + bias;
+        Cost { compute: cost.compute + widening, memory: cost.memory + bias, total }
     }
 
     /// The kernel that adds a convolution's bias, where the runtime has one.

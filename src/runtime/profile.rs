@@ -53,6 +53,9 @@ pub struct Runtime {
     pub memory_speed: f64,
     /// For the products of routed experts, on top of `product_speed`.
     pub expert_speed: f64,
+    /// What a kernel takes beyond its arithmetic or its traffic, as a multiple of the calibrated time. It is below 1 where
+    /// a kernel starts while the last one drains.
+    pub kernel_overhead: f64,
     pub collective_speed: f64,
     /// The time of an empty collective, as a multiple of the calibrated one.
     pub collective_latency: f64,
@@ -167,6 +170,7 @@ impl Default for Runtime {
             attention_speed: 1.0,
             memory_speed: 1.0,
             expert_speed: 1.0,
+            kernel_overhead: 1.0,
             collective_speed: 1.0,
             collective_latency: 1.0,
             direct_reduce_time: Duration::default(),
@@ -233,7 +237,11 @@ impl Runtime {
             "`memory_fraction` must lie above 0% and up to 100%"
         );
         ensure!((0.0..1e4).contains(&self.dequantize_flops), "`dequantize_flops` is out of range"; "give a number from 0 up");
-        ensure!((0.0..=1000.0).contains(&self.collective_latency), "`collective_latency` is out of range"; "1 is the calibrated latency");
+        for (key, factor) in
+            [("kernel_overhead", self.kernel_overhead), ("collective_latency", self.collective_latency)]
+        {
+            ensure!((0.0..=1000.0).contains(&factor), "`{key}` is out of range"; "1 is the calibrated time");
+        }
         let decoding = [self.decode_product_speed, self.decode_attention_speed];
         for speed in
             [self.product_speed, self.attention_speed, self.memory_speed, self.expert_speed, self.collective_speed]

@@ -37,6 +37,7 @@ const KEYS: &[(&str, Unit, [f64; 3])] = &[
     ("attention_speed", Unit::Number, [0.1, 1.0, 3.0]),
     ("memory_speed", Unit::Number, [0.1, 1.0, 4.0]),
     ("expert_speed", Unit::Number, [0.1, 1.0, 3.0]),
+    ("kernel_overhead", Unit::Number, [0.1, 1.0, 10.0]),
     ("collective_speed", Unit::Number, [0.05, 1.0, 3.0]),
     ("collective_latency", Unit::Number, [0.1, 1.0, 20.0]),
     ("direct_reduce_time", Unit::Micros, [1.0, 8.0, 200.0]),
@@ -44,7 +45,8 @@ const KEYS: &[(&str, Unit, [f64; 3])] = &[
     ("pass_time", Unit::Micros, [1.0, 200.0, 1e6]),
     ("step_time", Unit::Micros, [10.0, 1e4, 1e7]),
     ("overlap_loss", Unit::Percent, [0.5, 10.0, 100.0]),
-    ("decode_product_speed", Unit::Number, [0.2, 1.0, 2.0]),
+    // Any faster, and the weights would be read at more than the bandwidth.
+    ("decode_product_speed", Unit::Number, [0.2, 1.0, 1.12]),
     ("decode_attention_speed", Unit::Number, [0.1, 1.0, 3.0]),
     ("dequantize_flops", Unit::Number, [0.05, 2.0, 200.0]),
     ("schedule_time", Unit::Micros, [10.0, 500.0, 1e5]),
