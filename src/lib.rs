@@ -35,6 +35,8 @@ mod memory;
 mod names;
 mod planning;
 mod protobuf;
+#[cfg(feature = "python")]
+mod python;
 pub mod report;
 mod runtime;
 mod scenario;

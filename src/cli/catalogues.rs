@@ -15,7 +15,16 @@ use crate::runtime::{self, Runtime};
 use crate::units::show;
 
 pub fn define(command: Command) -> Command {
-    command.arg(Arg::new("name").value_name("NAME").help("Print this one as a file to edit")).arg(flags::json())
+    let (example, file) = match command.get_name() {
+        "devices" => ("h100-sxm", "mine.toml"),
+        "models" => ("llama-3-8b", "config.json"),
+        _ => ("eager", "mine.toml"),
+    };
+    let examples = format!("Examples:\n  dryfit {0}\n  dryfit {0} {example} > {file}", command.get_name());
+    command
+        .arg(Arg::new("name").value_name("NAME").help("Print this one as a file to edit"))
+        .arg(flags::json())
+        .after_help(examples)
 }
 
 fn name(matches: &ArgMatches) -> Option<&str> {

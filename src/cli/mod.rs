@@ -1,8 +1,11 @@
 //! The command line: one file for each command, which parses, calls the library and prints.
 
 mod calibrate;
+#[cfg(feature = "python")]
+pub mod call;
 mod catalogues;
 mod check;
+mod completions;
 mod diff;
 mod flags;
 mod inspect;
@@ -10,6 +13,7 @@ mod kernels;
 mod pack;
 mod plan;
 mod run;
+mod schema;
 mod serving;
 mod sweep;
 mod view;
@@ -99,10 +103,13 @@ const COMMANDS: &[Entry] = &[
         catalogues::define,
         catalogues::runtimes,
     ),
+    ("schema", "Print the JSON Schema of a result or of an input file", schema::define, schema::act),
+    ("completions", "Print a script that completes commands in a shell", completions::define, completions::act),
 ];
 
-fn command() -> Command {
-    let commands = COMMANDS.iter().map(|&(name, about, define, _)| Command::new(name).about(about).defer(define));
+/// `subcommand` makes each command from its name and its definition.
+fn command(subcommand: impl Fn(&'static str, fn(Command) -> Command) -> Command) -> Command {
+    let commands = COMMANDS.iter().map(|&(name, about, define, _)| subcommand(name, define).about(about));
     Command::new("dryfit")
         .version(env!("CARGO_PKG_VERSION"))
         .about("A virtual cluster: does the model fit, how long is a step, what does it cost")
@@ -117,7 +124,7 @@ fn command() -> Command {
 ///
 /// It is meant to be all that a process does: it leaves memory for the exit to free.
 pub fn run_command_line(args: impl IntoIterator<Item = OsString>) -> u8 {
-    let matches = match command().try_get_matches_from(args) {
+    let matches = match command(|name, define| Command::new(name).defer(define)).try_get_matches_from(args) {
         Ok(matches) => matches,
         Err(usage) => {
             let _ = usage.print();

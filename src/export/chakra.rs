@@ -107,15 +107,6 @@ impl<'a> Writer<'a> {
         Self { step, mesh, width, work, groups: FxHashMap::default() }
     }
 
-    /// The ranks that `rank` shares a collective with. Of a pipeline, only the stages that have one take part.
-    fn members(&self, group: Group, rank: u64) -> Vec<u64> {
-        let takes_part = |member: &u64| {
-            let spans = self.work.get((member / self.width) as usize).into_iter().flatten();
-            group != Group::Pipeline || spans.rev().any(|&index| self.step.spans[index].track == Track::Network(group))
-        };
-        self.mesh.members(group, rank).filter(takes_part).collect()
-    }
-
     fn is_ring(&self, span: &Span) -> bool {
         matches!(self.step.label(span).activity, Activity::Collective(CollectiveKind::SendReceive, _))
     }
@@ -148,7 +139,7 @@ impl<'a> Writer<'a> {
             let flops = attribute("num_ops", Value::Int64Val(label.flops as i64));
             return vec![(NodeType::Compute, vec![flops, attribute("tensor_size", Value::Uint64Val(label.bytes))])];
         };
-        let members = known.entry(group).or_insert_with(|| self.members(group, rank));
+        let members = known.entry(group).or_insert_with(|| self.mesh.members(group, rank).collect());
         let (size, own) = (members.len(), members.partition_point(|&member| member < rank));
         let (number, input_bytes) = match kind {
             CollectiveKind::AllReduce => (0, label.bytes),

@@ -4,6 +4,7 @@ mod chakra;
 mod cost_graph;
 mod offsets;
 pub mod page;
+pub mod schema;
 mod step;
 mod trace;
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::Shape;
@@ -34,6 +34,8 @@ pub struct Flag {
     pub heading: &'static str,
     /// How many values it takes.
     pub arity: Arity,
+    /// The JSON Schema of its value in a scenario file.
+    pub(crate) schema: fn() -> Value,
 }
 
 /// A value that a flag can have.
@@ -44,6 +46,9 @@ pub trait FlagValue: Sized {
     fn json(&self) -> Value {
         self.text().into()
     }
+    fn schema() -> Value {
+        json!({ "type": ["string", "number"] })
+    }
 }
 
 /// The field of a setting.
@@ -52,6 +57,7 @@ pub trait Field {
     fn set(&mut self, text: &str) -> Result<()>;
     fn push_args(&self, name: &str, args: &mut Vec<String>);
     fn json(&self) -> Value;
+    fn schema() -> Value;
 }
 
 fn push_pair(name: &str, text: String, args: &mut Vec<String>) {
@@ -69,6 +75,9 @@ impl Field for bool {
     fn json(&self) -> Value {
         (*self).into()
     }
+    fn schema() -> Value {
+        <Self as FlagValue>::schema()
+    }
 }
 
 impl<T: FlagValue> Field for Option<T> {
@@ -81,6 +90,9 @@ impl<T: FlagValue> Field for Option<T> {
     }
     fn json(&self) -> Value {
         self.as_ref().map_or(Value::Null, T::json)
+    }
+    fn schema() -> Value {
+        T::schema()
     }
 }
 
@@ -95,6 +107,9 @@ impl Field for Vec<String> {
     }
     fn json(&self) -> Value {
         self.clone().into()
+    }
+    fn schema() -> Value {
+        json!({ "type": ["array", "string"], "items": { "type": "string" } })
     }
 }
 
@@ -116,6 +131,9 @@ impl<T: FlagValue> Field for Vec<(String, T)> {
     fn json(&self) -> Value {
         Value::Object(self.iter().map(|(name, value)| (name.clone(), value.json())).collect())
     }
+    fn schema() -> Value {
+        json!({ "type": ["object", "array", "string", "integer"], "additionalProperties": T::schema() })
+    }
 }
 
 impl FlagValue for bool {
@@ -131,6 +149,9 @@ impl FlagValue for bool {
     }
     fn json(&self) -> Value {
         (*self).into()
+    }
+    fn schema() -> Value {
+        json!({ "type": "boolean" })
     }
 }
 
@@ -177,6 +198,9 @@ impl FlagValue for Shape {
     fn json(&self) -> Value {
         self.to_vec().into()
     }
+    fn schema() -> Value {
+        json!({ "type": ["array", "string", "integer"], "items": { "type": "integer", "minimum": 0 } })
+    }
 }
 
 /// A size that may be left for dryfit to find.
@@ -210,11 +234,14 @@ impl FlagValue for Extent {
 }
 
 /// Marks a type whose own `FromStr` and `Display` are its spelling.
-pub trait Spelled: std::str::FromStr<Err = crate::Error> + Display {}
+pub trait Spelled: std::str::FromStr<Err = crate::Error> + Display + schemars::JsonSchema {}
 
 impl<T: Spelled> FlagValue for T {
     fn parse(text: &str) -> Result<Self> {
         text.parse()
+    }
+    fn schema() -> Value {
+        T::json_schema(&mut schemars::SchemaGenerator::default()).to_value()
     }
     fn text(&self) -> String {
         self.to_string()
@@ -237,6 +264,7 @@ macro_rules! settings {
                 help: $help.trim_ascii(),
                 heading: $heading,
                 arity: <$type as $crate::scenario::Field>::ARITY,
+                schema: <$type as $crate::scenario::Field>::schema,
             },)+)+];
 
             /// Sets a flag from its text. Its name may be spelled with `_`.

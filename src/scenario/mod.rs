@@ -21,6 +21,8 @@ pub mod training;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+#[cfg(feature = "python")]
+pub use file::flag_texts;
 pub(crate) use flag::settings;
 pub use flag::{Arity, Extent, Field, Flag};
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod calibration;
 mod check;
+mod exports;
 mod fixes;
 mod guides;
 mod memory;

@@ -21,12 +21,8 @@ fn escaped(text: &str) -> String {
     printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-/// One headline figure.
-pub struct Tile {
-    pub label: &'static str,
-    pub value: String,
-    pub detail: String,
-}
+/// A subject's figures, each with its unit. The first is set large.
+pub type Tile = (&'static str, Vec<(String, &'static str)>);
 
 /// One part of a stacked bar. `colour` names a variable of the style sheet.
 pub struct Segment {
@@ -84,11 +80,12 @@ impl Html {
 
     pub fn tiles(&mut self, tiles: impl IntoIterator<Item = Tile>) {
         self.within("div", "tiles", |html| {
-            for Tile { label, value, detail } in tiles {
+            for (label, figures) in tiles.into_iter().filter(|(_, figures)| !figures.is_empty()) {
                 html.within("div", "tile", |html| {
                     html.element("p", "label", label);
-                    html.element("p", "value", &value);
-                    html.element("p", "detail", &detail);
+                    for (value, unit) in figures {
+                        html.body += &format!("<p class=\"figure\"><b>{}</b> {unit}</p>\n", escaped(&value));
+                    }
                 });
             }
         });

@@ -63,16 +63,9 @@ pub fn run(simulation: &Simulation) -> String {
 
 /// The headline figures, and the bars that say what they are made of.
 pub fn summary(html: &mut Html, report: &Report) {
-    let listed = |label, parts: Vec<(String, &str)>| {
-        let ((value, unit), rest) = parts.split_first()?;
-        let rest = rest.iter().map(|(value, unit)| format!("{value} {unit}"));
-        let detail = std::iter::once((*unit).to_owned()).chain(rest).collect::<Vec<_>>().join("; ");
-        Some(Tile { label, value: value.clone(), detail })
-    };
-    let step = Tile { label: "Step", value: show::seconds(report.step_seconds), detail: report.interval_line() };
-    let mut tiles = vec![step];
-    tiles.extend(report.figures().into_iter().filter_map(|(label, parts)| listed(label, parts)));
-    html.tiles(tiles);
+    let [step, low, high] = [report.step_seconds, report.step_low_seconds, report.step_high_seconds].map(show::seconds);
+    let step: Tile = ("Step", vec![(step, ""), (format!("{low} to {high}"), "is a 90% interval")]);
+    html.tiles([step].into_iter().chain(report.figures()));
     html.columns(|html| {
         if let Some(device) = report.fullest_device() {
             html.section("Memory", &format!("{}: {}", device.long_name(), device.peak_line()), |html| {

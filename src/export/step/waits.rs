@@ -32,10 +32,9 @@ pub fn link_traffic(step: &mut Step) {
 /// The last kernel to end before it; for a send, of its own pass.
 fn source(step: &Step, kernels: &[usize], traffic: &Span) -> Option<usize> {
     let started = &kernels[..kernels.partition_point(|&index| step.spans[index].start < traffic.start)];
-    started.iter().copied().rfind(|&index| {
-        let kernel = &step.spans[index];
-        kernel.end <= traffic.start && (traffic.route().is_none() || kernel.pass == traffic.pass)
-    })
+    let ended = || started.iter().copied().rev().filter(|&index| step.spans[index].end <= traffic.start);
+    let own = traffic.route().and_then(|_| ended().find(|&index| step.spans[index].pass == traffic.pass));
+    own.or_else(|| ended().next())
 }
 
 /// The first kernel that cannot do without it.

@@ -41,6 +41,8 @@ widgets.memory = (host, { devices, first, seconds }) => {
     if (device.capacity !== null && device.capacity <= most) {
       stroke(pen, [[left, yOf(device.capacity)], [right, yOf(device.capacity)]], "bad", [], 1.5);
       flag(pen, `capacity ${formats.bytes(device.capacity)}`, right - 4, yOf(device.capacity) - 10, "right", "bad");
+    } else if (device.capacity !== null) {
+      write(pen, `↑ capacity ${formats.bytes(device.capacity)}`, right - 4, 8, "right", "bad");
     }
     if (device.required > totals[peak] && device.required <= most) {
       stroke(pen, [[left, yOf(device.required)], [right, yOf(device.required)]], "muted", [4, 4]);
@@ -88,9 +90,9 @@ widgets.memory = (host, { devices, first, seconds }) => {
     canvas.style.display = times.length ? "" : "none";
     range.hidden = device.capacity === null || !times.length;
     // Against a capacity many times its size, the curve would be a flat line.
-    scaleTo(device.capacity !== null && totals[peak] > device.capacity / 8);
+    scaleTo(device.capacity !== null && totals[peak] > device.capacity / 4);
     key.replaceChildren(legend(kinds.map((kind) => [kind.colour])));
-    widgets.table(tensors, device.tables);
+    widgets.table(tensors, device.tables, 5);
   }
 
   view.cover(seconds);

@@ -25,7 +25,7 @@ function axisOf({ log, format, most }, values) {
 widgets.plot = (host, { x, y, points = [], lines = [], roofs = [], bandwidth, limit, key, height = 380 }) => {
   const [LEFT, RIGHT, TOP, BOTTOM] = [y.format === "flopRate" ? 88 : 64, 14, 26, 42];
   const all = [...points.map((point) => [point.x, point.y]), ...lines.flatMap((line) => line.points)];
-  all.push(...roofs.map(({ peak }) => [(4 * peak) / bandwidth, peak * 1.2]));
+  all.push(...roofs.map(({ peak }) => [(4 * peak) / bandwidth, peak * 1.5]));
   const across = axisOf(x, [...all.map(([value]) => value), ...(limit ? [limit.x] : [])]);
   const up = axisOf(y, all.map(([, value]) => value));
   let place;

@@ -1,7 +1,6 @@
 // Tables to switch between, sort and filter. Only the rows in sight are elements, so any number stays quick.
 
-widgets.table = (host, tables) => {
-  const FIRST_ROWS = 12;
+widgets.table = (host, tables, firstRows = 12) => {
   const MORE_ROWS = 100;
   const order = new Intl.Collator("en", { numeric: true }).compare;
   const [head, body, foot] = [make("tr"), make("tbody"), make("div", { className: "tools" })];
@@ -16,7 +15,7 @@ widgets.table = (host, tables) => {
     return element;
   }
 
-  function show(count = FIRST_ROWS) {
+  function show(count = firstRows) {
     const wanted = filter.value.toLowerCase();
     const matches = (row) => row.some((value) => typeof value === "string" && value.toLowerCase().includes(wanted));
     const rows = wanted ? sorted.filter(matches) : sorted;
@@ -50,7 +49,7 @@ widgets.table = (host, tables) => {
   }
 
   const tools = make("div", { className: "tools" }, ...chooser(tables.map((each) => each.title), 0, open));
-  if (tables.some((each) => each.rows.length > 2 * FIRST_ROWS)) tools.append(filter);
+  if (tables.some((each) => each.rows.length > 2 * firstRows)) tools.append(filter);
   host.replaceChildren(tools, make("div", { className: "scroll" }, make("table", {}, make("thead", {}, head), body)), foot);
   open(0);
 };

@@ -1,0 +1,67 @@
+"""The commands, as functions."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from . import _native, _torch, results
+from ._errors import InputError, UsageError
+from ._record import Result
+
+if TYPE_CHECKING:
+    import torch
+    from typing_extensions import Unpack
+
+    from . import _flags
+
+    Model = str | os.PathLike[str] | torch.nn.Module | torch.export.ExportedProgram
+
+Kind = TypeVar("Kind", bound=Result)
+
+
+def _plain(value: Any) -> Any:
+    """A value that JSON has no form for, as one that it has."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return list(value)
+    if type(value).__module__ == "torch":
+        return str(value).removeprefix("torch.")
+    raise TypeError(f"a value of type {type(value).__name__} means nothing here")
+
+
+def _call(command: str, kind: type[Kind], model: Model, keywords: Mapping[str, Any]) -> Kind:
+    flags, folder = dict(keywords), None
+    inputs, dynamic_shapes = flags.pop("example_inputs", None), flags.pop("dynamic_shapes", None)
+    if not isinstance(model, str | os.PathLike):
+        folder = _torch.Folder()
+        model = _torch.save(model, inputs, dynamic_shapes, flags, folder.path)
+    elif inputs is not None or dynamic_shapes is not None:
+        raise UsageError("example_inputs and dynamic_shapes are for a torch.nn.Module", help="use shape= for a file")
+    for name, value in flags.items():
+        try:
+            flags[name] = json.loads(json.dumps(value, default=_plain, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise InputError(str(error), f"`{name}`") from None
+    return kind._of(_native.call(command, os.fsdecode(model), json.dumps(flags)), folder)
+
+
+def run(model: Model, **flags: Unpack[_flags.RunFlags]) -> results.Report:
+    """Does the model fit, how long is a step, and what does it cost?
+
+    `model` is a file, a preset such as "llama-3-8b", a scenario file, an `ExportedProgram`, or a `torch.nn.Module`
+    with `example_inputs`. A plan that does not fit is a result, not an exception.
+    """
+    return _call("run", results.Report, model, flags)
+
+
+def inspect(model: Model, **flags: Unpack[_flags.InspectFlags]) -> results.Inspection:
+    """What is in a model: inputs, outputs, parameters and work."""
+    return _call("inspect", results.Inspection, model, flags)

@@ -1,0 +1,398 @@
+"""The results, whose attributes are their JSON keys. Written by python/tools/write_types.py; do not edit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ._record import Record, Result
+
+
+class AreaReport(Record):
+    """One memory area, such as flash."""
+
+    name: str
+    """As in the cluster file."""
+    capacity_bytes: int | None
+    """Unknown capacity rejects nothing."""
+    required_bytes: int
+    """What it must hold."""
+    tensors: list[LiveTensor]
+    """The largest tensors in it."""
+
+
+class Budget(Record):
+    """A whole training run."""
+
+    tokens: int
+    """From `--tokens`."""
+    steps: int
+    """Optimizer steps."""
+    days: float
+    """With no restarts, evaluations or checkpoints."""
+    device_hours: float
+    """Over all devices."""
+    dollars: float | None
+    """Where the price is known."""
+
+
+class ChainReport(Record):
+    """A run of ops that one worker launches together."""
+
+    nodes: list[str]
+    """In order."""
+    submitted_seconds: float
+    """When it was submitted to its pool."""
+    pool_wait_seconds: float
+    """From submission until a worker takes it."""
+    run_seconds: float
+    """The worker's time: only launches, on a GPU."""
+    to_scheduled_seconds: float | None
+    """From submission until all its ops are launched. Absent on a CPU."""
+    to_succeeded_seconds: float
+    """From submission until all its ops have ended."""
+
+
+class DeviceReport(Record):
+    """The memory of one device, or of each device of one pipeline stage."""
+
+    name: str
+    """As in the catalogue or the cluster file."""
+    count: int
+    """How many devices do this same work."""
+    stage: int | None
+    """Its place in a pipeline, from 0."""
+    fits: bool
+    """Whether it has room, in every area."""
+    capacity_bytes: int | None
+    """Unknown capacity rejects nothing."""
+    peak_bytes: int
+    """The most bytes of tensors alive at once in working memory."""
+    allocated_bytes: int
+    """The most that the allocator had handed out, with its rounding."""
+    reserved_bytes: int
+    """What the allocator takes to hold them: its arena, or its cached segments."""
+    required_bytes: int
+    """That, plus the driver's and the runtime's own. This is held against the capacity."""
+    excess_bytes: int
+    """By how much the requirement exceeds the capacity."""
+    memory: MemorySplit
+    """The peak by kind."""
+    peak_node: str | None
+    """The node that is running at the peak."""
+    peak_tensors: list[LiveTensor]
+    """The largest tensors alive there."""
+    areas: list[AreaReport]
+    """Memory beside the working one."""
+
+
+class Failure(Record):
+    """A post-mortem."""
+
+    cause: str
+    """Why the run stopped."""
+    node: str
+    """The node that failed."""
+    device: str
+    """Its device."""
+    stream: str
+    """Its stream."""
+    phase: str
+    """Its part of the step."""
+    iteration: int
+    """From 0."""
+    failed_seconds: float
+    """When it failed, from the start of the first iteration."""
+    ended_seconds: float
+    """When the work under way had drained."""
+    live_tensors: list[LiveTensor]
+    """The largest tensors alive at the failure."""
+
+
+class Fix(Record):
+    """A change that makes a rejected plan fit."""
+
+    change: str
+    """The change, in words."""
+    args: list[str]
+    """The complete arguments of `dryfit run`."""
+    step_seconds: float
+    """The step after the change."""
+    samples_per_second: float | None
+    """The rate after the change, which is comparable when the batch differs."""
+    dollars_per_hour: float | None
+    """The rent after the change."""
+    required_bytes: int
+    """What the fullest device then requires."""
+
+
+class Guess(Record):
+    """Something that dryfit assumed because nobody told it."""
+
+    subject: str
+    """What the guess is about: a flag, a dimension, an op type or a device."""
+    message: str
+    """What was assumed, and how to replace the assumption."""
+
+
+class Inspection(Result):
+    """The answer of `dryfit inspect`."""
+
+    format: int
+    """The version of this layout."""
+    model: str
+    """As it was given."""
+    model_format: str
+    """`tensorflow`, `onnx`, `pytorch`, `tflite` or `transformer`."""
+    node_count: int
+    """Its nodes, with the body of a loop or a repeated layer counted once."""
+    parameters: int
+    """Tied parameters count once."""
+    active_parameters: int
+    """Those that one token uses: fewer, in a mixture of experts."""
+    weight_bytes: int
+    """All stored tensors."""
+    matmul_flops: float
+    """Twice the multiply-adds of products, convolutions and attention in one pass."""
+    dims: dict[str, int]
+    """The sizes of its named dimensions."""
+    inputs: list[NamedTensor]
+    """What the caller gives."""
+    outputs: list[NamedTensor]
+    """What the caller gets."""
+    ops: list[WorkShare]
+    """Work by op type, most FLOPs first."""
+    modules: list[WorkShare]
+    """Work by module, in program order."""
+    guesses: list[Guess]
+    """Everything that was assumed."""
+    tensors: dict[str, TensorReport] | None
+    """With `--tensors`: every tensor, by the file's name for it."""
+
+
+class Iteration(Record):
+    """One iteration from cold."""
+
+    seconds: float
+    """Its length, with any compilation."""
+
+
+class LiveTensor(Record):
+    """A tensor that is alive at some moment."""
+
+    name: str
+    """As the file names it."""
+    bytes: int
+    """Of all its copies together."""
+    copies: int
+    """More than one for repeated layers and micro-batches in flight."""
+    kind: str
+    """What it is for."""
+    producer: str
+    """The node that makes it."""
+    last_reader: str | None
+    """The last node that reads it."""
+
+
+class MemorySplit(Record):
+    """The parts of a peak, which add up to it."""
+
+    weights_bytes: int
+    """Parameters and other stored tensors."""
+    gradients_bytes: int
+    """Gradients of parameters."""
+    optimizer_bytes: int
+    """Moments, master weights and the update's temporaries."""
+    activations_bytes: int
+    """Inputs, results and their gradients."""
+    kv_cache_bytes: int
+    """Keys and values kept for generation."""
+    other_bytes: int
+    """Recurrent state, scratch space and communication buffers."""
+
+
+class MergeReport(Record):
+    """An element-wise op that could write over an input."""
+
+    node: str
+    """The op."""
+    input: str
+    """The input."""
+    refused: str | None
+    """Why it may not; absent when it does."""
+
+
+class NamedTensor(Record):
+    """An input or an output."""
+
+    name: str
+    """As the file names it."""
+    dtype: str
+    """The type of its elements."""
+    shape: list[int]
+    """Its sizes."""
+    bytes: int
+    """Its size in memory."""
+    dynamic: bool
+    """The shape depends on data, and is an upper bound."""
+
+
+class NodeReport(Record):
+    """One node's run."""
+
+    name: str
+    """As in the file; a pass that adds nodes extends the name of their origin."""
+    op: str
+    """As the file names it."""
+    device: str
+    """Where it runs."""
+    stream: str
+    """The stream or link that it occupies."""
+    phase: str
+    """Its part of the step."""
+    runs: int
+    """How often it runs in a step."""
+    start_seconds: float
+    """The start of its first run."""
+    seconds: float
+    """The length of one run."""
+    compute_seconds: float
+    """What its arithmetic alone would take."""
+    memory_seconds: float
+    """What its traffic alone would take."""
+    flops: float
+    """Operations in one run."""
+    bytes: int
+    """Traffic in one run."""
+    outputs: list[TensorReport]
+    """Its results."""
+    fused: list[str]
+    """The file's nodes that were fused into it."""
+
+
+class OpTime(Record):
+    """The time of one node, or of all nodes of one op type."""
+
+    name: str
+    """The node's name, or the op type."""
+    op: str
+    """The op, as the file names it."""
+    runs: int
+    """How often it runs in a step."""
+    seconds: float
+    """Over all those runs."""
+    share: float
+    """Its share of the time of all nodes."""
+    flops: float
+    """Operations over all those runs."""
+    bytes: float
+    """Traffic over all those runs."""
+    bound: str
+    """What limits most of its time."""
+    efficiency: float | None
+    """The data sheet's best time over its own: 1 is the hardware's limit. Absent for communication."""
+
+
+class Report(Result):
+    """Everything that one simulated run shows."""
+
+    format: int
+    """The version of this layout."""
+    scenario: dict[str, Any]
+    """The model and every setting as resolved, defaults included, under its flag's name."""
+    fits: bool
+    """No device needs more memory than it has."""
+    step_seconds: float
+    """A pass, an optimizer step, or a whole generated batch, in the steady state. Given even when it does not fit."""
+    step_low_seconds: float
+    """The lower end of a 90% interval on the step."""
+    step_high_seconds: float
+    """The upper end of that interval."""
+    first_token_seconds: float | None
+    """When generating: the time to process the prompts."""
+    per_token_seconds: float | None
+    """When generating: the mean time of each further token."""
+    time: TimeSplit
+    """What the step is spent on."""
+    bound: str
+    """What takes the largest share of the step."""
+    parameters: int
+    """The model's parameters."""
+    matmul_flops: float
+    """Twice the multiply-adds of products, convolutions and attention in one step, over the whole cluster."""
+    utilization: float | None
+    """Model FLOPs utilization: `matmul_flops` over what the cluster's peak could do in a step."""
+    samples_per_second: float | None
+    """Over the whole cluster, where the batch is known."""
+    tokens_per_second: float | None
+    """Tokens trained on or generated, over the whole cluster."""
+    dollars_per_hour: float | None
+    """The rent of the whole cluster, where its price is known."""
+    dollars_per_step: float | None
+    """The rent for one step."""
+    budget: Budget | None
+    """With `--tokens`: the whole training run."""
+    devices: list[DeviceReport]
+    """One entry for each distinct device or pipeline stage, first stage first."""
+    fixes: list[Fix]
+    """When it does not fit: small changes that were simulated, and do."""
+    ops: list[OpTime]
+    """Time by op type, costliest first."""
+    costliest: list[OpTime]
+    """The costliest nodes."""
+    merges: list[MergeReport] | None
+    """With `--nodes`: each element-wise op that works in place, or why it may not."""
+    chains: list[ChainReport] | None
+    """With `--nodes`, where the runtime has chains."""
+    iterations: list[Iteration] | None
+    """With `--iterations`: those that completed."""
+    end_of_input: bool
+    """The rows of `--inputs` ran out before the iterations did."""
+    failure: Failure | None
+    """Where the run stopped, if it was made to fail or ran out of memory."""
+    guesses: list[Guess]
+    """Everything that was assumed."""
+    warnings: list[str]
+    """Settings that were honoured but look like mistakes."""
+    nodes: list[NodeReport] | None
+    """With `--nodes`: every node, in the order of dispatch. The body of a loop or a repeated layer is listed once."""
+
+
+class TensorReport(Record):
+    """The type and size of a tensor."""
+
+    dtype: str
+    """The type of its elements."""
+    shape: list[int]
+    """Its sizes."""
+    bytes: int
+    """Its size in memory."""
+    dynamic: bool
+    """The shape depends on data, and is an upper bound."""
+
+
+class TimeSplit(Record):
+    """The parts of a step, which add up to it. Only exposed time counts."""
+
+    compute_seconds: float
+    """A kernel is running."""
+    communication_seconds: float
+    """Kernels wait for a transfer or a collective."""
+    bubble_seconds: float
+    """The busiest pipeline stage waits for another."""
+    host_seconds: float
+    """Kernels wait for the host."""
+
+
+class WorkShare(Record):
+    """The work of some nodes in one pass."""
+
+    name: str
+    """The op type, or the module's path."""
+    runs: int
+    """How often they run."""
+    flops: float
+    """The operations that they execute."""
+    bytes: float
+    """The least that they read and write."""
+    parameters: int
+    """The parameters that they are the first to read."""

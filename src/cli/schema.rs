@@ -1,0 +1,22 @@
+//! `dryfit schema`
+
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use clap::{Arg, ArgMatches, Command};
+
+use super::Answer;
+use crate::error::{Result, error};
+use crate::export::schema::SCHEMAS;
+
+pub fn define(command: Command) -> Command {
+    let names = PossibleValuesParser::new(SCHEMAS.iter().map(|&(name, what, _)| PossibleValue::new(name).help(what)));
+    command
+        .arg(Arg::new("name").value_name("NAME").required(true).ignore_case(true).value_parser(names))
+        .after_help("Example:\n  dryfit schema cluster > cluster.schema.json")
+}
+
+pub fn act(matches: &ArgMatches) -> Result<Answer> {
+    let name = matches.get_one::<String>("name").map_or("", String::as_str);
+    let found = SCHEMAS.iter().find(|entry| entry.0.eq_ignore_ascii_case(name));
+    let (.., schema) = found.ok_or_else(|| error!("there is no schema `{name}`"))?;
+    Ok(Answer::text(format!("{:#}\n", schema())))
+}

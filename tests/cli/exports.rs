@@ -1,0 +1,125 @@
+//! Traces, pages, schemas and completions. `python/tests` puts the same files to their real readers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::support::{Folder, assert_close, json, number, refuses, run};
+
+const PARALLEL: &str = "run llama-3-8b --train --seq 512 --global-batch 8 --cluster 8xh100-sxm --tp 2 --pp 2 --zero 1";
+const DIAMOND: &str = "run datasets/fixtures/diamond.pbtxt --cluster t4";
+
+fn traced(line: &str) -> (Value, Vec<Value>) {
+    let folder = Folder::new();
+    let report = json(&format!("{line} --trace {}", folder.path("trace.json").display()));
+    let mut trace: Value = serde_json::from_slice(&fs::read(folder.path("trace.json")).unwrap()).unwrap();
+    (report, serde_json::from_value(trace["traceEvents"].take()).unwrap())
+}
+
+fn nanos(event: &Value, key: &str) -> u64 {
+    (number(event, key) * 1e3).round() as u64
+}
+
+#[test]
+fn a_trace_holds_the_step_and_the_peaks_of_its_report() {
+    for line in [PARALLEL, "run datasets/fixtures/resnet50.onnx --cluster t4 --runtime caffe2 --streams 2"] {
+        let (report, events) = traced(line);
+        let mut ends = BTreeMap::new();
+        for slice in events.iter().filter(|event| event["ph"] == "X") {
+            let start = nanos(slice, "/ts");
+            let before = ends.insert(slice["tid"].as_u64(), start + nanos(slice, "/dur"));
+            assert!(before.is_none_or(|end| end <= start), "{slice} overlaps its neighbour");
+        }
+        assert_close(*ends.values().max().unwrap() as f64 * 1e-9, number(&report, "/step_seconds"), 0.01);
+        for (pid, device) in (1..).zip(report["devices"].as_array().unwrap()) {
+            let samples = events.iter().filter(|event| event["ph"] == "C" && event["pid"] == pid);
+            let most = samples.map(|sample| number(sample, "/args/total")).fold(0.0, f64::max);
+            assert_close(most, number(device, "/peak_bytes"), 0.01);
+        }
+    }
+}
+
+#[test]
+fn each_send_has_an_arrow_in_and_an_arrow_out() {
+    let (_, events) = traced(PARALLEL);
+    // Four micro-batches cross one boundary, once each way.
+    let sends = events.iter().filter(|event| event["args"]["op"] == "send_recv (pipeline)").count();
+    assert_eq!((sends, events.iter().filter(|event| event["ph"] == "s").count()), (8, 16));
+}
+
+#[test]
+fn chakra_has_a_file_for_each_rank_and_their_groups() {
+    let folder = Folder::new();
+    json(&format!("{PARALLEL} --chakra {}", folder.path("run").display()));
+    assert!((0..9).all(|rank| folder.path(&format!("run.{rank}.et")).exists() == (rank < 8)));
+    let groups: BTreeMap<u64, [u64; 2]> =
+        serde_json::from_slice(&fs::read(folder.path("run.groups.json")).unwrap()).unwrap();
+    let (tensor, data) = ([[0, 1], [2, 3], [4, 5], [6, 7]], [[0, 2], [1, 3], [4, 6], [5, 7]]);
+    assert!(!groups.contains_key(&0));
+    assert_eq!(groups.into_values().collect::<BTreeSet<_>>(), tensor.into_iter().chain(data).collect());
+}
+
+#[test]
+fn a_bad_path_fails_before_the_model_is_read() {
+    for flag in ["html", "trace", "chakra"] {
+        refuses(&format!("run absent.onnx --{flag} no/such/folder/out"), "cannot write here");
+    }
+    refuses("run absent.onnx --chakra src/", "is a folder");
+    refuses(&format!("{DIAMOND} --html datasets/fixtures/diamond.pbtxt"), "would overwrite");
+    let path = Folder::new();
+    refuses(&format!("{DIAMOND} --html {0} --trace {0}", path.path("same").display()), "would overwrite");
+}
+
+#[test]
+fn a_step_too_long_to_unroll_names_the_flag_and_still_has_a_page() {
+    let (folder, long) = (Folder::new(), format!("{PARALLEL} --global-batch 1048576"));
+    for flag in ["trace", "chakra"] {
+        refuses(&format!("{long} --{flag} {}", folder.path("out").display()), "--global-batch");
+    }
+    assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 0);
+    json(&format!("{long} --html {}", folder.path("page.html").display()));
+    assert!(fs::read_to_string(folder.path("page.html")).unwrap().contains("narrow it with a smaller --global-batch"));
+}
+
+#[test]
+fn a_rejected_plan_is_exported_too() {
+    let folder = Folder::new();
+    assert_eq!(run(&format!("{DIAMOND} --capacity 1KiB --html {}", folder.path("page.html").display())).code, 1);
+    assert!(fs::read_to_string(folder.path("page.html")).unwrap().contains("Does not fit"));
+}
+
+/// Set `UPDATE_SCHEMAS=1` to write them anew.
+#[test]
+fn the_stored_schemas_are_current() {
+    for name in ["report", "inspect", "cluster", "scenario"] {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("docs/schemas/{name}.json"));
+        let current = run(&format!("schema {name}")).stdout;
+        if std::env::var_os("UPDATE_SCHEMAS").is_some() {
+            fs::write(&path, &current).unwrap();
+        }
+        let stored = fs::read_to_string(&path).unwrap();
+        assert!(stored.lines().eq(current.lines()), "{name} has changed: run UPDATE_SCHEMAS=1 cargo test schemas");
+    }
+}
+
+#[test]
+fn completions_know_flags_and_their_values() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = run(&format!("completions {shell}")).stdout;
+        assert!(["global-batch", "h100-sxm", "min-memory"].iter().all(|word| script.contains(word)), "{shell}");
+    }
+    refuses("completions dos", "bash");
+}
+
+#[test]
+fn every_command_has_an_example() {
+    let help = run("--help").stdout;
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let names: Vec<&str> = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()).collect();
+    assert!(names.contains(&"run"));
+    for name in names.into_iter().filter(|name| !["", "help"].contains(name)) {
+        assert!(run(&format!("{name} --help")).stdout.contains(&format!("\n  dryfit {name} ")), "{name}");
+    }
+}
