@@ -9,6 +9,12 @@ pub fn fold(name: &str) -> String {
     name.trim().to_lowercase().replace('_', "-")
 }
 
+/// Each item once, in the order of its first appearance.
+pub fn distinct<T: Copy + Eq + std::hash::Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut seen = rustc_hash::FxHashSet::default();
+    items.into_iter().filter(|&item| seen.insert(item)).collect()
+}
+
 /// The known name that `typed` is most likely a slip for.
 pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed: String = fold(typed).chars().take(200).collect();

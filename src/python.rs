@@ -1,6 +1,8 @@
 //! `dryfit._native`, the extension module under `python/dryfit`. It only hands commands to [`crate::cli`].
 
 use std::ffi::OsString;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -67,13 +69,17 @@ fn call(py: Python<'_>, command: String, model: String, flags: &str) -> PyResult
     // Each call has its own pool, since a global one would have no threads in a forked process.
     let pool = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).panic_handler(drop).build();
     let (pool, (sender, mut receiver)) = (pool.map_err(|error| failed(&error))?, mpsc::channel());
-    pool.spawn(move || drop(sender.send(cli::call::call(&command, &model, &flags))));
+    let has_left = Arc::new(AtomicBool::new(false));
+    let watched = has_left.clone();
+    pool.spawn(move || drop(sender.send(cli::call::call(&command, &model, &flags, watched))));
     loop {
         let outcome;
         (outcome, receiver) = py.detach(move || (receiver.recv_timeout(BETWEEN_SIGNAL_CHECKS), receiver));
         match outcome {
             Ok(answer) => return Ok(Answer(answer?)),
-            Err(RecvTimeoutError::Timeout) => py.check_signals()?,
+            Err(RecvTimeoutError::Timeout) => {
+                py.check_signals().inspect_err(|_| has_left.store(true, Ordering::Relaxed))?
+            }
             Err(RecvTimeoutError::Disconnected) => return Err(failed(&"this is a bug, and stderr has the details")),
         }
     }

@@ -8,7 +8,7 @@ Each function is the command of the same name, and takes its flags as keywords.
 """
 
 from . import results
-from ._commands import inspect, run
+from ._commands import inspect, run, serving, sweep
 from ._errors import Error, InputError, UsageError, VerdictError
 from ._native import version as __version__
 from ._record import Record, Result
@@ -24,4 +24,6 @@ __all__ = [
     "inspect",
     "results",
     "run",
+    "serving",
+    "sweep",
 ]

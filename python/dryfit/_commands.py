@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from . import _native, _torch, results
 from ._errors import InputError, UsageError
@@ -65,3 +65,20 @@ def run(model: Model, **flags: Unpack[_flags.RunFlags]) -> results.Report:
 def inspect(model: Model, **flags: Unpack[_flags.InspectFlags]) -> results.Inspection:
     """What is in a model: inputs, outputs, parameters and work."""
     return _call("inspect", results.Inspection, model, flags)
+
+
+def sweep(model: Model, **flags: Unpack[_flags.SweepFlags]) -> results.SweepReport:
+    """Every combination of some flags' values, as in `vary={"cluster": ["t4", "l4"], "batch": range(1, 9)}`."""
+    return _call("sweep", results.SweepReport, model, flags)
+
+
+@overload
+def serving(model: Model, *, cheapest: Literal[True], **flags: Unpack[_flags.ServingFlags]) -> results.ServingPlans: ...
+@overload
+def serving(
+    model: Model, *, cheapest: Literal[False] = False, **flags: Unpack[_flags.ServingFlags]
+) -> results.ServingReport: ...
+def serving(model: Model, *, cheapest: bool = False, **flags: Unpack[_flags.ServingFlags]) -> Result:
+    """Latency, throughput and cost under a load; with `cheapest`, the cheapest ways to meet the limits."""
+    kind = results.ServingPlans if cheapest else results.ServingReport
+    return _call("serving", kind, model, {**flags, "cheapest": cheapest})

@@ -2,11 +2,14 @@
 
 import gc
 import multiprocessing
+import os
 import pickle
 import runpy
+import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ import pandas
 import pytest
 
 import dryfit
-from conftest import FIXTURES, ROOT, command, command_json
+from conftest import FIXTURES, LOAD, ROOT, command, command_json
 
 RESNET = FIXTURES / "resnet50.onnx"
 
@@ -27,6 +30,35 @@ def test_a_run_is_the_commands_json_and_text() -> None:
     assert isinstance(report.devices[0].memory, dryfit.results.MemorySplit)
     assert report.devices[0].memory.weights_bytes == report.to_dict()["devices"][0]["memory"]["weights_bytes"]
     assert report.raise_for_verdict() is report
+
+
+def test_a_sweep_varies_lists_and_ranges() -> None:
+    swept = dryfit.sweep(RESNET, vary={"cluster": ["t4", "l4"], "batch": range(1, 3)})
+    assert swept.to_dict() == command_json("sweep", RESNET, "--vary=cluster=t4,l4", "--vary=batch=1,2")
+    table = pandas.DataFrame(swept.to_records())
+    assert list(table["scenario.batch"]) == [1, 2, 1, 2]
+    assert list(table["step_seconds"]) == [result.report and result.report.step_seconds for result in swept.results]
+    with pytest.raises(dryfit.UsageError, match="vary"):
+        dryfit.sweep(RESNET)
+
+
+def test_serving_gives_a_report_or_plans() -> None:
+    plans = dryfit.serving("llama-3-8b", cheapest=True, cluster=["l4", "l40s"], **LOAD).plans
+    assert plans[0].report.to_dict() == command_json("serving", *plans[0].args)
+    missed = dryfit.serving("llama-3-8b", cluster="l4", per_token_limit="1ms", **LOAD)
+    assert missed.per_token and missed.per_token.p90_seconds > 1e-3
+    with pytest.raises(dryfit.VerdictError, match="Misses the limits"):
+        missed.raise_for_verdict()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_an_interrupt_raises_and_ends_the_work() -> None:
+    threads = set(os.listdir("/proc/self/task"))
+    threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        dryfit.sweep(FIXTURES / "resnet50.pb", cluster="t4", vary={"price": range(1, 20_000)})
+    while set(os.listdir("/proc/self/task")) - threads:
+        time.sleep(0.05)
 
 
 def test_lists_and_dicts_repeat_a_flag() -> None:

@@ -10,7 +10,7 @@ from chakra.schema.protobuf import et_def_pb2 as schema
 from chakra.src.third_party.utils.protolib import decodeMessage
 
 import dryfit
-from conftest import FIXTURES, PARALLEL
+from conftest import CPU_AND_GPU, FIXTURES, PARALLEL
 
 
 def read(path: Path) -> list[Any]:
@@ -43,7 +43,7 @@ def meeting(node: Any, rank: int, groups: dict[str, list[int]]) -> tuple[Any, li
         ("llama-3-8b", {**PARALLEL, "zero": 1, "virtual_stages": 2}, 8),
         ("llama-3-8b", {"train": True, "cluster": "4xh100-sxm", "seq": 512, "zero": 3, "cp": 2}, 4),
         ("mixtral-8x7b", {"cluster": "4xh100-sxm", "tp": 2, "ep": 2, "pp": 2, "prompt": 64, "output": 2}, 4),
-        (FIXTURES / "two_devices.pb", {"cluster": "2xt4"}, 2),
+        (FIXTURES / "two_devices.pb", {"cluster": CPU_AND_GPU}, 2),
     ],
 )
 def test_every_rank_meets_its_peers(tmp_path: Path, model: str | Path, flags: dict[str, Any], ranks: int) -> None:

@@ -10,10 +10,14 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import dryfit
-from conftest import FIXTURES, MARKUP, PARALLEL, graph_with_markup
+from conftest import FIXTURES, LOAD, MARKUP, PARALLEL, graph_with_markup
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-INKED = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean)"""
+INKED = """canvas => {
+    const pen = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+    pen.drawImage(canvas, 0, 0);
+    return pen.getImageData(0, 0, canvas.width, canvas.height).data.some(Boolean);
+}"""
 NEXT_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 Show = Callable[[str], Any]
 
@@ -56,6 +60,11 @@ PAGES: dict[str, tuple[Callable[[], dryfit.Result], int]] = {
     "rejected": (lambda: dryfit.run("llama-3-8b", cluster="t4", output=4), 4),
     "no kernel": (lambda: dryfit.run(FIXTURES / "diamond.pbtxt", cluster="t4", fetch="x"), 0),
     "too long to unroll": (lambda: dryfit.run("llama-3-8b", **{**PARALLEL, "global_batch": 1 << 20}), 0),
+    "sweep": (lambda: dryfit.sweep("llama-3-8b", output=2, vary={"cluster": ["t4", "2xl4"], "tp": [1, 2]}), 1),
+    "sweep with no price": (lambda: dryfit.sweep(FIXTURES / "mlp.pb", vary={"precision": ["fp32", "fp16"]}), 1),
+    "serving": (lambda: dryfit.serving("llama-3-8b", cluster="l40s", first_token_limit="1s", **LOAD), 3),
+    "serving without room": (lambda: dryfit.serving("llama-3-8b", cluster="t4", **LOAD), 0),
+    "cheapest serving": (lambda: dryfit.serving("llama-3-8b", cheapest=True, cluster=["l4", "l40s"], **LOAD), 4),
 }
 
 

@@ -13,7 +13,7 @@ from google.protobuf import descriptor_pb2, message_factory
 from perfetto.common.query_result_iterator import QueryResultIterator
 
 import dryfit
-from conftest import FIXTURES, MARKUP, PARALLEL, graph_with_markup
+from conftest import CPU_AND_GPU, FIXTURES, MARKUP, PARALLEL, graph_with_markup
 
 APPEND, FINALIZE, QUERY = 1, 2, 3
 COUNTS = "select (select count(*) from slice), (select count(*) from flow), (select count(*) from counter)"
@@ -65,7 +65,7 @@ def query(trace: Path, *statements: str) -> list[list[tuple[Any, ...]]]:
     [
         ("llama-3-8b", {**PARALLEL, "zero": 1, "virtual_stages": 2}, True),
         ("llama-3-8b", {"cluster": "2xl4", "pp": 2, "prompt": 64, "output": 4}, True),
-        (FIXTURES / "two_devices.pb", {"cluster": "2xt4"}, True),
+        (FIXTURES / "two_devices.pb", {"cluster": CPU_AND_GPU}, True),
         (FIXTURES / "resnet50.onnx", {"cluster": "t4", "runtime": "caffe2", "streams": 2}, False),
         (FIXTURES / "detector_nms.onnx", {"cluster": "t4", "runtime": "graphengine"}, False),
     ],

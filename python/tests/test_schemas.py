@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 import dryfit
-from conftest import FIXTURES, PARALLEL, command
+from conftest import FIXTURES, LOAD, PARALLEL, command
 
 
 def is_valid(name: str, document: Any) -> bool:
@@ -21,6 +21,9 @@ def test_results_follow_their_schemas() -> None:
     assert is_valid("report", rejected) and is_valid("report", dryfit.run("llama-3-8b", **PARALLEL).to_dict())
     assert not is_valid("report", rejected | {"step_seconds": None})
     assert is_valid("inspect", dryfit.inspect(FIXTURES / "mlp.pb", tensors=True).to_dict())
+    assert is_valid("sweep", dryfit.sweep(FIXTURES / "mlp.pb", cluster="t4", vary={"pp": [1, 2]}).to_dict())
+    plans = dryfit.serving("llama-3-8b", cheapest=True, cluster="l4", **LOAD)
+    assert is_valid("serving-plans", plans.to_dict()) and is_valid("serving", plans.plans[0].report.to_dict())
 
 
 @pytest.mark.parametrize(
@@ -31,6 +34,8 @@ def test_results_follow_their_schemas() -> None:
         ("scenario", {"model": "m.onnx", "train": True, "global_batch": 8, "dim": {"n": 2}, "recompute": "full"}, True),
         ("scenario", {"model": "m.onnx", "recompute": "most"}, False),
         ("scenario", {"model": "m.onnx", "bacth": 8}, False),
+        ("scenario", {"model": "m.onnx", "check": {"max_step": "5ms", "tolerance": "2%"}}, True),
+        ("scenario", {"model": "m.onnx", "check": {"max_stop": "5ms"}}, False),
         ("scenario", {"batch": 8}, False),
     ],
 )

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+
 from onnx_common import faults
 
 Case = tuple[str, list[Any], int, dict[str, Any]]  # the op, its inputs, the count of its outputs, its attributes

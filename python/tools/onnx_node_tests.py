@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+
 from onnx_common import agrees, forget_shapes, inspect, is_opaque
 
 MOST_CONSTANT_ELEMENTS = 64

@@ -26,10 +26,11 @@ import timm
 import torch
 import torchvision
 import transformers
-from onnx_common import faults
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.optimizer import optimize_model
+
+from onnx_common import faults
 
 Inputs = dict[str, torch.Tensor]
 

@@ -13,8 +13,10 @@ from typing import Any
 from dryfit import _native
 
 PACKAGE = Path(__file__).parents[1] / "dryfit"
-# Each command, and the schema of its result.
-COMMANDS = {"run": "report", "inspect": "inspect"}
+COMMANDS = ["run", "inspect", "sweep", "serving"]
+SCHEMAS = ["report", "inspect", "sweep", "serving", "serving-plans"]
+# It decides the type of the result, so the function names it.
+OWN_PARAMETER = "cheapest"
 NOTICE = "Written by python/tools/write_types.py; do not edit."
 SCALARS = {"boolean": "bool", "integer": "int", "number": "float", "string": "str", "null": "None"}
 Schema = dict[str, Any]
@@ -48,7 +50,7 @@ def annotation(schema: Schema | bool, definitions: dict[str, Schema]) -> str:
 
 def results() -> str:
     command = [sys.executable, "-m", "dryfit", "schema"]
-    roots = [json.loads(subprocess.check_output([*command, name])) for name in COMMANDS.values()]
+    roots = [json.loads(subprocess.check_output([*command, name])) for name in SCHEMAS]
     definitions = {name: schema for root in roots for name, schema in root.get("$defs", {}).items()}
     definitions |= {root["title"]: root for root in roots}
     lines = [f'"""The results, whose attributes are their JSON keys. {NOTICE}"""', ""]
@@ -77,7 +79,6 @@ from typing import Any, TypeAlias, TypedDict
 One: TypeAlias = str | float | PathLike[str] | None
 Many: TypeAlias = One | Iterable[Any] | Mapping[str, Any]
 
-
 class ModuleFlags(TypedDict, total=False):
     example_inputs: Any
     """For a torch.nn.Module: a tensor, a tuple of arguments, or a dict of keyword arguments"""
@@ -88,9 +89,10 @@ class ModuleFlags(TypedDict, total=False):
 def flags() -> str:
     lines = [FLAGS_HEAD]
     for command in COMMANDS:
-        lines += ["", "", f"class {command.title()}Flags(ModuleFlags, total=False):"]
+        lines += ["", f"class {command.title()}Flags(ModuleFlags, total=False):"]
         for name, arity, text in _native.keywords(command):
-            lines += [f"    {name}: {'bool' if arity == 'switch' else arity.title()}", *docstring(text)]
+            if name != OWN_PARAMETER:
+                lines += [f"    {name}: {'bool' if arity == 'switch' else arity.title()}", *docstring(text)]
     return "\n".join(lines) + "\n"
 
 

@@ -1,9 +1,12 @@
 //! A command as a function, for the Python package: the flags are typed values, and nothing is printed.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use clap::{Arg, ArgAction, Command};
 use serde_json::{Map, Value};
 
-use super::{Answer, BOTH_FORMS, COMMANDS, Entry};
+use super::{Answer, COMMANDS, Entry, flags::CALLER};
 use crate::error::{Error, Located, Result, bail};
 use crate::names;
 use crate::scenario::{Arity, flag_texts};
@@ -37,7 +40,8 @@ pub fn keywords(command: &str) -> Result<Vec<(String, Arity, String)>> {
     Ok(find(command)?.0.get_arguments().filter_map(describe).collect())
 }
 
-pub fn call(name: &str, model: &str, flags: &Map<String, Value>) -> Result<Answer, Refusal> {
+/// Long work ends early once `has_left` is set.
+pub fn call(name: &str, model: &str, flags: &Map<String, Value>, has_left: Arc<AtomicBool>) -> Result<Answer, Refusal> {
     let known = keywords(name).map_err(Refusal::Usage)?;
     let mut args = Vec::new();
     for (keyword, value) in flags {
@@ -48,9 +52,11 @@ pub fn call(name: &str, model: &str, flags: &Map<String, Value>) -> Result<Answe
             words(&keyword.replace('_', "-"), arity, value).at(|| format!("`{keyword}`")).map_err(Refusal::Input)?,
         );
     }
-    args.extend([format!("--{BOTH_FORMS}"), "--".to_owned(), model.to_owned()]);
+    args.extend(["--".to_owned(), model.to_owned()]);
     let (command, &(.., act)) = find(name).map_err(Refusal::Usage)?;
-    let parsed = command.arg(super::flags::switch(BOTH_FORMS, "")).try_get_matches_from(args);
+    let caller =
+        Arg::new(CALLER).long(CALLER).default_value("").value_parser(move |_: &str| Ok::<_, Error>(has_left.clone()));
+    let parsed = command.arg(caller).try_get_matches_from(args);
     let matches = parsed.map_err(|usage| {
         let text = usage.to_string();
         let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();

@@ -1,12 +1,17 @@
 //! Arguments that several commands share.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint, value_parser};
 
 use crate::Export;
 use crate::error::Result;
 use crate::scenario::{Arity, Flag, Scenario};
+
+/// An argument that only exists when a program calls a command.
+pub const CALLER: &str = "caller";
 
 pub fn switch(name: &'static str, help: &'static str) -> Arg {
     Arg::new(name).long(name).help(help).action(ArgAction::SetTrue).help_heading("Output")
@@ -79,6 +84,23 @@ pub fn scenario(matches: &ArgMatches) -> Result<Scenario> {
     let mut scenario = Scenario::from_argument(model(matches))?;
     each_given(matches, Scenario::FLAGS, |flag, text| scenario.settings.set(flag, text))?;
     Ok(scenario)
+}
+
+/// The scenario of a command whose only file to write is `--html`, which is checked too.
+pub fn scenario_for_page(matches: &ArgMatches) -> Result<Scenario> {
+    let scenario = scenario(matches)?;
+    // The files that other flags name, such as a table of requests or each of several clusters, are inputs too.
+    if let Some(page) = matches.get_one::<PathBuf>("html") {
+        let words = matches.ids().filter_map(|id| matches.try_get_many::<String>(id.as_str()).ok()?).flatten();
+        let named = words.flat_map(|word| word.split([',', '=']).chain([word.as_str()]));
+        Export::Html.check(page, &named.map(PathBuf::from).chain(scenario.files()).collect::<Vec<_>>())?;
+    }
+    Ok(scenario)
+}
+
+/// Where a program is calling the command: a flag that it sets once it no longer waits for the answer.
+pub fn caller_has_left(matches: &ArgMatches) -> Option<&Arc<AtomicBool>> {
+    matches.try_get_one(CALLER).ok()?
 }
 
 /// The paths given to some output flags, checked before any work starts: each can be written, and is neither an input

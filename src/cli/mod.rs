@@ -31,9 +31,6 @@ const FITS: u8 = 0;
 const AGAINST: u8 = 1;
 const BAD_INPUT: u8 = 2;
 
-/// The hidden switch by which a caller asks for the JSON and the text at once.
-const BOTH_FORMS: &str = "both-forms";
-
 /// What a command prints. Nothing reaches stdout until it has succeeded.
 #[derive(Default)]
 pub struct Answer {
@@ -52,9 +49,9 @@ impl Answer {
         Self { text, ..Self::default() }
     }
 
-    /// The result as JSON if `--json` is given, and otherwise as `view` draws it.
+    /// The result as JSON if `--json` is given, and otherwise as `view` draws it. A calling program gets both.
     fn of<T: Serialize>(matches: &ArgMatches, result: &T, view: impl FnOnce(&T) -> String) -> Result<Self> {
-        let (as_json, as_both) = (matches.get_flag("json"), matches!(matches.try_get_one(BOTH_FORMS), Ok(Some(true))));
+        let (as_json, as_both) = (matches.get_flag("json"), flags::caller_has_left(matches).is_some());
         let json =
             (as_json || as_both).then(|| serde_json::to_string_pretty(result)).transpose().map_err(Error::new)?;
         let text = if as_json { String::new() } else { view(result) };

@@ -4,6 +4,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use super::{Answer, flags, view};
 use crate::error::{Located, Result, ensure};
+use crate::export::page;
 use crate::units::parse_count;
 use crate::{Service, Simulator};
 
@@ -25,22 +26,27 @@ pub fn define(command: Command) -> Command {
         .mut_arg("tp", |arg| arg.help("Tensor parallelism. The devices that are left hold more replicas"))
         .args(Service::FLAGS.iter().map(flags::from_table))
         .args([cheapest, top].map(|arg| arg.help_heading("Search")))
+        .arg(flags::html())
         .after_help(EXAMPLES)
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    let mut service = Service::new(flags::scenario(matches)?);
+    let mut service = Service::new(flags::scenario_for_page(matches)?);
     flags::each_given(matches, Service::FLAGS, |flag, text| service.options.set(flag, text))?;
     let clusters: Vec<&str> = matches.get_many::<String>("cluster").into_iter().flatten().map(String::as_str).collect();
     if matches.get_flag("cheapest") {
         let top = matches.get_one::<String>("top").map_or(Ok(DEFAULT_TOP), |text| parse_count(text)).at(|| "--top")?;
         ensure!(top > 0, "--top cannot be 0"; "give 1 or more");
         let answer = Simulator::new().cheapest_service(&service, &clusters, top as usize)?;
-        answer.plans.iter().take(1).flat_map(|plan| &plan.report.warnings).for_each(|warning| view::warn(warning));
-        return Ok(Answer::of(matches, &answer, view::serving::plans)?.against_if(answer.plans.is_empty()));
+        return Answer::of(matches, &answer, view::serving::plans)?
+            .with_warnings(answer.plans.iter().take(1).flat_map(|plan| &plan.report.warnings))
+            .against_if(answer.plans.is_empty())
+            .with_page(matches, move || page::serving_plans(&answer));
     }
     ensure!(clusters.len() <= 1, "--cluster is given {} times", clusters.len(); "give one, or add --cheapest to compare them");
     let report = Simulator::new().serve(&service)?;
-    report.warnings.iter().for_each(|warning| view::warn(warning));
-    Ok(Answer::of(matches, &report, view::serving::report)?.against_if(!report.meets_limits))
+    Answer::of(matches, &report, view::serving::report)?
+        .with_warnings(&report.warnings)
+        .against_if(!report.meets_limits)
+        .with_page(matches, move || page::serving(&report))
 }

@@ -1,10 +1,13 @@
 //! `dryfit sweep`
 
+use std::sync::atomic::Ordering;
+
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use super::view::{self, Progress};
 use super::{Answer, flags};
 use crate::error::{Located, Result, error};
+use crate::export::page;
 use crate::files::csv_line;
 use crate::report::{Report, SweepReport};
 use crate::{Simulator, Sweep};
@@ -41,11 +44,12 @@ pub fn define(command: Command) -> Command {
     let shard = Arg::new("shard").long("shard").value_name("I/N").help("Do only the Ith of N parts, counting from 1");
     flags::with_scenario(command.args([vary, shard].map(|arg| arg.help_heading("Sweep"))), |_| true)
         .arg(flags::switch("csv", "Print one CSV row for each combination").conflicts_with("json"))
+        .arg(flags::html())
         .after_help(EXAMPLES)
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    let mut sweep = Sweep::new(flags::scenario(matches)?);
+    let mut sweep = Sweep::new(flags::scenario_for_page(matches)?);
     for text in matches.get_many::<String>("vary").into_iter().flatten() {
         sweep = sweep.vary_as_typed(text).at(|| "--vary")?;
     }
@@ -53,11 +57,19 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
         sweep = parse_shard(text).and_then(|(number, count)| sweep.shard(number, count)).at(|| "--shard")?;
     }
     let progress = Progress::new("combinations");
-    let swept = Simulator::new().sweep_with_progress(&sweep, &|total| progress.advance(total))?;
+    let advance = |total| {
+        if flags::caller_has_left(matches).is_some_and(|has_left| has_left.load(Ordering::Relaxed)) {
+            // Nobody waits for the answer any more.
+            std::panic::resume_unwind(Box::new(()));
+        }
+        progress.advance(total);
+    };
+    let swept = Simulator::new().sweep_with_progress(&sweep, &advance)?;
     drop(progress);
-    let reports = swept.results.iter().filter_map(|result| result.report.as_ref());
-    view::distinct(reports.flat_map(|report| &report.warnings)).into_iter().for_each(|warning| view::warn(warning));
-    Answer::of(matches, &swept, if matches.get_flag("csv") { csv } else { view::sweep })
+    let answer = Answer::of(matches, &swept, if matches.get_flag("csv") { csv } else { view::sweep })?;
+    answer
+        .with_warnings(view::distinct(swept.reports().flat_map(|report| &report.warnings)))
+        .with_page(matches, move || page::sweep(&swept))
 }
 
 fn parse_shard(text: &str) -> Result<(u64, u64)> {

@@ -6,7 +6,8 @@ use serde_json::{Map, Value, json};
 
 use crate::cluster::ClusterFile;
 use crate::files::FORMAT;
-use crate::report::{Inspection, Report};
+use crate::planning::check::Rules;
+use crate::report::{Inspection, Report, ServingPlans, ServingReport, SweepReport};
 use crate::scenario::Scenario;
 
 /// Its name, what it describes, and the schema.
@@ -15,6 +16,9 @@ type Entry = (&'static str, &'static str, fn() -> Value);
 pub const SCHEMAS: &[Entry] = &[
     ("report", "What `run --json` prints", written::<Report>),
     ("inspect", "What `inspect --json` prints", written::<Inspection>),
+    ("sweep", "What `sweep --json` prints", written::<SweepReport>),
+    ("serving", "What `serving --json` prints", written::<ServingReport>),
+    ("serving-plans", "What `serving --cheapest --json` prints", written::<ServingPlans>),
     ("cluster", "A cluster file", read::<ClusterFile>),
     ("scenario", "A scenario file", scenario),
 ];
@@ -28,11 +32,13 @@ fn read<T: JsonSchema>() -> Value {
 }
 
 fn scenario() -> Value {
+    let inlined = SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true);
+    let rules = inlined.into_generator().subschema_for::<Rules>();
     let mut keys = Map::from_iter([
         ("$schema".to_owned(), json!({ "type": "string" })),
         ("format".to_owned(), json!({ "const": FORMAT, "description": "The version of this format" })),
         ("model".to_owned(), json!({ "type": "string", "description": "A preset, or a path relative to this file" })),
-        ("check".to_owned(), json!({ "type": "object", "description": "Tolerances and limits for `dryfit check`" })),
+        ("check".to_owned(), rules.to_value()),
     ]);
     for flag in Scenario::FLAGS {
         let mut schema = (flag.schema)();

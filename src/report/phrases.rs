@@ -6,18 +6,18 @@ use crate::units::show;
 /// Each figure with its unit.
 type Figures = Vec<(String, &'static str)>;
 
-fn known<const N: usize>(figures: [(Option<String>, &'static str); N]) -> Figures {
+pub fn known_figures<const N: usize>(figures: [(Option<String>, &'static str); N]) -> Figures {
     figures.into_iter().filter_map(|(value, unit)| Some((value?, unit))).collect()
 }
 
 impl Report {
     /// The headline figures besides the step, by subject.
     pub(crate) fn figures(&self) -> [(&'static str, Figures); 4] {
-        let tokens = known([
+        let tokens = known_figures([
             (self.first_token_seconds.map(show::seconds), "to the first"),
             (self.per_token_seconds.map(show::seconds), "for each further one"),
         ]);
-        let rate = known([
+        let rate = known_figures([
             (self.tokens_per_second.map(show::count), "tokens/s"),
             (self.samples_per_second.map(show::count), "samples/s"),
             (self.utilization.map(show::percent), "of peak FLOPs"),
@@ -27,13 +27,13 @@ impl Report {
             self.dollars_per_million().filter(|_| unit != "steps"),
             if unit == "tokens" { "a million tokens" } else { "a million samples" },
         );
-        let cost = known([
+        let cost = known_figures([
             (self.dollars_per_hour.map(show::dollars), "an hour"),
             (self.dollars_per_step.filter(|&dollars| dollars >= 1e-4).map(show::dollars), "a step"),
             (per_million.map(show::dollars), million),
         ]);
         let whole = self.budget.as_ref().map_or_else(Vec::new, |budget| {
-            known([
+            known_figures([
                 (Some(show::seconds(budget.days * 86_400.0)), "in all"),
                 (Some(show::count(budget.tokens as f64)), "tokens"),
                 (Some(show::count(budget.device_hours)), "device-hours"),

@@ -1,6 +1,11 @@
 //! The results of a sweep.
 
 use super::{FormatVersion, Report, records};
+use crate::names::distinct;
+use crate::units::show;
+
+/// The last few percent of cost take a much larger batch, and are within the error of any estimate.
+const NEARLY_AS_CHEAP: f64 = 0.05;
 
 records! {
     /// Every combination of a [`Sweep`](crate::Sweep), or of one shard of it.
@@ -32,6 +37,78 @@ records! {
         pub report: Option<Report>,
         /// Why the combination is impossible.
         pub error: Option<String>,
+    }
+}
+
+impl SweepReport {
+    pub(crate) fn reports(&self) -> impl Iterator<Item = &Report> {
+        self.results.iter().filter_map(|result| result.report.as_ref())
+    }
+
+    fn is_shard(&self) -> bool {
+        (self.results.len() as u64) < self.combinations
+    }
+
+    pub(crate) fn title(&self) -> String {
+        let fitting = self.reports().filter(|report| report.fits).count();
+        let [done, all, fitting] = [self.results.len() as u64, self.combinations, fitting as u64].map(show::grouped);
+        let part = if self.is_shard() { format!("{done} of ") } else { String::new() };
+        format!("Sweep of {part}{all} combinations, of which {fitting} fit")
+    }
+
+    pub(crate) fn frontier_line(&self) -> String {
+        let scope = if self.is_shard() { " in this shard" } else { "" };
+        format!("On the frontier: nothing else{scope} does the same work both faster and cheaper.")
+    }
+
+    /// The settings that move a verdict and are the same in every report.
+    pub(crate) fn shared_settings(&self) -> String {
+        let described = |report: &Report| {
+            let named =
+                ["model", "cluster"].into_iter().filter_map(|flag| Some(format!("{flag}={}", report.setting(flag)?)));
+            named.chain(report.settings_line().split(' ').map(str::to_owned)).collect::<Vec<_>>()
+        };
+        let common = |mut kept: Vec<String>, other: Vec<String>| {
+            kept.retain(|setting| other.contains(setting));
+            kept
+        };
+        self.reports().map(described).reduce(common).unwrap_or_default().join(" ")
+    }
+
+    /// What the rates count.
+    pub(crate) fn unit(&self) -> &'static str {
+        match distinct(self.reports().map(|report| report.rate().1))[..] {
+            [unit] => unit,
+            _ => "units",
+        }
+    }
+
+    /// The two ends of the frontier with their titles, where all results do the same work.
+    pub(crate) fn extremes(&self) -> Vec<(String, &SweepResult)> {
+        if self.results.iter().any(|result| result.group > 0) {
+            return Vec::new();
+        }
+        let frontier = || {
+            self.results
+                .iter()
+                .filter(|result| result.frontier)
+                .filter_map(|result| Some((result, result.report.as_ref()?)))
+        };
+        let fastest_for = |dollars: Option<f64>| {
+            let affordable = frontier().filter(|(_, report)| {
+                dollars.is_none_or(|most| report.dollars_per_million().is_some_and(|own| own <= most))
+            });
+            affordable.min_by(|a, b| a.1.waiting_seconds().total_cmp(&b.1.waiting_seconds())).map(|(result, _)| result)
+        };
+        let least = frontier().filter_map(|(_, report)| report.dollars_per_million()).reduce(f64::min);
+        let (fastest, cheap) =
+            (fastest_for(None), least.and_then(|least| fastest_for(Some(least * (1.0 + NEARLY_AS_CHEAP)))));
+        let near = format!("within {:.0}% of the lowest cost", NEARLY_AS_CHEAP * 100.0);
+        let ends = match fastest == cheap {
+            true => vec![(format!("Fastest, and {near}"), fastest)],
+            false => vec![("Fastest".to_owned(), fastest), (format!("Fastest {near}"), cheap)],
+        };
+        ends.into_iter().filter_map(|(title, result)| Some((title, result?))).collect()
     }
 }
 

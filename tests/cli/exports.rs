@@ -84,6 +84,21 @@ fn a_step_too_long_to_unroll_names_the_flag_and_still_has_a_page() {
 }
 
 #[test]
+fn the_other_commands_write_pages_and_check_the_path_first() {
+    let folder = Folder::new();
+    let (page, requests) = (folder.path("page.html"), folder.write("requests.csv", "prompt,output\n8,2\n"));
+    for (line, title) in [
+        ("sweep datasets/fixtures/mlp.pb --vary cluster=t4,l4", "Sweep of 2 combinations"),
+        ("serving llama-3-8b --cluster l40s --prompt 8 --output 2 --concurrency 1", "Serving llama-3-8b"),
+    ] {
+        refuses(&format!("{line} --html no/such/folder/out"), "cannot write here");
+        json(&format!("{line} --html {}", page.display()));
+        assert!(fs::read_to_string(&page).unwrap().contains(&format!("<h1>{title}")), "{line}");
+    }
+    refuses(&format!("serving llama-3-8b --requests {requests} --html {requests}"), "would overwrite");
+}
+
+#[test]
 fn a_rejected_plan_is_exported_too() {
     let folder = Folder::new();
     assert_eq!(run(&format!("{DIAMOND} --capacity 1KiB --html {}", folder.path("page.html").display())).code, 1);
@@ -93,7 +108,7 @@ fn a_rejected_plan_is_exported_too() {
 /// Set `UPDATE_SCHEMAS=1` to write them anew.
 #[test]
 fn the_stored_schemas_are_current() {
-    for name in ["report", "inspect", "cluster", "scenario"] {
+    for name in ["report", "inspect", "sweep", "serving", "serving-plans", "cluster", "scenario"] {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("docs/schemas/{name}.json"));
         let current = run(&format!("schema {name}")).stdout;
         if std::env::var_os("UPDATE_SCHEMAS").is_some() {

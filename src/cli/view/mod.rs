@@ -25,6 +25,7 @@ pub use table::{Align, Table};
 use crate::error::Error;
 pub use crate::files::command_line;
 use crate::files::printable;
+pub use crate::names::distinct;
 
 const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
@@ -35,12 +36,6 @@ const NOTICE: Style = AnsiColor::Yellow.on_default().bold();
 /// The terminal's width within reason; 80 when the output is not a terminal.
 fn width() -> usize {
     comfy_table::Table::new().width().filter(|&width| width > 0).map_or(80, |width| usize::from(width).clamp(60, 120))
-}
-
-/// Each item once, in the order of its first appearance.
-pub fn distinct<T: Copy + Eq + std::hash::Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
-    let mut seen = rustc_hash::FxHashSet::default();
-    items.into_iter().filter(|&item| seen.insert(item)).collect()
 }
 
 /// A line for people, where stdout is for programs.

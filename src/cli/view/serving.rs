@@ -1,65 +1,17 @@
 //! A server under load, and the cheapest ones.
 
-use serde_json::Value;
-
 use super::{Align, BAD, GOOD, Page, Table, command_line};
 use crate::report::{Latency, ServingPlans, ServingReport};
 use crate::units::show;
 
-const TELLING: [&str; 7] =
-    ["runtime", "precision", "weight-precision", "kv-precision", "step-tokens", "step-sequences", "memory-fraction"];
-
-fn setting(report: &ServingReport, flag: &str) -> String {
-    match report.scenario.get(flag) {
-        None | Some(Value::Null) => String::new(),
-        Some(Value::String(text)) => text.clone(),
-        Some(other) => other.to_string(),
-    }
-}
-
-/// The flags whose values are neither unset nor `usual`.
-fn settings(report: &ServingReport, flags: &[&str], usual: &str) -> String {
-    let given =
-        flags.iter().map(|flag| (flag, setting(report, flag))).filter(|(_, value)| !value.is_empty() && value != usual);
-    given.map(|(flag, value)| format!("{flag}={value}")).collect::<Vec<_>>().join(" ")
-}
-
-fn layout(report: &ServingReport) -> String {
-    Some(settings(report, &["tp", "pp", "ep"], "1"))
-        .filter(|sizes| !sizes.is_empty())
-        .unwrap_or_else(|| "tp=1".to_owned())
-}
-
-fn uncertainty(report: &ServingReport) -> String {
-    format!(
-        "Nine in ten real engines take {:.2} to {:.2} times as long for a step.",
-        report.step_low_ratio, report.step_high_ratio
-    )
-}
-
 pub fn report(report: &ServingReport) -> String {
     let mut page = Page::default();
-    page.title(&format!("Serving {} on {}", setting(report, "model"), setting(report, "cluster")));
+    page.title(&report.title());
     page.headline(if report.meets_limits { GOOD } else { BAD }, &report.verdict_line());
     page.fact("Load", &report.load);
-    page.fact("Assuming", &settings(report, &TELLING, ""));
-    let (memory, plural) = (&report.memory, if report.replicas == 1 { "" } else { "s" });
-    let replicas = format!("{} replica{plural} of {}", show::grouped(report.replicas), layout(report));
-    page.fact(
-        "Layout",
-        &if report.fits {
-            format!("{replicas}, with {} sequences in a mean step", show::rounded(report.mean_batch))
-        } else {
-            replicas
-        },
-    );
-    let spare = memory.cache_bytes.unwrap_or(0).saturating_sub(memory.peak_cache_bytes);
-    let parts = [
-        ("weights", memory.weights_bytes),
-        ("steps and runtime", memory.required_bytes - memory.weights_bytes),
-        ("cache in use", memory.peak_cache_bytes),
-        ("spare cache", spare),
-    ];
+    page.fact("Assuming", &report.settings_line());
+    page.fact("Layout", &report.layout_line());
+    let (memory, parts) = (&report.memory, report.memory.parts());
     let longest = memory
         .longest_request_tokens
         .filter(|_| report.fits)
@@ -107,13 +59,10 @@ fn service(page: &mut Page, report: &ServingReport) {
     }
     let titles = ["Mean", "p50", "p90", "p99"].map(|title| (title, Align::Right));
     let mut table = Table::new(&[&[("Latency", Align::Left)], &titles[..]].concat());
-    let latencies = [
-        ("First token", &report.first_token),
-        ("Per token", &report.per_token),
-        ("Whole request", &report.whole_request),
-    ];
-    for (name, latency) in latencies {
-        let Some(Latency { mean_seconds, p50_seconds, p90_seconds, p99_seconds, .. }) = *latency else { continue };
+    for (name, latency) in report.latencies() {
+        let Some(Latency { mean_seconds, p50_seconds, p90_seconds, p99_seconds, .. }) = latency.cloned() else {
+            continue;
+        };
         // In an overload, waiting times only tell how long the simulation ran.
         let cell = |seconds| {
             if report.overloaded && name != "Per token" { "unbounded".to_owned() } else { show::seconds(seconds) }
@@ -121,63 +70,34 @@ fn service(page: &mut Page, report: &ServingReport) {
         table.row([name.to_owned()].into_iter().chain([mean_seconds, p50_seconds, p90_seconds, p99_seconds].map(cell)));
     }
     page.table(table);
-    page.note(&format!(
-        "First token includes queueing. Per token is each request's mean gap after that, other requests' prompts included. {}",
-        uncertainty(report)
-    ));
+    page.note(&report.latency_note());
 }
 
 pub fn plans(answer: &ServingPlans) -> String {
     let mut page = Page::default();
     page.title(&format!("Cheapest ways to serve {}", answer.model));
     let best = answer.plans.first();
-    match best.map(|plan| &plan.report) {
-        Some(report) => {
-            let rent = show::dollars(report.dollars_per_hour.unwrap_or(0.0));
-            page.headline(
-                GOOD,
-                &format!(
-                    "{} as {} x {}, for {rent} an hour",
-                    setting(report, "cluster"),
-                    report.replicas,
-                    layout(report)
-                ),
-            );
-        }
-        None => page.headline(BAD, "No plan serves this load within the limits"),
-    }
+    page.headline(if best.is_some() { GOOD } else { BAD }, &answer.verdict_line());
     page.fact("Load", &answer.load);
     if let Some(plan) = best {
         let report = &plan.report;
         page.fact("Limits", &report.limits.iter().map(|limit| limit.describe()).collect::<Vec<_>>().join("; "));
-        page.fact("Assuming", &settings(report, &TELLING, ""));
+        page.fact("Assuming", &report.settings_line());
         let figures = ["$/hour", "$/M out", "First", "Per token", "Load"].map(|title| (title, Align::Right));
         let mut table = Table::new(&[&[("Cluster", Align::Name), ("Layout", Align::Left)], &figures[..]].concat());
-        let percentile = report.limits.first().map_or(90.0, |limit| limit.percentile);
+        let percentile = report.limited_percentile();
         for report in answer.plans.iter().map(|plan| &plan.report) {
-            let at = |name: &str, latency: &Option<Latency>| {
-                let limited = report.limits.iter().find(|limit| limit.latency == name).map(|limit| limit.seconds);
-                limited
-                    .or(latency.as_ref().map(|latency| latency.percentiles_seconds[percentile.ceil() as usize]))
-                    .map_or_else(String::new, show::seconds)
-            };
+            let [first, further] =
+                report.limited_latencies().map(|seconds| seconds.map_or_else(String::new, show::seconds));
             let [hour, million] = [report.dollars_per_hour, report.dollars_per_million_output_tokens]
                 .map(|dollars| dollars.map_or_else(String::new, show::dollars));
             let load = format!("{:.0}%", 100.0 * report.requests_per_second / report.capacity_requests_per_second);
-            table.row([
-                setting(report, "cluster"),
-                layout(report),
-                hour,
-                million,
-                at("first_token", &report.first_token),
-                at("per_token", &report.per_token),
-                load,
-            ]);
+            table.row([report.setting("cluster"), report.layout(), hour, million, first, further, load]);
         }
         page.table(table);
         page.note(&format!(
             "Latencies are at p{percentile}; Load is the share of capacity; $/M out is for a million output tokens. {} The cheapest in full:",
-            uncertainty(report)
+            report.uncertainty()
         ));
         page.command(&command_line("serving", &plan.args));
     }

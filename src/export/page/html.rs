@@ -3,7 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::files::printable;
+use crate::names::distinct;
 use crate::report::Guess;
+use crate::units::show;
 
 const STYLE: &str = include_str!("assets/page.css");
 const SCRIPTS: [&str; 6] = [
@@ -21,6 +23,27 @@ fn escaped(text: &str) -> String {
     printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
+/// Colours for some names. Too many to tell apart all get one.
+pub struct Series<'a>(Vec<(&'static str, &'a String)>);
+
+impl<'a> Series<'a> {
+    const COLOURS: [&'static str; 8] = ["blue", "orange", "teal", "violet", "pink", "amber", "sky", "slate"];
+
+    pub fn of(names: impl IntoIterator<Item = &'a String>) -> Self {
+        let names = Some(distinct(names)).filter(|names| names.len() <= Self::COLOURS.len());
+        Self(Self::COLOURS.into_iter().zip(names.into_iter().flatten()).collect())
+    }
+
+    pub fn colour(&self, name: &str) -> &'static str {
+        self.0.iter().find(|(_, known)| *known == name).map_or(Self::COLOURS[0], |&(colour, _)| colour)
+    }
+
+    /// The legend of a plot.
+    pub fn key(&self) -> Value {
+        json!(self.0)
+    }
+}
+
 /// A subject's figures, each with its unit. The first is set large.
 pub type Tile = (&'static str, Vec<(String, &'static str)>);
 
@@ -30,6 +53,12 @@ pub struct Segment {
     pub name: String,
     pub text: String,
     pub amount: f64,
+}
+
+impl Segment {
+    pub fn bytes(colour: &'static str, name: &str, bytes: u64) -> Self {
+        Self { colour, name: name.to_owned(), text: show::bytes(bytes), amount: bytes as f64 }
+    }
 }
 
 /// A column's title, and the name of its format in `base.js`.
@@ -69,8 +98,8 @@ impl Html {
         self.element("p", if is_good { "verdict good" } else { "verdict bad" }, text);
     }
 
-    pub fn warnings(&mut self, warnings: &[String]) {
-        warnings.iter().for_each(|warning| self.element("p", "warning", &format!("Warning: {warning}")));
+    pub fn warnings<'a>(&mut self, warnings: impl IntoIterator<Item = &'a String>) {
+        warnings.into_iter().for_each(|warning| self.element("p", "warning", &format!("Warning: {warning}")));
     }
 
     /// Settings, as words of the form `name=value`.
@@ -94,6 +123,11 @@ impl Html {
     /// Sections side by side, where the window has room.
     pub fn columns(&mut self, fill: impl FnOnce(&mut Self)) {
         self.within("div", "columns", fill);
+    }
+
+    /// Likewise for up to three plots within a section.
+    pub fn thirds(&mut self, fill: impl FnOnce(&mut Self)) {
+        self.within("div", "columns thirds", fill);
     }
 
     pub fn section(&mut self, title: &str, lead: &str, fill: impl FnOnce(&mut Self)) {
@@ -151,14 +185,10 @@ impl Html {
     }
 
     pub fn guesses<'a>(&mut self, guesses: impl IntoIterator<Item = &'a Guess>) {
-        let mut seen = rustc_hash::FxHashSet::default();
-        let guesses: Vec<&Guess> =
-            guesses.into_iter().filter(|guess| seen.insert((&guess.subject, &guess.message))).collect();
+        let guesses = distinct(guesses.into_iter().map(|guess| (&guess.subject, &guess.message)));
         let lead =
             if guesses.is_empty() { "Nothing had to be assumed." } else { "These figures rest on what follows." };
-        self.section("Guesses", lead, |html| {
-            guesses.iter().for_each(|guess| html.fact(&guess.subject, &guess.message))
-        });
+        self.section("Guesses", lead, |html| guesses.iter().for_each(|(subject, message)| html.fact(subject, message)));
     }
 
     pub fn finish(self) -> String {

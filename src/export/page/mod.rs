@@ -3,9 +3,13 @@
 mod html;
 mod kernels;
 mod run;
+mod serving;
+mod sweep;
 mod timeline;
 
 pub use run::run;
+pub use serving::{serving, serving_plans};
+pub use sweep::sweep;
 
 use std::path::Path;
 

@@ -69,12 +69,7 @@ pub fn summary(html: &mut Html, report: &Report) {
     html.columns(|html| {
         if let Some(device) = report.fullest_device() {
             html.section("Memory", &format!("{}: {}", device.long_name(), device.peak_line()), |html| {
-                let segments = device.needs().into_iter().map(|(key, name, bytes)| Segment {
-                    colour: key,
-                    name,
-                    text: show::bytes(bytes),
-                    amount: bytes as f64,
-                });
+                let segments = device.needs().into_iter().map(|(key, name, bytes)| Segment::bytes(key, &name, bytes));
                 html.bar(segments, device.capacity_bytes.map(|bytes| bytes as f64));
                 device.areas.iter().for_each(|area| html.note(&area.line()));
             });

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use self::baseline::Baseline;
 pub use self::baseline::Cause;
-use self::rules::Rules;
+pub use self::rules::Rules;
 use super::diff::{self, Comparison, Snapshot};
 use crate::error::{Located, Result, ensure};
 use crate::files;

@@ -8,7 +8,8 @@ use crate::units::{ByteSize, Duration, Share};
 
 const DEFAULT_TOLERANCE: Share = Share(0.05);
 
-#[derive(Debug, Clone, Default, Deserialize)]
+/// Tolerances and limits for `dryfit check`.
+#[derive(Debug, Clone, Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rules {
     tolerance: Option<Share>,

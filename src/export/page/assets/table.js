@@ -40,7 +40,11 @@ widgets.table = (host, tables, firstRows = 12) => {
   }
 
   function open(index) {
-    table = tables[index];
+    // A column with nothing in it is left out.
+    const { columns, rows } = tables[index];
+    const isUsed = columns.map((_, column) => !rows.length || rows.some((row) => row[column] !== null));
+    const used = (cells) => cells.filter((_, column) => isUsed[column]);
+    table = { columns: used(columns), rows: rows.map(used) };
     sorted = table.rows;
     const title = ([name, format], column) =>
       make("th", { className: format in formats ? "" : "left" }, button(name, () => sortBy(column)));
