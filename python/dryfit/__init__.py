@@ -8,7 +8,7 @@ Each function is the command of the same name, and takes its flags as keywords.
 """
 
 from . import results
-from ._commands import inspect, run, serving, sweep
+from ._commands import inspect, plan, run, serving, sweep
 from ._errors import Error, InputError, UsageError, VerdictError
 from ._native import version as __version__
 from ._record import Record, Result
@@ -22,6 +22,7 @@ __all__ = [
     "VerdictError",
     "__version__",
     "inspect",
+    "plan",
     "results",
     "run",
     "serving",

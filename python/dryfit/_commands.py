@@ -72,6 +72,11 @@ def sweep(model: Model, **flags: Unpack[_flags.SweepFlags]) -> results.SweepRepo
     return _call("sweep", results.SweepReport, model, flags)
 
 
+def plan(model: Model, **flags: Unpack[_flags.PlanFlags]) -> results.SearchReport:
+    """The best parallel plans on one `cluster`, or on a list of them. Flags that are given stay fixed."""
+    return _call("plan", results.SearchReport, model, flags)
+
+
 @overload
 def serving(model: Model, *, cheapest: Literal[True], **flags: Unpack[_flags.ServingFlags]) -> results.ServingPlans: ...
 @overload

@@ -11,6 +11,7 @@ FIXTURES = ROOT / "datasets" / "fixtures"
 CPU_AND_GPU = Path(__file__).with_name("cpu_and_gpu.toml")
 # Two stages of two replicas of two tensor-parallel ranks, with four micro-batches.
 PARALLEL: dict[str, Any] = {"train": True, "cluster": "8xh100-sxm", "seq": 512, "global_batch": 8, "tp": 2, "pp": 2}
+SEARCH: dict[str, Any] = {"train": True, "seq": 512, "global_batch": 8, "pp": 1, "cp": 1, "recompute": "none"}
 LOAD: dict[str, Any] = {"prompt": 64, "output": 8, "rate": 5}
 MARKUP = "<img src=x onerror=console.error(1)></script><!--&amp;'"
 

@@ -17,7 +17,7 @@ import pandas
 import pytest
 
 import dryfit
-from conftest import FIXTURES, LOAD, ROOT, command, command_json
+from conftest import FIXTURES, LOAD, ROOT, SEARCH, command, command_json
 
 RESNET = FIXTURES / "resnet50.onnx"
 
@@ -40,6 +40,16 @@ def test_a_sweep_varies_lists_and_ranges() -> None:
     assert list(table["step_seconds"]) == [result.report and result.report.step_seconds for result in swept.results]
     with pytest.raises(dryfit.UsageError, match="vary"):
         dryfit.sweep(RESNET)
+
+
+def test_a_plans_arguments_give_its_report_and_interrupts_stay_pythons() -> None:
+    found = dryfit.plan("llama-3-8b", cluster="4xh100-sxm", top=2, **SEARCH)
+    assert [row["step_seconds"] for row in found.to_records()] == [plan.report.step_seconds for plan in found.plans]
+    assert found.plans[0].report.step_seconds == command_json("run", *found.plans[0].args)["step_seconds"]
+    # The command's own handler would end the process at the second.
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
 
 
 def test_serving_gives_a_report_or_plans() -> None:

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import dryfit
-from conftest import FIXTURES, LOAD, MARKUP, PARALLEL, graph_with_markup
+from conftest import FIXTURES, LOAD, MARKUP, PARALLEL, SEARCH, graph_with_markup
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 INKED = """canvas => {
@@ -62,6 +62,8 @@ PAGES: dict[str, tuple[Callable[[], dryfit.Result], int]] = {
     "too long to unroll": (lambda: dryfit.run("llama-3-8b", **{**PARALLEL, "global_batch": 1 << 20}), 0),
     "sweep": (lambda: dryfit.sweep("llama-3-8b", output=2, vary={"cluster": ["t4", "2xl4"], "tp": [1, 2]}), 1),
     "sweep with no price": (lambda: dryfit.sweep(FIXTURES / "mlp.pb", vary={"precision": ["fp32", "fp16"]}), 1),
+    "plan": (lambda: dryfit.plan("llama-3-8b", cluster=["4xh100-sxm", "4xa100-sxm-80gb"], **SEARCH), 1),
+    "no plan": (lambda: dryfit.plan("llama-3-8b", cluster="t4", **SEARCH), 0),
     "serving": (lambda: dryfit.serving("llama-3-8b", cluster="l40s", first_token_limit="1s", **LOAD), 3),
     "serving without room": (lambda: dryfit.serving("llama-3-8b", cluster="t4", **LOAD), 0),
     "cheapest serving": (lambda: dryfit.serving("llama-3-8b", cheapest=True, cluster=["l4", "l40s"], **LOAD), 4),

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 import dryfit
-from conftest import FIXTURES, LOAD, PARALLEL, command
+from conftest import FIXTURES, LOAD, PARALLEL, SEARCH, command
 
 
 def is_valid(name: str, document: Any) -> bool:
@@ -22,6 +22,7 @@ def test_results_follow_their_schemas() -> None:
     assert not is_valid("report", rejected | {"step_seconds": None})
     assert is_valid("inspect", dryfit.inspect(FIXTURES / "mlp.pb", tensors=True).to_dict())
     assert is_valid("sweep", dryfit.sweep(FIXTURES / "mlp.pb", cluster="t4", vary={"pp": [1, 2]}).to_dict())
+    assert is_valid("plan", dryfit.plan("llama-3-8b", cluster="4xh100-sxm", **SEARCH).to_dict())
     plans = dryfit.serving("llama-3-8b", cheapest=True, cluster="l4", **LOAD)
     assert is_valid("serving-plans", plans.to_dict()) and is_valid("serving", plans.plans[0].report.to_dict())
 

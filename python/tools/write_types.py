@@ -13,8 +13,8 @@ from typing import Any
 from dryfit import _native
 
 PACKAGE = Path(__file__).parents[1] / "dryfit"
-COMMANDS = ["run", "inspect", "sweep", "serving"]
-SCHEMAS = ["report", "inspect", "sweep", "serving", "serving-plans"]
+COMMANDS = ["run", "inspect", "sweep", "plan", "serving"]
+SCHEMAS = ["report", "inspect", "sweep", "plan", "serving", "serving-plans"]
 # It decides the type of the result, so the function names it.
 OWN_PARAMETER = "cheapest"
 NOTICE = "Written by python/tools/write_types.py; do not edit."

@@ -9,6 +9,7 @@ use signal_hook::consts::SIGINT;
 use super::view::{self, Progress};
 use super::{Answer, flags};
 use crate::error::{Located, Result};
+use crate::export::page;
 use crate::planning::search::Watch;
 use crate::units::{Share, parse_count};
 use crate::{Search, Simulator};
@@ -33,12 +34,13 @@ pub fn define(command: Command) -> Command {
         .mut_arg("cluster", |arg| {
             arg.action(ArgAction::Append).help("A cluster to choose from, as in 64xh100-sxm; may be repeated")
         })
+        .arg(flags::html())
         .after_help(EXAMPLES)
 }
 
 fn search(matches: &ArgMatches) -> Result<Search> {
     let text = |name: &str| matches.get_one::<String>(name);
-    let mut search = Search::new(flags::scenario(matches)?).exhaustive(matches.get_flag("exhaustive"));
+    let mut search = Search::new(flags::scenario_for_page(matches)?).exhaustive(matches.get_flag("exhaustive"));
     for spec in matches.get_many::<String>("cluster").into_iter().flatten() {
         search = search.cluster(spec);
     }
@@ -54,15 +56,24 @@ fn search(matches: &ArgMatches) -> Result<Search> {
     Ok(search)
 }
 
-pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    let (search, stop) = (search(matches)?, Arc::new(AtomicBool::new(false)));
-    // The first Ctrl-C ends the search with what it has, and a second one the process. Without handlers, the first does.
+/// The first Ctrl-C ends the search with what it has, and a second one the process. Without handlers, the first does.
+fn set_by_interrupt() -> Arc<AtomicBool> {
+    let stop = Arc::new(AtomicBool::new(false));
     let _ = signal_hook::flag::register_conditional_default(SIGINT, stop.clone())
         .and_then(|_| signal_hook::flag::register(SIGINT, stop.clone()));
+    stop
+}
+
+pub fn act(matches: &ArgMatches) -> Result<Answer> {
+    // A calling program keeps its own signals.
+    let (search, stop) = (search(matches)?, flags::caller_has_left(matches).cloned().unwrap_or_else(set_by_interrupt));
     let progress = Progress::new("plans");
     let found =
         Simulator::new().search_watched(&search, &Watch { advance: &|total| progress.advance(total), stop: &stop })?;
     drop(progress);
     let warnings = found.plans.iter().take(1).flat_map(|plan| &plan.report.warnings);
-    Ok(Answer::of(matches, &found, view::search)?.with_warnings(warnings).against_if(found.plans.is_empty()))
+    Answer::of(matches, &found, view::search)?
+        .with_warnings(warnings)
+        .against_if(found.plans.is_empty())
+        .with_page(matches, move || page::plan(&found))
 }

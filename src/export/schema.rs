@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use crate::cluster::ClusterFile;
 use crate::files::FORMAT;
 use crate::planning::check::Rules;
-use crate::report::{Inspection, Report, ServingPlans, ServingReport, SweepReport};
+use crate::report::{Inspection, Report, SearchReport, ServingPlans, ServingReport, SweepReport};
 use crate::scenario::Scenario;
 
 /// Its name, what it describes, and the schema.
@@ -17,6 +17,7 @@ pub const SCHEMAS: &[Entry] = &[
     ("report", "What `run --json` prints", written::<Report>),
     ("inspect", "What `inspect --json` prints", written::<Inspection>),
     ("sweep", "What `sweep --json` prints", written::<SweepReport>),
+    ("plan", "What `plan --json` prints", written::<SearchReport>),
     ("serving", "What `serving --json` prints", written::<ServingReport>),
     ("serving-plans", "What `serving --cheapest --json` prints", written::<ServingPlans>),
     ("cluster", "A cluster file", read::<ClusterFile>),

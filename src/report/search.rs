@@ -2,6 +2,7 @@
 
 use super::{FormatVersion, Report, records};
 use crate::names::choice;
+use crate::units::show;
 
 choice! {
     /// What a search ranks plans by.
@@ -59,7 +60,52 @@ records! {
     }
 }
 
+impl SearchReport {
+    pub(crate) fn verdict_line(&self) -> String {
+        let Some(RankedPlan { report, .. }) = self.plans.first() else {
+            return format!("No plan fits with {} of memory to spare", show::percent(self.memory_margin));
+        };
+        let [step, low, high] =
+            [report.step_seconds, report.step_low_seconds, report.step_high_seconds].map(show::seconds);
+        let word = if self.objective == Objective::Time { "Fastest" } else { "Cheapest" };
+        let rent =
+            report.dollars_per_step.map(|dollars| format!(" and {}", show::dollars(dollars))).unwrap_or_default();
+        format!("{word}: {step}{rent} a step (90% within {low} to {high})")
+    }
+
+    /// How the plans were found, by subject.
+    pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
+        let [candidates, evaluated] = [self.candidates, self.evaluated].map(show::grouped);
+        let rest = if self.interrupted {
+            "; stopped early, so a better one may exist"
+        } else if self.evaluated < self.candidates {
+            "; bounds rule out the others"
+        } else {
+            ""
+        };
+        let mut facts = vec![("Searched", format!("{candidates} plans, of which {evaluated} were simulated{rest}"))];
+        if !self.plans.is_empty() {
+            facts.push(("Margin", format!("each plan leaves {} of memory free", show::percent(self.memory_margin))));
+            let ranked = format!("by {} for each sample, as no --global-batch is given", self.objective);
+            facts.extend(self.per_sample.then_some(("Ranked", ranked)));
+        }
+        facts
+    }
+}
+
+impl NearestPlan {
+    pub(crate) fn line(&self) -> String {
+        let room = self.capacity_bytes.map(|bytes| format!(" of {}", show::bytes(bytes))).unwrap_or_default();
+        let needs = show::bytes(self.required_bytes);
+        format!("needs at least {needs}{room}; use more or larger devices, or a shorter --seq")
+    }
+}
+
 impl RankedPlan {
+    /// The words of [`Self::layout`].
+    pub(crate) const LEGEND: &str = "dp, tp, pp, cp, ep: data, tensor, pipeline, context and expert parallelism. \
+        v: virtual stages. b: micro-batch. z: ZeRO. sp: sequence parallelism. full, selective: recomputation.";
+
     /// The choices that tell it from other plans, as in `tp8 pp4 b2`.
     pub(crate) fn layout(&self) -> String {
         let (report, mut words) = (&self.report, Vec::new());

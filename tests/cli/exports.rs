@@ -89,6 +89,7 @@ fn the_other_commands_write_pages_and_check_the_path_first() {
     let (page, requests) = (folder.path("page.html"), folder.write("requests.csv", "prompt,output\n8,2\n"));
     for (line, title) in [
         ("sweep datasets/fixtures/mlp.pb --vary cluster=t4,l4", "Sweep of 2 combinations"),
+        ("plan llama-3-8b --train --seq 64 --global-batch 2 --cluster 2xh200-sxm --tp 2", "Training llama-3-8b"),
         ("serving llama-3-8b --cluster l40s --prompt 8 --output 2 --concurrency 1", "Serving llama-3-8b"),
     ] {
         refuses(&format!("{line} --html no/such/folder/out"), "cannot write here");
@@ -108,7 +109,7 @@ fn a_rejected_plan_is_exported_too() {
 /// Set `UPDATE_SCHEMAS=1` to write them anew.
 #[test]
 fn the_stored_schemas_are_current() {
-    for name in ["report", "inspect", "sweep", "serving", "serving-plans", "cluster", "scenario"] {
+    for name in ["report", "inspect", "sweep", "plan", "serving", "serving-plans", "cluster", "scenario"] {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("docs/schemas/{name}.json"));
         let current = run(&format!("schema {name}")).stdout;
         if std::env::var_os("UPDATE_SCHEMAS").is_some() {

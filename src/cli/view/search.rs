@@ -1,63 +1,36 @@
 //! The best plans of a search.
 
 use super::{Align, BAD, GOOD, Page, Table, command_line};
-use crate::report::{Objective, RankedPlan, SearchReport};
+use crate::report::{RankedPlan, SearchReport};
 use crate::units::show;
-
-const LEGEND: &str = "dp, tp, pp, cp, ep: data, tensor, pipeline, context and expert parallelism. v: virtual stages. b: micro-batch. \
-    z: ZeRO. sp: sequence parallelism. full, selective: recomputation.";
 
 pub fn search(found: &SearchReport) -> String {
     let mut page = Page::default();
-    let margin = show::percent(found.memory_margin);
-    if let Some(best) = found.plans.first() {
-        describe_best(&mut page, best, found.objective);
-    } else {
-        page.headline(BAD, &format!("No plan fits with {margin} of memory to spare"));
+    match found.plans.first() {
+        Some(best) => describe_best(&mut page, best, &found.verdict_line()),
+        None => page.headline(BAD, &found.verdict_line()),
     }
     if let Some(nearest) = &found.nearest {
-        let room = nearest.capacity_bytes.map(|bytes| format!(" of {}", show::bytes(bytes))).unwrap_or_default();
-        page.fact(
-            "Nearest",
-            &format!(
-                "needs at least {}{room}; use more or larger devices, or a shorter --seq",
-                show::bytes(nearest.required_bytes)
-            ),
-        );
+        page.fact("Nearest", &nearest.line());
         page.command(&command_line("run", &nearest.args));
     }
-    let [candidates, evaluated] = [found.candidates, found.evaluated].map(show::grouped);
-    let rest = if found.interrupted {
-        "; stopped early, so a better one may exist"
-    } else if found.evaluated < found.candidates {
-        "; bounds rule out the others"
-    } else {
-        ""
-    };
-    page.fact("Searched", &format!("{candidates} plans, of which {evaluated} were simulated{rest}"));
+    found.facts().iter().for_each(|(label, text)| page.fact(label, text));
     let Some(best) = found.plans.first() else { return page.finish() };
-    page.fact("Margin", &format!("each plan leaves {margin} of memory free"));
-    if found.per_sample {
-        page.fact("Ranked", &format!("by {} for each sample, as no --global-batch is given", found.objective));
-    }
     page.table(table(&found.plans));
     let ties = if found.plans.iter().any(|plan| plan.near_tie) {
         "~: a near tie, within 3% of the best; measure to choose. "
     } else {
         ""
     };
-    page.note(&format!("{ties}{LEGEND}"));
+    page.note(&format!("{ties}{}", RankedPlan::LEGEND));
     page.guesses(&best.report.guesses);
     page.finish()
 }
 
-fn describe_best(page: &mut Page, best: &RankedPlan, objective: Objective) {
+fn describe_best(page: &mut Page, best: &RankedPlan, verdict: &str) {
     let report = &best.report;
-    let [step, low, high] = [report.step_seconds, report.step_low_seconds, report.step_high_seconds].map(show::seconds);
     page.title(&report.title());
-    let word = if objective == Objective::Time { "Fastest" } else { "Cheapest" };
-    let rent = report.dollars_per_step.map(|dollars| format!(" and {}", show::dollars(dollars))).unwrap_or_default();
-    page.headline(GOOD, &format!("{word}: {step}{rent} a step (90% within {low} to {high})"));
+    page.headline(GOOD, verdict);
     page.command(&command_line("run", &best.args));
     if let Some(budget) = &report.budget {
         let rent = budget.dollars.map(|dollars| format!(", {}", show::dollars(dollars))).unwrap_or_default();

@@ -2,11 +2,13 @@
 
 mod html;
 mod kernels;
+mod plan;
 mod run;
 mod serving;
 mod sweep;
 mod timeline;
 
+pub use plan::plan;
 pub use run::run;
 pub use serving::{serving, serving_plans};
 pub use sweep::sweep;
