@@ -119,10 +119,14 @@ class Fix(Record):
     """The step after the change."""
     samples_per_second: float | None
     """The rate after the change, which is comparable when the batch differs."""
+    tokens_per_second: float | None
+    """The same in tokens, which is comparable when the length differs too."""
     dollars_per_hour: float | None
     """The rent after the change."""
     required_bytes: int
     """What the fullest device then requires."""
+    capacity_bytes: int | None
+    """What it has."""
 
 
 class Guess(Record):
@@ -174,6 +178,47 @@ class Iteration(Record):
 
     seconds: float
     """Its length, with any compilation."""
+
+
+class Largest(Record):
+    """The result of searching for a size."""
+
+    flag: str
+    """`batch` or `seq`."""
+    size: int
+    """The largest that fits, or the smallest there is when none does."""
+    limit: str
+    """Why it is no larger."""
+
+
+class Latency(Record):
+    """The distribution of one latency over the requests."""
+
+    mean_seconds: float
+    """The mean."""
+    p50_seconds: float
+    """The median."""
+    p90_seconds: float
+    """Nine in ten requests are this fast."""
+    p99_seconds: float
+    """99 in 100 are."""
+    percentiles_seconds: list[float]
+    """All 101 percentiles, from the fastest request to the slowest."""
+
+
+class Limit(Record):
+    """A latency held against its limit."""
+
+    latency: str
+    """`first_token` or `per_token`."""
+    percentile: float
+    """The percentage of requests that must meet it."""
+    limit_seconds: float
+    """As given."""
+    seconds: float
+    """The latency at that percentile."""
+    is_met: bool
+    """It is within the limit."""
 
 
 class LiveTensor(Record):
@@ -236,6 +281,17 @@ class NamedTensor(Record):
     """The shape depends on data, and is an upper bound."""
 
 
+class NearestPlan(Record):
+    """The plan that needs the least of its devices' memory."""
+
+    args: list[str]
+    """The complete arguments of `dryfit run`."""
+    required_bytes: int
+    """What its fullest device requires at least."""
+    capacity_bytes: int | None
+    """What that device has."""
+
+
 class NodeReport(Record):
     """One node's run."""
 
@@ -292,6 +348,28 @@ class OpTime(Record):
     """The data sheet's best time over its own: 1 is the hardware's limit. Absent for communication."""
 
 
+class RankedPlan(Record):
+    """A plan that fits."""
+
+    args: list[str]
+    """The complete arguments of `dryfit run`."""
+    behind: float
+    """By what share it is worse than the best."""
+    near_tie: bool
+    """It is within 3% of the best, which is closer than predictions can tell apart."""
+    report: Report
+    """Its figures."""
+
+
+class RejectedDevice(Record):
+    """A device that cannot serve a load."""
+
+    cluster: str
+    """As it was given to the search."""
+    reason: str
+    """Why its best layout fails."""
+
+
 class Report(Result):
     """Everything that one simulated run shows."""
 
@@ -301,6 +379,8 @@ class Report(Result):
     """The model and every setting as resolved, defaults included, under its flag's name."""
     fits: bool
     """No device needs more memory than it has."""
+    largest: Largest | None
+    """With `--batch max` or `--seq max`: what the search found."""
     step_seconds: float
     """A pass, an optimizer step, or a whole generated batch, in the steady state. Given even when it does not fit."""
     step_low_seconds: float
@@ -355,6 +435,161 @@ class Report(Result):
     """Settings that were honoured but look like mistakes."""
     nodes: list[NodeReport] | None
     """With `--nodes`: every node, in the order of dispatch. The body of a loop or a repeated layer is listed once."""
+
+
+class SearchReport(Result):
+    """The best plans, and how they were found."""
+
+    format: int
+    """The version of this layout."""
+    objective: str
+    """What the plans are ranked by."""
+    per_sample: bool
+    """No global batch was given, so the plans are ranked by time or rent for each sample."""
+    memory_margin: float
+    """The share of each device's memory that every listed plan leaves free."""
+    candidates: int
+    """The plans that can be built."""
+    evaluated: int
+    """Those whose step was simulated. Bounds on time and memory ruled out the others."""
+    interrupted: bool
+    """The search was stopped, so a better plan may exist."""
+    nearest: NearestPlan | None
+    """When no plan has room: the one that comes nearest."""
+    plans: list[RankedPlan]
+    """Best first."""
+
+
+class ServingMemory(Record):
+    """How an engine divides one device's memory."""
+
+    allowed_bytes: int | None
+    """The engine's fraction of the capacity. Unknown capacity limits nothing."""
+    required_bytes: int
+    """Everything but the cache: weights, the largest step's activations, the driver's and the runtime's own."""
+    weights_bytes: int
+    """The weights among that."""
+    cache_bytes: int | None
+    """What is left for keys and values."""
+    peak_cache_bytes: int
+    """The most of it that the load used."""
+    longest_request_tokens: int | None
+    """The prompt and output of the longest request that the cache holds."""
+
+
+class ServingPlan(Record):
+    """One way to serve a load."""
+
+    args: list[str]
+    """The arguments for which `dryfit serving` gives this report."""
+    report: ServingReport
+    """What it does and costs."""
+
+
+class ServingPlans(Result):
+    """The answer of a search for the cheapest way to serve a load."""
+
+    format: int
+    """The version of this layout."""
+    model: str
+    """As the user named it."""
+    load: str
+    """The load, in words."""
+    evaluated: int
+    """The deployments that were simulated."""
+    plans: list[ServingPlan]
+    """Cheapest first. Each is a layout with the fewest replicas that meet the limits."""
+    rejected: list[RejectedDevice]
+    """The devices on which no layout does."""
+
+
+class ServingReport(Result):
+    """What a server makes of a load."""
+
+    format: int
+    """The version of this layout."""
+    scenario: dict[str, Any]
+    """The model and every setting as resolved, under its flag's name."""
+    load: str
+    """The load, in words."""
+    fits: bool
+    """The model leaves room for a cache. If not, nothing is served, and there are no latencies."""
+    overloaded: bool
+    """Requests come faster than they can be served. The latencies then only tell how far the queue had grown."""
+    meets_limits: bool
+    """It fits, is not overloaded, and meets every limit that was given."""
+    limits: list[Limit]
+    """Each limit that was given."""
+    first_token: Latency | None
+    """From sending a request to its first token, queueing included."""
+    per_token: Latency | None
+    """Each request's mean gap between tokens after its first. It includes time spent on other requests' prompts."""
+    whole_request: Latency | None
+    """From sending a request to its last token."""
+    step_low_ratio: float
+    """Nine in ten real engines' steps take from this many times the simulated ones…"""
+    step_high_ratio: float
+    """…to this many. Near the capacity, queueing magnifies the difference."""
+    requests_per_second: float
+    """Served, by all replicas."""
+    capacity_requests_per_second: float
+    """The most that they could serve, whatever the latency."""
+    output_tokens_per_second: float
+    """Generated, by all replicas."""
+    dollars_per_hour: float | None
+    """The rent of the whole cluster, where its price is known."""
+    dollars_per_million_tokens: float | None
+    """The rent over the prompt and output tokens together, at this load."""
+    dollars_per_million_output_tokens: float | None
+    """The rent over the output tokens alone."""
+    replicas: int
+    """Copies of the model."""
+    mean_batch: float
+    """The sequences in a step, on average over the busy time."""
+    preemptions_per_request: float
+    """How often a request had to give up its cache and compute it again."""
+    simulated_requests: int
+    """The requests that were simulated. Replicas with the same load are simulated once."""
+    memory: ServingMemory
+    """Of the device where the cache is tightest."""
+    guesses: list[Guess]
+    """Everything that was assumed."""
+    warnings: list[str]
+    """Settings that were honoured but look like mistakes."""
+
+
+class SweepReport(Result):
+    """Every combination of a [`Sweep`](crate::Sweep), or of one shard of it."""
+
+    format: int
+    """The version of this layout."""
+    varied: list[str]
+    """What differs between the results: each varied flag, and then any size that was given as `max`."""
+    combinations: int
+    """In the whole sweep, over all shards."""
+    results: list[SweepResult]
+    """With the last varied flag changing fastest."""
+
+
+class SweepResult(Record):
+    """One combination."""
+
+    index: int
+    """Its place in the whole sweep, from 0."""
+    values: list[str]
+    """Its value for each of [`SweepReport::varied`], with `max` replaced by the size that was found."""
+    args: list[str]
+    """The complete arguments of `dryfit run`."""
+    group: int
+    """Results of one group, counted from 0, do the same work: they have one model, length and kind of step."""
+    frontier: bool
+    """It fits, and no other result of its group that fits is as good in both time and cost and better in one. Time
+    is the step, or in training the time for each sample. Cost is the rent for each sample.
+    """
+    report: Report | None
+    """Absent when the combination is impossible. It has no fixes."""
+    error: str | None
+    """Why the combination is impossible."""
 
 
 class TensorReport(Record):
