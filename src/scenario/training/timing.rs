@@ -56,7 +56,7 @@ impl Step {
 
     fn pass_times(&self) -> Passes {
         let (mut passes, stages) = (Passes::default(), self.pipeline.stages);
-        for (position, chunk) in self.chunks.iter().enumerate() {
+        for position in 0..self.chunks.len() {
             let mut lanes = Lanes::new(self, Clocks::default(), Network::default(), None);
             lanes.pass(position, false, false);
             let forward = lanes.clocks.device;
@@ -66,7 +66,7 @@ impl Step {
             lanes.clocks = passes.entry(forward, true);
             lanes.pass(position, true, false);
             // A chunk with no layers passes on what it gets.
-            let last_part = self.chunks[..=position].iter().rev().find_map(|chunk| chunk.last()).or(chunk.last());
+            let last_part = self.chunks[..=position].iter().rev().find_map(|chunk| chunk.last());
             let (bytes, send) = match last_part.filter(|_| position + 1 < self.chunks.len()) {
                 Some(&(segment, _)) => self.setup.send(
                     self.segment(segment).result_bytes,
