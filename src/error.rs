@@ -79,11 +79,17 @@ impl<T> Located<T> for Result<T> {
     }
 }
 
-/// `error!("cause {x}")`, or `error!("cause {x}"; "help {y}")`.
+/// `error!("cause {}", x)`, or `error!("cause {}", x, help("fix {}", y))`. The help looks like a call so that rustfmt
+/// can lay it out.
 macro_rules! error {
-    ($cause:literal $(, $arg:expr)* $(,)? $(; $($help:tt)+)?) => {
-        $crate::error::Error::new(format!($cause $(, $arg)*))$(.with_help(format!($($help)+)))?
+    (@ $cause:literal [$($arg:expr,)*]) => { $crate::error::Error::new(format!($cause $(, $arg)*)) };
+    (@ $cause:literal [$($arg:expr,)*] help($($help:tt)+) $(,)?) => {
+        $crate::error::error!(@ $cause [$($arg,)*]).with_help(format!($($help)+))
     };
+    (@ $cause:literal [$($arg:expr,)*] $next:expr $(, $($rest:tt)*)?) => {
+        $crate::error::error!(@ $cause [$($arg,)* $next,] $($($rest)*)?)
+    };
+    ($cause:literal $(, $($rest:tt)*)?) => { $crate::error::error!(@ $cause [] $($($rest)*)?) };
 }
 
 macro_rules! bail {

@@ -60,16 +60,30 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let others = base_files.into_iter().flatten().chain(models.iter().map(Path::new)).map(Path::to_owned);
     files::check_writable(&output, &others.chain(paths.clone()).collect::<Vec<_>>())?;
     if output.is_file() && !matches.get_flag("force") {
-        return Err(error!("this file exists"; "choose another path, or replace it with --force").at(output.display()));
+        return Err(
+            error!("this file exists", help("choose another path, or replace it with --force")).at(output.display())
+        );
     }
 
     let keys: Vec<String> = matches.get_many("fit").into_iter().flatten().cloned().collect();
     let Fitted { name, text, moved, errors, warnings } = &if paths.iter().any(|path| is_run_table(path)) {
-        ensure!(models.is_empty() && !matches.get_flag("fresh"), "--model and --fresh are for fitting a device"; "drop them");
+        ensure!(
+            models.is_empty() && !matches.get_flag("fresh"),
+            "--model and --fresh are for fitting a device",
+            help("drop them")
+        );
         calibrate_runtime(&paths, &settings, &keys)?
     } else {
-        ensure!(keys.is_empty(), "--fit is for tables of whole runs"; "drop it, or give a table with `model` and `step_seconds`");
-        ensure!(settings.cluster.is_some(), "there is no device to start from"; "name the nearest one with --cluster, or `host`");
+        ensure!(
+            keys.is_empty(),
+            "--fit is for tables of whole runs",
+            help("drop it, or give a table with `model` and `step_seconds`")
+        );
+        ensure!(
+            settings.cluster.is_some(),
+            "there is no device to start from",
+            help("name the nearest one with --cluster, or `host`")
+        );
         let evidence = if matches.get_flag("fresh") { Evidence::None } else { Evidence::All };
         calibrate_device(&paths, &models, &settings, evidence)?
     };

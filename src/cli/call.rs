@@ -69,7 +69,7 @@ fn words(flag: &str, arity: Arity, value: &Value) -> Result<Vec<String>> {
     let texts = match (arity, value) {
         (Arity::Switch, Value::Bool(true)) => return Ok(vec![format!("--{flag}")]),
         (Arity::Switch, Value::Bool(false) | Value::Null) => Vec::new(),
-        (Arity::Switch, _) => bail!("it is a switch"; "pass True or False"),
+        (Arity::Switch, _) => bail!("it is a switch", help("pass True or False")),
         // Here a list is the values to try, where elsewhere it would be a shape.
         (_, Value::Object(varied)) if flag == "vary" => {
             let text =

@@ -70,7 +70,7 @@ fn given<T: std::str::FromStr<Err = Error>>(matches: &ArgMatches, flag: &str) ->
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let allocator = given(matches, "allocator")?.unwrap_or(Allocator::Best);
     let strategy = Strategy::of(allocator)
-        .ok_or_else(|| error!("`{allocator}` gives no offsets"; "choose from greedy, best").at("--allocator"))?;
+        .ok_or_else(|| error!("`{allocator}` gives no offsets", help("choose from greedy, best")).at("--allocator"))?;
     // As everywhere, a capacity of 0 is an unknown one.
     let capacity_bytes = given::<ByteSize>(matches, "capacity")?.map(|size| size.0).filter(|&bytes| bytes > 0);
     let alignment = given::<ByteSize>(matches, "alignment")?.map_or(1, |size| size.0.max(1));
@@ -89,17 +89,23 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
 fn read_buffers(table: &Table, alignment: u64) -> Result<Vec<Placed<'_>>> {
     table.require(&COLUMNS)?;
     if table.has("alignment") {
-        let error = error!("buffers cannot have alignments of their own"; "remove the column, and give the strictest with --alignment");
+        let error = error!(
+            "buffers cannot have alignments of their own",
+            help("remove the column, and give the strictest with --alignment")
+        );
         return Err(error.at(table.source()));
     }
     let (mut seen, mut total) = (HashSet::new(), 0u64);
     let mut check = |buffer: &Placed<'_>, is_new: bool| {
         let Placed { id, lower, upper, .. } = buffer;
-        ensure!(is_new, "`{id}` is also the id of an earlier row"; "give each buffer an id of its own");
-        ensure!(lower < upper, "`{id}` is never alive: upper {upper} is not above lower {lower}";
-            "a buffer that is last used at step n has upper = n + 1");
+        ensure!(is_new, "`{id}` is also the id of an earlier row", help("give each buffer an id of its own"));
+        ensure!(
+            lower < upper,
+            "`{id}` is never alive: upper {upper} is not above lower {lower}",
+            help("a buffer that is last used at step n has upper = n + 1")
+        );
         total = total.saturating_add(buffer.size_bytes);
-        ensure!(total < MOST_BYTES, "the sizes add up to more than 4 EiB"; "check that they are in bytes");
+        ensure!(total < MOST_BYTES, "the sizes add up to more than 4 EiB", help("check that they are in bytes"));
         Ok(())
     };
     let read = |row| {

@@ -36,14 +36,19 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let clusters: Vec<&str> = matches.get_many::<String>("cluster").into_iter().flatten().map(String::as_str).collect();
     if matches.get_flag("cheapest") {
         let top = matches.get_one::<String>("top").map_or(Ok(DEFAULT_TOP), |text| parse_count(text)).at(|| "--top")?;
-        ensure!(top > 0, "--top cannot be 0"; "give 1 or more");
+        ensure!(top > 0, "--top cannot be 0", help("give 1 or more"));
         let answer = Simulator::new().cheapest_service(&service, &clusters, top as usize)?;
         return Answer::of(matches, &answer, view::serving::plans)?
             .with_warnings(answer.plans.iter().take(1).flat_map(|plan| &plan.report.warnings))
             .against_if(answer.plans.is_empty())
             .with_page(matches, move || page::serving_plans(&answer));
     }
-    ensure!(clusters.len() <= 1, "--cluster is given {} times", clusters.len(); "give one, or add --cheapest to compare them");
+    ensure!(
+        clusters.len() <= 1,
+        "--cluster is given {} times",
+        clusters.len(),
+        help("give one, or add --cheapest to compare them")
+    );
     let report = Simulator::new().serve(&service)?;
     Answer::of(matches, &report, view::serving::report)?
         .with_warnings(&report.warnings)

@@ -75,7 +75,8 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
 fn parse_shard(text: &str) -> Result<(u64, u64)> {
     let numbers =
         text.split_once('/').and_then(|(number, count)| number.trim().parse().ok().zip(count.trim().parse().ok()));
-    numbers.ok_or_else(|| error!("`{text}` is not a shard"; "write its number and the count of shards, as in 3/8"))
+    numbers
+        .ok_or_else(|| error!("`{text}` is not a shard", help("write its number and the count of shards, as in 3/8")))
 }
 
 fn csv(swept: &SweepReport) -> String {

@@ -166,7 +166,7 @@ pub fn check(fitted: &BTreeMap<String, f64>) -> Result<()> {
                 .or_help("docs/calibration.md lists them"));
         };
         let (low, high) = constant.unit().range();
-        ensure!((low..=high).contains(value), "`{key}` is {value}"; "give a number from {low} to {high}");
+        ensure!((low..=high).contains(value), "`{key}` is {value}", help("give a number from {low} to {high}"));
     }
     Ok(())
 }

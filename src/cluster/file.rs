@@ -120,7 +120,11 @@ impl ClusterFile {
         let document = files::read_document(path)?;
         let parse = || {
             files::check_format(&document)?;
-            ensure!(!document["device"].is_object(), "`device` must be a list"; "write [[device]], with double brackets");
+            ensure!(
+                !document["device"].is_object(),
+                "`device` must be a list",
+                help("write [[device]], with double brackets")
+            );
             files::from_json(&document)
         };
         parse().at(|| path.display())
@@ -148,8 +152,11 @@ impl ClusterFile {
     }
 
     pub fn into_cluster(self) -> Result<Cluster> {
-        ensure!((1..=1024).contains(&self.device.len()), "a cluster file needs from 1 to 1,024 [[device]] tables";
-            "`dryfit devices t4` prints an example");
+        ensure!(
+            (1..=1024).contains(&self.device.len()),
+            "a cluster file needs from 1 to 1,024 [[device]] tables",
+            help("`dryfit devices t4` prints an example")
+        );
         let mut members: Vec<Member> = Vec::new();
         let given = self.network.unwrap_or_default();
         for (index, mut entry) in self.device.into_iter().enumerate() {
@@ -159,11 +166,15 @@ impl ClusterFile {
             let place = || format!("device[{index}]");
             let count = check_count(entry.count.unwrap_or(1)).at(place)?;
             let device = entry.into_device().at(place)?;
-            ensure!(members.iter().all(|member| member.device.name != device.name), "two devices are named `{}`", device.name;
-                "give each its own name, or use `count`");
+            ensure!(
+                members.iter().all(|member| member.device.name != device.name),
+                "two devices are named `{}`",
+                device.name,
+                help("give each its own name, or use `count`")
+            );
             members.push(Member { device: Arc::new(device), count });
         }
-        ensure!(given.per_node != Some(0), "`network.per_node` is 0"; "a node holds at least one device");
+        ensure!(given.per_node != Some(0), "`network.per_node` is 0", help("a node holds at least one device"));
         let rate = |rate: Option<ByteRate>| rate.map(|rate| rate.0);
         let network = Network {
             per_node: given.per_node,
@@ -213,31 +224,40 @@ impl DeviceEntry {
 
     pub fn into_device(self) -> Result<Device> {
         let entry = self.merged()?;
-        let name = entry.name.clone().ok_or_else(|| error!("the device has no `name`"; "add `name = \"mine\"`"))?;
+        let name =
+            entry.name.clone().ok_or_else(|| error!("the device has no `name`", help("add `name = \"mine\"`")))?;
         let properties = entry.tensorflow.as_ref().map(Properties::ratings).transpose().at(|| "`tensorflow`")?;
         let mut peaks: BTreeMap<DType, f64> =
             entry.peak.iter().flatten().map(|(&dtype, rate)| (dtype, rate.0)).collect();
         if let Some(ratings) = &properties {
             peaks.entry(DType::Fp32).or_insert(ratings.gigaops * 1e9);
         }
-        ensure!(!peaks.is_empty(), "`{name}` has no `peak`"; "add one, as in `peak = {{ fp32 = \"67 TFLOP/s\" }}`, or a `base`");
+        ensure!(
+            !peaks.is_empty(),
+            "`{name}` has no `peak`",
+            help("add one, as in `peak = {{ fp32 = \"67 TFLOP/s\" }}`, or a `base`")
+        );
         let bandwidth =
             entry.bandwidth.map(|rate| rate.0).or(properties.as_ref().map(|ratings| ratings.gigabytes * 1e9));
         let bandwidth = bandwidth
-            .ok_or_else(|| error!("`{name}` has no `bandwidth`"; "add one, as in `bandwidth = \"900 GB/s\"`"))?;
+            .ok_or_else(|| error!("`{name}` has no `bandwidth`", help("add one, as in `bandwidth = \"900 GB/s\"`")))?;
         for (key, number) in [("price_per_hour", entry.price_per_hour), ("watts", entry.watts)] {
             ensure!(number.is_none_or(|number| (0.0..1e9).contains(&number)), "`{key}` must be a number from 0 up");
         }
         ensure!(entry.per_node != Some(0) && entry.cores != Some(0), "`per_node` and `cores` cannot be 0");
         let areas = entry.area.as_deref().unwrap_or_default();
-        ensure!(areas.len() <= 1, "two areas of `{name}` hold the weights"; "keep one");
+        ensure!(areas.len() <= 1, "two areas of `{name}` hold the weights", help("keep one"));
         let is_named_cpu = DeviceName::parse(&name).is_some_and(|name| name.is_cpu());
         let implied_kind = properties.as_ref().map(|ratings| ratings.kind).or(is_named_cpu.then_some(DeviceKind::Cpu));
         let memory = entry.memory.map(|size| size.0).or(entry.tensorflow.as_ref().map(|given| given.memory_size));
         let rate = |rate: Option<ByteRate>| rate.map(|rate| rate.0);
         let kind = entry.kind.or(implied_kind).unwrap_or(DeviceKind::Gpu);
         entry.fitted.as_ref().map_or(Ok(()), constants::check).at(|| "`fitted`")?;
-        ensure!(entry.spread.iter().flatten().all(|(_, share)| share.0 <= 1000.0), "a `spread` is out of range"; "write it like `25%`");
+        ensure!(
+            entry.spread.iter().flatten().all(|(_, share)| share.0 <= 1000.0),
+            "a `spread` is out of range",
+            help("write it like `25%`")
+        );
         Ok(Device {
             name,
             kind,

@@ -66,8 +66,11 @@ pub fn split_count(spec: &str) -> Result<(Option<u64>, &str)> {
 }
 
 fn check_count(count: u64) -> Result<u64> {
-    ensure!((1..=MOST_DEVICES).contains(&count), "a cluster cannot have {count} devices";
-        "give a count from 1 to {}", show::grouped(MOST_DEVICES));
+    ensure!(
+        (1..=MOST_DEVICES).contains(&count),
+        "a cluster cannot have {count} devices",
+        help("give a count from 1 to {}", show::grouped(MOST_DEVICES))
+    );
     Ok(count)
 }
 
@@ -82,8 +85,11 @@ impl Cluster {
             None => Self::of(catalogue::entry(name).and_then(DeviceEntry::into_device).at(place)?),
         };
         if let Some(count) = count {
-            ensure!(cluster.members.len() == 1, "`{name}` has several kinds of device, so a count is ambiguous";
-                "set `count` for each device in a cluster file");
+            ensure!(
+                cluster.members.len() == 1,
+                "`{name}` has several kinds of device, so a count is ambiguous",
+                help("set `count` for each device in a cluster file")
+            );
             cluster.members[0].count = check_count(count).at(place)?;
         }
         Ok(cluster)

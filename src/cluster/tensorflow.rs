@@ -49,7 +49,11 @@ impl Properties {
         {
             ("CPU", _) => (DeviceKind::Cpu, if cycles > 0.0 { cycles } else { 1.0 }, bandwidth_or(32.0), is_incomplete),
             ("GPU", Some(architecture)) => {
-                ensure!(cycles > 0.0, "a GPU with no cores or no frequency would never finish"; "set `num_cores` and `frequency`");
+                ensure!(
+                    cycles > 0.0,
+                    "a GPU with no cores or no frequency would never finish",
+                    help("set `num_cores` and `frequency`")
+                );
                 // Grappler compares the architecture as text, so "10.0" is older than "3".
                 let generations = [("3", 32.0), ("4", 192.0), ("6", 128.0)];
                 let lanes = generations

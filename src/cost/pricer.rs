@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Cost, Estimator, Kernel, collective_time, transfer_time};
+use super::{Cost, Estimator, Kernel, Roofline, collective_time, transfer_time};
 use crate::cluster::{Cluster, Device, DeviceKind, Mesh, Span};
 use crate::error::{Result, error};
 use crate::files::Table;
@@ -24,14 +24,16 @@ impl KnownCosts {
     pub fn read(path: &Path) -> Result<Self> {
         let table = Table::read(path, &["name", "seconds"])?;
         if table.rows().len() == 0 {
-            return Err(error!("the table has no rows"; "add a node and its time, or drop --costs").at(table.source()));
+            return Err(
+                error!("the table has no rows", help("add a node and its time, or drop --costs")).at(table.source())
+            );
         }
         table.require(&["name", "seconds"])?;
         let mut times = FxHashMap::default();
         for row in table.rows() {
             let (name, time) = (row.text("name")?, Picos::from_seconds(row.number("seconds")?));
             if times.insert(name.to_owned(), time).is_some_and(|earlier| earlier != time) {
-                return Err(row.blame(error!("`{name}` already has another time"; "keep one row for each node")));
+                return Err(row.blame(error!("`{name}` already has another time", help("keep one row for each node"))));
             }
         }
         Ok(Self(times))
@@ -91,12 +93,25 @@ impl Pricer<'_> {
             _ => runtime.memory_speed,
         };
         let kernel = Kernel::new(graph, node);
-        let cost = self.estimator.estimate(&kernel, device).scaled(1.0 / speed);
+        let cost = self.at_speed(&kernel, device, speed);
         let widening = self.widening_time(&kernel, device);
         let bias = self.bias_time(&kernel, device);
-        let overhead = cost.total - cost.compute.max(cost.memory);
-        let total = cost.total - overhead + overhead.scaled(runtime.kernel_overhead) + widening + bias;
-        Cost { compute: cost.compute + widening, memory: cost.memory + bias, total }
+        Cost { compute: cost.compute + widening, memory: cost.memory + bias, total: cost.total + widening + bias }
+    }
+
+    /// The estimate, as the runtime's own kernels change it. No runtime speeds a kernel up beyond the data sheet.
+    fn at_speed(&self, kernel: &Kernel<'_>, device: &Device, speed: f64) -> Cost {
+        let usual = self.estimator.estimate(kernel, device);
+        let mut cost = usual.scaled(1.0 / speed);
+        let overhead = cost.total - cost.compute.max(cost.memory).min(cost.total);
+        cost.total = cost.total - overhead + overhead.scaled(self.runtime.kernel_overhead);
+        if cost.total < usual.total {
+            let limit = Roofline.estimate(kernel, device);
+            cost.compute = cost.compute.max(limit.compute.min(usual.compute));
+            cost.memory = cost.memory.max(limit.memory.min(usual.memory));
+            cost.total = cost.total.max(limit.total.min(usual.total));
+        }
+        cost
     }
 
     /// The kernel that adds a convolution's bias, where the runtime has one.
@@ -107,7 +122,7 @@ impl Pricer<'_> {
         match (&node.op, &node.inputs[..], &node.outputs[..]) {
             (Op::Conv(_), &[_, _, bias], &[result]) if is_separate && graph[bias].rank() == 1 => {
                 let adding = node.derive("", "", Op::Map(Func::Add), &[result, bias], &[result]);
-                self.estimator.estimate(&Kernel::new(graph, &adding), device).total.scaled(1.0 / runtime.memory_speed)
+                self.at_speed(&Kernel::new(graph, &adding), device, runtime.memory_speed).total
             }
             _ => Picos::ZERO,
         }

@@ -37,8 +37,12 @@ fn groups_file(prefix: &Path) -> PathBuf {
 
 /// Fails if a trace of this many ranks could not be written.
 pub fn check(prefix: &Path, ranks: u64, used: &[PathBuf]) -> Result<()> {
-    ensure!(!prefix.to_string_lossy().ends_with(std::path::is_separator), "{} is a folder", prefix.display();
-        "give the start of the files' names, as in {}", prefix.join("run").display());
+    ensure!(
+        !prefix.to_string_lossy().ends_with(std::path::is_separator),
+        "{} is a folder",
+        prefix.display(),
+        help("give the start of the files' names, as in {}", prefix.join("run").display())
+    );
     let mut files = (0..ranks).map(|rank| rank_file(prefix, rank)).chain([groups_file(prefix)]);
     files.try_for_each(|file| check_writable(&file, used))
 }
@@ -50,10 +54,15 @@ pub fn write(simulation: &Simulation, prefix: &Path) -> Result<()> {
     let ranks = width.saturating_mul(writer.work.len() as u64);
     let nodes = width.saturating_mul(writer.work.iter().map(|own| own.len() as u64).sum());
     let check_size = || {
-        ensure!(nodes <= MOST_NODES && ranks <= MOST_RANKS,
+        ensure!(
+            nodes <= MOST_NODES && ranks <= MOST_RANKS,
             "the traces would hold {} nodes on {} ranks, and the most is {} on {}",
-            show::grouped(nodes), show::grouped(ranks), show::grouped(MOST_NODES), show::grouped(MOST_RANKS);
-            "narrow it with a smaller --cluster, --global-batch or --output");
+            show::grouped(nodes),
+            show::grouped(ranks),
+            show::grouped(MOST_NODES),
+            show::grouped(MOST_RANKS),
+            help("narrow it with a smaller --cluster, --global-batch or --output")
+        );
         Ok(())
     };
     check_size().at(|| prefix.display())?;

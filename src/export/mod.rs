@@ -61,8 +61,13 @@ impl Simulation {
     /// Unrolls the step for an export, or says which flags would make it small enough.
     fn unroll(&self, visitor: &mut dyn FnMut(crate::scenario::Event<'_>)) -> Result<()> {
         let events = self.replay.event_count();
-        ensure!(events <= MOST_EVENTS, "the step unrolls to {} events, and an export holds {}", show::grouped(events), show::grouped(MOST_EVENTS);
-            "narrow it with a smaller --global-batch or --output, or with --fetch or --trips");
+        ensure!(
+            events <= MOST_EVENTS,
+            "the step unrolls to {} events, and an export holds {}",
+            show::grouped(events),
+            show::grouped(MOST_EVENTS),
+            help("narrow it with a smaller --global-batch or --output, or with --fetch or --trips")
+        );
         self.replay.unroll(visitor)
     }
 }

@@ -8,7 +8,11 @@ use crate::scenario::Simulation;
 
 pub fn write(simulation: &Simulation, path: &Path) -> Result<()> {
     let buffers = simulation.replay.offsets().ok_or_else(|| {
-        error!("only a static allocator gives offsets, and only for one pass"; "add --allocator greedy or --allocator best").at(path.display())
+        error!(
+            "only a static allocator gives offsets, and only for one pass",
+            help("add --allocator greedy or --allocator best")
+        )
+        .at(path.display())
     })?;
     write_atomically(path, |out| {
         out.write_all(b"id,lower,upper,size,offset,device\n")?;

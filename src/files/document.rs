@@ -19,11 +19,13 @@ pub fn read_document(path: &Path) -> Result<Value> {
     parse_document(&read_text(path)?).at(|| path.display())
 }
 
-pub fn parse_document(text: &str) -> Result<Value> {
+fn parse_document(text: &str) -> Result<Value> {
     ensure!(!text.trim().is_empty(), "the file is empty");
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let parse = |text: &str| match is_json(text) {
-        true => serde_json::from_str(text).map_err(|cause| error!("this is not valid JSON: {cause}"; "{JSON_HELP}")),
+        true => {
+            serde_json::from_str(text).map_err(|cause| error!("this is not valid JSON: {cause}", help("{JSON_HELP}")))
+        }
         false => from_toml(text),
     };
     // Text that is copied from a web page has non-breaking spaces.
@@ -59,16 +61,17 @@ pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
             true => "use straight quotes",
             false => "write `key = value`, with text and quantities in quotes",
         };
-        error!("{} in `{source}`", cause.message().trim(); "{hint}").at(format!("line {}", line + 1))
+        error!("{} in `{source}`", cause.message().trim(), help("{hint}")).at(format!("line {}", line + 1))
     })
 }
 
 /// Refuses a document from a later dryfit, before any of its new keys can be mistaken for typing errors.
 pub fn check_format(document: &Value) -> Result<()> {
     match document.get("format") {
-        Some(format) if format.as_u64() != Some(FORMAT) => Err(
-            error!("format {format} is not one that this version reads"; "upgrade dryfit, which reads format {FORMAT}"),
-        ),
+        Some(format) if format.as_u64() != Some(FORMAT) => Err(error!(
+            "format {format} is not one that this version reads",
+            help("upgrade dryfit, which reads format {FORMAT}")
+        )),
         _ => Ok(()),
     }
 }
@@ -90,7 +93,7 @@ fn explain(message: &str) -> Error {
         if let Some((_, found)) =
             message.strip_suffix(&format!(", expected {rust}")).and_then(|rest| rest.split_once(": "))
         {
-            return error!("it is the {found}"; "give {plain}, without quotes");
+            return error!("it is the {found}", help("give {plain}, without quotes"));
         }
     }
     match message.split_once("\n  help: ") {

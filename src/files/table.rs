@@ -119,28 +119,40 @@ impl Table {
         let (found, header_index, separator) = best;
         let mut rows = records(text, separator).skip(header_index);
         let (Some((_, mut titles)), 1..) = (rows.next(), found) else {
-            bail!("there is no header row"; "start the table with its column names: {}", expected.join(","));
+            bail!("there is no header row", help("start the table with its column names: {}", expected.join(",")));
         };
         while titles.last().is_some_and(String::is_empty) {
             titles.pop();
         }
         let columns: Vec<String> = titles.iter().map(|title| column_key(title)).collect();
         for (index, column) in columns.iter().enumerate().filter(|(_, column)| expected.contains(column)) {
-            ensure!(!columns[..index].contains(column), "the column `{column}` appears twice"; "remove one of them");
+            ensure!(
+                !columns[..index].contains(column),
+                "the column `{column}` appears twice",
+                help("remove one of them")
+            );
         }
         // A repeated header comes from files that were joined end to end.
         let rows: Vec<_> = rows.filter(|(_, cells)| !cells.starts_with(&titles)).collect();
         if let Some((line, cells)) =
             rows.iter().find(|(_, cells)| cells.iter().skip(columns.len()).any(|cell| !cell.is_empty()))
         {
-            let error = error!("{} cells stand under {} column names", cells.len(), columns.len();
-                "quote a cell that holds the separator, and write numbers without commas");
+            let error = error!(
+                "{} cells stand under {} column names",
+                cells.len(),
+                columns.len(),
+                help("quote a cell that holds the separator, and write numbers without commas")
+            );
             return Err(error.at(format!("line {line}")));
         }
         if let Some(((line, _), _)) = rows.split_last().filter(|((_, last), above)| is_total(last, above)) {
-            return Err(error!("this row holds the totals of the others"; "remove it").at(format!("line {line}")));
+            return Err(error!("this row holds the totals of the others", help("remove it")).at(format!("line {line}")));
         }
-        ensure!(columns.len() <= MOST_COLUMNS, "the table has more than {MOST_COLUMNS} columns"; "keep only those that are needed");
+        ensure!(
+            columns.len() <= MOST_COLUMNS,
+            "the table has more than {MOST_COLUMNS} columns",
+            help("keep only those that are needed")
+        );
         let mark = |index| decimal_mark(rows.iter().filter_map(move |(_, cells)| cells.get::<usize>(index)), separator);
         let decimal_marks = (0..columns.len()).map(mark).collect();
         Ok(Self { source: source.to_owned(), columns, titles, rows, decimal_marks })
@@ -171,7 +183,8 @@ impl Table {
     pub fn require(&self, columns: &[&str]) -> Result<()> {
         match columns.iter().find(|column| !self.has(column)) {
             Some(absent) => {
-                Err(error!("there is no column `{absent}`"; "the table needs {}", columns.join(",")).at(&self.source))
+                Err(error!("there is no column `{absent}`", help("the table needs {}", columns.join(",")))
+                    .at(&self.source))
             }
             None => Ok(()),
         }
@@ -200,7 +213,7 @@ impl<'a> Row<'a> {
 
     pub fn parse<T>(self, column: &str, parse: impl FnOnce(&'a str) -> Result<T>) -> Result<T> {
         self.get(column)
-            .ok_or_else(|| error!("the cell is empty"; "fill it in, or remove the row"))
+            .ok_or_else(|| error!("the cell is empty", help("fill it in, or remove the row")))
             .and_then(parse)
             .map_err(|error| self.blame(error.at(format!("column `{column}`"))))
     }
@@ -232,7 +245,10 @@ impl<'a> Row<'a> {
             match (is_lone, whole, is_local_decimal_mark) {
                 (false, ..) | (_, true, false) => return Ok(format!("{}.{fraction}", integer.replace(thousands, ""))),
                 (true, false, true) => {}
-                _ => bail!("`{cell}` could have decimals or a thousands separator"; "write it without the separator"),
+                _ => bail!(
+                    "`{cell}` could have decimals or a thousands separator",
+                    help("write it without the separator")
+                ),
             }
         }
         Ok(digits.replace(',', "."))

@@ -16,8 +16,8 @@ pub const LEAST_MAPPED_BYTES: u64 = 16 << 20;
 
 pub fn io_error(path: &Path, error: &io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::NotFound => error!("no such file or folder"; "check the path"),
-        io::ErrorKind::IsADirectory => error!("this is a folder"; "name a file"),
+        io::ErrorKind::NotFound => error!("no such file or folder", help("check the path")),
+        io::ErrorKind::IsADirectory => error!("this is a folder", help("name a file")),
         _ => Error::new(error),
     }
     .at(path.display())
@@ -37,7 +37,7 @@ pub fn map(path: &Path) -> Result<Bytes> {
     let mut bytes = Vec::with_capacity(metadata.len() as usize);
     file.take(MOST_STREAMED_BYTES).read_to_end(&mut bytes).map_err(failed)?;
     if bytes.len() as u64 == MOST_STREAMED_BYTES {
-        return Err(error!("this stream holds 1 GiB or more"; "save it as a file first").at(path.display()));
+        return Err(error!("this stream holds 1 GiB or more", help("save it as a file first")).at(path.display()));
     }
     Ok(bytes.into())
 }
@@ -55,8 +55,12 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
         _ => encoding_rs::WINDOWS_1252,
     };
     let (text, _, damaged) = encoding.decode(bytes);
-    ensure!(!bytes.starts_with(b"PK\x03\x04"), "this is a workbook or an archive, not text"; "save it as text (CSV for a table)");
-    ensure!(!damaged && !text.contains('\0'), "this is not a text file"; "save it as UTF-8 text");
+    ensure!(
+        !bytes.starts_with(b"PK\x03\x04"),
+        "this is a workbook or an archive, not text",
+        help("save it as text (CSV for a table)")
+    );
+    ensure!(!damaged && !text.contains('\0'), "this is not a text file", help("save it as UTF-8 text"));
     Ok(without_fence(&text).map_or(text, Cow::Owned))
 }
 

@@ -29,17 +29,19 @@ fn sibling(path: &Path) -> io::Result<NamedTempFile> {
 pub fn check_writable(path: &Path, inputs: &[PathBuf]) -> Result<()> {
     let resolved = target(path);
     let refusal = if inputs.iter().any(|input| target(input) == resolved) {
-        error!("this command also uses that file, and would overwrite it"; "choose another output path")
+        error!("this command also uses that file, and would overwrite it", help("choose another output path"))
     } else if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
-        error!("this is a folder"; "name a file to write")
+        error!("this is a folder", help("name a file to write"))
     } else if is_stream(path) {
         return Ok(());
     } else if fs::metadata(path).is_ok_and(|metadata| metadata.permissions().readonly()) {
-        error!("this file is read-only"; "choose another output path")
+        error!("this file is read-only", help("choose another output path"))
     } else {
         match sibling(&resolved) {
             Ok(_) => return Ok(()),
-            Err(cause) => error!("cannot write here: {}", cause.kind(); "choose a folder that exists and is writable"),
+            Err(cause) => {
+                error!("cannot write here: {}", cause.kind(), help("choose a folder that exists and is writable"))
+            }
         }
     };
     Err(refusal.at(path.display()))

@@ -22,7 +22,8 @@ pub fn model_file(path: &Path) -> Result<PathBuf> {
         return Ok(path.to_owned());
     }
     FOLDER_FILES.iter().map(|name| path.join(name)).find(|file| file.is_file()).ok_or_else(|| {
-        error!("this folder has none of {}", FOLDER_FILES.join(", "); "name the model's file itself").at(path.display())
+        error!("this folder has none of {}", FOLDER_FILES.join(", "), help("name the model's file itself"))
+            .at(path.display())
     })
 }
 
@@ -58,7 +59,7 @@ pub fn config(bytes: &[u8]) -> Result<Option<serde_json::Value>> {
 }
 
 pub fn parse(bytes: Bytes, path: &Path) -> Result<(Format, Box<dyn Importer>)> {
-    ensure!(!bytes.is_empty(), "the file is empty"; "copy or export it again");
+    ensure!(!bytes.is_empty(), "the file is empty", help("copy or export it again"));
     refuse_checkpoint(&bytes)?;
     if bytes.starts_with(b"PK\x03\x04") {
         return Ok((Format::PyTorch, pytorch::parse(bytes)?));
@@ -105,7 +106,7 @@ fn refuse_checkpoint(bytes: &[u8]) -> Result<()> {
         [0x80, 2..=5, ..] => ("a pickled checkpoint, which has no graph", PYTORCH_HELP),
         _ => return Ok(()),
     };
-    bail!("this is {what}"; "{help}")
+    bail!("this is {what}", help("{help}"))
 }
 
 /// An ONNX model and a SavedModel both start with a version, but only the first has a graph in field 7.
@@ -118,8 +119,10 @@ fn is_onnx(bytes: &[u8], path: &Path) -> bool {
 }
 
 fn unrecognised<T>() -> Result<T> {
-    bail!("this is not a model file that dryfit reads";
-        "pass a TensorFlow graph or SavedModel, an .onnx, .pt2 or .tflite file, or a Hugging Face config.json")
+    bail!(
+        "this is not a model file that dryfit reads",
+        help("pass a TensorFlow graph or SavedModel, an .onnx, .pt2 or .tflite file, or a Hugging Face config.json")
+    )
 }
 
 fn looks_like_text(bytes: &[u8]) -> bool {

@@ -14,7 +14,11 @@ pub fn settle(builder: &mut Builder, binding: &Binding, lower: impl Fn(DataSizes
         _ => &[],
     };
     let sized = || builder.data_sized.iter().map(|(name, _)| name.as_str());
-    ensure!(expected.is_empty() || sized().next().is_some(), "--expect is given, but no size in the model depends on data"; "drop the flag");
+    ensure!(
+        expected.is_empty() || sized().next().is_some(),
+        "--expect is given, but no size in the model depends on data",
+        help("drop the flag")
+    );
     if let Some((name, _)) = expected.iter().find(|(name, _)| !name.is_empty() && !sized().any(|known| known == name)) {
         return Err(names::unknown("node with a size that depends on data named", name, sized()).at("--expect"));
     }

@@ -155,8 +155,11 @@ impl Model {
             }
         }
         let is_for_all = binding.assumptions.trips.iter().any(|(name, _)| name.is_empty());
-        ensure!(!is_for_all || builder.loops.iter().any(|&(_, applied)| applied), "--trips is given, but no loop has an unknown count";
-            "drop it, or name a loop to override: --trips NAME=N");
+        ensure!(
+            !is_for_all || builder.loops.iter().any(|&(_, applied)| applied),
+            "--trips is given, but no loop has an unknown count",
+            help("drop it, or name a loop to override: --trips NAME=N")
+        );
         dynamic::settle(&mut builder, binding, |data_sizes| Ok(self.lower(binding, data_sizes)?.0.graph))?;
         let mut guesses = facts.inputs.guesses.clone();
         guesses.extend(&builder.guesses);

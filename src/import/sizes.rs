@@ -151,8 +151,11 @@ impl Sizes {
             inputs.shapes.push(shape);
         }
         for (flag, wanted, found) in [("batch", self.batch, inputs.batch), ("seq", self.seq, inputs.seq)] {
-            ensure!(wanted.is_none() || found.is_some(), "no input has an axis that --{flag} could set";
-                "set whole inputs with --shape, or {export_help}");
+            ensure!(
+                wanted.is_none() || found.is_some(),
+                "no input has an axis that --{flag} could set",
+                help("set whole inputs with --shape, or {export_help}")
+            );
         }
         Ok(inputs)
     }
@@ -178,12 +181,21 @@ impl Sizes {
                 );
             };
             let Some(dims) = &input.dims else { continue };
-            ensure!(dims.len() == shape.len(), "input `{name}` has {} axes, but --shape gives {}", dims.len(), show::shape(shape);
-                "give one size for each axis");
+            ensure!(
+                dims.len() == shape.len(),
+                "input `{name}` has {} axes, but --shape gives {}",
+                dims.len(),
+                show::shape(shape),
+                help("give one size for each axis")
+            );
             for (dim, &size) in dims.iter().zip(shape) {
                 if let Dim::Named(dim) = dim {
                     let earlier = *inputs.dims.entry(dim.clone()).or_insert(size);
-                    ensure!(earlier == size, "dimension `{dim}` is given as both {earlier} and {size}"; "give it one size");
+                    ensure!(
+                        earlier == size,
+                        "dimension `{dim}` is given as both {earlier} and {size}",
+                        help("give it one size")
+                    );
                 }
             }
         }
@@ -204,7 +216,10 @@ fn bind_axis(
     if let (Some(size), Some(wanted)) = (given.or(named), wanted)
         && size != wanted
     {
-        bail!("--{flag} {wanted} contradicts the size of {size} that input `{input}` is also given"; "drop one of the flags");
+        bail!(
+            "--{flag} {wanted} contradicts the size of {size} that input `{input}` is also given",
+            help("drop one of the flags")
+        );
     }
     let size = given.or(named).or(wanted);
     match (dim, size) {

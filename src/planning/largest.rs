@@ -147,7 +147,7 @@ impl Simulator {
         match Size::left_open(scenario).collect::<Vec<_>>()[..] {
             [] => Ok((scenario.clone(), self.evaluate(scenario)?)),
             [size] => self.largest(scenario, size),
-            _ => bail!("--batch and --seq cannot both be max"; "give one of them a number, or sweep over it"),
+            _ => bail!("--batch and --seq cannot both be max", help("give one of them a number, or sweep over it")),
         }
     }
 
@@ -163,7 +163,11 @@ impl Simulator {
             own.and_then(|own| run(own).ok()).ok_or(error)
         })?;
         let start = Probe { size: first, fits: best.report.fits, fullness: fullness(&best.report) };
-        ensure!(start.fullness.is_some(), "--{flag} max needs a device whose memory is known"; "add --capacity SIZE");
+        ensure!(
+            start.fullness.is_some(),
+            "--{flag} max needs a device whose memory is known",
+            help("add --capacity SIZE")
+        );
         // The smallest size that has failed, with its error unless it was for lack of memory.
         let mut obstacle: Option<(u64, Option<Error>)> = None;
         let mut probe = |value: u64| {
@@ -224,7 +228,8 @@ mod tests {
 
     #[test]
     fn it_finds_the_edge_of_any_rising_need_in_few_tries() {
-        let needs: [(fn(f64) -> f64, u32); 5] = [
+        type Need = fn(f64) -> f64;
+        let needs: [(Need, u32); 5] = [
             (|size| 900.0 + 3.0 * size, 6),
             (|size| 900.0 + size + size * size / 50.0, 16),
             (|size| (size * 7.0).max(1000.0), 10),

@@ -83,7 +83,7 @@ pub fn dtype_to_tensorflow(dtype: DType) -> i32 {
 }
 
 pub fn damaged(what: &str, cause: impl std::fmt::Display) -> Error {
-    error!("this {what} is truncated or damaged ({cause})"; "copy or export it again")
+    error!("this {what} is truncated or damaged ({cause})", help("copy or export it again"))
 }
 
 /// One field of an encoded message.

@@ -59,7 +59,7 @@ impl<'a> Reader<'a> {
     fn unexpected(&mut self, wanted: &str) -> crate::Error {
         match self.peek() {
             Some(byte) => error!("expected {wanted}, but found `{}`", byte.escape_ascii()),
-            None => error!("expected {wanted}, but the file ends"; "it is truncated: copy or export it again"),
+            None => error!("expected {wanted}, but the file ends", help("it is truncated: copy or export it again")),
         }
     }
 

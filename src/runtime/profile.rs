@@ -112,7 +112,7 @@ pub struct Runtime {
 
     /// Decode steps replay a captured graph, and launch nothing one by one.
     pub captures_decode: bool,
-    /// Decoding has kernels of its own, for few rows and long caches. Their speed is on top of the general one.
+    /// Decoding has kernels of its own, for few rows and long caches. These speeds replace the general ones.
     pub decode_product_speed: f64,
     pub decode_attention_speed: f64,
     /// Host time that the device waits for in each step of generation.
@@ -220,27 +220,39 @@ impl Default for Runtime {
 impl Runtime {
     pub fn checked(self) -> Result<Self> {
         for (key, count) in [("streams", self.streams), ("workers", self.workers)] {
-            ensure!((1..=MOST_LANES).contains(&count), "`{key}` is {count}"; "give a number from 1 to {MOST_LANES}");
+            ensure!(
+                (1..=MOST_LANES).contains(&count),
+                "`{key}` is {count}",
+                help("give a number from 1 to {MOST_LANES}")
+            );
         }
         let alignment = self.alignment.0;
-        ensure!(alignment.is_power_of_two() && alignment <= 1 << 30, "`alignment` is {alignment}"; "give a power of two, up to 1 GiB");
+        ensure!(
+            alignment.is_power_of_two() && alignment <= 1 << 30,
+            "`alignment` is {alignment}",
+            help("give a power of two, up to 1 GiB")
+        );
         ensure!(self.reserve.0.max(self.network_reserve.0) < 1 << 50, "a reserve is larger than any device");
         for (key, count) in [
             ("step_tokens", self.step_tokens),
             ("step_sequences", self.step_sequences),
             ("page_tokens", self.page_tokens),
         ] {
-            ensure!((1..=1 << 30).contains(&count), "`{key}` is {count}"; "give a number from 1 to 2^30");
+            ensure!((1..=1 << 30).contains(&count), "`{key}` is {count}", help("give a number from 1 to 2^30"));
         }
         ensure!(
             self.memory_fraction.0 > 0.0 && self.memory_fraction.0 <= 1.0,
             "`memory_fraction` must lie above 0% and up to 100%"
         );
-        ensure!((0.0..1e4).contains(&self.dequantize_flops), "`dequantize_flops` is out of range"; "give a number from 0 up");
+        ensure!(
+            (0.0..1e4).contains(&self.dequantize_flops),
+            "`dequantize_flops` is out of range",
+            help("give a number from 0 up")
+        );
         for (key, factor) in
             [("kernel_overhead", self.kernel_overhead), ("collective_latency", self.collective_latency)]
         {
-            ensure!((0.0..=1000.0).contains(&factor), "`{key}` is out of range"; "1 is the calibrated time");
+            ensure!((0.0..=1000.0).contains(&factor), "`{key}` is out of range", help("1 is the calibrated time"));
         }
         let decoding = [self.decode_product_speed, self.decode_attention_speed];
         for speed in
@@ -248,7 +260,11 @@ impl Runtime {
                 .into_iter()
                 .chain(decoding)
         {
-            ensure!((0.001..=1000.0).contains(&speed), "a speed of {speed} is out of range"; "1 is the calibrated speed");
+            ensure!(
+                (0.001..=1000.0).contains(&speed),
+                "a speed of {speed} is out of range",
+                help("1 is the calibrated speed")
+            );
         }
         Ok(self)
     }

@@ -8,7 +8,9 @@ use rustc_hash::FxHashMap;
 use crate::error::Result;
 
 /// Computes each key's value once, however many threads ask. It never changes a result.
-pub struct Cache<K, V>(Mutex<FxHashMap<K, Arc<OnceLock<Result<Arc<V>>>>>>);
+pub struct Cache<K, V>(Mutex<FxHashMap<K, Arc<Slot<V>>>>);
+
+type Slot<V> = OnceLock<Result<Arc<V>>>;
 
 /// A cache that holds more than this starts afresh, so that a long sweep has bounded memory.
 const MOST_ENTRIES: usize = 4096;

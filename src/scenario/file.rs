@@ -29,7 +29,7 @@ impl Scenario {
         files::check_format(document)?;
         let model = document["model"]
             .as_str()
-            .ok_or_else(|| error!("the key `model` is missing"; "add one, as in model = \"net.onnx\""))?;
+            .ok_or_else(|| error!("the key `model` is missing", help("add one, as in model = \"net.onnx\"")))?;
         let beside = |name: &str| folder.join(name).to_string_lossy().into_owned();
         let is_file = folder.join(model).exists()
             || Path::new(model)
@@ -74,7 +74,7 @@ pub fn flag_texts(value: &Value, is_many: bool) -> Result<Vec<String>> {
     Ok(match value {
         Value::Null => Vec::new(),
         Value::Array(_) | Value::Object(_) if !is_many => {
-            bail!("it takes one value"; "use `dryfit sweep` to try several")
+            bail!("it takes one value", help("use `dryfit sweep` to try several"))
         }
         Value::Array(items) => items.iter().map(text).collect(),
         Value::Object(pairs) => pairs.iter().map(|(name, value)| format!("{name}={}", text(value))).collect(),

@@ -46,7 +46,12 @@ impl Setup {
     pub fn layer_shares(&self, costs: &[f64], ends: (f64, f64), chunks: usize) -> Result<Vec<u64>> {
         // Balancing by cost may give the embedding and the output layer chunks of their own.
         let most = costs.len() + if self.runtime.stage_balance == Balance::Layers { 0 } else { 2 };
-        ensure!(chunks <= most, "{} layers do not fill a pipeline of {chunks} chunks", costs.len(); "pp x virtual stages can be up to {most}");
+        ensure!(
+            chunks <= most,
+            "{} layers do not fill a pipeline of {chunks} chunks",
+            costs.len(),
+            help("pp x virtual stages can be up to {most}")
+        );
         Ok(deal_layers(costs, ends, chunks, self.runtime.stage_balance))
     }
 
@@ -70,7 +75,11 @@ impl Setup {
             split_layers(&mut graph, &self.layer_shares(&layers, ends, parts)?)
         } else {
             let kernels = costs.iter().filter(|&&cost| cost > 0.0).count();
-            ensure!(parts <= kernels, "{kernels} kernels do not fill a pipeline of {parts} chunks"; "pp x virtual stages can be up to {kernels}");
+            ensure!(
+                parts <= kernels,
+                "{kernels} kernels do not fill a pipeline of {parts} chunks",
+                help("pp x virtual stages can be up to {kernels}")
+            );
             Splitter::new(&graph).balanced_edges(&costs, parts)
         };
         let splitter = Splitter::new(&graph);
@@ -101,8 +110,11 @@ impl Forward {
             .into_iter()
             .map(|graph| Pass::of(setup, graph, &taps, facts.inputs.is_open, &mut guesses))
             .collect::<Result<Vec<_>>>()?;
-        ensure!(stages.len() == 1 || stages.iter().all(|stage| stage.placement.devices.len() == 1),
-            "a graph that is spread over devices by its file cannot also be cut into stages"; "drop --pp");
+        ensure!(
+            stages.len() == 1 || stages.iter().all(|stage| stage.placement.devices.len() == 1),
+            "a graph that is spread over devices by its file cannot also be cut into stages",
+            help("drop --pp")
+        );
         setup.check_node_names(stages.iter().map(|stage| &stage.graph))?;
         let send = |(index, stage): (usize, &Pass)| {
             setup.send(

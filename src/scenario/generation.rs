@@ -64,8 +64,8 @@ pub struct Generator {
 impl Generator {
     pub fn new(setup: &Arc<Setup>) -> Self {
         let mut decoding = Setup::clone(setup);
-        decoding.runtime.product_speed *= setup.runtime.decode_product_speed;
-        decoding.runtime.attention_speed *= setup.runtime.decode_attention_speed;
+        decoding.runtime.product_speed = setup.runtime.decode_product_speed;
+        decoding.runtime.attention_speed = setup.runtime.decode_attention_speed;
         if setup.runtime.captures_decode && setup.scenario.settings.launch_time.is_none() {
             (decoding.runtime.launch_time, decoding.runtime.view_time) = Default::default();
         }

@@ -18,7 +18,11 @@ impl Simulator {
     pub fn inspect(&self, scenario: &Scenario, list_tensors: bool) -> Result<Inspection> {
         let (model, settings) = (self.model(&scenario.model)?, &scenario.settings);
         settings.check()?;
-        ensure!(![settings.batch, settings.seq].contains(&Some(Extent::Max)), "`max` needs a device"; "use `dryfit run`");
+        ensure!(
+            ![settings.batch, settings.seq].contains(&Some(Extent::Max)),
+            "`max` needs a device",
+            help("use `dryfit run`")
+        );
         let runtime = Runtime { fusion: Fusion::Pairs, ..Runtime::default() };
         let mut bound = lowering::bind(&model, settings, &settings.binding(&runtime))?;
         let (parameters, stored_bytes) = bound.weights();

@@ -21,7 +21,7 @@ const MOST_DISTINCT_ROWS: usize = 10_000;
 /// One binding for each row of `--inputs`.
 fn read_rows(path: &str, base: &Binding) -> Result<Vec<Binding>> {
     let table = Table::read(Path::new(path), &[])?;
-    ensure!(table.rows().len() > 0, "{path} has no rows"; "give one row for each iteration");
+    ensure!(table.rows().len() > 0, "{path} has no rows", help("give one row for each iteration"));
     let bind = |row: crate::files::Row<'_>| {
         let mut binding = base.clone();
         for (column, title) in table.columns().iter().zip(table.titles()) {
@@ -74,8 +74,16 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     let available = rows.as_ref().map(|rows| rows.len() as u64);
     let wanted = settings.iterations.or(available).or(fails_in.map(|index| index.saturating_add(1))).unwrap_or(1);
     let count = wanted.min(available.unwrap_or(wanted));
-    ensure!(count <= MOST_ITERATIONS, "{count} iterations are too many"; "give at most {}; later ones take the steady time", show::grouped(MOST_ITERATIONS));
-    ensure!(fails_in.is_none_or(|index| index < count), "--fail-iteration is past the last of {count} iterations"; "count from 0");
+    ensure!(
+        count <= MOST_ITERATIONS,
+        "{count} iterations are too many",
+        help("give at most {}; later ones take the steady time", show::grouped(MOST_ITERATIONS))
+    );
+    ensure!(
+        fails_in.is_none_or(|index| index < count),
+        "--fail-iteration is past the last of {count} iterations",
+        help("count from 0")
+    );
 
     let mut steady = rustc_hash::FxHashMap::<&Binding, Picos>::default();
     let (mut kernels, mut largest) = (None, None::<(u64, Forward)>);
@@ -84,7 +92,11 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
         let binding = rows.as_ref().map_or(&base, |rows| &rows[index as usize]);
         let mut time = steady.get(binding).copied();
         if time.is_none() || fails_in == Some(index) {
-            ensure!(steady.len() < MOST_DISTINCT_ROWS, "--inputs has more than {MOST_DISTINCT_ROWS} distinct rows"; "give a sample of them");
+            ensure!(
+                steady.len() < MOST_DISTINCT_ROWS,
+                "--inputs has more than {MOST_DISTINCT_ROWS} distinct rows",
+                help("give a sample of them")
+            );
             let forward = match &settings.inputs {
                 Some(path) => Forward::build(setup, binding).at(|| format!("{path}, row {}", index + 1))?,
                 None => Forward::build(setup, binding)?,

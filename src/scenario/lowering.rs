@@ -72,7 +72,7 @@ impl Setup {
                 }
             }
             adapted += transform::add_adapters(graph, rank, true);
-            ensure!(adapted > 0, "the model has no inner linear layer for LoRA to adapt"; "drop --lora");
+            ensure!(adapted > 0, "the model has no inner linear layer for LoRA to adapt", help("drop --lora"));
             bound
                 .guesses
                 .add("lora", "every linear layer gets an adapter, except for the output layer and any routed experts");

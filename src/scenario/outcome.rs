@@ -47,7 +47,11 @@ impl Outcome {
     }
 
     pub fn into_simulation(mut self, setup: &Setup) -> Result<Simulation> {
-        ensure!(self.step < Picos::MAX, "one step would take more than 200 days"; "check the sizes, or use a smaller batch");
+        ensure!(
+            self.step < Picos::MAX,
+            "one step would take more than 200 days",
+            help("check the sizes, or use a smaller batch")
+        );
         let dollars_per_hour = rent(setup, &mut self.guesses);
         self.guess_about_devices(setup);
         let scenario = self.resolved_scenario(setup);
@@ -161,8 +165,9 @@ fn budget(
     dollars_per_hour: Option<f64>,
     setup: &Setup,
 ) -> Result<Budget> {
-    let per_step = per_step
-        .ok_or_else(|| error!("--tokens needs to know the batch"; "add --batch, and --seq for a sequence model"))?;
+    let per_step = per_step.ok_or_else(|| {
+        error!("--tokens needs to know the batch", help("add --batch, and --seq for a sequence model"))
+    })?;
     let steps = (tokens as f64 / per_step).ceil();
     let hours = steps * step_seconds / 3600.0;
     let (device_hours, dollars) = (hours * setup.mesh.ranks() as f64, dollars_per_hour.map(|rate| rate * hours));

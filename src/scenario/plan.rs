@@ -51,7 +51,7 @@ pub fn with_config_types(mut settings: Settings, model: &Model) -> Settings {
 
 fn refuse_given(flags: &[(&str, bool)], reason: &str, help: &str) -> Result<()> {
     match flags.iter().find(|(_, is_given)| *is_given) {
-        Some((flag, _)) => bail!("--{flag} {reason}"; "{help}"),
+        Some((flag, _)) => bail!("--{flag} {reason}", help("{help}")),
         None => Ok(()),
     }
 }
@@ -134,7 +134,11 @@ pub fn resolve_workload(settings: &mut Settings, model: &Model) -> Result<(Workl
 
 fn fill_generation(settings: &mut Settings) -> Result<()> {
     let seq = settings.seq.take().and_then(Extent::exact);
-    ensure!(seq.is_none() || settings.prompt.is_none(), "--seq and --prompt both give the prompt's length"; "drop one of them");
+    ensure!(
+        seq.is_none() || settings.prompt.is_none(),
+        "--seq and --prompt both give the prompt's length",
+        help("drop one of them")
+    );
     let flags = [
         ("dim", !settings.dims.is_empty()),
         ("shape", !settings.shapes.is_empty()),
@@ -149,9 +153,16 @@ fn fill_generation(settings: &mut Settings) -> Result<()> {
 
 fn fill_training(settings: &mut Settings, model: &Model, warnings: &mut Vec<String>) -> Result<()> {
     let is_config = model.architecture.is_some();
-    ensure!(settings.weight_precision.is_none() || settings.lora.is_some(), "quantized weights cannot be trained";
-        "add --lora RANK to train adapters beside them, or drop --weight-precision");
-    ensure!(settings.precision.is_none_or(|dtype| dtype.is_float() || dtype == crate::DType::Tf32), "training needs a floating-point --precision"; "choose bf16, fp16, fp8, tf32 or fp32");
+    ensure!(
+        settings.weight_precision.is_none() || settings.lora.is_some(),
+        "quantized weights cannot be trained",
+        help("add --lora RANK to train adapters beside them, or drop --weight-precision")
+    );
+    ensure!(
+        settings.precision.is_none_or(|dtype| dtype.is_float() || dtype == crate::DType::Tf32),
+        "training needs a floating-point --precision",
+        help("choose bf16, fp16, fp8, tf32 or fp32")
+    );
     let is_mixed = is_config || settings.precision.is_some();
     settings.master_weights.get_or_insert(if is_mixed { MasterWeights::Fp32 } else { MasterWeights::None });
     settings.optimizer.get_or_insert(Optimizer::AdamW);
@@ -184,14 +195,22 @@ pub fn resolve_mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) -
         [&mut settings.tp, &mut settings.pp, &mut settings.cp, &mut settings.ep].map(|size| *size.get_or_insert(1));
     let devices = cluster.main().count;
     let others = cluster.members.iter().filter(|member| member.device.kind != crate::DeviceKind::Cpu).count();
-    ensure!(others <= 1 || !(settings.train || tensor > 1 || pipeline > 1), "a parallel plan needs one kind of device, and the cluster has {others}";
-        "give one [[device]] with a `count`");
+    ensure!(
+        others <= 1 || !(settings.train || tensor > 1 || pipeline > 1),
+        "a parallel plan needs one kind of device, and the cluster has {others}",
+        help("give one [[device]] with a `count`")
+    );
     match &model.architecture {
         Some(architecture) => {
             let labels = &architecture.labels;
-            ensure!(tensor == 1 || tensor_sizes(labels).contains(&tensor), "{} heads, with {} key/value heads, do not split over tp={tensor}", labels.heads, labels.kv_heads;
-                "--tp can be {}", listed(tensor_sizes(labels)));
-            ensure!(expert == 1 || labels.experts > 0, "the model has no experts to spread"; "drop --ep");
+            ensure!(
+                tensor == 1 || tensor_sizes(labels).contains(&tensor),
+                "{} heads, with {} key/value heads, do not split over tp={tensor}",
+                labels.heads,
+                labels.kv_heads,
+                help("--tp can be {}", listed(tensor_sizes(labels)))
+            );
+            ensure!(expert == 1 || labels.experts > 0, "the model has no experts to spread", help("drop --ep"));
         }
         None => {
             let flags = [
@@ -208,34 +227,64 @@ pub fn resolve_mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) -
         }
     }
     let needed = tensor.saturating_mul(pipeline).saturating_mul(context);
-    ensure!(devices.is_multiple_of(needed), "tp x pp x cp is {needed}, which does not divide the cluster's {devices} devices";
-        "their product can be {}; or use --cluster {needed}x{}", listed(divisors(devices)), cluster.main().device.name);
-    ensure!(pipeline.saturating_mul(settings.virtual_stages.unwrap_or(1)) <= MOST_STAGES, "a pipeline can have at most {MOST_STAGES} chunks"; "lower --pp or --virtual-stages");
-    ensure!(pipeline > 1 || settings.virtual_stages <= Some(1), "--virtual-stages needs a pipeline"; "add --pp 2 or more");
+    ensure!(
+        devices.is_multiple_of(needed),
+        "tp x pp x cp is {needed}, which does not divide the cluster's {devices} devices",
+        help(
+            "their product can be {}; or use --cluster {needed}x{}",
+            listed(divisors(devices)),
+            cluster.main().device.name
+        )
+    );
+    ensure!(
+        pipeline.saturating_mul(settings.virtual_stages.unwrap_or(1)) <= MOST_STAGES,
+        "a pipeline can have at most {MOST_STAGES} chunks",
+        help("lower --pp or --virtual-stages")
+    );
+    ensure!(
+        pipeline > 1 || settings.virtual_stages <= Some(1),
+        "--virtual-stages needs a pipeline",
+        help("add --pp 2 or more")
+    );
     let mesh = Mesh { tensor, context, data: devices / needed, pipeline, expert, per_node: cluster.per_node() };
     if let Some(architecture) = model.architecture.as_ref().filter(|_| expert > 1) {
         let tiles = |&size: &u64| {
             mesh.ranks_per_stage().is_multiple_of(size) && (size.is_multiple_of(tensor) || tensor.is_multiple_of(size))
         };
         let sizes: Vec<u64> = divisors(architecture.labels.experts).into_iter().filter(tiles).collect();
-        ensure!(sizes.contains(&expert), "{} experts do not spread over ep={expert} of a stage's {} devices", architecture.labels.experts, mesh.ranks_per_stage();
-            "--ep can be {}", listed(sizes));
+        ensure!(
+            sizes.contains(&expert),
+            "{} experts do not spread over ep={expert} of a stage's {} devices",
+            architecture.labels.experts,
+            mesh.ranks_per_stage(),
+            help("--ep can be {}", listed(sizes))
+        );
     }
     if let Some(length) = settings.seq.and_then(Extent::exact).filter(|length| !length.is_multiple_of(context)) {
-        bail!("{length} tokens do not split over cp={context}"; "--cp can be {}", listed(divisors(length)));
+        bail!("{length} tokens do not split over cp={context}", help("--cp can be {}", listed(divisors(length))));
     }
     Ok(mesh)
 }
 
 pub fn check_runtime(settings: &Settings, workload: Workload, model: &Model, runtime: &Runtime) -> Result<()> {
     let name = settings.runtime.as_deref().unwrap_or_default();
-    ensure!(!runtime.parity || (workload == Workload::Pass && model.architecture.is_none() && settings.pp == Some(1)),
-        "the runtime `{name}` runs a graph file as it stands"; "choose another runtime for configs, training and pipelines");
+    ensure!(
+        !runtime.parity || (workload == Workload::Pass && model.architecture.is_none() && settings.pp == Some(1)),
+        "the runtime `{name}` runs a graph file as it stands",
+        help("choose another runtime for configs, training and pipelines")
+    );
     let is_in_order = runtime.executor == Executor::Direct && (runtime.streams, runtime.workers) == (1, 1);
-    ensure!(workload != Workload::Train || is_in_order, "training is simulated on one compute stream, with one worker";
-        "drop --streams and --workers, and choose a runtime such as eager or megatron");
-    ensure!(workload != Workload::Train || matches!(runtime.order, Order::Program | Order::FirstReady),
-        "a training step runs in program order, not in the order `{}`", runtime.order; "drop --order");
+    ensure!(
+        workload != Workload::Train || is_in_order,
+        "training is simulated on one compute stream, with one worker",
+        help("drop --streams and --workers, and choose a runtime such as eager or megatron")
+    );
+    ensure!(
+        workload != Workload::Train || matches!(runtime.order, Order::Program | Order::FirstReady),
+        "a training step runs in program order, not in the order `{}`",
+        runtime.order,
+        help("drop --order")
+    );
     Ok(())
 }
 
@@ -243,10 +292,17 @@ pub fn check_runtime(settings: &Settings, workload: Workload, model: &Model, run
 pub fn micro_batches(settings: &Settings, mesh: &Mesh, batch: Option<u64>) -> Result<u64> {
     let Some(global) = settings.global_batch else { return Ok(1) };
     let Some(batch) = batch.filter(|&batch| batch > 0) else {
-        bail!("--global-batch needs to know the batch of one pass"; "add --batch")
+        bail!("--global-batch needs to know the batch of one pass", help("add --batch"))
     };
     let together = batch.saturating_mul(mesh.data);
-    ensure!(global.is_multiple_of(together), "a global batch of {global} does not split into passes of {batch} on {} replicas", mesh.data;
-        "--global-batch can be {}, and so on", listed((0..4).map(|more| together.saturating_mul((global / together).max(1) + more))));
+    ensure!(
+        global.is_multiple_of(together),
+        "a global batch of {global} does not split into passes of {batch} on {} replicas",
+        mesh.data,
+        help(
+            "--global-batch can be {}, and so on",
+            listed((0..4).map(|more| together.saturating_mul((global / together).max(1) + more)))
+        )
+    );
     Ok(global / together)
 }

@@ -196,18 +196,26 @@ impl Settings {
             ("virtual-stages", self.virtual_stages),
         ];
         for (flag, count) in counts {
-            ensure!(count != Some(0), "--{flag} cannot be 0"; "give 1 or more");
-            ensure!(count.is_none_or(|count| count <= MOST_COUNT), "--{flag} is too large"; "give at most 2^48");
+            ensure!(count != Some(0), "--{flag} cannot be 0", help("give 1 or more"));
+            ensure!(count.is_none_or(|count| count <= MOST_COUNT), "--{flag} is too large", help("give at most 2^48"));
         }
-        ensure!(self.lora.is_none_or(|rank| rank <= MOST_LORA_RANK), "--lora is too large"; "give a rank of at most {MOST_LORA_RANK}");
-        ensure!(self.zero.is_none_or(|stage| stage <= 3), "there is no such ZeRO stage"; "give --zero 0, 1, 2 or 3");
+        ensure!(
+            self.lora.is_none_or(|rank| rank <= MOST_LORA_RANK),
+            "--lora is too large",
+            help("give a rank of at most {MOST_LORA_RANK}")
+        );
+        ensure!(
+            self.zero.is_none_or(|stage| stage <= 3),
+            "there is no such ZeRO stage",
+            help("give --zero 0, 1, 2 or 3")
+        );
         for (flag, dtype, allowed) in [
             ("precision", self.precision, "fp64 fp32 tf32 fp16 bf16 fp8 fp4 int8 int4"),
             ("weight-precision", self.weight_precision, "fp32 fp16 bf16 fp8 fp4 int8 uint8 int4 int2 nf4 q4_k_m"),
             ("kv-precision", self.kv_precision, "fp32 fp16 bf16 fp8 fp4 int8 int4"),
         ] {
             if let Some(dtype) = dtype.filter(|dtype| !allowed.split(' ').any(|name| name == dtype.name())) {
-                bail!("--{flag} cannot be {dtype}"; "choose from {}", allowed.replace(' ', ", "));
+                bail!("--{flag} cannot be {dtype}", help("choose from {}", allowed.replace(' ', ", ")));
             }
         }
         let has_bare = [
@@ -215,11 +223,18 @@ impl Settings {
             ("shape", self.shapes.iter().any(|(name, _)| name.is_empty())),
         ];
         for (flag, is_bare) in has_bare {
-            ensure!(!is_bare, "--{flag} needs a name"; "write --{flag} NAME=SIZE; `dryfit inspect MODEL` lists the inputs");
+            ensure!(
+                !is_bare,
+                "--{flag} needs a name",
+                help("write --{flag} NAME=SIZE; `dryfit inspect MODEL` lists the inputs")
+            );
         }
         ensure!(self.price.is_none_or(|price| price < 1e9), "--price is too large");
-        ensure!(self.fail_at.is_some() || (self.fail_iteration.is_none() && self.fail_when.is_none()),
-            "--fail-iteration and --fail-when need a node"; "add --fail-at NODE");
+        ensure!(
+            self.fail_at.is_some() || (self.fail_iteration.is_none() && self.fail_when.is_none()),
+            "--fail-iteration and --fail-when need a node",
+            help("add --fail-at NODE")
+        );
         Ok(())
     }
 }

@@ -145,15 +145,26 @@ impl Simulator {
     pub(crate) fn runtime(&self, settings: &mut Settings, default: &str) -> Result<Runtime> {
         let spec = settings.runtime.get_or_insert_with(|| default.to_owned());
         let mut runtime = Runtime::clone(&*self.runtimes.get(spec.clone(), || Runtime::from_spec(spec))?);
-        ensure!(runtime.executor == Executor::Direct || settings.order.is_none_or(|order| order == runtime.order),
-            "the runtime `{spec}` launches nodes in an order of its own"; "drop --order, or use --runtime graph");
+        ensure!(
+            runtime.executor == Executor::Direct || settings.order.is_none_or(|order| order == runtime.order),
+            "the runtime `{spec}` launches nodes in an order of its own",
+            help("drop --order, or use --runtime graph")
+        );
         macro_rules! overridable {
             ($($key:ident),+) => { $(runtime.$key = *settings.$key.get_or_insert(runtime.$key);)+ };
         }
         overridable!(estimator, order, allocator, in_place, streams, workers, launch_time);
-        ensure!(settings.priorities.is_empty() || runtime.order == Order::Priority || self.order.is_some(),
-            "--priority has no effect under the order `{}`", runtime.order; "add --order priority");
-        ensure!(!(runtime.parity && runtime.in_place), "Grappler never works in place"; "drop --in-place, or use --runtime graph");
+        ensure!(
+            settings.priorities.is_empty() || runtime.order == Order::Priority || self.order.is_some(),
+            "--priority has no effect under the order `{}`",
+            runtime.order,
+            help("add --order priority")
+        );
+        ensure!(
+            !(runtime.parity && runtime.in_place),
+            "Grappler never works in place",
+            help("drop --in-place, or use --runtime graph")
+        );
         runtime.checked()
     }
 }

@@ -83,10 +83,4 @@ impl Summary {
         let cold = self.cold + self.queued.max(self.host) * later;
         Self { host: self.host * count, cold, queued: self.queued * count, compute: self.compute * count }
     }
-
-    /// This block, and then another.
-    pub fn then(&self, next: &Self) -> Self {
-        let Clocks { host, device } = next.advance(Clocks { host: self.host, device: self.cold }, 1);
-        Self { host, cold: device, queued: self.queued + next.queued, compute: self.compute + next.compute }
-    }
 }

@@ -74,8 +74,13 @@ impl Scheduler<'_> {
             None => graph.nodes.ids().try_for_each(|id| machine.run(id, None).map(drop))?,
         }
         let timeline = machine.finish();
-        ensure!(timeline.slots.len() == graph.nodes.len(), "the ready order gave out {} of {} nodes", timeline.slots.len(), graph.nodes.len();
-            "a ready queue must pop each node that was pushed, once");
+        ensure!(
+            timeline.slots.len() == graph.nodes.len(),
+            "the ready order gave out {} of {} nodes",
+            timeline.slots.len(),
+            graph.nodes.len(),
+            help("a ready queue must pop each node that was pushed, once")
+        );
         Ok(timeline)
     }
 

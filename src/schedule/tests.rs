@@ -224,9 +224,8 @@ proptest! {
     }
 
     #[test]
-    fn summaries_compose_as_their_blocks_run(a in summaries(), b in summaries(), count in 0..6u64, lead in 0..99u64) {
+    fn a_repeated_summary_is_its_block_run_many_times(a in summaries(), count in 0..6u64, lead in 0..99u64) {
         let entry = Clocks { host: Picos(7), device: Picos(7 + lead) };
-        prop_assert_eq!(a.then(&b).advance(entry, 1), b.advance(a.advance(entry, 1), 1));
         prop_assert_eq!(a.advance(entry, count), (0..count).fold(entry, |clocks, _| a.advance(clocks, 1)));
     }
 }

@@ -95,7 +95,11 @@ pub fn place(graph: &mut Graph, cluster: &Cluster, parity: bool, guesses: &mut G
             }
         }
     });
-    ensure!(placement.names.len() < MOST_PLACES, "the graph names {MOST_PLACES} devices or more"; "simulate a part of it with --fetch");
+    ensure!(
+        placement.names.len() < MOST_PLACES,
+        "the graph names {MOST_PLACES} devices or more",
+        help("simulate a part of it with --fetch")
+    );
     if placement.devices.len() > 1 {
         graph.at_every_level(&mut |graph| {
             if !parity {

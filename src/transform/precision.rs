@@ -56,7 +56,11 @@ pub fn apply_precision(graph: &mut Graph, precision: Precision, guesses: &mut Gu
         return Ok(());
     }
     let native = graph.native_type();
-    ensure!(native.is_some(), "the model has no floating-point tensors to convert"; "drop the precision flags: it is already quantized");
+    ensure!(
+        native.is_some(),
+        "the model has no floating-point tensors to convert",
+        help("drop the precision flags: it is already quantized")
+    );
     let narrow = precision.compute.filter(|&dtype| is_narrow(dtype));
     let stored_as = match precision.compute {
         Some(DType::Tf32) => Some(DType::Fp32),
@@ -94,7 +98,11 @@ pub fn apply_precision(graph: &mut Graph, precision: Precision, guesses: &mut Gu
         }
         quantized += quantize(graph, narrow, precision.weights.or(narrow.filter(|_| !precision.training)));
     });
-    ensure!(quantized > 0 || precision.weights.is_none(), "the model has no floating-point weight matrices to quantize"; "drop --weight-precision");
+    ensure!(
+        quantized > 0 || precision.weights.is_none(),
+        "the model has no floating-point weight matrices to quantize",
+        help("drop --weight-precision")
+    );
     Ok(())
 }
 

@@ -14,8 +14,12 @@ pub fn unroll(graph: &mut Graph) -> Result<()> {
     let repeats = graph.nodes.iter().filter_map(|node| Some((inlined_len(node.repeat()?), &node.name)));
     let total = repeats.clone().fold(0u64, |total, (len, _)| total.saturating_add(len));
     let Some((_, longest)) = repeats.max() else { return Ok(()) };
-    ensure!(total <= MOST_UNROLLED_NODES, "unrolling `{longest}` takes the model past {} nodes", show::grouped(MOST_UNROLLED_NODES);
-        "give it fewer trips with --trips {longest}=N, or simulate a part of the model with --fetch");
+    ensure!(
+        total <= MOST_UNROLLED_NODES,
+        "unrolling `{longest}` takes the model past {} nodes",
+        show::grouped(MOST_UNROLLED_NODES),
+        help("give it fewer trips with --trips {longest}=N, or simulate a part of the model with --fetch")
+    );
     inline_all(graph);
     Ok(())
 }

@@ -21,8 +21,11 @@ fn split(text: &str) -> Result<(f64, &str)> {
         .find(|&at| !(bytes[at].is_ascii_digit() || b".,_+-".contains(&bytes[at]) || is_exponent(at)))
         .unwrap_or(bytes.len());
     let (digits, unit) = text.split_at(end);
-    ensure!(!digits.contains(','), "`{text}` has a comma, which could mark decimals or thousands";
-        "write a point for decimals and no separator for thousands, as in 1234.5");
+    ensure!(
+        !digits.contains(','),
+        "`{text}` has a comma, which could mark decimals or thousands",
+        help("write a point for decimals and no separator for thousands, as in 1234.5")
+    );
     let number: f64 = digits.replace('_', "").parse().map_err(|_| error!("`{text}` is not a number"))?;
     ensure!(number.is_finite(), "`{text}` is too large");
     ensure!(number >= 0.0, "`{text}` is negative");
@@ -47,7 +50,9 @@ pub fn parse_count(text: &str) -> Result<u64> {
         "M" => 1e6,
         "B" | "G" => 1e9,
         "T" => 1e12,
-        "k" | "K" => bail!("`{text}` could mean {} or {}", number * 1e3, number * 1024.0; "write the number in full"),
+        "k" | "K" => {
+            bail!("`{text}` could mean {} or {}", number * 1e3, number * 1024.0, help("write the number in full"))
+        }
         _ => bail!("`{text}` is not a whole number"),
     };
     let count = number * scale;
@@ -84,13 +89,13 @@ fn parse_size(text: &str) -> Result<u64> {
     let (number, unit) = split(text)?;
     let scale = if unit.is_empty() { Some(1.0) } else { bytes_per_unit(unit) };
     let scale =
-        scale.ok_or_else(|| error!("`{text}` is not a size"; "write it like `80 GiB`, `512 MB` or in bytes"))?;
+        scale.ok_or_else(|| error!("`{text}` is not a size", help("write it like `80 GiB`, `512 MB` or in bytes")))?;
     ensure!(number * scale < u64::MAX as f64, "`{text}` is too large");
     Ok((number * scale).round() as u64)
 }
 
 fn positive_rate(text: &str, rate: f64) -> Result<f64> {
-    ensure!(rate >= 1.0 && rate.is_finite(), "a rate of `{text}` would never finish"; "give a rate above zero");
+    ensure!(rate >= 1.0 && rate.is_finite(), "a rate of `{text}` would never finish", help("give a rate above zero"));
     Ok(rate)
 }
 
@@ -101,17 +106,20 @@ fn parse_byte_rate(text: &str) -> Result<f64> {
         Some(rest) => Some(prefix(rest)? / 8.0),
         None => bytes_per_unit(amount),
     });
-    ensure!(!["gb/s", "tb/s", "mb/s"].contains(&unit), "`{text}` could be bits or bytes";
-        "write `GB/s` for bytes or `Gbit/s` for bits");
-    let scale =
-        scale.ok_or_else(|| error!("`{text}` is not a bandwidth"; "write it like `3.35 TB/s` or `400 Gbit/s`"))?;
+    ensure!(
+        !["gb/s", "tb/s", "mb/s"].contains(&unit),
+        "`{text}` could be bits or bytes",
+        help("write `GB/s` for bytes or `Gbit/s` for bits")
+    );
+    let scale = scale
+        .ok_or_else(|| error!("`{text}` is not a bandwidth", help("write it like `3.35 TB/s` or `400 Gbit/s`")))?;
     positive_rate(text, number * scale)
 }
 
 fn parse_flop_rate(text: &str) -> Result<f64> {
     let (number, unit) = split(text)?;
     let scale = strip_any(unit, &["flop/s", "flops/s", "flops", "op/s", "ops/s", "ops"]).and_then(prefix);
-    let scale = scale.ok_or_else(|| error!("`{text}` is not a compute rate"; "write it like `989 TFLOP/s`"))?;
+    let scale = scale.ok_or_else(|| error!("`{text}` is not a compute rate", help("write it like `989 TFLOP/s`")))?;
     positive_rate(text, number * scale)
 }
 
@@ -126,7 +134,7 @@ fn parse_duration(text: &str) -> Result<Picos> {
         "s" | "sec" => 1.0,
         "min" => 60.0,
         "h" => 3600.0,
-        _ => bail!("`{text}` is not a time"; "give a unit, as in `50ms`, `2us` or `1s`"),
+        _ => bail!("`{text}` is not a time", help("give a unit, as in `50ms`, `2us` or `1s`")),
     };
     let time = Picos::from_seconds(number * scale);
     ensure!(time < Picos::MAX, "`{text}` is too long");
@@ -137,7 +145,7 @@ fn parse_share(text: &str) -> Result<f64> {
     match split(text)? {
         (percent, "%") => Ok(percent / 100.0),
         (fraction, "") if fraction < 1.0 => Ok(fraction),
-        _ => bail!("`{text}` is not a share"; "write it like `5%`, or as a fraction below 1"),
+        _ => bail!("`{text}` is not a share", help("write it like `5%`, or as a fraction below 1")),
     }
 }
 

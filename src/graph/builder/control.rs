@@ -163,7 +163,11 @@ impl Builder {
         };
         let for_all = entry_for(&self.assumptions.trips, "").filter(|_| known.is_none());
         let count = known.or(for_all).or(spec.bound).unwrap_or(1);
-        ensure!(count <= MOST_TRIPS, "a loop of {count} trips is too long"; "give its real count with --trips {name}=N");
+        ensure!(
+            count <= MOST_TRIPS,
+            "a loop of {count} trips is too long",
+            help("give its real count with --trips {name}=N")
+        );
         while states.len() < SETTLING_TRIPS.min(count as usize) {
             states.push(prober.probe(&states[states.len() - 1])?.next);
         }

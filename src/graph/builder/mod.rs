@@ -74,15 +74,22 @@ impl Builder {
 
     fn descend(&mut self) -> Result<()> {
         self.depth += 1;
-        ensure!(self.depth <= MOST_NESTING, "calls and loops nest more than {MOST_NESTING} deep";
-            "a function that calls itself cannot be simulated");
+        ensure!(
+            self.depth <= MOST_NESTING,
+            "calls and loops nest more than {MOST_NESTING} deep",
+            help("a function that calls itself cannot be simulated")
+        );
         self.count_one()
     }
 
     fn count_one(&self) -> Result<()> {
         self.lowered.set(self.lowered.get() + 1);
-        ensure!(self.lowered.get() <= MOST_NODES, "the model has more than {} nodes once its calls are inlined",
-            show::grouped(MOST_NODES as u64); "simulate a part of it with --fetch");
+        ensure!(
+            self.lowered.get() <= MOST_NODES,
+            "the model has more than {} nodes once its calls are inlined",
+            show::grouped(MOST_NODES as u64),
+            help("simulate a part of it with --fetch")
+        );
         Ok(())
     }
 
@@ -128,8 +135,11 @@ impl Builder {
             );
             let extent = tensor.shape.iter().fold(1u64, |total, &dim| total.saturating_mul(dim.max(1)));
             self.bytes = self.bytes.saturating_add(tensor.bytes());
-            ensure!(self.bytes.max(extent) < MOST_BYTES, "a tensor of shape {tensor} takes the model past 256 PiB";
-                "check the sizes that it is given");
+            ensure!(
+                self.bytes.max(extent) < MOST_BYTES,
+                "a tensor of shape {tensor} takes the model past 256 PiB",
+                help("check the sizes that it is given")
+            );
             tensor.dynamic |= reads_dynamic;
             tensor.guessed |= reads_guess;
             let kind = node.shared_input(port).map_or(kind, |input| self.graph[input].kind);
@@ -187,8 +197,11 @@ impl Builder {
             DataSizes::One => bound.min(1),
             DataSizes::Expected(sizes) => match entry_for(sizes, node) {
                 Some(size) => {
-                    ensure!(size <= bound, "--expect gives it {size} results, but it can have at most {bound}";
-                        "give a size of {bound} or less");
+                    ensure!(
+                        size <= bound,
+                        "--expect gives it {size} results, but it can have at most {bound}",
+                        help("give a size of {bound} or less")
+                    );
                     size
                 }
                 None => entry_for(sizes, "").map_or(bound, |size| size.min(bound)),

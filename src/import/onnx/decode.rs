@@ -22,9 +22,9 @@ pub fn dtype(number: i64) -> Result<DType> {
         Bf16, Fp8, Fp8, Fp8, Fp8, Uint4, Int4, Fp4, Fp8, Uint2, Int2, Fp6, Fp6,
     ];
     let known = (1..).zip(FROM_ONE).find(|&(known, _)| known == number);
-    known.map(|(_, dtype)| dtype).ok_or_else(
-        || error!("{number} is not a data type that dryfit knows"; "export the model again, in another type"),
-    )
+    known.map(|(_, dtype)| dtype).ok_or_else(|| {
+        error!("{number} is not a data type that dryfit knows", help("export the model again, in another type"))
+    })
 }
 
 /// A tensor's name and description, with its elements if it is small.

@@ -143,7 +143,7 @@ impl Site<'_> {
     pub fn input(&self, index: usize) -> Result<ValueId> {
         match self.slot(index) {
             Slot::Tensor(value) => Ok(*value),
-            _ => bail!("input {index} is missing, or is no tensor"; "export the model again"),
+            _ => bail!("input {index} is missing, or is no tensor", help("export the model again")),
         }
     }
 

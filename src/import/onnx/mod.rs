@@ -60,7 +60,10 @@ impl Importer for Onnx {
         for (id, shape) in main.inputs.iter().zip(&inputs.shapes) {
             let (name, declared) = (&main.names[*id], &main.declared[id]);
             let Some(dtype) = declared.dtype else {
-                bail!("input `{name}` is no tensor of a known type"; "export the model with tensors as its inputs")
+                bail!(
+                    "input `{name}` is no tensor of a known type",
+                    help("export the model with tensors as its inputs")
+                )
             };
             if declared.is_optional {
                 builder.guesses.add(name.as_str(), "this optional input is taken as given");

@@ -93,7 +93,7 @@ impl OnnxNode {
     pub fn subgraph(&self, attribute: &str) -> Result<&Subgraph> {
         match self.subgraphs.iter().find(|subgraph| subgraph.attribute == attribute) {
             Some(subgraph) => Ok(subgraph),
-            None => bail!("the graph `{attribute}` is missing"; "{EXPORT_AGAIN}, with its functions inlined"),
+            None => bail!("the graph `{attribute}` is missing", help("{EXPORT_AGAIN}, with its functions inlined")),
         }
     }
 
@@ -113,7 +113,7 @@ impl Body {
 impl Program {
     pub fn decode(bytes: &Bytes) -> Result<Self> {
         let model: ModelProto = decode::message(bytes)?;
-        let Some(graph) = model.graph else { bail!("this ONNX model has no graph"; "{EXPORT_AGAIN}") };
+        let Some(graph) = model.graph else { bail!("this ONNX model has no graph", help("{EXPORT_AGAIN}")) };
         let signature = |function: &FunctionProto| {
             [&function.domain, &function.name, &function.overload].map(|part| CompactString::new(part))
         };
@@ -122,7 +122,7 @@ impl Program {
         let setting =
             Setting { functions: &signatures, opset: opset.unwrap_or(ops::NEWEST_OPSET), depth: 0, parent: "" };
         let main = self_contained(setting.graph(graph)?)?;
-        ensure!(!main.outputs.is_empty(), "the model has no outputs"; "{EXPORT_AGAIN}");
+        ensure!(!main.outputs.is_empty(), "the model has no outputs", help("{EXPORT_AGAIN}"));
         let function = |proto: FunctionProto| {
             let place = format!("function `{}`", proto.name);
             setting.function(proto).at(|| place)
@@ -142,7 +142,7 @@ fn standard_opset(imports: &[OperatorSet]) -> Option<i64> {
 
 fn self_contained(body: Body) -> Result<Body> {
     match body.captures.first() {
-        Some(&name) => bail!("nothing produces the tensor `{}`", body.names[name]; "{EXPORT_AGAIN}"),
+        Some(&name) => bail!("nothing produces the tensor `{}`", body.names[name], help("{EXPORT_AGAIN}")),
         None => Ok(body),
     }
 }
@@ -160,7 +160,11 @@ struct Setting<'a> {
 
 impl Setting<'_> {
     fn graph(self, proto: GraphProto) -> Result<Body> {
-        ensure!(self.depth <= MOST_NESTED_GRAPHS, "graphs nest more than {MOST_NESTED_GRAPHS} deep"; "{EXPORT_AGAIN}");
+        ensure!(
+            self.depth <= MOST_NESTED_GRAPHS,
+            "graphs nest more than {MOST_NESTED_GRAPHS} deep",
+            help("{EXPORT_AGAIN}")
+        );
         let mut reader = Reader::default();
         let sparse = proto.sparse_initializer.into_iter().map(decode::sparse_tensor);
         for stored in proto.initializer.iter().map(decode::tensor).chain(sparse) {
@@ -287,7 +291,7 @@ fn put_in_order(body: &mut Body) -> Result<()> {
     let nodes = body.nodes.iter().enumerate();
     let produced = nodes.flat_map(|(index, node)| node.outputs.iter().flatten().map(move |&name| (name, Some(index))));
     for (name, producer) in given.chain(produced) {
-        ensure!(!is_defined[name], "two tensors are named `{}`", body.names[name]; "{EXPORT_AGAIN}");
+        ensure!(!is_defined[name], "two tensors are named `{}`", body.names[name], help("{EXPORT_AGAIN}"));
         (is_defined[name], producers[name]) = (true, producer);
     }
     body.captures = body.names.ids().filter(|&name| !is_defined[name]).collect();
@@ -304,7 +308,12 @@ fn put_in_order(body: &mut Body) -> Result<()> {
         }
         for producer in body.nodes[index].reads().filter_map(|name| producers[name]) {
             if places[producer].is_none() {
-                ensure!(!is_entered[producer], "{} depends on its own result", body.nodes[producer].place(); "{EXPORT_AGAIN}");
+                ensure!(
+                    !is_entered[producer],
+                    "{} depends on its own result",
+                    body.nodes[producer].place(),
+                    help("{EXPORT_AGAIN}")
+                );
                 stack.push(producer);
             }
         }

@@ -24,7 +24,7 @@ pub struct Archive {
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
-    error!("the ZIP archive is damaged or cut short: {cause}"; "copy or export it again")
+    error!("the ZIP archive is damaged or cut short: {cause}", help("copy or export it again"))
 }
 
 impl Archive {
@@ -63,7 +63,7 @@ impl Archive {
         } else {
             ("a ZIP archive with no exported PyTorch program in it", "unpack it, and pass the model inside")
         };
-        error!("this is {what}"; "{help}")
+        error!("this is {what}", help("{help}"))
     }
 
     pub fn read(&mut self, name: &str) -> Result<Vec<u8>> {
@@ -75,8 +75,12 @@ impl Archive {
         // The declared size may be false, so it limits nothing.
         let mut bytes = Vec::with_capacity(entry.size().min(most_bytes) as usize);
         entry.take(most_bytes + 1).read_to_end(&mut bytes).map_err(damaged)?;
-        ensure!(bytes.len() as u64 <= most_bytes, "it unpacks to more than {}, which no program does", show::bytes(most_bytes);
-            "pass the file as torch.export.save wrote it");
+        ensure!(
+            bytes.len() as u64 <= most_bytes,
+            "it unpacks to more than {}, which no program does",
+            show::bytes(most_bytes),
+            help("pass the file as torch.export.save wrote it")
+        );
         Ok(bytes)
     }
 }

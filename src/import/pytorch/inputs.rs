@@ -131,8 +131,12 @@ fn refuse_overrides(declared: &[DeclaredInput], inputs: &Inputs) -> Result<()> {
     for (input, shape) in declared.iter().zip(&inputs.shapes) {
         for (axis, (dim, &size)) in input.dims.iter().flatten().zip(shape).enumerate() {
             if let &Dim::Fixed(fixed) = dim {
-                ensure!(fixed == size, "axis {axis} of input `{}` is fixed at {fixed}, and cannot be {size}", input.name;
-                    "{EXPORT_HELP}");
+                ensure!(
+                    fixed == size,
+                    "axis {axis} of input `{}` is fixed at {fixed}, and cannot be {size}",
+                    input.name,
+                    help("{EXPORT_HELP}")
+                );
             }
         }
     }
@@ -180,7 +184,9 @@ fn settle(open: &[OpenSize<'_>], given: &[(String, u64)], symbols: &mut Symbols,
                 guesses.add(subject, format!("taken as {hint}, the size at export; set it with {flag}"));
                 hint as u64
             }
-            (None, None, None) => bail!("the file has no example size for `{name}`"; "give it with --dim {name}=N"),
+            (None, None, None) => {
+                bail!("the file has no example size for `{name}`", help("give it with --dim {name}=N"))
+            }
         };
         solve(expr, size, symbols);
         chosen.push((this, size));
@@ -189,8 +195,11 @@ fn settle(open: &[OpenSize<'_>], given: &[(String, u64)], symbols: &mut Symbols,
         // A first try fails if the expression has a symbol that was bound later.
         solve(&size.expr, wanted, symbols);
         let (found, _) = symbols.size(&size.expr).at(|| format!("dimension `{name}`"))?;
-        ensure!(found == wanted, "dimension `{name}` cannot be {wanted}: it was exported as a function of another size, which gives {found}";
-            "give sizes that agree with the dynamic_shapes of the export");
+        ensure!(
+            found == wanted,
+            "dimension `{name}` cannot be {wanted}: it was exported as a function of another size, which gives {found}",
+            help("give sizes that agree with the dynamic_shapes of the export")
+        );
     }
     Ok(())
 }
@@ -218,8 +227,12 @@ fn check_ranges(exported: &Exported, open: &[OpenSize<'_>], symbols: &Symbols) -
         ];
         if let Some((side, limit)) = limits.into_iter().find_map(|(side, limit)| Some((side, limit?))) {
             let at_limit = size.expr.evaluate(&|name| if name == symbol { Some(limit) } else { symbols.get(name) });
-            bail!("dimension `{name}` is {}, but the model was exported for at {side} {}", symbols.size(&size.expr)?.0, at_limit.unwrap_or(limit);
-                "give a size in that range, or export the model for a wider one");
+            bail!(
+                "dimension `{name}` is {}, but the model was exported for at {side} {}",
+                symbols.size(&size.expr)?.0,
+                at_limit.unwrap_or(limit),
+                help("give a size in that range, or export the model for a wider one")
+            );
         }
     }
     Ok(())
@@ -240,7 +253,7 @@ fn check_guards(exported: &Exported, declared: &[DeclaredInput], inputs: &Inputs
         match &guard {
             // Sizes in the file were simplified with it.
             Expr::Apply(Func::Equal, _) => {
-                bail!("{broken}"; "give sizes that meet it, or export the model at these sizes")
+                bail!("{broken}", help("give sizes that meet it, or export the model at these sizes"))
             }
             _ if only_excludes_one(&guard) => {}
             _ => guesses.add("guards", format!("{broken}; the model itself may take another path there")),
@@ -253,10 +266,12 @@ fn check_guards(exported: &Exported, declared: &[DeclaredInput], inputs: &Inputs
 fn only_excludes_one(guard: &Expr) -> bool {
     use Expr::Number;
     let Expr::Apply(func, operands) = guard else { return false };
-    match (func, &operands[..]) {
-        (Func::NotEqual, _) => true,
-        (Func::Greater, [_, Number(1.0)]) | (Func::Less, [Number(1.0), _]) => true,
-        (Func::GreaterEqual, [_, Number(2.0)]) | (Func::LessEqual, [Number(2.0), _]) => true,
-        _ => false,
-    }
+    matches!(
+        (func, &operands[..]),
+        (Func::NotEqual, _)
+            | (Func::Greater, [_, Number(1.0)])
+            | (Func::Less, [Number(1.0), _])
+            | (Func::GreaterEqual, [_, Number(2.0)])
+            | (Func::LessEqual, [Number(2.0), _])
+    )
 }

@@ -167,7 +167,11 @@ impl<'a, 's> Scope<'a, 's> {
     fn check_assertion(&self, source: &FxNode) -> Result<()> {
         if let Some(Argument::Text(message)) = source.argument("assert_msg") {
             let holds = source.argument("self").and_then(|condition| self.number(condition));
-            ensure!(holds != Some(0.0), "the model rejects these input sizes: {message:.200}"; "give sizes that meet the condition");
+            ensure!(
+                holds != Some(0.0),
+                "the model rejects these input sizes: {message:.200}",
+                help("give sizes that meet the condition")
+            );
         }
         Ok(())
     }

@@ -52,13 +52,17 @@ pub(super) fn parse(bytes: Bytes) -> Result<Box<dyn Importer>> {
         Ok(exported) => exported.schema_version.major,
         Err(_) => schema::from_json::<Header>(&json).map_or(SCHEMA, |header| header.schema_version.major),
     };
-    ensure!(major == SCHEMA, "the archive has version {major} of PyTorch's export schema, and dryfit reads version {SCHEMA}";
-        "{}", if major > SCHEMA { "upgrade dryfit" } else { "export it again with a current PyTorch" });
+    ensure!(
+        major == SCHEMA,
+        "the archive has version {major} of PyTorch's export schema, and dryfit reads version {SCHEMA}",
+        help("{}", if major > SCHEMA { "upgrade dryfit" } else { "export it again with a current PyTorch" })
+    );
     let exported = exported.at(|| entry)?;
     let (graph, signature) = (&exported.graph_module.graph, &exported.graph_module.signature);
     ensure!(
         (graph.inputs.len(), graph.outputs.len()) == (signature.input_specs.len(), signature.output_specs.len()),
-        "the signature does not match the graph's inputs and outputs"; "export the model again"
+        "the signature does not match the graph's inputs and outputs",
+        help("export the model again")
     );
     let mut guesses = Guesses::default();
     if programs.len() > 1 {

@@ -17,7 +17,7 @@ pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|cause| {
         let traced = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(bytes));
         let path = traced.err().map(|failure| failure.path().to_string()).unwrap_or_default();
-        error!("{:.300}", cause.to_string(); "export the model again").at(format!("`{path:.300}`"))
+        error!("{:.300}", cause.to_string(), help("export the model again")).at(format!("`{path:.300}`"))
     })
 }
 
@@ -139,7 +139,9 @@ impl TensorMeta {
             29..=33 => Fp8,
             34 => Uint32,
             35 => Uint64,
-            code => bail!("element type {code} is unknown"; "upgrade dryfit, or export the model in another type"),
+            code => {
+                bail!("element type {code} is unknown", help("upgrade dryfit, or export the model in another type"))
+            }
         })
     }
 }

@@ -55,7 +55,8 @@ mod tests {
     /// Each answer is whether `torch.empty_strided(shape, strides).view(to)` succeeds.
     #[test]
     fn views_are_those_that_pytorch_allows() {
-        let cases: [(&[u64], &[u64], &[u64], bool); 8] = [
+        type Sizes = &'static [u64];
+        let cases: [(Sizes, Sizes, Sizes, bool); 8] = [
             (&[2, 3, 4], &[12, 4, 1], &[6, 4], true),
             (&[2, 4, 3], &[12, 1, 4], &[2, 12], false),
             (&[2, 4, 3], &[12, 1, 4], &[2, 2, 2, 3], true),

@@ -51,7 +51,10 @@ impl Symbols {
         });
         let Some(value) = value else {
             if let Some(name) = expr.find(&|leaf| if let Expr::Unknown(name) = leaf { Some(name) } else { None }) {
-                bail!("a size uses the function `{name}`, which dryfit does not know"; "export the model with fixed sizes");
+                bail!(
+                    "a size uses the function `{name}`, which dryfit does not know",
+                    help("export the model with fixed sizes")
+                );
             }
             match self.unbound(expr) {
                 Some(name) => bail!("a size uses the symbol `{name}`, which nothing defines"),

@@ -93,7 +93,7 @@ fn text(bytes: &Bytes) -> String {
 
 fn dtype(number: i32) -> Result<DType> {
     dtype_from_tensorflow(number)
-        .ok_or_else(|| error!("{number} is not a data type that dryfit knows"; "export the graph again"))
+        .ok_or_else(|| error!("{number} is not a data type that dryfit knows", help("export the graph again")))
 }
 
 fn shape(proto: &TensorShapeProto) -> Option<Vec<i64>> {

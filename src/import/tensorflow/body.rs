@@ -33,7 +33,7 @@ impl Edge {
         (self.port != CONTROL).then_some(self.port as usize)
     }
 
-    pub fn from_node(self, node: usize) -> Self {
+    pub fn starting_at(self, node: usize) -> Self {
         Self { node: node as u32, ..self }
     }
 }
@@ -88,7 +88,12 @@ impl Body {
         reader: &mut AttributeReader,
         result_names: &FxHashMap<&str, Vec<&str>>,
     ) -> Result<(Self, Index<'a>)> {
-        ensure!(encoded.len() <= MOST_NODES, "the graph has {} nodes; the limit is {MOST_NODES}", encoded.len(); "export a part of it");
+        ensure!(
+            encoded.len() <= MOST_NODES,
+            "the graph has {} nodes; the limit is {MOST_NODES}",
+            encoded.len(),
+            help("export a part of it")
+        );
         let count = arguments.len() + encoded.len();
         let (mut body, mut index) =
             (Self { nodes: Vec::with_capacity(count) }, Index::with_capacity_and_hasher(count, Default::default()));
@@ -103,10 +108,14 @@ impl Body {
         for (position, bytes) in encoded.iter().enumerate() {
             view.read(bytes).at(|| format!("node {position}"))?;
             let (NodeView { name, op, device, .. }, own) = (&view, body.nodes.len());
-            ensure!(!name.is_empty() && !op.is_empty(), "node {position} has no name or no op"; "the file is damaged: export it again");
+            ensure!(
+                !name.is_empty() && !op.is_empty(),
+                "node {position} has no name or no op",
+                help("the file is damaged: export it again")
+            );
             // A function's node may share the name of an argument; edges spell the two differently.
             let earlier = index.insert(name, own as u32).filter(|&at| at as usize >= arguments.len());
-            ensure!(earlier.is_none(), "two nodes are named `{name}`"; "give each node a name of its own");
+            ensure!(earlier.is_none(), "two nodes are named `{name}`", help("give each node a name of its own"));
             body.nodes.push(TfNode {
                 name: (*name).into(),
                 op: (*op).into(),
@@ -172,7 +181,11 @@ impl Body {
             .unwrap_or((name, None));
         let position =
             self.nodes.iter().position(|node| node.name == node_name).ok_or_else(|| self.unknown("node", node_name))?;
-        ensure!(!self.nodes[position].is_removed(), "`{name}` is inside a loop"; "fetch one of the loop's results");
+        ensure!(
+            !self.nodes[position].is_removed(),
+            "`{name}` is inside a loop",
+            help("fetch one of the loop's results")
+        );
         Ok((position, port))
     }
 
@@ -223,8 +236,11 @@ impl Body {
                     self.forward_inputs(node).filter(|_| !is_cut(&self.nodes[node])).map(|edge| edge.node as usize)
                 {
                     let (name, other) = (&self.nodes[node].name, &self.nodes[input].name);
-                    ensure!(visits[input] != Visit::Open, "`{name}` and `{other}` are on a cycle that is not a loop";
-                        "remove one of its edges; a loop must close through NextIteration and Merge");
+                    ensure!(
+                        visits[input] != Visit::Open,
+                        "`{name}` and `{other}` are on a cycle that is not a loop",
+                        help("remove one of its edges; a loop must close through NextIteration and Merge")
+                    );
                     stack.extend((visits[input] == Visit::New).then_some(input));
                 }
             }

@@ -30,7 +30,11 @@ pub fn functionalize(original: &Body) -> Result<(Cow<'_, Body>, Vec<FrameLoop>)>
     for (index, node) in original.nodes.iter().enumerate().filter(|(_, node)| is(node, "Enter")) {
         frames.entry(node.attributes.text("frame_name").unwrap_or_default()).or_default().push(index);
     }
-    ensure!(frames.len() <= MOST_FRAMES, "the graph has more than {MOST_FRAMES} TensorFlow 1 loops"; "export a part of it");
+    ensure!(
+        frames.len() <= MOST_FRAMES,
+        "the graph has more than {MOST_FRAMES} TensorFlow 1 loops",
+        help("export a part of it")
+    );
     let (mut body, mut loops) = (Cow::Borrowed(original), Vec::new());
     while !frames.is_empty() {
         let mut readers = vec![Vec::new(); body.nodes.len()];
@@ -39,7 +43,7 @@ pub fn functionalize(original: &Body) -> Result<(Cow<'_, Body>, Vec<FrameLoop>)>
         }
         let innermost = frames.iter().find_map(|(&name, enters)| Some((name, members(&body, enters, &readers)?)));
         let (name, members) =
-            innermost.ok_or_else(|| error!("its loops are tangled with each other"; "export the graph again"))?;
+            innermost.ok_or_else(|| error!("its loops are tangled with each other", help("export the graph again")))?;
         let enters = frames.remove(name).unwrap_or_default();
         let name = name.trim_end_matches("/while_context").trim_end_matches('/');
         let frame = Frame { name, enters, members, readers: &readers };
@@ -72,8 +76,12 @@ struct Frame<'a> {
 
 impl Frame<'_> {
     fn extract(mut self, body: &mut Body, loop_index: usize) -> Result<FrameLoop> {
-        let broken =
-            || error!("its Enter, Merge, Switch and NextIteration nodes do not form a loop"; "export the graph again");
+        let broken = || {
+            error!(
+                "its Enter, Merge, Switch and NextIteration nodes do not form a loop",
+                help("export the graph again")
+            )
+        };
         let readers = self.readers;
         let back_edge = |merge: usize| {
             body.nodes[merge].inputs.iter().copied().find(|edge| is(&body.nodes[edge.node as usize], "NextIteration"))
@@ -86,7 +94,7 @@ impl Frame<'_> {
         let inside: Vec<usize> = self.enters.iter().chain(&self.members).copied().collect();
         let position: BTreeMap<usize, usize> = inside.iter().enumerate().map(|(new, &old)| (old, new)).collect();
         let inward =
-            |edge: Edge| position.get(&(edge.node as usize)).map(|&new| edge.from_node(new)).ok_or_else(broken);
+            |edge: Edge| position.get(&(edge.node as usize)).map(|&new| edge.starting_at(new)).ok_or_else(broken);
         let results = merges.iter().filter_map(|&merge| back_edge(merge)).map(inward).collect::<Result<Vec<_>>>()?;
         let mut nodes = Vec::new();
         for (new, &old) in inside.iter().enumerate() {

@@ -65,7 +65,12 @@ impl Program {
             }
         };
         let graph = meta.graph_def.unwrap_or_default();
-        ensure!(!graph.node.is_empty(), "this {} has no nodes", container.message(); "check that it is the model's graph, and whole");
+        ensure!(
+            !graph.node.is_empty(),
+            "this {} has no nodes",
+            container.message(),
+            help("check that it is the model's graph, and whole")
+        );
 
         let mut reader = AttributeReader::default();
         let library = graph.library.unwrap_or_default().function;
@@ -116,7 +121,7 @@ impl Program {
     }
 
     pub(super) fn function(&self, name: &str) -> Result<&Function> {
-        let missing = || error!("the function `{name}` is not in the file"; "export the graph with its library");
+        let missing = || error!("the function `{name}` is not in the file", help("export the graph with its library"));
         self.functions.get(name).ok_or_else(missing)?.as_ref().map_err(Clone::clone)
     }
 }

@@ -44,5 +44,5 @@ pub fn dtype(code: u8) -> Result<DType> {
     TYPES
         .get(usize::from(code))
         .copied()
-        .ok_or_else(|| error!("element type {code} is unknown"; "upgrade dryfit, or convert the model again"))
+        .ok_or_else(|| error!("element type {code} is unknown", help("upgrade dryfit, or convert the model again")))
 }

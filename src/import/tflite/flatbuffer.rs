@@ -26,7 +26,10 @@ macro_rules! scalars {
 scalars!(i8, u8, u16, i32, u32, u64);
 
 fn outside(what: &str, at: usize) -> Error {
-    error!("{what} at byte {at} reaches outside the file, which is damaged or cut short"; "copy or convert the model again")
+    error!(
+        "{what} at byte {at} reaches outside the file, which is damaged or cut short",
+        help("copy or convert the model again")
+    )
 }
 
 pub struct FlatBuffer<'a> {
@@ -61,7 +64,11 @@ impl<'a> FlatBuffer<'a> {
     }
 
     fn spend(&self, bytes: usize) -> Result<()> {
-        ensure!(bytes <= self.budget.get(), "the file's tables refer to far more than it holds"; "convert the model again");
+        ensure!(
+            bytes <= self.budget.get(),
+            "the file's tables refer to far more than it holds",
+            help("convert the model again")
+        );
         self.budget.set(self.budget.get() - bytes);
         Ok(())
     }

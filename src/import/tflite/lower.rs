@@ -186,8 +186,10 @@ impl<'a> Scope<'a> {
                 Some(input) if *in_file(input) == tensor.shape => {
                     Tensor { guessed: true, ..tensor.with_shape(now(input)) }
                 }
-                Some(_) => bail!("the shape of its result is known only for the input sizes in the file";
-                    "drop --batch, --seq and --shape, or convert the model at the sizes that you want"),
+                Some(_) => bail!(
+                    "the shape of its result is known only for the input sizes in the file",
+                    help("drop --batch, --seq and --shape, or convert the model at the sizes that you want")
+                ),
             });
         }
         match obstacle {

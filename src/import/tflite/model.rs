@@ -81,9 +81,9 @@ pub struct Signature {
 
 fn index(number: impl Into<i64>, count: usize, what: &str) -> Result<usize> {
     let number = number.into();
-    usize::try_from(number).ok().filter(|&index| index < count).ok_or_else(
-        || error!("it refers to {what} {number}, and there are only {count}"; "copy or convert the model again"),
-    )
+    usize::try_from(number).ok().filter(|&index| index < count).ok_or_else(|| {
+        error!("it refers to {what} {number}, and there are only {count}", help("copy or convert the model again"))
+    })
 }
 
 impl Model {
@@ -91,12 +91,15 @@ impl Model {
         let file = FlatBuffer::new(&bytes);
         let root = file.root()?;
         let version = root.number(0, 0u32)?;
-        ensure!(version == SCHEMA, "the file has version {version} of the TFLite schema, and dryfit reads version {SCHEMA}";
-            "convert the model again");
+        ensure!(
+            version == SCHEMA,
+            "the file has version {version} of the TFLite schema, and dryfit reads version {SCHEMA}",
+            help("convert the model again")
+        );
         let codes = root.tables(1, "op code", op_code)?;
         let buffers = root.tables(4, "buffer", |table| buffer(table, bytes.len()))?;
         let subgraphs = root.tables(2, "subgraph", |table| subgraph(table, &codes, &buffers))?;
-        ensure!(!subgraphs.is_empty(), "the file has no graph"; "convert the model again");
+        ensure!(!subgraphs.is_empty(), "the file has no graph", help("convert the model again"));
         let signatures = root.tables(7, "signature", |table| {
             let subgraph = index(table.number(4, 0u32)?, subgraphs.len(), "subgraph")?;
             let count = subgraphs[subgraph].tensors.len();
@@ -134,7 +137,11 @@ fn buffer(table: Table<'_>, file_length: usize) -> Result<Range<usize>> {
     if offset <= 1 {
         return table.span(0, 1);
     }
-    ensure!(offset.saturating_add(size) <= file_length as u64, "its data lies beyond the end of the file"; "copy the model again");
+    ensure!(
+        offset.saturating_add(size) <= file_length as u64,
+        "its data lies beyond the end of the file",
+        help("copy the model again")
+    );
     Ok(offset as usize..(offset + size) as usize)
 }
 
@@ -181,8 +188,13 @@ fn tensor(table: Table<'_>, buffers: &[Range<usize>]) -> Result<FileTensor> {
     .filter(|data| data.bytes() > 0);
     let is_sparse = table.table(6)?.is_some();
     if let Some(data) = data.as_ref().filter(|_| !is_sparse) {
-        ensure!(data.bytes() >= tensor.bytes(), "it has {} bytes of data, too few for {} of shape {tensor}", data.bytes(), tensor.dtype;
-            "copy or convert the model again");
+        ensure!(
+            data.bytes() >= tensor.bytes(),
+            "it has {} bytes of data, too few for {} of shape {tensor}",
+            data.bytes(),
+            tensor.dtype,
+            help("copy or convert the model again")
+        );
     }
     let is_quantized = match table.table(4)? {
         Some(quantization) => !quantization.span(2, 4)?.is_empty() || quantization.table(5)?.is_some(),

@@ -93,7 +93,12 @@ impl Architecture {
     }
 
     pub fn read(document: &Value) -> Result<Self> {
-        let missing = || error!("this JSON file has no `model_type`"; "pass a Hugging Face config.json; a cluster file goes with --cluster");
+        let missing = || {
+            error!(
+                "this JSON file has no `model_type`",
+                help("pass a Hugging Face config.json; a cluster file goes with --cluster")
+            )
+        };
         let family = family::find(Self::family_name(document).ok_or_else(missing)?)?;
         let mut guesses = Guesses::default();
         if document["text_config"].is_object() {
@@ -104,7 +109,11 @@ impl Architecture {
         }
         let given = document["text_config"].as_object().or(document.as_object()).ok_or_else(missing)?;
         let config = Config { given, defaults: &family.defaults };
-        ensure!(!config.flag("add_cross_attention", false)?, "cross-attention is not built from a config"; "export the model as .pt2");
+        ensure!(
+            !config.flag("add_cross_attention", false)?,
+            "cross-attention is not built from a config",
+            help("export the model as .pt2")
+        );
 
         let (hidden, heads) =
             (config.size(&["hidden_size", "n_embd"])?, config.size(&["num_attention_heads", "n_head"])?);
@@ -113,7 +122,11 @@ impl Architecture {
             Some(latent) => config.size(&["qk_nope_head_dim"])? + latent.rotary_size,
             None => config.positive(&["head_dim"])?.unwrap_or(hidden / heads),
         };
-        ensure!(head_size > 0, "{heads} heads do not fit in a hidden size of {hidden}"; "check `num_attention_heads`");
+        ensure!(
+            head_size > 0,
+            "{heads} heads do not fit in a hidden size of {hidden}",
+            help("check `num_attention_heads`")
+        );
         let inner_keys = ["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"];
         let inner =
             if family.gated { config.size(&inner_keys)? } else { config.positive(&inner_keys)?.unwrap_or(4 * hidden) };
@@ -196,20 +209,33 @@ fn read_labels(config: &Config<'_>, family: &Family, heads: u64) -> Result<Label
     } else {
         config.positive(&["num_key_value_heads", "num_kv_heads", "n_head_kv"])?.unwrap_or(heads)
     };
-    ensure!(heads.is_multiple_of(kv_heads) || family.latent, "{heads} heads do not share {kv_heads} key/value heads evenly"; "check `num_key_value_heads`");
+    ensure!(
+        heads.is_multiple_of(kv_heads) || family.latent,
+        "{heads} heads do not share {kv_heads} key/value heads evenly",
+        help("check `num_key_value_heads`")
+    );
     let mut labels = Labels { heads, kv_heads: if family.latent { heads } else { kv_heads }, ..Labels::default() };
     if family.experts {
         labels.experts = config.size(&["num_local_experts", "num_experts", "n_routed_experts"])?;
         labels.experts_per_token = config.size(&["num_experts_per_tok"])?;
-        ensure!(labels.experts_per_token <= labels.experts && labels.experts <= 1 << 16,
-            "a token cannot choose {} of {} experts", labels.experts_per_token, labels.experts; "check `num_experts_per_tok`");
+        ensure!(
+            labels.experts_per_token <= labels.experts && labels.experts <= 1 << 16,
+            "a token cannot choose {} of {} experts",
+            labels.experts_per_token,
+            labels.experts,
+            help("check `num_experts_per_tok`")
+        );
     }
     Ok(labels)
 }
 
 fn read_layers(config: &Config<'_>, family: &Family) -> Result<Vec<LayerKind>> {
     let count = config.size(&["num_hidden_layers", "n_layer"])?;
-    ensure!(count <= MOST_LAYERS, "the model has {count} layers; the limit is {MOST_LAYERS}"; "check `num_hidden_layers`");
+    ensure!(
+        count <= MOST_LAYERS,
+        "the model has {count} layers; the limit is {MOST_LAYERS}",
+        help("check `num_hidden_layers`")
+    );
     let is_enabled = family.window != Windowed::Upper || config.flag("use_sliding_window", false)?;
     let window = config.positive(&["sliding_window"])?.filter(|_| family.window != Windowed::None && is_enabled);
     let first_windowed = config.count(&["max_window_layers"])?.unwrap_or(0);
@@ -268,7 +294,7 @@ fn read_quantization(config: &Value) -> Result<(Option<DType>, Option<DType>)> {
         Some(8) => Ok(DType::Int8),
         Some(4) => Ok(DType::Int4),
         Some(2) => Ok(DType::Int2),
-        _ => Err(error!("weights of {bits} bits are not known"; "remove the key, and pass --weight-precision")),
+        _ => Err(error!("weights of {bits} bits are not known", help("remove the key, and pass --weight-precision"))),
     };
     let group = config["config_groups"].as_object().and_then(|groups| groups.values().next()).unwrap_or(&Value::Null);
     Ok(match config["quant_method"].as_str().unwrap_or_default() {
@@ -291,6 +317,6 @@ fn read_quantization(config: &Value) -> Result<(Option<DType>, Option<DType>)> {
             };
             if group["input_activations"].is_object() { (Some(dtype), None) } else { (None, Some(dtype)) }
         }
-        method => bail!("the method `{method}` is not known"; "remove the key, and pass --weight-precision"),
+        method => bail!("the method `{method}` is not known", help("remove the key, and pass --weight-precision")),
     })
 }

@@ -24,7 +24,7 @@ pub fn parse_json(text: &str) -> Result<Value> {
         clean.push(next);
         rest = &rest[next.len_utf8()..];
     }
-    serde_json::from_str(&clean).map_err(|cause| error!("this is not valid JSON: {cause}"; "{JSON_HELP}"))
+    serde_json::from_str(&clean).map_err(|cause| error!("this is not valid JSON: {cause}", help("{JSON_HELP}")))
 }
 
 pub struct Config<'a> {
@@ -45,7 +45,7 @@ impl Config<'_> {
         let Some((key, value)) = self.get(keys) else { return Ok(None) };
         match value.as_f64().filter(|number| number.fract() == 0.0 && (0.0..=MOST_SIZE as f64).contains(number)) {
             Some(number) => Ok(Some(number as u64)),
-            None => bail!("`{key}` is {value}"; "give a whole number from 0 to {MOST_SIZE}, without quotes"),
+            None => bail!("`{key}` is {value}", help("give a whole number from 0 to {MOST_SIZE}, without quotes")),
         }
     }
 
@@ -56,13 +56,13 @@ impl Config<'_> {
 
     pub fn size(&self, keys: &[&str]) -> Result<u64> {
         self.positive(keys)?
-            .ok_or_else(|| error!("`{}` is missing or 0", keys[0]; "pass the model's own, whole config.json"))
+            .ok_or_else(|| error!("`{}` is missing or 0", keys[0], help("pass the model's own, whole config.json")))
     }
 
     pub fn flag(&self, key: &str, default: bool) -> Result<bool> {
         match self.get(&[key]) {
             Some((_, Value::Bool(flag))) => Ok(*flag),
-            Some((_, other)) => bail!("`{key}` is {other}"; "give true or false, without quotes"),
+            Some((_, other)) => bail!("`{key}` is {other}", help("give true or false, without quotes")),
             None => Ok(default),
         }
     }

@@ -99,8 +99,12 @@ pub fn find(model_type: &str) -> Result<&'static Family> {
         .find(|(name, family)| is_it(name) || family.aliases.iter().any(is_it))
         .map(|(_, family)| family)
         .ok_or_else(|| {
-            error!("dryfit does not know the family `{model_type}`, and will not approximate it";
-            "export the model with torch.export.save and pass the .pt2 file; configs are read for {}",
-            FAMILIES.keys().cloned().collect::<Vec<_>>().join(", "))
+            error!(
+                "dryfit does not know the family `{model_type}`, and will not approximate it",
+                help(
+                    "export the model with torch.export.save and pass the .pt2 file; configs are read for {}",
+                    FAMILIES.keys().cloned().collect::<Vec<_>>().join(", ")
+                )
+            )
         })
 }

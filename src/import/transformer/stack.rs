@@ -18,7 +18,7 @@ pub fn build(architecture: &Architecture, builder: &mut Builder, build: &Build, 
         step.batch.iter().fold(0u64, |total, group| total.saturating_add(group.count.saturating_mul(group.queries)))
     };
     let (batch, length) = build.step.as_ref().map_or((batch, length), |step| (1, packed(step)));
-    ensure!(batch > 0 && length > 0, "the input has no tokens"; "give a batch and a length of 1 or more");
+    ensure!(batch > 0 && length > 0, "the input has no tokens", help("give a batch and a length of 1 or more"));
     let mut emitter = Emitter { builder, architecture, build, scope: String::new() };
     let dims = smallvec![(batch, Axis::Whole), (length, Axis::Sequence)];
     let ids = emitter.add("input_ids", "Input", Op::Source(Role::Input), &[], &[(DType::Int64, dims)])?[0];

@@ -11,7 +11,8 @@ const BISECTIONS: u64 = 8;
 
 pub fn place(problem: &Problem) -> Vec<u64> {
     let (bound, mut best) = (problem.lower_bound(), problem.greedy());
-    let keys: [fn(&Item) -> (u64, u64); 3] =
+    type Key = fn(&Item) -> (u64, u64);
+    let keys: [Key; 3] =
         [|item| (item.length(), item.size), |item| (item.area(), 0), |item| (u64::from(!item.first), item.length())];
     for key in keys {
         if problem.height(&best) > bound {

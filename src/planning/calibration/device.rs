@@ -65,7 +65,11 @@ fn add_rows(
     let wanted = if named.len() > 1 { Some(&own) } else { named.first() };
     if named.len() > 1 {
         let listed = named.iter().take(12).cloned().collect::<Vec<_>>().join(", ");
-        ensure!(named.contains(&own), "the rows are of several devices ({listed}), and none is `{own}`"; "keep the rows of one device");
+        ensure!(
+            named.contains(&own),
+            "the rows are of several devices ({listed}), and none is `{own}`",
+            help("keep the rows of one device")
+        );
         warnings.push(format!("the rows are of several devices; only those of {own} are used"));
     }
     tables.iter().try_for_each(|kernels| kernels.table.require(&["seconds"]))?;
@@ -119,8 +123,12 @@ fn fit_samples(base: Cluster, samples: &[Sample], mut warnings: Vec<String>) -> 
     }
     let after = ratios(&cluster);
     let left = weighted_error(samples.iter().zip(&after), 0.5);
-    ensure!(left < 0.6, "even after fitting, half of the times are missed by {} or more", show::percent(left);
-        "check that the rows come from one device and one way of timing, and that each size is in its column");
+    ensure!(
+        left < 0.6,
+        "even after fitting, half of the times are missed by {} or more",
+        show::percent(left),
+        help("check that the rows come from one device and one way of timing, and that each size is in its column")
+    );
 
     let mut kinds = BTreeMap::<Measured, Vec<usize>>::new();
     samples.iter().enumerate().for_each(|(index, sample)| kinds.entry(sample.call.kind()).or_default().push(index));
@@ -176,16 +184,29 @@ fn screen(samples: &[Sample], ratios: &[f64], base: &Cluster) -> Result<f64> {
     let name = &base.main().device.name;
     let ideals: Vec<f64> = samples.iter().map(|sample| sample.ideal_seconds(base)).collect();
     let different = ideals.iter().map(|ideal| ideal.to_bits()).collect::<BTreeSet<_>>().len();
-    ensure!(different >= LEAST_KERNELS, "{different} different kernels are too few to fit a device";
-        "time at least {LEAST_KERNELS}, and better 20 of each kind, from small to large; python/tools/time_kernels.py does");
+    ensure!(
+        different >= LEAST_KERNELS,
+        "{different} different kernels are too few to fit a device",
+        help(
+            "time at least {LEAST_KERNELS}, and better 20 of each kind, from small to large; python/tools/time_kernels.py does"
+        )
+    );
 
     let speeds: Vec<f64> = samples.iter().zip(&ideals).map(|(sample, ideal)| ideal / sample.measured_seconds).collect();
     let typical = |numbers: &[f64]| median(numbers.iter().copied()).ok_or_else(|| error!("there are no kernels"));
     let (speed, ratio) = (typical(&speeds)?, typical(ratios)?);
-    ensure!(speed < 8.0 && ratio < 30.0, "the times are {} times shorter than {name} could manage", show::rounded(ratio);
-        "give seconds, wait for the device before stopping the clock, or start from a faster --cluster");
-    ensure!(ratio > 0.01, "the times are {} times longer than expected of {name}", show::rounded(ratio.recip());
-        "give seconds for one call, not milliseconds or a sum, or start from a slower --cluster");
+    ensure!(
+        speed < 8.0 && ratio < 30.0,
+        "the times are {} times shorter than {name} could manage",
+        show::rounded(ratio),
+        help("give seconds, wait for the device before stopping the clock, or start from a faster --cluster")
+    );
+    ensure!(
+        ratio > 0.01,
+        "the times are {} times longer than expected of {name}",
+        show::rounded(ratio.recip()),
+        help("give seconds for one call, not milliseconds or a sum, or start from a slower --cluster")
+    );
 
     // Where the expected times differ widely, the measured ones must rise with them.
     let logs: Vec<(f64, f64)> = samples
@@ -196,8 +217,10 @@ fn screen(samples: &[Sample], ratios: &[f64], base: &Cluster) -> Result<f64> {
     let mean = |of: &dyn Fn(&(f64, f64)) -> f64| logs.iter().map(of).sum::<f64>() / logs.len() as f64;
     let (expected, measured) = (mean(&|pair| pair.0), mean(&|pair| pair.1));
     let variance = mean(&|pair| (pair.0 - expected).powi(2));
-    ensure!(variance < 1.0 || mean(&|pair| (pair.0 - expected) * (pair.1 - measured)) > 0.25 * variance,
-        "the times do not grow with the sizes of the kernels";
-        "wait for the device before stopping the clock, and check that each time is in its own row");
+    ensure!(
+        variance < 1.0 || mean(&|pair| (pair.0 - expected) * (pair.1 - measured)) > 0.25 * variance,
+        "the times do not grow with the sizes of the kernels",
+        help("wait for the device before stopping the clock, and check that each time is in its own row")
+    );
     Ok(speeds.iter().filter(|&&speed| speed > 1.0).count() as f64 / speeds.len() as f64)
 }

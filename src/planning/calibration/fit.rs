@@ -64,7 +64,11 @@ struct Problem<'a, R> {
 impl<R: Fn(&[f64]) -> Result<Vec<f64>> + Sync> Problem<'_, R> {
     fn at(&self, logs: &[f64]) -> Result<Vec<f64>> {
         let residuals = (self.residuals)(&logs.iter().map(|log| log.exp()).collect::<Vec<_>>())?;
-        ensure!(residuals.iter().all(|residual| residual.is_finite()), "a prediction is zero or without bound"; "check the sizes");
+        ensure!(
+            residuals.iter().all(|residual| residual.is_finite()),
+            "a prediction is zero or without bound",
+            help("check the sizes")
+        );
         Ok(residuals)
     }
 

@@ -59,15 +59,19 @@ pub fn layout_of(table: &Table) -> Result<&'static Layout> {
         |layout: &Layout| 100 * layout.columns.iter().filter(|column| table.has(column)).count() / layout.columns.len();
     let mut complete = LAYOUTS.iter().filter(|layout| share(layout) == 100);
     if let (Some(one), Some(other)) = (complete.next(), complete.next()) {
-        let error = error!("it has the columns of both a {} and a {} table", one.name, other.name; "keep each kind in a file of its own");
+        let error = error!(
+            "it has the columns of both a {} and a {} table",
+            one.name,
+            other.name,
+            help("keep each kind in a file of its own")
+        );
         return Err(error.at(table.source()));
     }
     let Some(nearest) = LAYOUTS.iter().filter(|layout| share(layout) > 40).max_by_key(|layout| share(layout)) else {
         let kinds: Vec<String> =
             LAYOUTS.iter().map(|layout| format!("{} ({})", layout.columns.join(","), layout.name)).collect();
-        return Err(
-            error!("this is not a table of kernels"; "give it the columns {}", kinds.join(", or ")).at(table.source())
-        );
+        return Err(error!("this is not a table of kernels", help("give it the columns {}", kinds.join(", or ")))
+            .at(table.source()));
     };
     table.require(nearest.columns).map(|()| nearest)
 }
@@ -116,7 +120,11 @@ choice! {
 fn size(row: Row<'_>, column: &str, least: u64) -> Result<u64> {
     let size = row.count(column)?;
     row.parse(column, |_| {
-        ensure!((least..=MOST_SIZE).contains(&size), "a kernel cannot have a size of {size}"; "give a number from {least} to {MOST_SIZE}");
+        ensure!(
+            (least..=MOST_SIZE).contains(&size),
+            "a kernel cannot have a size of {size}",
+            help("give a number from {least} to {MOST_SIZE}")
+        );
         Ok(size)
     })
 }
@@ -135,7 +143,7 @@ pub fn optional<T>(row: Row<'_>, column: &str, parse: impl FnOnce(&str) -> Resul
 
 fn number_type(text: &str) -> Result<DType> {
     let dtype: DType = text.parse()?;
-    ensure!(dtype.width() > 0.0, "`{text}` is not a type of number"; "give one such as fp32, bf16 or int8");
+    ensure!(dtype.width() > 0.0, "`{text}` is not a type of number", help("give one such as fp32, bf16 or int8"));
     Ok(dtype)
 }
 
@@ -180,8 +188,12 @@ fn attention(row: Row<'_>) -> Result<Call> {
     }
     let storing = Step { in_place: true, ..Step::new(Op::Scatter, [keys.clone(), new_keys.clone(), new_keys], keys) };
     checked(row, || {
-        ensure!(queries <= context, "`query_len` is longer than `context_len`"; "the context counts the queries too");
-        ensure!(kv_heads <= heads, "there are more `kv_heads` than `heads`"; "swap the two");
+        ensure!(
+            queries <= context,
+            "`query_len` is longer than `context_len`",
+            help("the context counts the queries too")
+        );
+        ensure!(kv_heads <= heads, "there are more `kv_heads` than `heads`", help("swap the two"));
         Call::of(matches!(phase, Phase::Prefill | Phase::Decode).then_some(storing).into_iter().chain([kernel]))
     })
 }
@@ -230,7 +242,7 @@ fn conv(row: Row<'_>) -> Result<Call> {
     {
         let [length, taps, stride] = sizes(row, [length, kernel, stride])?;
         let Some(room) = (length + 2 * size(row, pad, 0)?).checked_sub(taps) else {
-            return Err(row.blame(error!("`{kernel}` is larger than the padded input"; "check the sizes")));
+            return Err(row.blame(error!("`{kernel}` is larger than the padded input", help("check the sizes"))));
         };
         for (product, factor) in products.iter_mut().zip([length, room / stride + 1, taps, stride]) {
             *product = product.saturating_mul(factor);
@@ -246,7 +258,11 @@ fn conv(row: Row<'_>) -> Result<Call> {
         Pass::FilterGradient => ConvResult::Filter,
     };
     checked(row, || {
-        ensure!(in_channels.is_multiple_of(groups) && out_channels.is_multiple_of(groups), "the channels do not split into {groups} groups"; "check `groups`");
+        ensure!(
+            in_channels.is_multiple_of(groups) && out_channels.is_multiple_of(groups),
+            "the channels do not split into {groups} groups",
+            help("check `groups`")
+        );
         let conv = Conv {
             batch,
             in_channels,
@@ -272,7 +288,10 @@ fn collective(row: Row<'_>) -> Result<Call> {
             Ok(Call::Collective { kind, bytes, span: Span { ranks, nodes }, network })
         }
         _ => {
-            bail!("{ranks} ranks on {nodes} nodes make no collective"; "give 2 ranks or more in all, and at least one for each node")
+            bail!(
+                "{ranks} ranks on {nodes} nodes make no collective",
+                help("give 2 ranks or more in all, and at least one for each node")
+            )
         }
     })
 }

@@ -65,7 +65,7 @@ impl Run {
         };
         let ratio = |&(time, measured): &(Time, f64)| match predicted[time as usize] {
             Some(seconds) => Ok(seconds / measured),
-            None => bail!("this run has no `{}`", time.column(); "leave that cell empty"),
+            None => bail!("this run has no `{}`", time.column(), help("leave that cell empty")),
         };
         self.measured.iter().map(ratio).collect()
     }
@@ -111,7 +111,11 @@ pub fn read_runs(paths: &[PathBuf], spec: &str, common: &Settings) -> Result<(Ve
             }
         }
     }
-    ensure!(!runs.is_empty(), "there is no timed run under the runtime `{spec}`"; "give a row for each run, with `model`, its flags and `step_seconds`");
+    ensure!(
+        !runs.is_empty(),
+        "there is no timed run under the runtime `{spec}`",
+        help("give a row for each run, with `model`, its flags and `step_seconds`")
+    );
     let skipped =
         [(others, "are of other runtimes"), (untimed, "have no time")].into_iter().filter(|(count, _)| *count > 0);
     Ok((runs, skipped.map(|(count, why)| format!("{count} of the rows {why}, and are left out")).collect()))
@@ -138,7 +142,7 @@ fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
     }
     if scenario.settings.cluster.is_none() {
         return Err(
-            row.blame(error!("the run has no cluster"; "add a column `cluster`, or give --cluster for all rows"))
+            row.blame(error!("the run has no cluster", help("add a column `cluster`, or give --cluster for all rows")))
         );
     }
     let mut service = Service::new(scenario);
@@ -148,7 +152,7 @@ fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
     }
     service.options.requests.iter_mut().for_each(|name| *name = folder.join(&*name).to_string_lossy().into_owned());
     let positive = |column: &str| match row.number(column)? {
-        0.0 => Err(row.blame(error!("`{column}` is 0"; "give a number above 0, or leave the cell empty"))),
+        0.0 => Err(row.blame(error!("`{column}` is 0", help("give a number above 0, or leave the cell empty")))),
         number => Ok(number),
     };
     let times = Time::ALL.into_iter().filter(|time| row.get(time.column()).is_some());

@@ -43,7 +43,7 @@ impl Call {
         let mut graph = Graph::default();
         for Step { op, inputs, outputs, in_place } in steps {
             let is_possible = inputs.iter().chain(&outputs).all(|value| value.elements() <= MOST_ELEMENTS);
-            ensure!(is_possible, "a tensor of these sizes fits no device"; "check the sizes");
+            ensure!(is_possible, "a tensor of these sizes fits no device", help("check the sizes"));
             let mut add = |values: Vec<Value>| values.into_iter().map(|value| graph.add_value(value)).collect();
             let node = Node { op, inputs: add(inputs), outputs: add(outputs), in_place, ..Node::named("", "") };
             graph.nodes.push(node);

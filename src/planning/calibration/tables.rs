@@ -36,7 +36,7 @@ impl KernelTable {
         })?;
         let layout = rows::layout_of(&table)?;
         if table.rows().len() == 0 {
-            return Err(error!("the table has no rows"; "add one for each kernel").at(source));
+            return Err(error!("the table has no rows", help("add one for each kernel")).at(source));
         }
         Ok(Self { table, layout })
     }
@@ -60,7 +60,11 @@ impl KernelTable {
 fn measured_seconds(row: Row<'_>) -> Result<f64> {
     let seconds = row.number("seconds")?;
     row.parse("seconds", |cell| {
-        ensure!(SECONDS.contains(&seconds), "no kernel takes {cell} seconds"; "give the time of one call, in seconds");
+        ensure!(
+            SECONDS.contains(&seconds),
+            "no kernel takes {cell} seconds",
+            help("give the time of one call, in seconds")
+        );
         Ok(seconds)
     })
 }
@@ -124,7 +128,9 @@ pub fn price_table(path: &Path, settings: &Settings, evidence: Evidence) -> Resu
     let (mut predicted_seconds, mut ratios) = (Vec::new(), Vec::new());
     for row in kernels.table.rows() {
         let Some(spec) = settings.cluster.as_deref().or(row.get("device")) else {
-            return Err(row.blame(error!("the row names no device"; "fill in a column `device`, or give --cluster")));
+            return Err(
+                row.blame(error!("the row names no device", help("fill in a column `device`, or give --cluster")))
+            );
         };
         if !clusters.contains_key(spec) {
             let cluster = cluster_with(&Settings { cluster: Some(spec.to_owned()), ..settings.clone() }, evidence);

@@ -136,7 +136,12 @@ impl Baseline {
             files::from_json(&document).at(|| path.display())
         };
         let read = || {
-            ensure!(path.exists(), "{} does not exist", path.display(); "write this baseline with --update, and commit it");
+            ensure!(
+                path.exists(),
+                "{} does not exist",
+                path.display(),
+                help("write this baseline with --update, and commit it")
+            );
             parse(files::read_document(path)?)
         };
         read().map_err(|error| error.or_help("restore the baseline, or write a new one with --update"))

@@ -72,7 +72,12 @@ impl Simulator {
     fn check_one(&self, path: &Path, all: &[PathBuf], options: &Options) -> Result<(Checked, Baseline)> {
         let (place, stored) = (|| path.display(), baseline_of(path));
         let is_scenario = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml"));
-        ensure!(is_scenario, "{} is not a scenario file", place(); "write a .toml file with `model = \"net.onnx\"` and flags as keys");
+        ensure!(
+            is_scenario,
+            "{} is not a scenario file",
+            place(),
+            help("write a .toml file with `model = \"net.onnx\"` and flags as keys")
+        );
         let document = files::read_document(path)?;
         let mut scenario = Scenario::from_document(&document, path.parent().unwrap_or(Path::new(""))).at(place)?;
         options.overrides.iter().try_for_each(|(flag, text)| scenario.settings.set(flag, text))?;

@@ -57,7 +57,7 @@ impl Rules {
         for (key, limit, figure) in limits.into_iter().filter_map(|(key, limit, figure)| Some((key, limit?, figure))) {
             ensure!(limit >= 0.0, "`{key}` cannot be negative");
             let Some(value) = (figure.read)(snapshot) else {
-                bail!("`{key}` is set, but this scenario has no {}", figure.name; "drop the limit");
+                bail!("`{key}` is set, but this scenario has no {}", figure.name, help("drop the limit"));
             };
             let (is_missed, side) =
                 if figure.more_is_better { (value < limit, "under") } else { (value > limit, "over") };

@@ -72,8 +72,11 @@ impl Snapshot {
         let parse = || {
             files::check_format(&document)?;
             let report = document.get("report").unwrap_or(&document);
-            ensure!(report.get("step_seconds").is_some(), "this is neither a report nor a baseline";
-                "save one with `dryfit run MODEL --json > FILE`");
+            ensure!(
+                report.get("step_seconds").is_some(),
+                "this is neither a report nor a baseline",
+                help("save one with `dryfit run MODEL --json > FILE`")
+            );
             files::from_json(report)
         };
         parse().at(|| path.display())

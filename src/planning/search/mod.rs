@@ -81,12 +81,24 @@ impl Search {
 
     /// The scenario on each cluster.
     fn bases(&self, simulator: &Simulator) -> Result<Vec<Scenario>> {
-        ensure!((1..=Self::MOST_LISTED).contains(&self.top), "--top is {}", self.top; "give a number from 1 to {}", Self::MOST_LISTED);
-        ensure!((0.0..1.0).contains(&self.margin), "the memory margin must lie from 0% to under 100%"; "write it as in --margin 5%");
+        ensure!(
+            (1..=Self::MOST_LISTED).contains(&self.top),
+            "--top is {}",
+            self.top,
+            help("give a number from 1 to {}", Self::MOST_LISTED)
+        );
+        ensure!(
+            (0.0..1.0).contains(&self.margin),
+            "the memory margin must lie from 0% to under 100%",
+            help("write it as in --margin 5%")
+        );
         let mut base = self.base.clone();
         base.settings.check()?;
-        ensure!(![base.settings.batch, base.settings.seq].contains(&Some(Extent::Max)), "a search needs sizes that are numbers, not `max`";
-            "leave --batch out to have it searched, and give --seq a length");
+        ensure!(
+            ![base.settings.batch, base.settings.seq].contains(&Some(Extent::Max)),
+            "a search needs sizes that are numbers, not `max`",
+            help("leave --batch out to have it searched, and give --seq a length")
+        );
         if base.settings.train && simulator.model(&base.model)?.architecture.is_some() {
             // The default would follow the plan, and plans are to be compared on one stack.
             base.settings.runtime.get_or_insert_with(|| "megatron".to_owned());
@@ -137,8 +149,13 @@ impl Simulator {
         let spaces: Vec<Space> =
             bases.iter().enumerate().map(|(index, base)| Space::new(self, base, index)).collect::<Result<_>>()?;
         let count: usize = spaces.iter().map(Space::count).sum();
-        ensure!(count <= Search::MOST_PLANS, "the search has {} plans, and takes at most {}", show::grouped(count as u64), show::grouped(Search::MOST_PLANS as u64);
-            "fix some choices, such as --batch or --cp, or give fewer clusters");
+        ensure!(
+            count <= Search::MOST_PLANS,
+            "the search has {} plans, and takes at most {}",
+            show::grouped(count as u64),
+            show::grouped(Search::MOST_PLANS as u64),
+            help("fix some choices, such as --batch or --cp, or give fewer clusters")
+        );
         let mut candidates = Vec::with_capacity(count);
         spaces.iter().for_each(|space| space.add_to(&mut candidates));
         candidates.sort_unstable();
@@ -153,7 +170,12 @@ impl Simulator {
     fn weight(&self, base: &Scenario, objective: Objective) -> Result<f64> {
         let cluster = self.cluster(&mut base.settings.clone())?;
         let (main, by_time) = (cluster.main(), objective == Objective::Time);
-        ensure!(by_time || main.device.price_per_hour.is_some(), "{} has no price to rank by", main.device.name; "add --price, or use --objective time");
+        ensure!(
+            by_time || main.device.price_per_hour.is_some(),
+            "{} has no price to rank by",
+            main.device.name,
+            help("add --price, or use --objective time")
+        );
         Ok(main.device.price_per_hour.filter(|_| !by_time).map_or(1.0, |price| price * main.count as f64 / 3600.0))
     }
 }

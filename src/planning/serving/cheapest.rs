@@ -144,8 +144,17 @@ impl Search<'_> {
     fn offer<'a>(&self, spec: &'a str) -> Result<Offer<'a>> {
         let mut settings = Settings { cluster: Some(spec.to_owned()), ..self.service.scenario.settings.clone() };
         let (cluster, (count, device)) = (self.simulator.cluster(&mut settings)?, split_count(spec.trim())?);
-        ensure!(cluster.members.len() == 1, "`{spec}` has several kinds of device"; "give --cluster once for each kind");
-        let price = settings.price.ok_or_else(|| crate::error::error!("this device has no price to compare"; "give --price, or `price_per_hour` in a cluster file"));
+        ensure!(
+            cluster.members.len() == 1,
+            "`{spec}` has several kinds of device",
+            help("give --cluster once for each kind")
+        );
+        let price = settings.price.ok_or_else(|| {
+            crate::error::error!(
+                "this device has no price to compare",
+                help("give --price, or `price_per_hour` in a cluster file")
+            )
+        });
         let most_devices = count.or(Some(cluster.main().count).filter(|&count| count > 1)).unwrap_or(MOST_DEVICES);
         Ok(Offer {
             spec,

@@ -75,8 +75,13 @@ impl<'a> Deployment<'a> {
         let (options, longest) = (&service.options, load.longest());
         let model = simulator.model(&service.scenario.model)?;
         let Some(architecture) = model.architecture.as_ref().filter(|architecture| architecture.is_decoder()) else {
-            bail!("{} is not the config of a decoder, so it generates nothing to serve", model.name;
-                "pass a language model's config.json, or a name from `dryfit models`; `dryfit sweep` compares batch sizes of any model");
+            bail!(
+                "{} is not the config of a decoder, so it generates nothing to serve",
+                model.name,
+                help(
+                    "pass a language model's config.json, or a name from `dryfit models`; `dryfit sweep` compares batch sizes of any model"
+                )
+            );
         };
         let setup = Setup::resolve(simulator, &with_lengths(&service.scenario, longest))?;
         debug_assert_eq!(setup.workload, Workload::Generate);
@@ -84,7 +89,11 @@ impl<'a> Deployment<'a> {
         if runtime.step_tokens > MOST_STEP_TOKENS {
             runtime.step_tokens = longest.prompt.clamp(USUAL_STEP_TOKENS, MOST_STEP_TOKENS);
         }
-        ensure!(options.step_tokens.is_none_or(|tokens| tokens <= MOST_STEP_TOKENS), "--step-tokens is too large"; "give at most {}", show::grouped(MOST_STEP_TOKENS));
+        ensure!(
+            options.step_tokens.is_none_or(|tokens| tokens <= MOST_STEP_TOKENS),
+            "--step-tokens is too large",
+            help("give at most {}", show::grouped(MOST_STEP_TOKENS))
+        );
         runtime.step_tokens = options.step_tokens.unwrap_or(runtime.step_tokens);
         runtime.step_sequences = options.step_sequences.unwrap_or(runtime.step_sequences);
         runtime.memory_fraction = options.memory_fraction.unwrap_or(runtime.memory_fraction);
@@ -104,8 +113,14 @@ impl<'a> Deployment<'a> {
         let length = self.load.longest().length();
         match self.cache.longest().filter(|&most| most < length) {
             Some(most) => {
-                bail!("a request of {} tokens does not fit the cache; the longest that fits has {}", show::grouped(length), show::grouped(most);
-                "shorten the prompt and the output, or make room with --tp, --kv-precision fp8 or --memory-fraction")
+                bail!(
+                    "a request of {} tokens does not fit the cache; the longest that fits has {}",
+                    show::grouped(length),
+                    show::grouped(most),
+                    help(
+                        "shorten the prompt and the output, or make room with --tp, --kv-precision fp8 or --memory-fraction"
+                    )
+                )
             }
             None => Ok(()),
         }
@@ -148,7 +163,12 @@ impl<'a> Deployment<'a> {
             .options
             .count
             .unwrap_or((clients * REQUESTS_PER_CLIENT).max(self.load.rows.len().min(LEAST_POISSON_REQUESTS) as u64));
-        ensure!(count <= MOST_REQUESTS, "{} clients on one replica are too many to simulate", show::grouped(clients); "add replicas, or lower --concurrency");
+        ensure!(
+            count <= MOST_REQUESTS,
+            "{} clients on one replica are too many to simulate",
+            show::grouped(clients),
+            help("add replicas, or lower --concurrency")
+        );
         let queries = self.load.mean_request().prompt.min(self.runtime.step_tokens) as f64;
         let full = Group { count: (self.runtime.step_tokens as f64 / queries).floor(), queries, past: 0.0 };
         // Where prompts go first, no client gets ahead of another in any case.

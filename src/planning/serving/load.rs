@@ -83,22 +83,29 @@ fn read_requests(path: &Path) -> Result<(Vec<Request>, bool)> {
     }
     let refuse = |error: crate::Error| Err(error.at(path.display()));
     if requests.is_empty() || requests.len() as u64 > MOST_REQUESTS {
-        return refuse(
-            error!("the table has {} requests", show::grouped(requests.len() as u64); "give from 1 to {}", show::grouped(MOST_REQUESTS)),
-        );
+        return refuse(error!(
+            "the table has {} requests",
+            show::grouped(requests.len() as u64),
+            help("give from 1 to {}", show::grouped(MOST_REQUESTS))
+        ));
     }
     requests.sort_by(|a, b| a.sent.total_cmp(&b.sent));
     let start = requests[0].sent;
     requests.iter_mut().for_each(|request| request.sent -= start);
     if requests[requests.len() - 1].sent > 1e9 {
-        return refuse(error!("the arrivals span more than 30 years"; "give `{arrival}` in seconds"));
+        return refuse(error!("the arrivals span more than 30 years", help("give `{arrival}` in seconds")));
     }
     Ok((requests, table.has(arrival)))
 }
 
 fn check_lengths(request: &Request) -> Result<()> {
     for (name, length) in [("prompt", request.prompt), ("output", request.output)] {
-        ensure!((1..=MOST_TOKENS).contains(&length), "the {name} has {} tokens", show::grouped(length); "give from 1 to {}", show::grouped(MOST_TOKENS));
+        ensure!(
+            (1..=MOST_TOKENS).contains(&length),
+            "the {name} has {} tokens",
+            show::grouped(length),
+            help("give from 1 to {}", show::grouped(MOST_TOKENS))
+        );
     }
     Ok(())
 }
@@ -110,8 +117,11 @@ impl Load {
         ensure!(spread < 1.0, "--length-spread must stay below 100%");
         let (rows, has_times) = match &options.requests {
             Some(path) => {
-                ensure!(settings.prompt.or(settings.output).is_none() && spread == 0.0, "--requests already gives the lengths";
-                    "drop --prompt, --output and --length-spread");
+                ensure!(
+                    settings.prompt.or(settings.output).is_none() && spread == 0.0,
+                    "--requests already gives the lengths",
+                    help("drop --prompt, --output and --length-spread")
+                );
                 read_requests(Path::new(path))?
             }
             None => {
@@ -134,24 +144,40 @@ impl Load {
             }
         };
         let arrivals = match (options.concurrency, options.rate) {
-            (Some(_), Some(_)) => bail!("--concurrency and --rate are two different loads"; "drop one of them"),
+            (Some(_), Some(_)) => bail!("--concurrency and --rate are two different loads", help("drop one of them")),
             (Some(clients), None) => {
-                ensure!((1..=MOST_CLIENTS).contains(&clients), "--concurrency is {clients}"; "give from 1 to {}", show::grouped(MOST_CLIENTS));
+                ensure!(
+                    (1..=MOST_CLIENTS).contains(&clients),
+                    "--concurrency is {clients}",
+                    help("give from 1 to {}", show::grouped(MOST_CLIENTS))
+                );
                 Arrivals::Clients(clients)
             }
             (None, Some(rate)) => {
-                ensure!(RATES.contains(&rate), "--rate is {rate}"; "give requests a second, from 1e-6 to 1e9");
+                ensure!(RATES.contains(&rate), "--rate is {rate}", help("give requests a second, from 1e-6 to 1e9"));
                 Arrivals::Rate(rate)
             }
             (None, None) if has_times => Arrivals::Replay,
             (None, None) if options.requests.is_some() => {
-                bail!("the table of requests has no times"; "add a column `arrival_seconds`, or give --rate or --concurrency")
+                bail!(
+                    "the table of requests has no times",
+                    help("add a column `arrival_seconds`, or give --rate or --concurrency")
+                )
             }
-            (None, None) => bail!("there is no load"; "give --rate PER_SECOND, --concurrency N or --requests CSV"),
+            (None, None) => {
+                bail!("there is no load", help("give --rate PER_SECOND, --concurrency N or --requests CSV"))
+            }
         };
-        ensure!(options.count.is_none() || arrivals != Arrivals::Replay, "a replay simulates the whole table"; "drop --count");
-        ensure!(options.count.is_none_or(|count| (1..=MOST_REQUESTS).contains(&count)), "--count is out of range";
-            "give from 1 to {}", show::grouped(MOST_REQUESTS));
+        ensure!(
+            options.count.is_none() || arrivals != Arrivals::Replay,
+            "a replay simulates the whole table",
+            help("drop --count")
+        );
+        ensure!(
+            options.count.is_none_or(|count| (1..=MOST_REQUESTS).contains(&count)),
+            "--count is out of range",
+            help("give from 1 to {}", show::grouped(MOST_REQUESTS))
+        );
         Ok(Self { arrivals, rows, spread, seed: options.seed.unwrap_or(0), guesses })
     }
 

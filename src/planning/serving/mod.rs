@@ -130,11 +130,18 @@ impl Service {
             other => !other.is_null(),
         });
         for (flag, _) in given {
-            ensure!(Self::SCENARIO_FLAGS.contains(&flag.as_str()), "`{flag}` does not apply to a server";
-                "drop it; a server forms its own batches, of --prompt and --output tokens");
+            ensure!(
+                Self::SCENARIO_FLAGS.contains(&flag.as_str()),
+                "`{flag}` does not apply to a server",
+                help("drop it; a server forms its own batches, of --prompt and --output tokens")
+            );
         }
         let percentile = self.options.percentile();
-        ensure!((1.0..=100.0).contains(&percentile), "--percentile is {percentile}"; "give a number from 1 to 100, as in 90 or 99.9");
+        ensure!(
+            (1.0..=100.0).contains(&percentile),
+            "--percentile is {percentile}",
+            help("give a number from 1 to 100, as in 90 or 99.9")
+        );
         self.scenario.settings.check()
     }
 }

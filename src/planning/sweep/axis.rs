@@ -28,16 +28,19 @@ impl Axis {
         let Some(flag) = known().find(|&flag| flag == names::fold(typed).trim_start_matches('-')) else {
             return Err(names::unknown("flag", typed, known()).or_help("`dryfit run --help` lists them"));
         };
-        ensure!(name.is_none() || takes_pairs(flag), "--{flag} takes no name"; "write {flag}=A,B");
-        ensure!(!values.is_empty() && values.iter().all(|value| !value.is_empty()), "`{key}` lacks a value";
-            "write FLAG=A,B, as in batch=1,8,64");
+        ensure!(name.is_none() || takes_pairs(flag), "--{flag} takes no name", help("write {flag}=A,B"));
+        ensure!(
+            !values.is_empty() && values.iter().all(|value| !value.is_empty()),
+            "`{key}` lacks a value",
+            help("write FLAG=A,B, as in batch=1,8,64")
+        );
         Ok(Self { flag, name, values })
     }
 
     /// Reads `batch=1,2,4..64x2`, `dim.sequence=128,256` or `dim=sequence=128,256`.
     pub fn parse(text: &str) -> Result<Self> {
         let Some((key, list)) = text.split_once('=') else {
-            bail!("`{text}` has no values"; "write FLAG=A,B, as in batch=1,8,64");
+            bail!("`{text}` has no values", help("write FLAG=A,B, as in batch=1,8,64"));
         };
         let (key, list) = match list.split_once('=').filter(|_| takes_pairs(&names::fold(key))) {
             Some((name, rest)) if !rest.contains('=') => (format!("{key}.{name}"), rest),
@@ -88,11 +91,19 @@ fn range(text: &str) -> Result<Option<Vec<String>>> {
     let [first, last, step] = [first, last, step].map(parse_count);
     let (first, last, step, multiplies) = (first?, last?, step?, rest.contains('x'));
     let next = |&value: &u64| if multiplies { value.checked_mul(step) } else { value.checked_add(step) };
-    ensure!(first <= last && next(&first).is_none_or(|second| second > first), "the range `{text}` does not rise";
-        "write it as 1..8, 8..64+8 or 1..1024x2");
+    ensure!(
+        first <= last && next(&first).is_none_or(|second| second > first),
+        "the range `{text}` does not rise",
+        help("write it as 1..8, 8..64+8 or 1..1024x2")
+    );
     let count = if multiplies { 1 } else { ((last - first) / step).saturating_add(1) };
-    ensure!(count <= MOST_VALUES, "the range `{text}` has {} values, and the most is {}", show::grouped(count), show::grouped(MOST_VALUES);
-        "take larger steps, as in 8..64+8 or 1..1024x2");
+    ensure!(
+        count <= MOST_VALUES,
+        "the range `{text}` has {} values, and the most is {}",
+        show::grouped(count),
+        show::grouped(MOST_VALUES),
+        help("take larger steps, as in 8..64+8 or 1..1024x2")
+    );
     let numbers = std::iter::successors(Some(first), next).take_while(|&value| value <= last);
     Ok(Some(numbers.map(|value| value.to_string()).collect()))
 }

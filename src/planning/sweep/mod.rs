@@ -57,14 +57,22 @@ impl Sweep {
 
     fn with_axis(mut self, axis: Axis) -> Result<Self> {
         let key = axis.key();
-        ensure!(self.axes.iter().all(|known| known.key() != key), "`{key}` is varied twice"; "list all its values once");
+        ensure!(
+            self.axes.iter().all(|known| known.key() != key),
+            "`{key}` is varied twice",
+            help("list all its values once")
+        );
         self.axes.push(axis);
         Ok(self)
     }
 
     /// Keeps every `count`th combination, starting with the `number`th, which counts from 1.
     pub fn shard(self, number: u64, count: u64) -> Result<Self> {
-        ensure!((1..=count).contains(&number), "there is no shard {number} of {count}"; "shards count from 1, as in 1/8 to 8/8");
+        ensure!(
+            (1..=count).contains(&number),
+            "there is no shard {number} of {count}",
+            help("shards count from 1, as in 1/8 to 8/8")
+        );
         Ok(Self { shard: number - 1, shards: count, ..self })
     }
 
@@ -79,8 +87,11 @@ impl Sweep {
             let spread = total
                 .map(|total| format!(", or spread it with --shard I/{}", total.div_ceil(most)))
                 .unwrap_or_default();
-            bail!("the sweep has {count} combinations, and one run takes at most {}", show::grouped(most);
-                "vary fewer values{spread}");
+            bail!(
+                "the sweep has {count} combinations, and one run takes at most {}",
+                show::grouped(most),
+                help("vary fewer values{spread}")
+            );
         };
         Ok((total, (self.shard..total).step_by(usize::try_from(self.shards).unwrap_or(usize::MAX)).collect()))
     }

@@ -93,8 +93,12 @@ impl Compiled {
     fn new(setup: &Setup, destination: Destination, cuts: usize) -> Result<Self> {
         let Prepared { bound, parameters, matmul_flops, dtype, .. } =
             setup.prepare(&setup.settings.binding(&setup.runtime))?;
-        ensure!(!bound.facts.holds_training_step, "{} already holds its own training step", setup.model.name;
-            "drop --train to simulate it as it stands, or export the forward pass alone");
+        ensure!(
+            !bound.facts.holds_training_step,
+            "{} already holds its own training step",
+            setup.model.name,
+            help("drop --train to simulate it as it stands, or export the forward pass alone")
+        );
         let is_mixed = setup.settings.master_weights == Some(MasterWeights::Fp32)
             && dtype.is_some_and(|dtype| dtype.width() < 4.0);
         let mut device = Device::clone(&setup.cluster.main().device);

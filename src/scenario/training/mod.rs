@@ -55,9 +55,14 @@ impl Step {
         let compiled = Compiled::cached(simulator, setup)?;
         let (stages, chunks) = (setup.mesh.pipeline, setup.settings.virtual_stages.unwrap_or(1));
         let micro_batches = plan::micro_batches(&setup.settings, &setup.mesh, compiled.facts.inputs.batch)?;
-        ensure!(chunks == 1 || micro_batches.is_multiple_of(stages),
-            "an interleaved schedule needs a multiple of {stages} micro-batches on each replica, not {micro_batches}";
-            "change --global-batch or --batch, or drop --virtual-stages; with these, --pp can be {}", listed(divisors(micro_batches)));
+        ensure!(
+            chunks == 1 || micro_batches.is_multiple_of(stages),
+            "an interleaved schedule needs a multiple of {stages} micro-batches on each replica, not {micro_batches}",
+            help(
+                "change --global-batch or --batch, or drop --virtual-stages; with these, --pp can be {}",
+                listed(divisors(micro_batches))
+            )
+        );
         let pipeline = Pipeline { stages: stages as usize, chunks: chunks as usize, micro_batches };
         let chunks = deal(setup, &compiled, pipeline.stages * pipeline.chunks)?;
         let states = compiled.segments.iter().map(|segment| State::of(segment, &compiled, setup)).collect();

@@ -15,7 +15,10 @@ pub struct Loss {
 pub fn add_loss(graph: &mut Graph, loss: Loss) -> Result<()> {
     let needs = graph.needing_gradients();
     let mut x = *graph.outputs.iter().find(|&&output| needs[output]).ok_or_else(|| {
-        error!("no output depends on a trainable floating-point weight"; "export the model with its parameters, unquantized and outside no_grad")
+        error!(
+            "no output depends on a trainable floating-point weight",
+            help("export the model with its parameters, unquantized and outside no_grad")
+        )
     })?;
     graph.outputs = vec![x];
     if graph[x].elements() == 1 {

@@ -70,7 +70,7 @@ fn constant(call: &mut Call<'_>) -> Result<Lowered> {
         }
         Some(Attribute::Text(_)) => Tensor::new(DType::String, []),
         Some(Attribute::Texts(texts)) => Tensor::new(DType::String, [texts.len() as u64]),
-        _ => bail!("it has no value"; "export the model again"),
+        _ => bail!("it has no value", help("export the model again")),
     };
     Ok(Lowered::new(Op::Source(Role::Constant), tensor))
 }

@@ -132,7 +132,7 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn needed_list(&self, key: &str, index: usize) -> Result<Vec<i64>> {
-        self.list(key, index)?.ok_or_else(|| error!("its `{key}` are missing"; "export the model again"))
+        self.list(key, index)?.ok_or_else(|| error!("its `{key}` are missing", help("export the model again")))
     }
 
     pub(super) fn int_or(&self, key: &str, default: i64) -> i64 {

@@ -115,7 +115,7 @@ impl Call<'_> {
 
     fn input(&self, index: usize) -> Result<&Tensor> {
         let value =
-            self.inputs.get(index).ok_or_else(|| error!("input {index} is missing"; "export the graph again"))?;
+            self.inputs.get(index).ok_or_else(|| error!("input {index} is missing", help("export the graph again")))?;
         Ok(self.builder.tensor(*value))
     }
 

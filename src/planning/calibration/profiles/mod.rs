@@ -66,8 +66,10 @@ pub fn is_profile(bytes: &[u8]) -> bool {
 
 fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     serde_json::from_str(text).map_err(|cause| {
-        error!("this is not a profile that dryfit reads: {cause}";
-            "give the whole file from PyTorch's `export_chrome_trace` or onnxruntime's `end_profiling`")
+        error!(
+            "this is not a profile that dryfit reads: {cause}",
+            help("give the whole file from PyTorch's `export_chrome_trace` or onnxruntime's `end_profiling`")
+        )
     })
 }
 
@@ -94,14 +96,19 @@ impl<'a> Profiles<'a> {
             let mut reader = flate2::read::MultiGzDecoder::new(bytes).take(MOST_UNPACKED_BYTES);
             reader
                 .read_to_end(&mut unpacked)
-                .map_err(|cause| error!("the gzip data is damaged: {cause}"; "copy the file again"))?;
-            ensure!(reader.limit() > 0, "it unpacks to 2 GiB or more"; "profile fewer steps");
+                .map_err(|cause| error!("the gzip data is damaged: {cause}", help("copy the file again")))?;
+            ensure!(reader.limit() > 0, "it unpacks to 2 GiB or more", help("profile fewer steps"));
         }
         let text = files::decode(if bytes.starts_with(GZIP) { &unpacked } else { bytes })?;
         let device = &self.base.main().device;
         let is_cpu = device.kind == DeviceKind::Cpu;
         let (kernels, usual_runtime) = if text.trim_start().starts_with('[') {
-            ensure!(is_cpu, "onnxruntime's profiles time only CPUs, and {} is not one", device.name; "give a CPU with --cluster");
+            ensure!(
+                is_cpu,
+                "onnxruntime's profiles time only CPUs, and {} is not one",
+                device.name,
+                help("give a CPU with --cluster")
+            );
             let model = self.models.get(if self.models.len() == 1 { 0 } else { self.onnx_profiles });
             self.onnx_profiles += 1;
             (onnxruntime::read(&text, model.map(String::as_str), self.settings)?, "graph")
@@ -129,7 +136,7 @@ impl<'a> Profiles<'a> {
             self.samples.extend((sample.ideal_seconds(self.base) > 0.0).then_some(sample));
         }
         let added = &mut self.samples[first..];
-        ensure!(!added.is_empty(), "the profile has no kernel that dryfit knows"; "profile a whole forward pass");
+        ensure!(!added.is_empty(), "the profile has no kernel that dryfit knows", help("profile a whole forward pass"));
         let mean = added.iter().map(|sample| sample.weight).sum::<f64>() / added.len() as f64;
         added.iter_mut().for_each(|sample| sample.weight /= mean);
         Ok(())
@@ -138,8 +145,11 @@ impl<'a> Profiles<'a> {
     /// The samples, and warnings about what was left out.
     pub fn finish(self) -> Result<(Vec<Sample>, Vec<String>)> {
         let (models, profiles) = (self.models.len(), self.onnx_profiles);
-        ensure!(models == 0 || models == profiles || (models == 1 && profiles > 1), "--model is given {models} times for {profiles} onnxruntime profiles";
-            "give it once for each such profile, in the same order, or once for all");
+        ensure!(
+            models == 0 || models == profiles || (models == 1 && profiles > 1),
+            "--model is given {models} times for {profiles} onnxruntime profiles",
+            help("give it once for each such profile, in the same order, or once for all")
+        );
         let share = self.unknown.values().sum::<f64>() / self.seconds;
         let mut ops: Vec<(String, f64)> = self.unknown.into_iter().collect();
         ops.sort_by(|a, b| b.1.total_cmp(&a.1));

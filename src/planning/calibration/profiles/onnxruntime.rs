@@ -36,8 +36,12 @@ pub fn read(text: &str, model: Option<&str>, settings: &Settings) -> Result<Vec<
         if let (Some(name), Some(args), Some(micros)) =
             (event.name.strip_suffix("_kernel_time"), &event.args, event.dur)
         {
-            ensure!(args.provider == "CPUExecutionProvider", "`{name}` ran on `{}`, whose times are not the CPU's", args.provider;
-                "profile with the CPU provider alone");
+            ensure!(
+                args.provider == "CPUExecutionProvider",
+                "`{name}` ran on `{}`, whose times are not the CPU's",
+                args.provider,
+                help("profile with the CPU provider alone")
+            );
             runs.entry((name, &args.output_type_shape)).or_insert((args, Vec::new())).1.push(micros);
         }
     }
@@ -70,9 +74,18 @@ pub fn read(text: &str, model: Option<&str>, settings: &Settings) -> Result<Vec<
         kernels.push(Timed { op: args.op_name.clone(), call: step.map(|step| Call::of([step])).transpose()?, micros });
     }
     if let Some(model) = model {
-        ensure!(resized <= matched, "its shapes are not those of `{model}`"; "give the profiled sizes with --batch, --seq, --dim or --shape");
-        ensure!(matched > 0, "none of its nodes is in `{model}`";
-            "give the models in the order of their profiles, and profile with ORT_DISABLE_ALL, which keeps the names");
+        ensure!(
+            resized <= matched,
+            "its shapes are not those of `{model}`",
+            help("give the profiled sizes with --batch, --seq, --dim or --shape")
+        );
+        ensure!(
+            matched > 0,
+            "none of its nodes is in `{model}`",
+            help(
+                "give the models in the order of their profiles, and profile with ORT_DISABLE_ALL, which keeps the names"
+            )
+        );
     }
     Ok(kernels)
 }

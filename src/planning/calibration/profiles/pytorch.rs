@@ -55,12 +55,21 @@ pub fn read(text: &str, is_cpu: bool) -> Result<Vec<Timed>> {
         events.iter().filter(|event| event.dur.is_some() && categories.contains(&event.cat.as_str()))
     };
     let correlation = |event: &Event<Args>| event.args.as_ref()?.correlation;
-    ensure!(of(&["cpu_op"]).any(|event| event.args.as_ref().is_some_and(|args| !args.dims.is_empty())), "the trace has no ops with shapes";
-        "profile with `record_shapes=True`");
+    ensure!(
+        of(&["cpu_op"]).any(|event| event.args.as_ref().is_some_and(|args| !args.dims.is_empty())),
+        "the trace has no ops with shapes",
+        help("profile with `record_shapes=True`")
+    );
     match of(&["kernel"]).next() {
-        Some(_) => ensure!(!is_cpu, "the trace is of a GPU, but --cluster is a CPU"; "name the GPU with --cluster"),
+        Some(_) => {
+            ensure!(!is_cpu, "the trace is of a GPU, but --cluster is a CPU", help("name the GPU with --cluster"))
+        }
         None => {
-            ensure!(is_cpu, "the trace has no GPU kernels"; "profile with `ProfilerActivity.CUDA`, or name a CPU with --cluster")
+            ensure!(
+                is_cpu,
+                "the trace has no GPU kernels",
+                help("profile with `ProfilerActivity.CUDA`, or name a CPU with --cluster")
+            )
         }
     }
 
