@@ -85,7 +85,7 @@ fn simulate(scenario: &Scenario) {
 
 fn import(criterion: &mut Criterion) {
     vary(criterion, "import", "runtime", &["graph"], |scenario| {
-        black_box(Simulator::new().inspect(scenario, false).unwrap());
+        black_box(Simulator::new().inspect(scenario).unwrap());
     });
 }
 

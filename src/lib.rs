@@ -54,7 +54,7 @@ pub use export::Export;
 pub use graph::DType;
 pub use planning::Sweep;
 pub use planning::search::Search;
-pub use planning::serving::Service;
+pub use planning::serving::{Service, ServiceSearch};
 pub use report::{Rejection, Report, Verdict};
 pub use scenario::{Arity, Flag, Scenario, Simulation, Simulator};
 pub use schedule::{Ready, ReadyOrder, ReadyQueue};

@@ -10,9 +10,9 @@ pub fn fold(name: &str) -> String {
 }
 
 /// Each item once, in the order of its first appearance.
-pub fn distinct<T: Copy + Eq + std::hash::Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+pub fn distinct<T: Clone + Eq + std::hash::Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     let mut seen = rustc_hash::FxHashSet::default();
-    items.into_iter().filter(|&item| seen.insert(item)).collect()
+    items.into_iter().filter(|item| seen.insert(item.clone())).collect()
 }
 
 /// The known name that `typed` is most likely a slip for.

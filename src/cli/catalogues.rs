@@ -111,10 +111,8 @@ pub fn models(matches: &ArgMatches) -> Result<Answer> {
         (Vec::new(), Table::new(&[&[("Model", Align::Left), ("Family", Align::Left)], &numbers[..]].concat()));
     for (name, config) in PRESETS.iter().filter(|(_, config)| chosen.is_none_or(|chosen| std::ptr::eq(chosen, *config)))
     {
-        let (model, layers) = (
-            crate::Simulator::new().inspect(&crate::Scenario::new(name), false)?,
-            Architecture::read(config)?.layer_count(),
-        );
+        let (model, layers) =
+            (crate::Simulator::new().inspect(&crate::Scenario::new(name))?, Architecture::read(config)?.layer_count());
         let family = Architecture::family_name(config).unwrap_or_default();
         let [all, active] = [model.parameters, model.active_parameters].map(|count| show::count(count as f64));
         table.row([name.clone(), family.to_owned(), layers.to_string(), all, active, show::bytes(model.weight_bytes)]);

@@ -21,7 +21,7 @@ pub fn define(command: Command) -> Command {
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    Answer::of(matches, &Simulator::new().inspect(&flags::scenario(matches)?, matches.get_flag("tensors"))?, view)
+    Answer::of(matches, &Simulator::new().describe(&flags::scenario(matches)?, matches.get_flag("tensors"))?, view)
 }
 
 fn tensor_table<'a>(title: &str, tensors: impl Iterator<Item = (&'a String, &'a TensorReport)>) -> Table {

@@ -6,9 +6,7 @@ use super::{Answer, flags, view};
 use crate::error::{Located, Result, ensure};
 use crate::export::page;
 use crate::units::parse_count;
-use crate::{Service, Simulator};
-
-const DEFAULT_TOP: u64 = 10;
+use crate::{Service, ServiceSearch, Simulator};
 
 const EXAMPLES: &str = "Examples:
   dryfit serving llama-3.1-8b --cluster h100-sxm --prompt 1024 --output 256 --concurrency 32
@@ -35,9 +33,11 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
     flags::each_given(matches, Service::FLAGS, |flag, text| service.options.set(flag, text))?;
     let clusters: Vec<&str> = matches.get_many::<String>("cluster").into_iter().flatten().map(String::as_str).collect();
     if matches.get_flag("cheapest") {
-        let top = matches.get_one::<String>("top").map_or(Ok(DEFAULT_TOP), |text| parse_count(text)).at(|| "--top")?;
-        ensure!(top > 0, "--top cannot be 0", help("give 1 or more"));
-        let answer = Simulator::new().cheapest_service(&service, &clusters, top as usize)?;
+        let mut search = clusters.into_iter().fold(ServiceSearch::new(service), ServiceSearch::cluster);
+        if let Some(top) = matches.get_one::<String>("top") {
+            search = search.top(parse_count(top).at(|| "--top")? as usize);
+        }
+        let answer = Simulator::new().cheapest_service(&search)?;
         return Answer::of(matches, &answer, view::serving::plans)?
             .with_warnings(answer.plans.iter().take(1).flat_map(|plan| &plan.report.warnings))
             .against_if(answer.plans.is_empty())

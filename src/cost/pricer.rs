@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{Cost, Estimator, Kernel, Roofline, collective_time, transfer_time};
-use crate::cluster::{Cluster, Device, DeviceKind, Mesh, Span};
+use crate::cluster::{Cluster, Constant, Device, DeviceKind, Mesh, Span};
 use crate::error::{Result, error};
 use crate::files::Table;
 use crate::graph::{Axis, CollectiveKind, Func, Graph, Node, Op, Transfer};
@@ -130,13 +130,21 @@ impl Pricer<'_> {
 
     /// What a product spends on widening weights that are narrower than its arithmetic.
     fn widening_time(&self, kernel: &Kernel<'_>, device: &Device) -> Picos {
-        if self.runtime.dequantize_flops == 0.0 || !kernel.is_matrix() || kernel.dtype().width() < 2.0 {
+        let has_rows = matches!(&kernel.node.op, Op::Contract(product) if product.m > 1);
+        let is_separate = self.runtime.separate_widening && has_rows;
+        if (self.runtime.dequantize_flops == 0.0 && !is_separate) || !kernel.is_matrix() || kernel.dtype().width() < 2.0
+        {
             return Picos::ZERO;
         }
         let inputs = kernel.node.inputs.iter().map(|&input| &kernel.graph[input]);
         let narrow =
             inputs.filter(|value| value.kind == crate::graph::MemoryKind::Weights && value.dtype.width() < 2.0);
-        let elements: u64 = narrow.map(|value| value.touched_elements()).sum();
+        let elements: u64 = narrow.clone().map(|value| value.touched_elements()).sum();
+        if is_separate && elements > 0 {
+            let bytes = narrow.map(|value| value.bytes()).sum::<u64>() + kernel.dtype().bytes(elements);
+            let bandwidth = device.bandwidth * device.constants.get(Constant::MemoryFraction);
+            return Picos::from_seconds(device.constants.get(Constant::Floor) + bytes as f64 / bandwidth);
+        }
         Picos::from_seconds(elements as f64 * self.runtime.dequantize_flops / device.vector_flops_per_second())
     }
 

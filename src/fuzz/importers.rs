@@ -30,7 +30,7 @@ const GRAPH_FLAGS: &[&str] = &[
 /// Inspects a model, and simulates it under one of the sets of flags, which its content picks.
 fn simulate_under(flag_sets: &[&str], input: &[u8], path: &Path) -> Result<()> {
     let (simulator, scenario) = (Simulator::new(), Scenario::new(path));
-    assert!(simulator.inspect(&scenario, true)?.matmul_flops.is_finite());
+    assert!(simulator.inspect_tensors(&scenario)?.matmul_flops.is_finite());
     let flags = flag_sets[input.iter().map(|&byte| usize::from(byte)).sum::<usize>() % flag_sets.len()];
     let mut settings = flags.split(' ').filter_map(|setting| setting.split_once('='));
     let scenario =

@@ -13,12 +13,15 @@ pub type Values = SmallVec<[ValueId; 4]>;
 choice! {
     /// The part of a step that a node belongs to.
     #[derive(Default)]
-    #[allow(missing_docs)]
     pub enum Phase as "phase" {
+        /// The model's own pass.
         #[default]
         Forward = "forward",
+        /// A part of that pass, run again for the gradients.
         Recompute = "recompute",
+        /// The gradients.
         Backward = "backward",
+        /// The update of the weights.
         Optimizer = "optimizer",
     }
 }

@@ -174,14 +174,19 @@ pub fn shape_from(dims: &[i64]) -> Result<Shape> {
 choice! {
     /// What a tensor's memory is spent on.
     #[derive(Default)]
-    #[allow(missing_docs)]
     pub enum MemoryKind as "kind of memory" {
+        /// Parameters and stored constants.
         Weights = "weights",
+        /// The gradients of the weights.
         Gradients = "gradients",
+        /// Moments, master weights and the update's temporaries.
         Optimizer = "optimizer",
+        /// Inputs and results of ops, and their gradients.
         #[default]
         Activations = "activations",
+        /// Cached keys and values.
         KvCache = "kv_cache",
+        /// State that is kept between passes, scratch buffers, and the shapes of dynamic tensors.
         Other = "other",
     }
 }

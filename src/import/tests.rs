@@ -10,7 +10,7 @@ use crate::{Scenario, Simulator};
 pub fn inspect(file: impl AsRef<Path>, flags: &[(&str, &str)]) -> Result<Inspection> {
     let scenario = Scenario::new(Path::new("datasets/fixtures").join(file));
     let scenario = flags.iter().try_fold(scenario, |scenario, (flag, value)| scenario.with(flag, value))?;
-    Simulator::new().inspect(&scenario, true)
+    Simulator::new().inspect_tensors(&scenario)
 }
 
 pub fn inspect_bytes(bytes: &[u8], flags: &[(&str, &str)]) -> Result<Inspection> {

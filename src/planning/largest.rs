@@ -232,7 +232,8 @@ mod tests {
         let needs: [(Need, u32); 5] = [
             (|size| 900.0 + 3.0 * size, 6),
             (|size| 900.0 + size + size * size / 50.0, 16),
-            (|size| (size * 7.0).max(1000.0), 10),
+            // A line tells nothing on a plateau or on steps, and the search falls back on halving.
+            (|size| (size * 7.0).max(1000.0), 32),
             (|size| 900.0 + (size / 100.0).floor() * 170.0, 32),
             (|size| 900.0 + size.sqrt() * 40.0, 32),
         ];

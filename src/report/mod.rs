@@ -17,13 +17,16 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 pub(crate) use explain::{LISTED_TENSORS, live_tensors, memory_report};
-pub use inspection::*;
+pub use inspection::{Inspection, NamedTensor, WorkShare};
 pub(crate) use interval::{guess_calibration, interval};
-pub use parts::*;
+pub use parts::{
+    AreaReport, Bound, Budget, ChainReport, DeviceReport, Failure, FailureCause, Fix, Iteration, Largest, LiveTensor,
+    MemorySplit, MergeReport, NodeReport, OpTime, TensorReport, TimeSplit,
+};
 pub(crate) use phrases::known_figures;
-pub use search::*;
-pub use serving::*;
-pub use sweep::*;
+pub use search::{NearestPlan, Objective, RankedPlan, SearchReport};
+pub use serving::{Latency, Limit, RejectedDevice, ServingMemory, ServingPlan, ServingPlans, ServingReport};
+pub use sweep::{SweepReport, SweepResult};
 pub(crate) use tally::{LISTED_NODES, Tally};
 pub use verdict::{Rejection, Verdict};
 
@@ -43,6 +46,13 @@ pub(crate) use records;
 /// The `"format": 1` of every JSON document.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, JsonSchema)]
 pub struct FormatVersion(u64);
+
+impl FormatVersion {
+    /// The number.
+    pub fn get(self) -> u64 {
+        self.0
+    }
+}
 
 impl Default for FormatVersion {
     fn default() -> Self {
@@ -80,7 +90,7 @@ records! {
         pub parameters: u64,
         /// Twice the multiply-adds of products, convolutions and attention in one step, over the whole cluster.
         pub matmul_flops: f64,
-        /// Model FLOPs utilization: `matmul_flops` over what the cluster's peak could do in a step.
+        /// Model FLOPs utilization: `matmul_flops`, less masked attention, over what the cluster's peak does in a step.
         pub utilization: Option<f64>,
         /// Over the whole cluster, where the batch is known.
         pub samples_per_second: Option<f64>,
@@ -116,5 +126,26 @@ records! {
         pub warnings: Vec<String>,
         /// With `--nodes`: every node, in the order of dispatch. The body of a loop or a repeated layer is listed once.
         pub nodes: Option<Vec<NodeReport>>,
+    }
+}
+
+impl Report {
+    /// The work done in a second with its unit: tokens where they are counted, else samples, else steps.
+    pub(crate) fn rate(&self) -> (f64, &'static str) {
+        match (self.tokens_per_second, self.samples_per_second) {
+            (Some(rate), _) => (rate, "tokens"),
+            (_, Some(rate)) => (rate, "samples"),
+            _ => (1.0 / self.step_seconds.max(f64::MIN_POSITIVE), "steps"),
+        }
+    }
+
+    /// The rent for a million of the units of [`Self::rate`].
+    pub(crate) fn dollars_per_million(&self) -> Option<f64> {
+        self.dollars_per_hour.map(|dollars| dollars / 3600.0 / self.rate().0 * 1e6)
+    }
+
+    /// What a user waits for: a whole step, or in training, where the batch may differ, one unit of work.
+    pub(crate) fn waiting_seconds(&self) -> f64 {
+        if self.scenario.get("train") == Some(&true.into()) { 1.0 / self.rate().0 } else { self.step_seconds }
     }
 }

@@ -15,8 +15,10 @@ choice! {
         Memory = "memory",
         /// The host, and the fixed cost of starting a kernel.
         Launch = "launch",
-        /// Traffic between devices, and waiting for another pipeline stage.
+        /// Traffic between devices.
         Communication = "communication",
+        /// Waiting for another stage of a pipeline.
+        Bubble = "bubble",
     }
 }
 

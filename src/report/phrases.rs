@@ -89,6 +89,9 @@ impl AreaReport {
 
 impl Failure {
     pub(crate) fn line(&self) -> String {
+        if self.cause == FailureCause::OutOfMemory && self.failed_seconds == 0.0 {
+            return "memory runs out before the first kernel".to_owned();
+        }
         let what = match self.cause {
             FailureCause::Injected => "the injected fault hits",
             FailureCause::OutOfMemory => "memory runs out at",

@@ -1,6 +1,6 @@
 //! The answer of a search for the best plan.
 
-use super::{FormatVersion, Report, records};
+use super::{FormatVersion, RejectedDevice, Report, records};
 use crate::names::choice;
 use crate::units::show;
 
@@ -35,6 +35,10 @@ records! {
         pub nearest: Option<NearestPlan>,
         /// Best first.
         pub plans: Vec<RankedPlan>,
+        /// The best plan of each cluster that has none among those.
+        pub other_clusters: Vec<RankedPlan>,
+        /// Of several clusters, those on which no plan fits.
+        pub rejected: Vec<RejectedDevice>,
     }
 
     /// A plan that fits.
@@ -61,6 +65,11 @@ records! {
 }
 
 impl SearchReport {
+    /// The plans to show, best first.
+    pub(crate) fn listed(&self) -> Vec<&RankedPlan> {
+        self.plans.iter().chain(&self.other_clusters).collect()
+    }
+
     pub(crate) fn verdict_line(&self) -> String {
         let Some(RankedPlan { report, .. }) = self.plans.first() else {
             return format!("No plan fits with {} of memory to spare", show::percent(self.memory_margin));
@@ -84,6 +93,7 @@ impl SearchReport {
             ""
         };
         let mut facts = vec![("Searched", format!("{candidates} plans, of which {evaluated} were simulated{rest}"))];
+        facts.extend(self.rejected.iter().map(|unfit| ("Ruled out", format!("{}: {}", unfit.cluster, unfit.reason))));
         if !self.plans.is_empty() {
             facts.push(("Margin", format!("each plan leaves {} of memory free", show::percent(self.memory_margin))));
             let ranked = format!("by {} for each sample, as no --global-batch is given", self.objective);

@@ -129,7 +129,7 @@ records! {
         pub report: ServingReport,
     }
 
-    /// A device that cannot serve a load.
+    /// A device or cluster on which a search found no plan.
     pub struct RejectedDevice {
         /// As it was given to the search.
         pub cluster: String,

@@ -61,7 +61,8 @@ impl SweepReport {
         format!("On the frontier: nothing else{scope} does the same work both faster and cheaper.")
     }
 
-    /// The settings that move a verdict and are the same in every report.
+    /// The settings that move a verdict and are the same in every report, and then those that differ although they
+    /// were not varied.
     pub(crate) fn shared_settings(&self) -> String {
         let described = |report: &Report| {
             let named =
@@ -72,7 +73,13 @@ impl SweepReport {
             kept.retain(|setting| other.contains(setting));
             kept
         };
-        self.reports().map(described).reduce(common).unwrap_or_default().join(" ")
+        let drifting = ["runtime", "precision", "master-weights", "global-batch"].into_iter().filter_map(|flag| {
+            let values = distinct(self.reports().filter_map(|report| report.setting(flag)));
+            let text = if values.len() > 3 { "various".to_owned() } else { values.join("|") };
+            (values.len() > 1 && self.varied.iter().all(|varied| varied != flag)).then(|| format!("{flag}={text}"))
+        });
+        let shared = self.reports().map(described).reduce(common).unwrap_or_default();
+        shared.into_iter().chain(drifting).collect::<Vec<_>>().join(" ")
     }
 
     /// What the rates count.
@@ -109,26 +116,5 @@ impl SweepReport {
             false => vec![("Fastest".to_owned(), fastest), (format!("Fastest {near}"), cheap)],
         };
         ends.into_iter().filter_map(|(title, result)| Some((title, result?))).collect()
-    }
-}
-
-impl Report {
-    /// The work done in a second with its unit: tokens where they are counted, else samples, else steps.
-    pub(crate) fn rate(&self) -> (f64, &'static str) {
-        match (self.tokens_per_second, self.samples_per_second) {
-            (Some(rate), _) => (rate, "tokens"),
-            (_, Some(rate)) => (rate, "samples"),
-            _ => (1.0 / self.step_seconds.max(f64::MIN_POSITIVE), "steps"),
-        }
-    }
-
-    /// The rent for a million of the units of [`Self::rate`].
-    pub(crate) fn dollars_per_million(&self) -> Option<f64> {
-        self.dollars_per_hour.map(|dollars| dollars / 3600.0 / self.rate().0 * 1e6)
-    }
-
-    /// What a user waits for: a whole step, or in training, where the batch may differ, one unit of work.
-    pub(crate) fn waiting_seconds(&self) -> f64 {
-        if self.scenario.get("train") == Some(&true.into()) { 1.0 / self.rate().0 } else { self.step_seconds }
     }
 }

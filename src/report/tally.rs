@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::{Bound, OpTime, TimeSplit};
-use crate::cost::{Estimator, Kernel, KernelClass, Pricer, Roofline};
+use crate::cluster::{Device, DeviceKind};
+use crate::cost::{Cost, Estimator, Kernel, KernelClass, Pricer, Roofline};
 use crate::graph::{DType, Graph, Op};
 use crate::schedule::{Slot, Timeline};
 use crate::units::Picos;
 
 pub const LISTED_NODES: usize = 20;
-const BOUNDS: [Bound; 4] = [Bound::Compute, Bound::Memory, Bound::Launch, Bound::Communication];
+const BOUNDS: [Bound; 5] = [Bound::Compute, Bound::Memory, Bound::Launch, Bound::Communication, Bound::Bubble];
 
 #[derive(Debug, Clone, Copy, Default)]
 struct Sum {
@@ -24,11 +25,15 @@ struct Sum {
 }
 
 impl Bound {
-    pub(crate) fn of(node: &crate::graph::Node, cost: crate::cost::Cost) -> Self {
-        match node.op {
+    pub(crate) fn of(kernel: &Kernel<'_>, cost: Cost, device: &Device) -> Self {
+        // What a GPU's cores spend on a kernel of little arithmetic is spent on loading.
+        let streams = || {
+            device.kind == DeviceKind::Gpu && kernel.ideal_memory_seconds(device) > kernel.ideal_compute_seconds(device)
+        };
+        match kernel.node.op {
             Op::Collective(_) | Op::Transfer(_) => Self::Communication,
             _ if cost.total > cost.compute.max(cost.memory) * 2 => Self::Launch,
-            _ if cost.memory > cost.compute => Self::Memory,
+            _ if cost.memory > cost.compute || (cost.memory > Picos::ZERO && streams()) => Self::Memory,
             _ => Self::Compute,
         }
     }
@@ -36,11 +41,11 @@ impl Bound {
 
 impl Sum {
     fn of(kernel: &Kernel<'_>, slot: &Slot, runs: f64, pricer: &Pricer<'_>) -> Self {
-        let cost = slot.cost;
-        let bound = Bound::of(kernel.node, cost);
+        let (cost, device) = (slot.cost, pricer.device_of(kernel.node));
+        let bound = Bound::of(kernel, cost, device);
         let mut seconds = [0.0; 4];
         seconds[bound as usize] = cost.total.seconds() * runs;
-        let ideal = Roofline.estimate(kernel, pricer.device_of(kernel.node)).total;
+        let ideal = Roofline.estimate(kernel, device).total;
         Self {
             runs,
             seconds,
@@ -78,8 +83,8 @@ impl Sum {
     }
 }
 
-fn largest(seconds: [f64; 4]) -> Bound {
-    BOUNDS.into_iter().rev().max_by(|&a, &b| seconds[a as usize].total_cmp(&seconds[b as usize])).unwrap_or_default()
+fn largest<const N: usize>(seconds: [f64; N]) -> Bound {
+    BOUNDS.into_iter().zip(seconds).rev().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(bound, _)| bound).unwrap_or_default()
 }
 
 #[derive(Debug, Clone, Default)]
@@ -117,8 +122,9 @@ impl Tally {
             }
             if kernel.is_matrix() {
                 self.product_types.insert((node.device, kernel.dtype()));
-                self.seconds_at_peak +=
-                    kernel.work.matmul_flops * runs / pricer.device_of(node).flops_per_second(kernel.dtype());
+                // Scores that a mask hides are not computed.
+                let flops = kernel.work.matmul_flops.min(kernel.work.flops);
+                self.seconds_at_peak += flops * runs / pricer.device_of(node).flops_per_second(kernel.dtype());
             }
             if costliest.get(4 * LISTED_NODES - 1).is_none_or(|(_, least)| least.total() < sum.total()) {
                 costliest.insert(costliest.partition_point(|(_, other)| other.total() >= sum.total()), (node, sum));
@@ -165,7 +171,8 @@ impl Tally {
             compute * scale,
             memory * scale,
             launch * scale + time.host_seconds,
-            time.communication_seconds + time.bubble_seconds,
+            time.communication_seconds,
+            time.bubble_seconds,
         ])
     }
 }

@@ -23,14 +23,8 @@ pub struct Rejection {
 
 impl From<Report> for Verdict {
     fn from(report: Report) -> Self {
-        match report
-            .devices
-            .iter()
-            .enumerate()
-            .filter(|(_, device)| !device.fits)
-            .max_by_key(|(index, device)| (device.excess_bytes, !index))
-        {
-            Some((device, _)) => Self::Rejected(Rejection { report, device }),
+        match report.fullest_index().filter(|&index| !report.devices[index].fits) {
+            Some(device) => Self::Rejected(Rejection { report, device }),
             None => Self::Fits(report),
         }
     }
@@ -68,7 +62,12 @@ impl DeviceReport {
 impl Report {
     /// The device that is shortest of room, or else needs the most.
     pub fn fullest_device(&self) -> Option<&DeviceReport> {
-        self.devices.iter().rev().max_by_key(|device| (!device.fits, device.excess_bytes, device.required_bytes))
+        self.fullest_index().map(|index| &self.devices[index])
+    }
+
+    fn fullest_index(&self) -> Option<usize> {
+        let need = |device: &DeviceReport| (!device.fits, device.excess_bytes, device.required_bytes);
+        (0..self.devices.len()).rev().max_by_key(|&index| need(&self.devices[index]))
     }
 }
 

@@ -26,6 +26,8 @@ pub struct Runtime {
     pub channels_last: bool,
     /// On a GPU, a convolution's bias is added by a second kernel.
     pub separate_bias: bool,
+    /// Quantized weights are widened by a kernel of their own before each product of more than one row.
+    pub separate_widening: bool,
 
     pub executor: Executor,
     pub order: Order,
@@ -153,6 +155,7 @@ impl Default for Runtime {
             views: Views::Contiguous,
             channels_last: false,
             separate_bias: false,
+            separate_widening: false,
             executor: Executor::Direct,
             order: Order::FirstReady,
             streams: 1,

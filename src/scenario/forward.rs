@@ -146,6 +146,11 @@ impl Forward {
             .unwrap_or_default()
     }
 
+    /// The time from one pass to the next, when they follow each other through the stages.
+    pub fn pace(&self) -> Picos {
+        self.slowest_stage().cold
+    }
+
     /// From the first stage's start to the last one's end.
     pub fn latency(&self) -> Picos {
         (0..self.stages.len()).map(|index| self.stage_summary(index).cold).sum()
@@ -210,7 +215,7 @@ impl Forward {
         let (setup, mut outcome) = (self.setup(), self.empty_outcome());
         let passes = plan::micro_batches(&setup.settings, &setup.mesh, self.facts.inputs.batch)?;
         let all_passes = passes as f64 * self.replicas() as f64;
-        outcome.step = self.latency() + self.slowest_stage().cold * (passes - 1);
+        outcome.step = self.latency() + self.pace() * (passes - 1);
         outcome.samples = self.facts.inputs.batch.map(|batch| batch as f64 * all_passes);
         outcome.tokens = outcome.samples.zip(self.facts.inputs.seq).map(|(samples, length)| samples * length as f64);
         outcome.report.matmul_flops = self.matmul_flops * all_passes;

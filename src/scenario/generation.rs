@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::graph::Sequences;
 use crate::import::transformer::GenerationStep;
 use crate::report::Report;
+use crate::runtime::Balance;
 use crate::units::{Picos, show};
 
 /// Intervals between the simulated steps of a run of steps.
@@ -63,13 +64,16 @@ pub struct Generator {
 
 impl Generator {
     pub fn new(setup: &Arc<Setup>) -> Self {
-        let mut decoding = Setup::clone(setup);
+        // Every step must find the layers where the others left them, whatever its own costs.
+        let mut setup = Setup::clone(setup);
+        setup.runtime.stage_balance = Balance::Layers;
+        let mut decoding = setup.clone();
         decoding.runtime.product_speed = setup.runtime.decode_product_speed;
         decoding.runtime.attention_speed = setup.runtime.decode_attention_speed;
         if setup.runtime.captures_decode && setup.scenario.settings.launch_time.is_none() {
             (decoding.runtime.launch_time, decoding.runtime.view_time) = Default::default();
         }
-        Self { setup: setup.clone(), decoding: Arc::new(decoding) }
+        Self { setup: Arc::new(setup), decoding: Arc::new(decoding) }
     }
 
     /// One step over `sequences`, with a cache for `cached.0` sequences of `cached.1` tokens.
@@ -123,13 +127,17 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     let generation = Generation { generator: Generator::new(setup), runs, cached: (batch, prompt + output) };
     let mut outcome: Option<Outcome> = None;
     let mut phases = [setup.runtime.admit_time.0, Picos::ZERO];
+    // The chunks of the prompts follow each other through a pipeline, so it fills only once.
+    let mut filling = Picos::ZERO;
     for steps in &generation.runs {
         let (samples, host) = (steps.samples(), generation.generator.host_time(steps.sequences.count));
         for (position, &(index, weight)) in samples.iter().enumerate() {
             let forward = generation.generator.step(steps.at(index), steps.is_decode, generation.cached)?;
             let outcome = outcome.get_or_insert_with(|| forward.empty_outcome());
-            phases[usize::from(steps.is_decode)] += (forward.latency() + host).scaled(weight);
-            forward.count_into(weight, weight, &mut outcome.report.time, &mut outcome.tally);
+            let (length, alone) = if steps.is_decode { (forward.latency(), weight) } else { (forward.pace(), 0.0) };
+            filling = filling.max(forward.latency() - length);
+            phases[usize::from(steps.is_decode)] += (length + host).scaled(weight);
+            forward.count_into(weight, alone, &mut outcome.report.time, &mut outcome.tally);
             outcome.report.time.host_seconds += host.seconds() * weight;
             outcome.report.matmul_flops += forward.matmul_flops * weight * setup.mesh.data as f64;
             if position + 1 == samples.len() {
@@ -140,6 +148,8 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     let mut outcome = outcome.ok_or_else(|| crate::error::error!("there is nothing to generate"))?;
     let (report, replicas) = (&mut outcome.report, setup.mesh.data as f64);
     report.time.host_seconds += setup.runtime.admit_time.0.seconds();
+    report.time.bubble_seconds += filling.seconds();
+    phases[0] += filling;
     report.first_token_seconds = Some(phases[0].seconds());
     report.per_token_seconds = (output > 1).then(|| phases[1].seconds() / (output - 1) as f64);
     let fraction = setup.runtime.memory_fraction;
@@ -151,6 +161,10 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
             "this needs more than the {} of memory that the engine takes by default",
             show::percent(fraction.0)
         ));
+    }
+    if setup.mesh.pipeline > 1 && output > 1 {
+        let message = "the batch decodes as one, so all stages but one are idle; `dryfit serving` keeps them busy";
+        outcome.guesses.add("pp", message);
     }
     let given = &setup.scenario.settings;
     for (flag, is_given, size) in
@@ -194,16 +208,14 @@ impl Replay for Generation {
     fn unroll(&self, visitor: &mut dyn FnMut(Event<'_>)) -> Result<()> {
         let setup = &self.generator.setup;
         let (mut time, mut free_at) = (setup.runtime.admit_time.0, vec![Picos::ZERO; setup.mesh.pipeline as usize]);
+        let mut end = time;
         for steps in &self.runs {
             for index in (0..steps.repeats).flat_map(|_| 0..steps.count) {
                 let forward = self.generator.step(steps.at(index), steps.is_decode, self.cached)?;
                 let token = PassLabel::Token(if steps.is_decode { index + 1 } else { 0 });
-                time = forward.unroll(
-                    time + self.generator.host_time(steps.sequences.count),
-                    &mut free_at,
-                    token,
-                    visitor,
-                );
+                let start = if steps.is_decode { end } else { time } + self.generator.host_time(steps.sequences.count);
+                end = forward.unroll(start, &mut free_at, token, visitor);
+                time = start + forward.pace();
             }
         }
         Ok(())

@@ -14,8 +14,17 @@ use crate::runtime::{Fusion, Runtime};
 const MOST_MODULES: usize = 40;
 
 impl Simulator {
-    /// Describes a scenario's model at its sizes. With `list_tensors`, it gives every tensor too.
-    pub fn inspect(&self, scenario: &Scenario, list_tensors: bool) -> Result<Inspection> {
+    /// Describes a scenario's model at its sizes.
+    pub fn inspect(&self, scenario: &Scenario) -> Result<Inspection> {
+        self.describe(scenario, false)
+    }
+
+    /// Like [`Self::inspect`], and lists every tensor.
+    pub fn inspect_tensors(&self, scenario: &Scenario) -> Result<Inspection> {
+        self.describe(scenario, true)
+    }
+
+    pub(crate) fn describe(&self, scenario: &Scenario, list_tensors: bool) -> Result<Inspection> {
         let (model, settings) = (self.model(&scenario.model)?, &scenario.settings);
         settings.check()?;
         ensure!(

@@ -2,7 +2,7 @@
 
 use super::setup::Setup;
 use super::simulation::{Replay, Simulation};
-use super::{Extent, Settings, Workload};
+use super::{Extent, Settings, Workload, plan};
 use crate::cluster::DeviceKind;
 use crate::error::{Result, ensure, error};
 use crate::graph::{DType, Guesses};
@@ -60,6 +60,7 @@ impl Outcome {
         let (low, high) = interval(&self.tally, &report.time, &setup.cluster.main().device, &setup.runtime);
         report.scenario = scenario;
         report.warnings.extend_from_slice(&setup.warnings);
+        report.warnings.extend(plan::position_warning(self.inputs.seq, &setup.model));
         report.budget = setup
             .settings
             .tokens
@@ -123,7 +124,8 @@ impl Outcome {
             {
                 let (peak, bandwidth) =
                     (show::flops(device.vector_flops_per_second()), show::byte_rate(device.bandwidth));
-                guesses.add(name, format!("Grappler's rules rate it at {peak}/s and {bandwidth}, which may be far off; give `peak` and `bandwidth`"));
+                let rating = format!("Grappler's rules rate it at {peak}/s and {bandwidth}");
+                guesses.add(name, format!("{rating}, which may be far off; give `peak` and `bandwidth`"));
             }
         }
         for &(device, dtype) in self.tally.product_types.iter().filter(|_| runtime.estimator != EstimatorKind::Grappler)
@@ -137,7 +139,11 @@ impl Outcome {
             guess_calibration(&self.tally, &self.report.time, &setup.cluster.main().device, guesses);
         }
         if runtime.parity {
-            guesses.add("grappler", "as in Grappler, weights and unread outputs take no memory, transfers are free, and calls and loops are not entered");
+            guesses.add(
+                "grappler",
+                "as in Grappler, weights and unread outputs take no memory, transfers are free, \
+                and calls and loops are not entered",
+            );
         } else if self.report.time.communication_seconds > 0.0 {
             setup.cluster.guess_links(self.tally.crosses_nodes, guesses);
         }
@@ -183,7 +189,7 @@ pub fn rent(setup: &Setup, guesses: &mut Guesses) -> Option<f64> {
         let price = device.price_per_hour.or(is_included.then_some(0.0))?;
         if let Some(date) = &device.entry.price_date {
             guesses.add(
-                "price",
+                if index == cluster.main_index() { "price".to_owned() } else { format!("{} price", device.name) },
                 format!(
                     "{} an hour for each {} is a median of rates from {date}; set yours with --price",
                     show::dollars(price),

@@ -42,7 +42,8 @@ pub fn tensor_sizes(labels: &Labels) -> Vec<u64> {
 /// A quantized checkpoint runs in its own types, unless the user names others.
 pub fn with_config_types(mut settings: Settings, model: &Model) -> Settings {
     if let Some(architecture) = model.architecture.as_ref().filter(|_| !settings.train || settings.lora.is_some()) {
-        settings.weight_precision = settings.weight_precision.or(architecture.weight_type);
+        let frozen = architecture.product_type.filter(|_| settings.train);
+        settings.weight_precision = settings.weight_precision.or(architecture.weight_type).or(frozen);
         let is_open = settings.weight_precision.is_none() && !settings.train;
         settings.precision = settings.precision.or(architecture.product_type.filter(|_| is_open));
     }
@@ -117,19 +118,14 @@ pub fn resolve_workload(settings: &mut Settings, model: &Model) -> Result<(Workl
         Workload::Train => fill_training(settings, model, &mut warnings)?,
         Workload::Pass => {}
     }
-    let length =
-        settings.prompt.map(|prompt| prompt + settings.output.unwrap_or(0)).or(settings.seq.and_then(Extent::exact));
-    if let Some((length, limit)) = length
-        .zip(architecture.and_then(|architecture| architecture.position_limit))
-        .filter(|(length, limit)| length > limit)
-    {
-        warnings.push(format!(
-            "{} tokens are beyond the model's limit of {} positions",
-            show::grouped(length),
-            show::grouped(limit)
-        ));
-    }
+    warnings.extend(position_warning(settings.prompt.map(|prompt| prompt + settings.output.unwrap_or(0)), model));
     Ok((workload, warnings))
+}
+
+pub fn position_warning(length: Option<u64>, model: &Model) -> Option<String> {
+    let limit = model.architecture.as_ref()?.position_limit?;
+    let [length, limit] = [length.filter(|&length| length > limit)?, limit].map(show::grouped);
+    Some(format!("{length} tokens are beyond the model's limit of {limit} positions"))
 }
 
 fn fill_generation(settings: &mut Settings) -> Result<()> {
@@ -159,7 +155,7 @@ fn fill_training(settings: &mut Settings, model: &Model, warnings: &mut Vec<Stri
         help("add --lora RANK to train adapters beside them, or drop --weight-precision")
     );
     ensure!(
-        settings.precision.is_none_or(|dtype| dtype.is_float() || dtype == crate::DType::Tf32),
+        settings.precision.is_none_or(|dtype| dtype.is_float()),
         "training needs a floating-point --precision",
         help("choose bf16, fp16, fp8, tf32 or fp32")
     );
@@ -174,18 +170,12 @@ fn fill_training(settings: &mut Settings, model: &Model, warnings: &mut Vec<Stri
         warnings
             .push("selective recomputation drops the attention scores, which flash attention never stores".to_owned());
     }
-    if let Some(architecture) =
-        model.architecture.as_ref().filter(|_| settings.dims.is_empty() && settings.shapes.is_empty())
-    {
+    if settings.sequence_parallel && settings.tp <= Some(1) {
+        let advice = "to split a long sequence over devices, use --cp";
+        warnings.push(format!("--sequence-parallel does nothing without --tp; {advice}"));
+    }
+    if is_config && settings.dims.is_empty() && settings.shapes.is_empty() {
         settings.batch.get_or_insert(Extent::Exactly(1));
-        warnings.extend(
-            architecture
-                .position_limit
-                .filter(|&limit| settings.seq.is_none() && limit < architecture.default_length(true))
-                .map(|limit| {
-                    format!("the default length is beyond the model's limit of {} positions", show::grouped(limit))
-                }),
-        );
     }
     Ok(())
 }
@@ -260,10 +250,15 @@ pub fn resolve_mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) -
             help("--ep can be {}", listed(sizes))
         );
     }
-    if let Some(length) = settings.seq.and_then(Extent::exact).filter(|length| !length.is_multiple_of(context)) {
+    check_context(settings.seq.and_then(Extent::exact), context)?;
+    Ok(mesh)
+}
+
+pub fn check_context(length: Option<u64>, context: u64) -> Result<()> {
+    if let Some(length) = length.filter(|length| !length.is_multiple_of(context)) {
         bail!("{length} tokens do not split over cp={context}", help("--cp can be {}", listed(divisors(length))));
     }
-    Ok(mesh)
+    Ok(())
 }
 
 pub fn check_runtime(settings: &Settings, workload: Workload, model: &Model, runtime: &Runtime) -> Result<()> {

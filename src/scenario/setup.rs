@@ -32,10 +32,12 @@ pub struct Setup {
     custom_order: Option<Arc<dyn ReadyOrder>>,
 }
 
+const PARALLEL_RUNTIME: &str = "megatron";
+
 fn default_runtime(format: Format, workload: Workload, mesh: &Mesh) -> &'static str {
     match format {
         _ if workload == Workload::Generate => "vllm",
-        Format::Transformer if workload == Workload::Train && mesh.tensor * mesh.pipeline > 1 => "megatron",
+        Format::Transformer if workload == Workload::Train && mesh.tensor * mesh.pipeline > 1 => PARALLEL_RUNTIME,
         _ if workload == Workload::Train => "eager",
         Format::PyTorch | Format::Transformer => "eager",
         Format::TfLite => "tflite-micro",
@@ -113,6 +115,14 @@ impl Setup {
 }
 
 impl Simulator {
+    /// The default runtime follows the parallel plan, so plans that are to be compared need a fixed one.
+    pub(crate) fn on_one_stack(&self, mut scenario: Scenario) -> Result<Scenario> {
+        if scenario.settings.train && self.model(&scenario.model)?.architecture.is_some() {
+            scenario.settings.runtime.get_or_insert_with(|| PARALLEL_RUNTIME.to_owned());
+        }
+        Ok(scenario)
+    }
+
     /// The cluster with the user's overrides. Fills in the settings that it decides.
     pub(crate) fn cluster(&self, settings: &mut Settings) -> Result<Cluster> {
         let spec = settings.cluster.get_or_insert_with(|| "host".to_owned());

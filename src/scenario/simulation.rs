@@ -20,6 +20,12 @@ pub struct Simulation {
     pub(crate) replay: Box<dyn Replay>,
 }
 
+impl std::fmt::Debug for Simulation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Simulation").field("report", &self.report).finish_non_exhaustive()
+    }
+}
+
 impl Simulation {
     /// The figures.
     pub fn report(&self) -> &Report {

@@ -67,6 +67,12 @@ pub struct Simulator {
     pub(super) costs: Cache<Option<String>, KnownCosts>,
 }
 
+impl std::fmt::Debug for Simulator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Simulator").finish_non_exhaustive()
+    }
+}
+
 impl Simulator {
     /// A simulator with the built-in estimators and orders.
     pub fn new() -> Self {

@@ -114,6 +114,9 @@ impl Rig {
 
     /// Gives nodes their times, in microseconds.
     pub fn costs(&self, times: &[(&str, u64)]) -> Self {
+        if times.is_empty() {
+            return self.flag("nodes", self.scenario.settings.nodes);
+        }
         let rows: String = times.iter().map(|(name, time)| format!("{name},{time}e-6\n")).collect();
         self.file("costs", "csv", &format!("name,seconds\n{rows}"))
     }

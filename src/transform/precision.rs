@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::error::{Result, ensure};
-use crate::graph::{Axis, DType, Func, Graph, Guesses, MemoryKind, Node, Op, Role, Tensor, Value, ValueId};
+use crate::graph::{Arena, Axis, DType, Func, Graph, Guesses, MemoryKind, Node, Op, Role, Tensor, Value, ValueId};
 
 /// Integer weights come in groups that share a 16-bit scale and a zero point.
 const GROUP_ELEMENTS: u64 = 128;
@@ -106,6 +106,20 @@ pub fn apply_precision(graph: &mut Graph, precision: Precision, guesses: &mut Gu
     Ok(())
 }
 
+/// In a file without labels, the weight of the last product, if it has the shape of the largest embedding.
+fn untied_output_layer(
+    graph: &Graph,
+    roots: &Arena<ValueId, ValueId>,
+    tables: &Arena<ValueId, bool>,
+) -> Option<ValueId> {
+    let is_matrix = |&id: &ValueId| graph[id].kind == MemoryKind::Weights && graph[id].rank() == 2;
+    let table = roots.ids().filter(|&id| tables[id]).filter(is_matrix).max_by_key(|&id| graph[id].elements())?;
+    let products = graph.nodes.iter().filter(|node| matches!(node.op, Op::Contract(_)));
+    let last = products.flat_map(|node| &node.inputs).map(|&input| roots[input]).rfind(is_matrix)?;
+    let (embedding, weight) = (&graph[table].shape, &graph[last].shape);
+    (weight == embedding || weight.iter().rev().eq(embedding)).then_some(last)
+}
+
 /// Narrows the weights of products, and with `products` their inputs too. Returns how many products there are.
 fn quantize(graph: &mut Graph, products: Option<DType>, weights: Option<DType>) -> usize {
     if products.is_none() && weights.is_none() {
@@ -115,12 +129,14 @@ fn quantize(graph: &mut Graph, products: Option<DType>, weights: Option<DType>) 
     let tables = graph.marking(
         graph.nodes.iter().filter(|node| node.op == Op::Gather).filter_map(|node| Some(roots[*node.inputs.first()?])),
     );
+    let output_layer = untied_output_layer(graph, &roots, &tables);
     // Quantizers leave the embeddings and the output layer alone, except for llama.cpp's.
     let spares_vocabulary = weights != Some(DType::Q4KM);
     let matrices = |graph: &Graph, node: &Node| -> Vec<ValueId> {
         let is_matrix = |&&input: &&ValueId| {
             let value = &graph[roots[input]];
-            let is_vocabulary = tables[roots[input]] || value.axes.contains(&Axis::Vocabulary);
+            let is_vocabulary =
+                tables[roots[input]] || output_layer == Some(roots[input]) || value.axes.contains(&Axis::Vocabulary);
             value.kind == MemoryKind::Weights
                 && value.rank() >= 2
                 && value.dtype.is_float()

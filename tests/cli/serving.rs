@@ -27,7 +27,8 @@ fn a_closed_loop_obeys_littles_law_and_replicas_share_it() {
         1e-9,
     );
     let three = json(&format!("serving {} --concurrency 24 {ENGINE}", SMALL.replace("h100", "3xh100")));
-    assert_eq!(three["first_token"], one["first_token"]);
+    assert_eq!(three["first_token"]["percentiles_seconds"], one["first_token"]["percentiles_seconds"]);
+    assert_close(number(&three, "/first_token/mean_seconds"), number(&one, "/first_token/mean_seconds"), 1e-12);
     assert_close(number(&three, "/requests_per_second"), 3.0 * rate, 1e-9);
 }
 
@@ -90,4 +91,27 @@ fn mistakes_are_named() {
     refuses(&format!("serving {SMALL} --rate 1 --cluster l4"), "--cheapest");
     refuses("serving bert-base --cluster l4 --rate 1", "decoder");
     refuses("serving gpt2 --cluster gaudi2 --rate 1 --cheapest", "--price");
+}
+
+#[test]
+fn a_pipeline_takes_a_request_as_long_as_its_whole_cache() {
+    let server = "serving llama-3-8b --cluster 2xl4 --pp 2 --concurrency 1 --count 1 --output 8";
+    let tokens = number(&json(&format!("{server} --prompt 64")), "/memory/cache_bytes") / (16 * 2 * 8 * 128 * 2) as f64;
+    assert_eq!(run(&format!("{server} --prompt {}", (0.9 * tokens) as u64)).code, 0);
+}
+
+#[test]
+fn too_few_requests_are_refused_or_flagged() {
+    refuses(&format!("serving {SMALL} --concurrency 64 --count 4"), "without a request");
+    assert!(run(&format!("serving {SMALL} --rate 1 --count 20")).stderr.contains("may never fill"));
+}
+
+#[test]
+fn the_search_deepens_the_pipeline_until_the_model_fits() {
+    // 131 GiB of weights need four cards of 45 GiB.
+    let search = "serving llama-3.1-70b --cheapest --rate 1 --prompt 256 --output 32 --cluster 16xl40s --tp 1";
+    let cheapest = json(search)["plans"][0]["report"].clone();
+    assert_eq!((&cheapest["scenario"]["cluster"], &cheapest["scenario"]["pp"]), (&"4xl40s".into(), &4.into()));
+    let impossible = json(&format!("serving {SMALL} --cheapest --rate 1 --tp 2").replace("h100-sxm", "1xh100-sxm"));
+    assert!(impossible["rejected"][0]["reason"].as_str().unwrap().contains("needs more than"));
 }

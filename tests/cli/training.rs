@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json as object};
 
-use crate::support::{Folder, assert_close, json, number, refuses, run};
+use crate::support::{Folder, assert_close, json, number, refuses, run, words};
 
 const LLAMA: &str = "run llama-3-8b --train --seq 4096";
 const PARAMETERS: f64 = 8_030_261_248.0;
@@ -123,4 +123,36 @@ fn no_plan_is_a_verdict_and_a_wrong_flag_an_error() {
     assert!(ran.stdout.contains("Nearest"), "{}", ran.stdout);
     refuses(&format!("{SEARCH} --cluster 4xl4 --tp 3"), "heads");
     refuses(&format!("{SEARCH} --cluster 4xl4 --margin 100%"), "margin");
+}
+
+#[test]
+fn fsdp_keeps_only_its_narrow_weights_whole_at_stage_2() {
+    let report = json(&format!("{LLAMA} --cluster 8xh100-sxm --runtime eager --zero 2"));
+    assert_eq!(held(&report, "weights"), (2.0 + 4.0 / 8.0) * PARAMETERS);
+}
+
+#[test]
+fn quantized_weights_save_memory_and_cost_time() {
+    let [plain, quantized] = ["", "--weight-precision nf4"]
+        .map(|flag| json(&format!("run llama-2-7b --train --cluster a100-sxm-80gb --seq 2048 --lora 16 {flag}")));
+    assert!(held(&quantized, "weights") < held(&plain, "weights") / 3.0);
+    assert!(number(&quantized, "/step_seconds") > number(&plain, "/step_seconds"));
+}
+
+#[test]
+fn a_length_is_checked_however_it_is_given() {
+    refuses("run llama-3-8b --train --cluster 3xa100-sxm-80gb --cp 3", "do not split");
+    refuses("run gpt2 --train --cluster 2xl4 --dim sequence=1001 --cp 2", "do not split");
+    assert!(words(&json("run gpt2 --train --cluster l4 --dim sequence=1030")["warnings"]).contains("1,024 positions"));
+}
+
+#[test]
+fn sends_that_overlap_shorten_a_pipeline() {
+    let folder = Folder::new();
+    let step = |overlaps: bool| {
+        let runtime = folder.write("stack.toml", format!("base = 'megatron'\noverlaps_sends = {overlaps}"));
+        let plan = "--cluster 4xh100-sxm --per-node 1 --network 10Gbit/s --pp 4 --global-batch 16";
+        number(&json(&format!("{LLAMA} {plan} --runtime {runtime}")), "/step_seconds")
+    };
+    assert!(step(true) < 0.95 * step(false));
 }

@@ -16,8 +16,8 @@ pub fn search(found: &SearchReport) -> String {
     }
     found.facts().iter().for_each(|(label, text)| page.fact(label, text));
     let Some(best) = found.plans.first() else { return page.finish() };
-    page.table(table(&found.plans));
-    let ties = if found.plans.iter().any(|plan| plan.near_tie) {
+    page.table(table(&found.listed()));
+    let ties = if found.listed().iter().any(|plan| plan.near_tie) {
         "~: a near tie, within 3% of the best; measure to choose. "
     } else {
         ""
@@ -38,9 +38,9 @@ fn describe_best(page: &mut Page, best: &RankedPlan, verdict: &str) {
     }
 }
 
-fn table(plans: &[RankedPlan]) -> Table {
+fn table(plans: &[&RankedPlan]) -> Table {
     let cluster = |plan: &RankedPlan| plan.report.setting("cluster").unwrap_or_default();
-    let has_several = plans.iter().any(|plan| cluster(plan) != cluster(&plans[0]));
+    let has_several = plans.iter().any(|plan| cluster(plan) != cluster(plans[0]));
     let figures = ["Step", "Cost", "MFU", "Memory", "Behind"].map(|title| (title, Align::Right));
     let columns: Vec<_> = has_several
         .then_some(("Cluster", Align::Name))

@@ -26,12 +26,12 @@ pub fn plan(found: &SearchReport) -> String {
     html.section("Plans", "", |html| {
         found.facts().iter().for_each(|(subject, text)| html.fact(subject, text));
         if best.is_some() {
-            html.widget("table", &json!([plans(&found.plans)]));
+            html.widget("table", &json!([plans(&found.listed())]));
             html.note(RankedPlan::LEGEND);
         }
     });
     if best.is_some() {
-        html.guesses(found.plans.iter().flat_map(|plan| &plan.report.guesses));
+        html.guesses(found.listed().into_iter().flat_map(|plan| &plan.report.guesses));
     }
     html.finish()
 }
@@ -41,7 +41,7 @@ fn cluster(plan: &RankedPlan) -> String {
 }
 
 fn plot(found: &SearchReport) -> Option<Value> {
-    let clusters: Vec<String> = found.plans.iter().map(cluster).collect();
+    let clusters: Vec<String> = found.listed().into_iter().map(cluster).collect();
     let series = Series::of(&clusters);
     // Steps of different sizes are compared by the sample.
     let samples = |report: &Report| {
@@ -59,7 +59,7 @@ fn plot(found: &SearchReport) -> Option<Value> {
             "text": report.verdict_line(),
         }))
     };
-    let points: Vec<Value> = found.plans.iter().zip(&clusters).enumerate().filter_map(point).collect();
+    let points: Vec<Value> = found.listed().into_iter().zip(&clusters).enumerate().filter_map(point).collect();
     let unit = if found.per_sample { "sample" } else { "step" };
     (!points.is_empty()).then(|| {
         json!({
@@ -71,7 +71,7 @@ fn plot(found: &SearchReport) -> Option<Value> {
     })
 }
 
-fn plans(plans: &[RankedPlan]) -> Value {
+fn plans(plans: &[&RankedPlan]) -> Value {
     let columns = [
         ("Plan", "text"),
         ("Cluster", "text"),
@@ -89,5 +89,5 @@ fn plans(plans: &[RankedPlan]) -> Value {
         let (behind, tie) = ((place > 0).then_some(plan.behind), tie.then_some("measure to choose"));
         json!([plan.layout(), cluster(plan), step_seconds, dollars_per_step, utilization, needs, behind, tie])
     };
-    table("Plans", &columns, plans.iter().enumerate().map(row))
+    table("Plans", &columns, plans.iter().copied().enumerate().map(row))
 }

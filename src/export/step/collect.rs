@@ -5,7 +5,8 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{Activity, Label, Part, Span, Step, Track, waits};
-use crate::cost::KernelClass;
+use crate::cluster::Device;
+use crate::cost::{Kernel, KernelClass};
 use crate::error::Result;
 use crate::graph::{Graph, Node, Op, Phase, Role, Transfer, ValueId};
 use crate::memory::ByKind;
@@ -31,7 +32,7 @@ impl Step {
         let mut collector = Collector { step, latest: vec![None; places], ..Collector::default() };
         simulation.unroll(&mut |event| match event {
             Event::Node { place, pass, run, live } => {
-                collector.add_run(place, pass, &run);
+                collector.add_run(place, pass, &run, &simulation.device);
                 sample(&mut collector.step.memory[place], run.start, live);
             }
             Event::Traffic(traffic) => collector.add_traffic(&traffic),
@@ -83,7 +84,7 @@ fn part_of(pass: PassLabel, phase: Phase) -> Part {
     }
 }
 
-fn activity_of(run: &Run<'_>) -> Activity {
+fn activity_of(run: &Run<'_>, device: &Device) -> Activity {
     let Run { graph, node, slot, .. } = *run;
     match (KernelClass::of(&node.op), &node.op) {
         (Some(class), _) => {
@@ -91,7 +92,7 @@ fn activity_of(run: &Run<'_>) -> Activity {
             let output = node.outputs.first().map(|&output| &graph[output].tensor);
             Activity::Kernel {
                 class,
-                bound: Bound::of(node, slot.cost),
+                bound: Bound::of(&Kernel::new(graph, node), slot.cost, device),
                 matrix_type: work.is_matrix.then_some(work.dtype),
                 output: output.map(|tensor| format!("{} {tensor}", tensor.dtype)).unwrap_or_default(),
             }
@@ -139,7 +140,7 @@ impl Collector {
         })
     }
 
-    fn add_run(&mut self, place: usize, pass: PassLabel, run: &Run<'_>) {
+    fn add_run(&mut self, place: usize, pass: PassLabel, run: &Run<'_>, device: &Device) {
         let Run { graph, node, slot, .. } = *run;
         let level = std::ptr::from_ref(graph);
         // What a body or a block is handed, or hands back, comes from whatever ran before.
@@ -157,7 +158,8 @@ impl Collector {
         let mut label = None;
         if run.start < run.end {
             let work = graph.work(node);
-            let own = self.label(&node.name, &node.op_name, part, (work.flops, work.bytes), || activity_of(run));
+            let own =
+                self.label(&node.name, &node.op_name, part, (work.flops, work.bytes), || activity_of(run, device));
             let track = track_of(node, slot.lane);
             done = self.push(Span { trip, parents, ..span(place, track, (run.start, run.end), own, pass) });
             (self.latest[place], label) = (done, Some(own));

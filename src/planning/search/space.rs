@@ -74,7 +74,8 @@ impl Space {
         let layers = architecture.map_or(MOST_FILE_STAGES, |architecture| architecture.layer_count());
         let up_to = |sizes: Vec<u64>, most: u64| sizes.into_iter().filter(move |&size| size <= most.max(1));
         let tensors = architecture.map_or(vec![1], |architecture| tensor_sizes(&architecture.labels));
-        let tensors = unless_given(given.tp, up_to(tensors, hardware.per_node().saturating_mul(MOST_TENSOR_NODES)));
+        let tensors = up_to(tensors, hardware.per_node().saturating_mul(MOST_TENSOR_NODES));
+        let tensors = unless_given(given.tp, tensors.filter(|&size| size > 1 || !given.sequence_parallel));
         let length = architecture
             .filter(|_| trains)
             .map_or(1, |architecture| given.seq.and_then(Extent::exact).unwrap_or(architecture.default_length(true)));

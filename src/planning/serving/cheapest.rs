@@ -7,6 +7,7 @@ use super::deployment::{Deployment, Outcome};
 use super::load::{Arrivals, Load};
 use crate::cluster::{Cluster, DeviceKind, catalogue, split_count};
 use crate::error::{Located, Result, ensure};
+use crate::names::distinct;
 use crate::report::{Limit, RejectedDevice, ServingPlan, ServingPlans};
 use crate::scenario::{Settings, Simulator, tensor_sizes};
 use crate::units::show;
@@ -15,7 +16,6 @@ use crate::units::show;
 const MOST_DEVICES: u64 = 1 << 16;
 /// Nearer to the capacity, a queue takes longer to settle than the simulation runs.
 const MOST_UTILIZATION: f64 = 0.95;
-/// Pipelines are tried only where no layout within one node holds the model.
 const PIPELINES: [u64; 4] = [2, 4, 8, 16];
 
 /// One kind of device on offer.
@@ -44,6 +44,7 @@ impl Layout {
 /// Why a layout fails. Those that get further come later.
 #[derive(Debug, Clone, PartialEq, PartialOrd)]
 enum Failure {
+    Devices,
     Memory,
     Length,
     Capacity,
@@ -57,24 +58,58 @@ struct Trial {
     evaluated: u64,
 }
 
-struct Search<'a> {
+struct Searcher<'a> {
     simulator: &'a Simulator,
     service: &'a Service,
     load: Load,
 }
 
+/// A service whose devices, layout and replicas are left open, as `dryfit serving --cheapest` takes it. `tp`, `pp` and
+/// `ep` stay fixed where they are given.
+///
+/// ```
+/// use dryfit::{Scenario, Service, ServiceSearch, Simulator};
+///
+/// let service = Service::new(Scenario::new("gpt2")).with("prompt", 64)?.with("output", 8)?.with("concurrency", 4)?;
+/// let found = Simulator::new().cheapest_service(&ServiceSearch::new(service).cluster("2xt4").top(1))?;
+/// assert!(found.plans[0].args.contains(&"1xt4".to_owned()));
+/// # Ok::<(), dryfit::Error>(())
+/// ```
+#[derive(Debug, Clone, PartialEq)]
+pub struct ServiceSearch {
+    service: Service,
+    clusters: Vec<String>,
+    top: usize,
+}
+
+impl ServiceSearch {
+    /// Looks for the ten cheapest plans, on the scenario's cluster or else on every GPU that has a price.
+    pub fn new(service: Service) -> Self {
+        Self { service, clusters: Vec::new(), top: 10 }
+    }
+
+    /// Adds a device to choose from. A count, as in `16xh100-sxm`, is the most that can be had.
+    pub fn cluster(mut self, spec: &str) -> Self {
+        self.clusters.push(spec.to_owned());
+        self
+    }
+
+    /// Lists this many plans.
+    pub fn top(self, top: usize) -> Self {
+        Self { top, ..self }
+    }
+}
+
 impl Simulator {
-    /// Searches for the cheapest ways to serve a load within its limits, as `dryfit serving --cheapest` does.
-    ///
-    /// Each of `clusters` names a device; a count, as in `16xh100-sxm`, is the most that can be had. With none, it is
-    /// the scenario's cluster, or else every GPU of the catalogue that has a price. `tp`, `pp` and `ep` stay fixed where
-    /// they are given. At most `top` plans are returned.
-    pub fn cheapest_service(&self, service: &Service, clusters: &[&str], top: usize) -> Result<ServingPlans> {
+    /// Searches for the cheapest ways to serve a load within its limits.
+    pub fn cheapest_service(&self, search: &ServiceSearch) -> Result<ServingPlans> {
+        let (service, clusters, top) = (&search.service, &search.clusters, search.top);
+        ensure!(top > 0, "--top cannot be 0", help("give 1 or more"));
         service.check()?;
-        let search = Search { simulator: self, service, load: Load::of(service)? };
+        let search = Searcher { simulator: self, service, load: Load::of(service)? };
         let mut specs: Vec<&str> = Vec::new();
         let own = service.scenario.settings.cluster.as_deref().filter(|_| clusters.is_empty());
-        for spec in clusters.iter().copied().chain(own) {
+        for spec in clusters.iter().map(String::as_str).chain(own) {
             specs.extend((!specs.contains(&spec)).then_some(spec));
         }
         if specs.is_empty() {
@@ -101,7 +136,7 @@ impl Simulator {
                 let nearest = trials
                     .into_iter()
                     .filter_map(|(_, trial)| trial.found.err())
-                    .fold(Failure::Memory, |a, b| if b > a { b } else { a });
+                    .fold(Failure::Devices, |a, b| if b > a { b } else { a });
                 answer.rejected.push(RejectedDevice { cluster: offer.spec.to_owned(), reason: offer.explain(nearest) });
             }
         }
@@ -132,6 +167,7 @@ impl Simulator {
 impl Offer<'_> {
     fn explain(&self, failure: Failure) -> String {
         match failure {
+            Failure::Devices => format!("the layout needs more than {} devices", show::grouped(self.most_devices)),
             Failure::Memory => "no layout holds the model".to_owned(),
             Failure::Length => "no layout has cache for the longest request".to_owned(),
             Failure::Capacity => format!("{} devices cannot keep up", show::grouped(self.most_devices)),
@@ -140,7 +176,7 @@ impl Offer<'_> {
     }
 }
 
-impl Search<'_> {
+impl Searcher<'_> {
     fn offer<'a>(&self, spec: &'a str) -> Result<Offer<'a>> {
         let mut settings = Settings { cluster: Some(spec.to_owned()), ..self.service.scenario.settings.clone() };
         let (cluster, (count, device)) = (self.simulator.cluster(&mut settings)?, split_count(spec.trim())?);
@@ -185,9 +221,11 @@ impl Search<'_> {
         for tensor in
             given.tp.map_or_else(|| tensor_sizes(labels).into_iter().filter(tiles).collect(), |size| vec![size])
         {
-            let whole_experts =
-                (tensor > 1 && labels.experts > 0 && labels.experts.is_multiple_of(tensor)).then_some(tensor);
-            let experts = given.ep.map_or_else(|| [1].into_iter().chain(whole_experts).collect(), |size| vec![size]);
+            // Whole experts lie on the tensor-parallel ranks, or on all of a node.
+            let spreads =
+                |&size: &u64| labels.experts > 0 && labels.experts.is_multiple_of(size) && size.is_multiple_of(tensor);
+            let open = [1].into_iter().chain([tensor, offer.per_node].into_iter().filter(spreads));
+            let experts = given.ep.map_or_else(|| distinct(open), |size| vec![size]);
             layouts.extend(experts.into_iter().map(|expert| Layout { tensor, pipeline, expert }));
         }
         let is_possible =
@@ -203,8 +241,11 @@ impl Search<'_> {
             .settings
             .pp
             .map_or_else(|| [1].into_iter().chain(PIPELINES).collect(), |size| vec![size]);
-        let mut trials = Vec::new();
+        let mut trials: Vec<(Layout, Trial)> = Vec::new();
         for pipeline in pipelines {
+            // A deeper pipeline is of interest only if it takes fewer devices than any plan so far.
+            let fewest = trials.iter().filter_map(|(_, trial)| trial.found.clone().ok()).min();
+            let offer = &Offer { most_devices: fewest.map_or(offer.most_devices, |devices| devices - 1), ..*offer };
             let layouts = self.layouts(offer, pipeline)?;
             for trial in layouts
                 .par_iter()
@@ -212,9 +253,6 @@ impl Search<'_> {
                 .collect::<Vec<Result<_>>>()
             {
                 trials.push(trial?);
-            }
-            if trials.iter().any(|(_, trial)| !matches!(trial.found, Err(Failure::Memory | Failure::Length))) {
-                break;
             }
         }
         Ok(trials)

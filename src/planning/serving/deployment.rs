@@ -33,7 +33,10 @@ pub struct Deployment<'a> {
     /// With the user's overrides.
     runtime: Runtime,
     table: Arc<StepTable>,
-    /// Of one scheduler. A pipeline has one for each stage, with an equal part of the cache, so that all stages work.
+    /// A pipeline has a scheduler for each stage, so that all stages work; fewer where the longest request would not
+    /// fit an equal part of the cache.
+    schedulers_per_replica: u64,
+    /// Of one scheduler.
     cache: Cache,
     footprint: Footprint,
     saturation: OnceCell<Result<Saturation>>,
@@ -79,7 +82,8 @@ impl<'a> Deployment<'a> {
                 "{} is not the config of a decoder, so it generates nothing to serve",
                 model.name,
                 help(
-                    "pass a language model's config.json, or a name from `dryfit models`; `dryfit sweep` compares batch sizes of any model"
+                    "pass a language model's config.json, or a name from `dryfit models`; \
+                    `dryfit sweep` compares batch sizes of any model"
                 )
             );
         };
@@ -100,8 +104,20 @@ impl<'a> Deployment<'a> {
         let (runtime, table) = (runtime.checked()?, simulator.step_table(&setup)?);
         let window = architecture.window().filter(|&window| window < longest.length());
         let (mut cache, footprint) = Cache::measure(&table, &runtime, window, longest.length())?;
-        cache.room /= setup.mesh.pipeline;
-        Ok(Self { setup, load, options, runtime, table, cache, footprint, saturation: OnceCell::new() })
+        let longest_bytes = cache.bytes(longest.length(), longest.length()).max(1);
+        let schedulers_per_replica = (cache.room / longest_bytes).clamp(1, setup.mesh.pipeline);
+        cache.room /= schedulers_per_replica;
+        Ok(Self {
+            setup,
+            load,
+            options,
+            runtime,
+            table,
+            schedulers_per_replica,
+            cache,
+            footprint,
+            saturation: OnceCell::new(),
+        })
     }
 
     pub fn fits(&self) -> bool {
@@ -118,7 +134,8 @@ impl<'a> Deployment<'a> {
                     show::grouped(length),
                     show::grouped(most),
                     help(
-                        "shorten the prompt and the output, or make room with --tp, --kv-precision fp8 or --memory-fraction"
+                        "shorten the prompt and the output, or make room with --tp, \
+                        --kv-precision fp8 or --memory-fraction"
                     )
                 )
             }
@@ -132,7 +149,7 @@ impl<'a> Deployment<'a> {
     }
 
     pub fn schedulers(&self, replicas: u64) -> u64 {
-        replicas * self.setup.mesh.pipeline
+        replicas * self.schedulers_per_replica
     }
 
     fn saturation(&self) -> Result<Saturation> {
@@ -169,6 +186,11 @@ impl<'a> Deployment<'a> {
             show::grouped(clients),
             help("add replicas, or lower --concurrency")
         );
+        ensure!(
+            count >= clients,
+            "--count {count} leaves some of a replica's {clients} clients without a request",
+            help("give at least {clients}, and better {}", clients * REQUESTS_PER_CLIENT)
+        );
         let queries = self.load.mean_request().prompt.min(self.runtime.step_tokens) as f64;
         let full = Group { count: (self.runtime.step_tokens as f64 / queries).floor(), queries, past: 0.0 };
         // Where prompts go first, no client gets ahead of another in any case.
@@ -176,6 +198,11 @@ impl<'a> Deployment<'a> {
             * self.table.seconds(&Batch { starting: full, ..Batch::default() })?
             / (full.count * queries);
         self.serve(self.load.draw(count as usize), Some(ClosedLoop { clients: clients as usize, pace }))
+    }
+
+    /// The requests after which a queue has settled, at a rate.
+    fn steady_count(&self) -> Result<u64> {
+        Ok(LEAST_POISSON_REQUESTS.max(UNSTEADY_PART * self.saturation()?.sequences) as u64)
     }
 
     /// Requests are dealt to the schedulers in turn.
@@ -189,12 +216,7 @@ impl<'a> Deployment<'a> {
                 kinds.map(|(copies, clients)| Ok((copies as f64, self.closed_loop(clients)?))).collect()
             }
             Arrivals::Rate(rate) => {
-                let count = self
-                    .options
-                    .count
-                    .map_or(LEAST_POISSON_REQUESTS.max(UNSTEADY_PART * self.saturation()?.sequences), |count| {
-                        count as usize
-                    });
+                let count = self.options.count.unwrap_or(self.steady_count()?) as usize;
                 Ok(vec![(schedulers as f64, self.serve(self.load.poisson(count, rate, schedulers), None)?)])
             }
             Arrivals::Replay => {
@@ -272,10 +294,9 @@ impl<'a> Deployment<'a> {
                 .add("replicas", "requests are dealt to the replicas in turn, and replicas do not wait for each other");
         }
         if mesh.pipeline > 1 {
-            guesses.add(
-                "pp",
-                "one batch is in flight for each stage, with an equal part of the cache, and never waits for another",
-            );
+            let (batches, rule) =
+                (self.schedulers_per_replica, "have equal parts of the cache, and never wait for each other");
+            guesses.add("pp", format!("the batches in a pipeline, {batches} at a time, {rule}"));
         }
         if self.runtime.page_tokens == 1 {
             guesses.add("runtime", "this profile is not of a paged server, and is run as if it batched continuously");
@@ -303,7 +324,7 @@ impl<'a> Deployment<'a> {
             .into_iter()
             .filter(|(flag, _)| flag == "model" || Service::SCENARIO_FLAGS.contains(&flag.as_str()));
         let is_known = self.footprint.allowed.is_some();
-        let cache_bytes = self.cache.room.saturating_mul(self.setup.mesh.pipeline);
+        let cache_bytes = self.cache.room.saturating_mul(self.schedulers_per_replica);
         let mut report = ServingReport {
             scenario: settings.chain(options.json()).collect(),
             load: self.load.describe(),
@@ -327,6 +348,14 @@ impl<'a> Deployment<'a> {
         if self.fits() {
             self.check_lengths()?;
             self.fill_in(&mut report, self.simulate(replicas)?, self.capacity(replicas)?);
+            let steady = self.steady_count()?;
+            if matches!(self.load.arrivals, Arrivals::Rate(_)) && self.options.count.is_some_and(|count| count < steady)
+            {
+                report.warnings.push(format!(
+                    "with under {} requests the engine may never fill, so the latencies may be far too low",
+                    show::grouped(steady)
+                ));
+            }
         }
         Ok(report)
     }
@@ -354,7 +383,7 @@ impl<'a> Deployment<'a> {
             total(&|history| history.preemptions as f64) / total(&|history| history.served.len() as f64);
         report.simulated_requests = outcome.histories.iter().map(|(_, history)| history.served.len() as u64).sum();
         let most_bytes = outcome.histories.iter().map(|(_, history)| history.most_bytes).max().unwrap_or(0);
-        report.memory.peak_cache_bytes = most_bytes.saturating_mul(self.setup.mesh.pipeline);
+        report.memory.peak_cache_bytes = most_bytes.saturating_mul(self.schedulers_per_replica);
         let whole = self.samples(&outcome.histories, |served| Some(served.ended - served.request.sent));
         report.whole_request = Latency::of(whole, 100.0).map(|(latency, _)| latency);
         (report.meets_limits, report.overloaded) = (outcome.meets_limits(), outcome.is_overloaded);

@@ -10,6 +10,7 @@ mod tests;
 
 use std::fmt::Display;
 
+pub use self::cheapest::ServiceSearch;
 use crate::error::{Result, ensure};
 use crate::names;
 use crate::report::ServingReport;

@@ -38,7 +38,7 @@ pub struct Sweep {
 
 impl Sweep {
     /// The most combinations in one shard, since every report is kept.
-    pub const MOST_COMBINATIONS: u64 = 20_000;
+    const MOST_COMBINATIONS: u64 = 20_000;
 
     /// A sweep that varies nothing yet.
     pub fn new(base: Scenario) -> Self {
@@ -196,7 +196,10 @@ impl Simulator {
 
     fn combination(&self, sweep: &Sweep, index: u64, varied: &[String]) -> Result<SweepResult> {
         let given = sweep.values_at(index);
-        let scenario = sweep.scenario_with(&given)?;
+        let mut scenario = sweep.scenario_with(&given)?;
+        if varied.iter().any(|key| key == "tp" || key == "pp") {
+            scenario = self.on_one_stack(scenario)?;
+        }
         let mut values: Vec<String> = given.into_iter().map(str::to_owned).collect();
         values.resize(varied.len(), "max".to_owned());
         let (args, report, error) = match self.evaluate_sized(&scenario) {

@@ -11,8 +11,9 @@ use crate::error::{Located, Result, ensure};
 use crate::graph::{DType, Graph, Guesses, Id, Node, NormKind, Op, Role};
 use crate::import::{Facts, Format};
 use crate::scenario::lowering::Prepared;
-use crate::scenario::{MasterWeights, Recompute, Settings, Setup, Simulator};
+use crate::scenario::{MasterWeights, Recompute, Settings, Setup, Simulator, plan};
 use crate::transform::{self, Destination, GradientRules, Loss, Placement, Splitter, recompute};
+use crate::units::show;
 
 /// All that a compilation depends on.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -99,6 +100,7 @@ impl Compiled {
             setup.model.name,
             help("drop --train to simulate it as it stands, or export the forward pass alone")
         );
+        plan::check_context(bound.facts.inputs.seq, setup.mesh.context)?;
         let is_mixed = setup.settings.master_weights == Some(MasterWeights::Fp32)
             && dtype.is_some_and(|dtype| dtype.width() < 4.0);
         let mut device = Device::clone(&setup.cluster.main().device);
@@ -130,10 +132,29 @@ impl Compiled {
             compiled.segments.push(segment);
         }
         setup.check_node_names(compiled.segments.iter().map(|segment| &segment.graph))?;
+        if setup.model.architecture.is_none() && setup.settings.lora.is_none() {
+            compiled.guess_frozen_weights();
+        }
         // A rank's share has padding, so the whole model's count is scaled by what the backward pass adds to a share.
         let all_flops: f64 = compiled.segments.iter().map(|segment| flops((&segment.graph, segment.trips))).sum();
         compiled.matmul_flops *= all_flops / forward_flops.max(f64::MIN_POSITIVE);
         Ok(compiled)
+    }
+
+    fn guess_frozen_weights(&mut self) {
+        let trained_in = |segment: &Segment| -> u64 {
+            let trained = segment.stored.iter().filter(|stored| stored.gradient.is_some());
+            trained.map(|stored| segment.graph[stored.value].elements()).sum()
+        };
+        let trained: u64 = self.segments.iter().map(trained_in).sum();
+        // Running statistics and unused heads account for a few percent.
+        if (trained as f64) < 0.95 * self.parameters as f64 {
+            let [trained, all] = [trained, self.parameters].map(show::grouped);
+            self.guesses.add(
+                "frozen",
+                format!("only {trained} of {all} parameters are trained; the rest are quantized or get no gradient"),
+            );
+        }
     }
 
     fn cut_file(&mut self, setup: &Setup, mut graph: Graph, cuts: usize) -> Result<Vec<(Graph, u64)>> {
@@ -147,8 +168,11 @@ impl Compiled {
             }
         }
         if has_stored_statistics || setup.model.format != Format::PyTorch {
-            self.guesses.add("train", "the file may be an export for inference: dropout that it leaves out, and batch norms that it has folded, \
-                are missing from time and memory; export a .pt2 in training mode to have them");
+            self.guesses.add(
+                "train",
+                "the file may be an export for inference: dropout that it leaves out, and batch norms that it has \
+                folded, are missing from time and memory; export a .pt2 in training mode to have them",
+            );
         }
         if setup.settings.recompute == Some(Recompute::Full) && !recompute::mark_blocks(&mut graph) {
             self.guesses

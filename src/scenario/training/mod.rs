@@ -124,13 +124,24 @@ impl Step {
                 "no static plan is made for a training step: the arena is taken to be as high as the peak",
             );
         }
+        if compiled.keeps_wide_weights(setup) && setup.mesh.data > 1 {
+            outcome.guesses.add(
+                "zero",
+                "stage 1 is PyTorch's sharded optimizer, which leaves the fp32 weights whole; \
+                --runtime deepspeed or megatron shards them too",
+            );
+        }
         let peaks_at_loss =
             |device: &DeviceReport| device.peak_node.as_ref().is_some_and(|node| node.starts_with("loss/"));
         if setup.model.architecture.is_some()
             && !setup.runtime.fused_loss
             && outcome.report.fullest_device().is_some_and(peaks_at_loss)
         {
-            outcome.guesses.add("loss", "the peak is at a plain fp32 cross-entropy, which holds three copies of the logits; a fused or chunked loss needs less");
+            outcome.guesses.add(
+                "loss",
+                "the peak is at a plain fp32 cross-entropy, which holds three copies of the logits; \
+                a fused or chunked loss needs less",
+            );
         }
         let replay = replay::Unroller { step: self, times };
         outcome.report.nodes = replay.step.setup.settings.nodes.then(|| replay.nodes());

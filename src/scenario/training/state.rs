@@ -105,8 +105,8 @@ pub fn holdings(segment: &Segment, compiled: &Compiled, setup: &Setup, mut visit
         };
         let (elements, wide) = (value.elements(), if compiled.is_mixed { DType::Fp32 } else { value.dtype });
         if compiled.is_mixed && runtime.casts_weights {
-            // The optimizer's copy is the only one, so it is sharded only when the weights are.
-            hold("", Kind::Weights, wide.bytes(elements), 3, Always);
+            // The optimizer's copy is the only lasting one. FSDP shards it; PyTorch's sharded optimizer alone cannot.
+            hold("", Kind::Weights, wide.bytes(elements), 2, Always);
             if share(elements, 3, value, setup) == elements {
                 hold(".cast", Kind::Weights, value.bytes(), 3, Passes);
             }
@@ -136,6 +136,13 @@ pub fn holdings(segment: &Segment, compiled: &Compiled, setup: &Setup, mut visit
     }
 }
 
+impl Compiled {
+    /// Every rank has the whole of the fp32 weights, although the optimizer is sharded.
+    pub(super) fn keeps_wide_weights(&self, setup: &Setup) -> bool {
+        self.is_mixed && setup.runtime.casts_weights && setup.settings.zero == Some(1)
+    }
+}
+
 impl State {
     pub fn of(segment: &Segment, compiled: &Compiled, setup: &Setup) -> Self {
         let mut state = Self::default();
@@ -149,7 +156,8 @@ impl State {
         for stored in segment.stored.iter().filter(|stored| is_counted(stored, setup)) {
             let (value, Some(gradient)) = (&segment.graph[stored.value], stored.gradient) else { continue };
             state.updated = state.updated.saturating_add(share(value.elements(), 1, value, setup));
-            state.trained += Load::of(value, value.bytes());
+            let dtype = if compiled.keeps_wide_weights(setup) { DType::Fp32 } else { value.dtype };
+            state.trained += Load::of(value, dtype.bytes(value.elements()));
             if stored.is_tied {
                 state.tied_bytes =
                     state.tied_bytes.saturating_add(share(gradient.bytes(value.elements()), 2, value, setup));

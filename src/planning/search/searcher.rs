@@ -1,0 +1,222 @@
+//! Ranks the candidates of a search.
+//!
+//! It is best-first over three depths: a lower bound for every plan, the simulated step for those whose bound could
+//! still win, and the allocator's replay for those that lead. So pruning changes the work, and never the answer.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::atomic::Ordering;
+
+use rayon::prelude::*;
+
+use super::space::Candidate;
+use super::{Search, Watch};
+use crate::error::Result;
+use crate::report::{FormatVersion, NearestPlan, Objective, RankedPlan, RejectedDevice, Report, SearchReport};
+use crate::scenario::{Scenario, Simulator};
+
+/// Plans that are simulated between two looks at the bounds. It is fixed, so that threads do not change the count.
+const ROUND: usize = 32;
+/// Plans within this share of the best are closer than the model can tell apart.
+const NEAR_TIE: f64 = 0.03;
+
+/// What is known of a plan before its full report.
+#[derive(Debug, Clone, Copy)]
+struct Prospect {
+    /// Its score, or a lower bound on it.
+    score: f64,
+    is_simulated: bool,
+    /// No allocator needs less.
+    required_bytes: u64,
+    capacity_bytes: Option<u64>,
+}
+
+pub struct Searcher<'a> {
+    pub simulator: &'a Simulator,
+    pub search: &'a Search,
+    pub bases: Vec<Scenario>,
+    /// What a second of each cluster counts for.
+    pub weights: Vec<f64>,
+    pub candidates: Vec<Candidate>,
+}
+
+impl Searcher<'_> {
+    fn scenario(&self, index: usize) -> Scenario {
+        let candidate = self.candidates[index];
+        candidate.scenario(&self.bases[candidate.cluster])
+    }
+
+    /// Without a global batch, plans do different amounts of work in a step. Only latency is still comparable.
+    fn is_per_sample(&self) -> bool {
+        let settings = &self.search.base.settings;
+        settings.global_batch.is_none() && (settings.train || self.search.objective == Objective::Cost)
+    }
+
+    fn score(&self, index: usize, seconds: f64, samples: Option<f64>) -> f64 {
+        seconds * self.weights[self.candidates[index].cluster]
+            / samples.filter(|_| self.is_per_sample()).unwrap_or(1.0).max(1.0)
+    }
+
+    fn score_of(&self, index: usize, report: &Report) -> f64 {
+        self.score(
+            index,
+            report.step_seconds,
+            report.samples_per_second.map(|rate| (rate * report.step_seconds).round()),
+        )
+    }
+
+    fn leaves_margin(&self, required_bytes: u64, capacity_bytes: Option<u64>) -> bool {
+        capacity_bytes.is_none_or(|capacity| required_bytes as f64 <= capacity as f64 * (1.0 - self.search.margin))
+    }
+
+    fn prospect(&self, index: usize, simulates: bool) -> Result<Prospect> {
+        let scenario = self.scenario(index);
+        if !scenario.settings.train {
+            let report = self.simulator.evaluate(&scenario)?.report;
+            let (required_bytes, capacity_bytes) =
+                report.fullest_device().map_or((0, None), |device| device.need_and_room());
+            return Ok(Prospect {
+                score: self.score_of(index, &report),
+                is_simulated: true,
+                required_bytes,
+                capacity_bytes,
+            });
+        }
+        let step = self.simulator.training_step(&scenario)?;
+        let capacity_bytes = step.setup.cluster.main().device.memory;
+        let required_bytes = step.least_required_bytes(capacity_bytes.unwrap_or(u64::MAX));
+        let time = match simulates {
+            true => step.time()?.seconds(),
+            false if self.leaves_margin(required_bytes, capacity_bytes) => step.least_time().seconds(),
+            false => f64::INFINITY,
+        };
+        Ok(Prospect {
+            score: self.score(index, time, step.samples()),
+            is_simulated: simulates,
+            required_bytes,
+            capacity_bytes,
+        })
+    }
+
+    pub fn run(&self, watch: &Watch<'_>) -> Result<SearchReport> {
+        let (search, count) = (self.search, self.candidates.len());
+        let look = |index: usize| {
+            let prospect = (!watch.stop.load(Ordering::Relaxed)).then(|| self.prospect(index, search.is_exhaustive));
+            (watch.advance)(count);
+            prospect
+        };
+        let looked: Vec<Option<Result<Prospect>>> = (0..count).into_par_iter().map(look).collect();
+        let buildable = || {
+            looked.iter().enumerate().filter_map(|(index, prospect)| Some((index, *prospect.as_ref()?.as_ref().ok()?)))
+        };
+        if let (None, Some(Err(error))) = (buildable().next(), looked.iter().flatten().next()) {
+            return Err(error.clone());
+        }
+        let mut evaluated = buildable().filter(|(_, prospect)| prospect.is_simulated).count();
+        let roomy = |cluster: Option<usize>| {
+            buildable().filter(move |&(index, prospect)| {
+                self.leaves_margin(prospect.required_bytes, prospect.capacity_bytes)
+                    && cluster.is_none_or(|cluster| self.candidates[index].cluster == cluster)
+            })
+        };
+        let found = self.best(roomy(None), search.top, watch, &mut evaluated)?;
+
+        // Each other cluster gets its best plan, or the reason why it has none.
+        let (mut others, mut rejected) = (Vec::new(), Vec::new());
+        for (cluster, base) in self.bases.iter().enumerate().filter(|_| self.bases.len() > 1) {
+            let is_on_it = |index: usize| self.candidates[index].cluster == cluster;
+            if found.iter().any(|&(index, _)| is_on_it(index)) || watch.stop.load(Ordering::Relaxed) {
+                continue;
+            }
+            let own = self.best(roomy(Some(cluster)), 1, watch, &mut 0)?;
+            if own.is_empty() {
+                let is_buildable = buildable().any(|(index, _)| is_on_it(index));
+                let reason =
+                    if is_buildable { "no plan has room" } else { "no plan divides its devices and the batch" };
+                let cluster = base.settings.cluster.clone().unwrap_or_default();
+                rejected.push(RejectedDevice { cluster, reason: reason.to_owned() });
+            }
+            others.extend(own);
+        }
+
+        let fullness =
+            |prospect: &Prospect| prospect.required_bytes as f64 / prospect.capacity_bytes.unwrap_or(1) as f64;
+        let nearest = buildable().filter(|_| found.is_empty()).min_by(|a, b| fullness(&a.1).total_cmp(&fullness(&b.1)));
+        let listed = found.len();
+        let mut plans = self.rank(found.into_iter().chain(others).collect());
+        let other_clusters = plans.split_off(listed);
+        Ok(SearchReport {
+            format: FormatVersion::default(),
+            objective: search.objective,
+            per_sample: self.is_per_sample(),
+            memory_margin: search.margin,
+            candidates: buildable().count() as u64,
+            evaluated: evaluated as u64,
+            interrupted: watch.stop.load(Ordering::Relaxed),
+            nearest: nearest.map(|(index, Prospect { required_bytes, capacity_bytes, .. })| NearestPlan {
+                args: self.scenario(index).args(),
+                required_bytes,
+                capacity_bytes,
+            }),
+            plans,
+            other_clusters,
+            rejected,
+        })
+    }
+
+    /// The `count` best plans that have room. Adds the steps that it simulates to `evaluated`.
+    fn best(
+        &self,
+        prospects: impl Iterator<Item = (usize, Prospect)>,
+        count: usize,
+        watch: &Watch<'_>,
+        evaluated: &mut usize,
+    ) -> Result<Vec<(usize, Report)>> {
+        // The bits of a number that is not negative sort as the number does. At one score, a bound comes first.
+        let entry =
+            |(index, prospect): (usize, Prospect)| Reverse((prospect.score.to_bits(), prospect.is_simulated, index));
+        let (mut queue, mut found): (BinaryHeap<_>, Vec<(usize, Report)>) =
+            (prospects.map(entry).collect(), Vec::new());
+        while let Some(&Reverse((_, is_simulated, _))) = queue.peek().filter(|_| found.len() < count) {
+            let is_stopped = watch.stop.load(Ordering::Relaxed);
+            let (mut round, size) = (Vec::new(), if is_simulated || is_stopped { count - found.len() } else { ROUND });
+            while let Some(&Reverse((_, depth, index))) = queue.peek().filter(|_| round.len() < size)
+                && (depth == is_simulated || is_stopped)
+            {
+                round.push(index);
+                *evaluated += usize::from(!depth);
+                queue.pop();
+            }
+            if is_simulated || is_stopped {
+                // A step too long to report is no plan.
+                let reports: Vec<_> = round
+                    .into_par_iter()
+                    .filter_map(|index| Some((index, self.simulator.evaluate(&self.scenario(index)).ok()?.report)))
+                    .collect();
+                let has_room = |report: &Report| {
+                    report.fits
+                        && report
+                            .devices
+                            .iter()
+                            .all(|device| self.leaves_margin(device.required_bytes, device.capacity_bytes))
+                };
+                found.extend(reports.into_iter().filter(|(_, report)| has_room(report)));
+            } else {
+                let prospects: Vec<Result<_>> =
+                    round.into_par_iter().map(|index| Ok((index, self.prospect(index, true)?))).collect();
+                queue.extend(prospects.into_iter().collect::<Result<Vec<_>>>()?.into_iter().map(entry));
+            }
+        }
+        Ok(found)
+    }
+
+    fn rank(&self, mut found: Vec<(usize, Report)>) -> Vec<RankedPlan> {
+        found.sort_by(|a, b| self.score_of(a.0, &a.1).total_cmp(&self.score_of(b.0, &b.1)));
+        let best = found.first().map_or(0.0, |(index, report)| self.score_of(*index, report));
+        let ranked = found.into_iter().enumerate().map(|(place, (index, report))| {
+            let behind = if best > 0.0 { self.score_of(index, &report) / best - 1.0 } else { 0.0 };
+            RankedPlan { args: self.scenario(index).args(), behind, near_tie: place > 0 && behind <= NEAR_TIE, report }
+        });
+        ranked.collect()
+    }
+}

@@ -1,0 +1,31 @@
+//! The search for a parallel plan.
+
+use crate::support::{json, number, run, words};
+
+const GPT2: &str = "plan gpt2 --train --seq 1024 --global-batch 16";
+
+#[test]
+fn pruning_changes_the_work_and_not_the_answer() {
+    let [pruned, whole] = ["", "--exhaustive"].map(|flag| json(&format!("{GPT2} --cluster 4xl4 {flag}")));
+    assert_eq!(pruned["plans"], whole["plans"]);
+    assert_eq!(whole["evaluated"], whole["candidates"]);
+    assert!(number(&pruned, "/evaluated") < number(&whole, "/evaluated"));
+    assert_eq!(json(&format!("run {}", words(&pruned["plans"][0]["args"]))), pruned["plans"][0]["report"]);
+}
+
+#[test]
+fn every_cluster_shows_its_best_plan_or_why_it_has_none() {
+    let found = json(&format!("{GPT2} --tp 2 --top 1 --cluster 2xh100-sxm --cluster 2xt4 --cluster 3xl4"));
+    let alone = json(&format!("{GPT2} --tp 2 --top 1 --cluster 2xt4"));
+    assert_eq!(found["plans"][0]["report"]["scenario"]["cluster"], "2xh100-sxm");
+    assert_eq!(found["other_clusters"][0]["args"], alone["plans"][0]["args"]);
+    assert_eq!(found["rejected"][0]["cluster"], "3xl4");
+}
+
+#[test]
+fn no_plan_is_a_verdict_that_names_the_nearest() {
+    let line = "plan llama-3-8b --train --cluster 2xt4";
+    assert_eq!(run(line).code, 1);
+    let found = json(line);
+    assert!(number(&found, "/nearest/required_bytes") > number(&found, "/nearest/capacity_bytes"));
+}
