@@ -13,7 +13,7 @@ pub struct Cache<K, V>(Mutex<FxHashMap<K, Arc<Slot<V>>>>);
 type Slot<V> = OnceLock<Result<Arc<V>>>;
 
 /// A cache that holds more than this starts afresh, so that a long sweep has bounded memory.
-const MOST_ENTRIES: usize = 4096;
+const MOST_ENTRIES: usize = 256;
 
 impl<K, V> Default for Cache<K, V> {
     fn default() -> Self {

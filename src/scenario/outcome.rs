@@ -4,6 +4,7 @@ use super::setup::Setup;
 use super::simulation::{Replay, Simulation};
 use super::{Extent, Settings, Workload, plan};
 use crate::cluster::DeviceKind;
+use crate::cost::KernelClass;
 use crate::error::{Result, ensure, error};
 use crate::graph::{DType, Guesses};
 use crate::import::{Facts, Inputs};
@@ -11,6 +12,11 @@ use crate::report::{Budget, Report, Tally, guess_calibration, interval};
 use crate::runtime::EstimatorKind;
 use crate::transform::Placement;
 use crate::units::{Picos, show};
+
+/// A runtime whose kernels are slower than this stands for older software than the devices were calibrated on.
+const SLOW_KERNELS: f64 = 0.8;
+/// Of the kernels' time.
+const NOTABLE_SHARE: f64 = 0.1;
 
 pub struct Outcome {
     /// With the time split, the counts, the devices and the lists filled in.
@@ -137,6 +143,17 @@ impl Outcome {
         }
         if runtime.estimator == EstimatorKind::Calibrated && setup.custom_estimator.is_none() {
             guess_calibration(&self.tally, &self.report.time, &setup.cluster.main().device, guesses);
+        }
+        let attention = self.tally.seconds_by_class.get(&KernelClass::Attention).copied().unwrap_or(0.0);
+        if runtime.attention_speed < SLOW_KERNELS && attention > NOTABLE_SHARE * self.tally.kernel_seconds() {
+            guesses.add(
+                "attention",
+                format!(
+                    "this runtime's kernels were fitted at {} of the speed of recent FlashAttention; if yours are \
+                    recent, set `attention_speed = 1` in a runtime file",
+                    show::percent(runtime.attention_speed)
+                ),
+            );
         }
         if runtime.parity {
             guesses.add(

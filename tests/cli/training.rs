@@ -156,3 +156,12 @@ fn sends_that_overlap_shorten_a_pipeline() {
     };
     assert!(step(true) < 0.95 * step(false));
 }
+
+#[test]
+fn slow_attention_kernels_are_a_guess_where_they_matter() {
+    let is_listed = |seq: u64| {
+        let report = json(&format!("run llama-3-8b --train --cluster 8xh100-sxm --zero 3 --seq {seq}"));
+        report["guesses"].as_array().unwrap().iter().any(|guess| guess["subject"] == "attention")
+    };
+    assert_eq!([is_listed(256), is_listed(16384)], [false, true]);
+}
