@@ -197,6 +197,11 @@ impl DeviceEntry {
         if self.price_per_hour.is_some() {
             base.price_date = None;
         }
+        // The table stands for these keys, so they count as given.
+        if let Some(properties) = &self.tensorflow {
+            (base.kind, base.peak, base.bandwidth) = (None, None, None);
+            base.memory = base.memory.filter(|_| properties.memory_size == 0);
+        }
         self.inherit_measurements(&mut base);
         let mut peaks = base.peak.take().unwrap_or_default();
         peaks.extend(self.peak.take().unwrap_or_default());
@@ -205,10 +210,11 @@ impl DeviceEntry {
 
     /// Measurements hold for the hardware that they were made on. With another data sheet, the base is only a relative.
     fn inherit_measurements(&mut self, base: &mut Self) {
-        if self.peak.is_some() || self.bandwidth.is_some() || self.watts.is_some() || self.cores.is_some() {
+        let has_peak = self.peak.is_some() || self.tensorflow.is_some();
+        if has_peak || self.bandwidth.is_some() || self.watts.is_some() || self.cores.is_some() {
             (base.fitted, base.spread) = (None, None);
         }
-        if self.peak.is_some() {
+        if has_peak {
             base.watts = None;
         }
         if self.link.is_some() {
@@ -275,5 +281,20 @@ impl DeviceEntry {
             weight_area: areas.first().cloned(),
             entry,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tensorflow_table_overrides_the_base() {
+        let text = "base = 't4'\n[tensorflow]\ntype = 'GPU'\nnum_cores = 1\nfrequency = 125\nbandwidth = 2000000\n\
+                    memory_size = 1000000\nenvironment = { architecture = '7' }";
+        let device = toml::from_str::<DeviceEntry>(text).unwrap().into_device().unwrap();
+        // 125 MHz, 64 lanes and two operations in a multiply-add.
+        assert_eq!(device.peaks, BTreeMap::from([(DType::Fp32, 125e6 * 64.0 * 2.0)]));
+        assert_eq!((device.bandwidth, device.memory), (2e9, Some(1_000_000)));
     }
 }

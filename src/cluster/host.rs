@@ -104,9 +104,13 @@ fn with_gpus(cpu: Device, gpu_names: &[String]) -> Cluster {
         }
     }
     if cluster.members.len() == 1 {
-        cluster.guesses.add("host", format!(
-            "this machine's CPU is rated at {peak}/s and {bandwidth}, from its cores and clock; `dryfit calibrate` measures it"
-        ));
+        cluster.guesses.add(
+            "host",
+            format!(
+                "this machine's CPU is rated at {peak}/s and {bandwidth}, from its cores and clock; `dryfit calibrate` \
+             measures it"
+            ),
+        );
     }
     cluster
 }

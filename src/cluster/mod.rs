@@ -183,7 +183,8 @@ impl Cluster {
     pub fn fallback_cpu(&self, guesses: &mut Guesses) -> Arc<Device> {
         let listed = self.members.iter().find(|member| member.device.kind == DeviceKind::Cpu);
         listed.map(|member| member.device.clone()).unwrap_or_else(|| {
-            guesses.add("fallback", "unsupported ops are priced on this machine's CPU; add a device with `kind = \"cpu\"` to the cluster file");
+            let help = "add a device with `kind = \"cpu\"` to the cluster file";
+            guesses.add("fallback", format!("unsupported ops are priced on this machine's CPU; {help}"));
             Arc::new(host::cpu())
         })
     }

@@ -1,13 +1,15 @@
 //! Puts each node on a device, and a transfer on each data edge between two.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use compact_str::format_compact;
+use compact_str::{CompactString, format_compact};
 use rustc_hash::FxHashMap;
 
 use crate::cluster::{Cluster, Device, DeviceKind, DeviceName};
 use crate::error::{Result, ensure};
 use crate::graph::{Arena, Graph, Guesses, Node, Op, Transfer, ValueId};
+use crate::names;
 
 const MOST_PLACES: usize = 4096;
 
@@ -70,7 +72,7 @@ pub fn place(graph: &mut Graph, cluster: &Cluster, parity: bool, guesses: &mut G
         placement.index_of(&member.device, 0);
     }
     let mut found = FxHashMap::<Arc<str>, u16>::default();
-    let mut fallback = None;
+    let (mut fallback, mut refused) = (None, BTreeMap::<u16, BTreeSet<CompactString>>::new());
     graph.at_every_level(&mut |graph| {
         for node in graph.nodes.iter_mut() {
             if let Some(wanted) = node.placement.as_ref().filter(|_| placement.names.len() < MOST_PLACES) {
@@ -86,6 +88,7 @@ pub fn place(graph: &mut Graph, cluster: &Cluster, parity: bool, guesses: &mut G
             }
             let device = &placement.devices[usize::from(node.device)];
             if !node.is_free() && node.repeat().is_none() && !device.supports(&node.op_name) {
+                refused.entry(node.device).or_default().insert(node.op_name.clone());
                 let shares_memory = device.entry.shared_memory == Some(true);
                 let home = placement.homes[usize::from(node.device)];
                 node.device = placement.index_of(fallback.get_or_insert_with(|| cluster.fallback_cpu(guesses)), 0);
@@ -100,6 +103,9 @@ pub fn place(graph: &mut Graph, cluster: &Cluster, parity: bool, guesses: &mut G
         "the graph names {MOST_PLACES} devices or more",
         help("simulate a part of it with --fetch")
     );
+    for (device, ops) in &refused {
+        list_fallbacks(graph, &placement.devices[usize::from(*device)], ops, guesses);
+    }
     if placement.devices.len() > 1 {
         graph.at_every_level(&mut |graph| {
             if !parity {
@@ -109,6 +115,21 @@ pub fn place(graph: &mut Graph, cluster: &Cluster, parity: bool, guesses: &mut G
         });
     }
     Ok(placement)
+}
+
+/// Names the ops that `device` passes on. An unused entry of its list that is close to one may be a slip.
+fn list_fallbacks(graph: &Graph, device: &Device, refused: &BTreeSet<CompactString>, guesses: &mut Guesses) {
+    let mut in_use = BTreeSet::new();
+    graph.visit(&mut |_, node, _| _ = in_use.insert(node.op_name.as_str()));
+    let refused: Vec<&str> = refused.iter().map(CompactString::as_str).collect();
+    let mut message = format!("these ops are not listed, and fall back to the CPU: {}", refused.join(", "));
+    let listed = device.entry.supported_ops.iter().flatten();
+    for unused in listed.filter(|listed| !in_use.iter().any(|op| op.eq_ignore_ascii_case(listed))) {
+        if let Some(near) = names::nearest(unused, refused.iter().copied()) {
+            message += &format!("; the model has no `{unused}`: did you mean `{near}`?");
+        }
+    }
+    guesses.add(format!("{} supported_ops", device.name), message);
 }
 
 /// An unplaced view stays with its input, and an unplaced stored tensor with its first reader.
@@ -177,4 +198,21 @@ fn add_transfers(graph: &mut Graph, placement: &Placement, parity: bool) {
         let id = graph.nodes.push(node);
         graph[id].outputs.iter().enumerate().for_each(|(port, &output)| origins[output] = Some((id, port)));
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::Rig;
+
+    #[test]
+    fn ops_that_fall_back_are_listed_with_a_likely_slip() {
+        let rig = Rig::of(|builder| {
+            let x = builder.input("x", 8);
+            vec![["CONV_2D", "ADD", "SOFTMAX"].iter().fold(x, |x, op| builder.kernel(op, &[x], 8))]
+        });
+        let cluster = "[[device]]\nname = 'npu'\nbase = 't4'\nsupported_ops = ['CONV2D', 'ADD', 'MUL']";
+        let guesses = rig.file("cluster", "toml", cluster).report().guesses;
+        let message = &guesses.iter().find(|guess| guess.subject == "npu supported_ops").unwrap().message;
+        assert!(message.ends_with("CONV_2D, SOFTMAX; the model has no `CONV2D`: did you mean `CONV_2D`?"), "{message}");
+    }
 }
