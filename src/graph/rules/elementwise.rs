@@ -18,6 +18,19 @@ pub fn broadcast_shapes(a: &[u64], b: &[u64]) -> Result<Shape> {
     Ok(shape)
 }
 
+/// Checks that a bias, a scale or the like spreads over `x` without growing it.
+pub fn check_spreads(operand: &Tensor, x: &Tensor) -> Result<()> {
+    let spreads = broadcast_shapes(&operand.shape, &x.shape).is_ok_and(|shape| shape == x.shape);
+    ensure!(spreads, "an operand of shape {operand} does not suit shape {x}");
+    Ok(())
+}
+
+/// Checks that a bias, a scale or the like has one element for each channel.
+pub fn check_per_channel(operand: &Tensor, channels: u64) -> Result<()> {
+    ensure!(operand.elements() == channels, "an operand of shape {operand} does not suit {channels} channels");
+    Ok(())
+}
+
 /// Bounds on two sizes that are equal at run time may differ; the smaller one then holds for both.
 fn broadcast_bounds(a: &[u64], b: &[u64]) -> Shape {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };

@@ -76,3 +76,11 @@ fn windows_in_both_layouts() {
     let ceiling = Window { size: vec![3], strides: vec![2], round_up: true, ..Window::default() };
     assert_eq!(shape(pool(&floats(&[1, 1, 6]), &ceiling, true)), [1, 1, 3]);
 }
+
+#[test]
+fn a_window_must_fit_at_least_once() {
+    let window = Window { size: vec![3], strides: vec![2], ..Window::default() };
+    assert_eq!(shape(conv(&floats(&[1, 4, 3]), &window, 4, 4)), [1, 4, 1]);
+    assert!(conv(&floats(&[1, 4, 2]), &window, 4, 4).is_err() && pool(&floats(&[1, 4, 2]), &window, true).is_err());
+    assert_eq!(shape(pool(&floats(&[1, 4, 2]), &Window { round_up: true, ..window }, true)), [1, 4, 1]);
+}

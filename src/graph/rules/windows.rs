@@ -76,10 +76,10 @@ impl Window {
                 return Ok(((size + slide.stride - 1) / slide.stride) as u64);
             }
             let room = size + slide.before + slide.after - slide.span;
-            ensure!(room + slide.stride >= 0, "a window of {} does not fit in a size of {size}", slide.span);
             let mut count = (room + if self.round_up { slide.stride - 1 } else { 0 }).div_euclid(slide.stride) + 1;
             count -= i128::from(self.round_up && count > 0 && (count - 1) * slide.stride >= size + slide.before);
-            Ok(u64::try_from(count).unwrap_or(u64::MAX))
+            ensure!(count > 0 || size == 0, "a window of {} does not fit in a size of {size}", slide.span);
+            Ok(u64::try_from(count.max(0)).unwrap_or(u64::MAX))
         };
         input.iter().enumerate().map(along).collect()
     }

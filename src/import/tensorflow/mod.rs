@@ -7,6 +7,8 @@ mod frames;
 mod lower;
 mod ops;
 mod program;
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 
@@ -96,10 +98,14 @@ impl Program {
         let sinks: Vec<usize> = (0..is_sink.len()).filter(|&index| is_sink[index]).collect();
         let is_set_up = |op: &str| ["Assign", "AssignVariableOp", "SaveV2", "RestoreV2"].contains(&op);
         if sinks.len() > 1 && body.nodes.iter().any(|node| is_set_up(&node.op)) {
-            builder.guesses.add("fetch", format!(
-                "the file names no outputs, so all {} sinks run, which may include initializers and savers; choose with --fetch",
-                sinks.len()
-            ));
+            builder.guesses.add(
+                "fetch",
+                format!(
+                    "the file names no outputs, so all {} sinks run, which may include initializers and savers; choose \
+                 with --fetch",
+                    sinks.len()
+                ),
+            );
         }
         Ok(sinks.into_iter().map(|index| (index, None)).collect())
     }

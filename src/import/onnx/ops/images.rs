@@ -101,7 +101,18 @@ pub fn conv(call: &Call<'_>, index: usize) -> Result<Lowered> {
     let (x, (filters, channels, window)) = (call.input(0)?, filter(call, index)?);
     let wanted = channels.saturating_mul(call.count("group", Some(1))?);
     ensure!(x.dim(if window.channels_last { -1 } else { 1 })? == wanted, "shape {x} should have {wanted} channels");
+    check_bias(call, filters)?;
     rules::conv(x, &window, channels, filters)
+}
+
+fn check_bias(call: &Call<'_>, filters: u64) -> Result<()> {
+    let bias = match call.op() {
+        "ConvInteger" => None,
+        "QLinearConv" => call.optional(8),
+        "DeformConv" => call.optional(3),
+        _ => call.optional(2),
+    };
+    bias.map_or(Ok(()), |bias| rules::check_per_channel(bias, filters))
 }
 
 fn conv_transposed(call: &mut Call<'_>) -> Result<Lowered> {
@@ -112,6 +123,7 @@ fn conv_transposed(call: &mut Call<'_>) -> Result<Lowered> {
         None => window.transposed_sizes(&x.shape[2..], call.attributes().ints("output_padding").unwrap_or_default())?,
     };
     let groups = call.count("group", Some(1))?;
+    check_bias(call, per_group.saturating_mul(groups))?;
     rules::conv_transposed(x, &window, groups, per_group.saturating_mul(groups), &sizes)
 }
 

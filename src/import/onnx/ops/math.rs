@@ -148,7 +148,11 @@ fn running_sum(call: &mut Call<'_>) -> Result<Lowered> {
 pub fn gemm(call: &Call<'_>, second: usize) -> Result<Lowered> {
     let (a, b) = (call.input(0)?, call.input(second)?);
     ensure!(b.rank() == 2, "shape {b} is not that of a matrix");
-    rules::matmul(a, b, call.flag("transA"), call.flag("transB"))
+    let lowered = rules::matmul(a, b, call.flag("transA"), call.flag("transB"))?;
+    if let Some(bias) = call.optional(if call.op() == "QGemm" { 6 } else { 2 }) {
+        rules::check_spreads(bias, &lowered.outputs[0])?;
+    }
+    Ok(lowered)
 }
 
 fn fused_matmul(call: &mut Call<'_>) -> Result<Lowered> {

@@ -14,8 +14,8 @@ pub const ROWS: &[Row] = &[
     ("RMSNormalization SimplifiedLayerNormalization", With(|call| layer_norm(call, NormKind::Rms))),
     ("ms.SkipLayerNormalization", With(|call| skip_norm(call, NormKind::Layer, &[0, 2, 3]))),
     ("ms.SkipSimplifiedLayerNormalization", With(|call| skip_norm(call, NormKind::Rms, &[0, 2]))),
-    ("InstanceNormalization", With(|call| group_norm(call, call.input(0)?.dim(1)?))),
-    ("GroupNormalization", With(|call| group_norm(call, call.count("num_groups", None)?))),
+    ("InstanceNormalization", With(|call| scaled_group_norm(call, call.input(0)?.dim(1)?))),
+    ("GroupNormalization", With(|call| scaled_group_norm(call, call.count("num_groups", None)?))),
     (
         "ms.GroupNorm ms.SkipGroupNorm",
         With(|call| Ok(group_norm(call, call.count("groups", None)?)?.and(call.input(0)?.like()))),
@@ -70,7 +70,13 @@ fn softmax(call: &Call<'_>, opset: i64) -> Result<Lowered> {
 
 fn batch_norm(call: &mut Call<'_>) -> Result<Lowered> {
     let is_training = call.flag("training_mode") || (call.opset() < 14 && call.wants(1));
-    let mut lowered = rules::batch_norm(call.input(0)?, 1, is_training)?;
+    let x = call.input(0)?;
+    // Before opset 9, each position may have statistics of its own.
+    if call.int_or("spatial", 1) != 0 {
+        let channels = x.dim(1).unwrap_or(1);
+        (1..=4).try_for_each(|index| rules::check_per_channel(call.input(index)?, channels))?;
+    }
+    let mut lowered = rules::batch_norm(x, 1, is_training)?;
     lowered.outputs.extend(vec![call.input(3)?.like(); 4]);
     Ok(lowered)
 }
@@ -84,9 +90,18 @@ fn statistics(call: &Call<'_>, first_axis: i64) -> Result<[Tensor; 2]> {
     Ok([each.clone(), each])
 }
 
+/// A norm's scale and offset spread over its data. onnxruntime also takes them as one flat row.
+fn check_row_operands(call: &Call<'_>, indices: &[usize], first_axis: i64) -> Result<()> {
+    let x = call.input(0)?;
+    let row = product(&x.shape[x.axis(first_axis)?..]);
+    let mut operands = indices.iter().filter_map(|&index| call.optional(index));
+    operands.try_for_each(|operand| if operand.elements() == row { Ok(()) } else { rules::check_spreads(operand, x) })
+}
+
 fn layer_norm(call: &Call<'_>, kind: NormKind) -> Result<Lowered> {
     let axis = call.int_or("axis", -1);
     let mut lowered = rules::norm_from(kind, call.input(0)?, axis)?;
+    check_row_operands(call, &[1, 2], axis)?;
     if kind == NormKind::Rms {
         lowered = lowered.typed(call.input(1)?.dtype);
     }
@@ -97,9 +112,18 @@ fn layer_norm(call: &Call<'_>, kind: NormKind) -> Result<Lowered> {
 /// A residual sum and its norm, in one kernel. `first` are the data, the scale and any offset.
 fn skip_norm(call: &mut Call<'_>, kind: NormKind, first: &[usize]) -> Result<Lowered> {
     call.lead(first);
+    check_row_operands(call, &first[1..], -1)?;
     let mut lowered = rules::norm_from(kind, call.input(0)?, -1)?;
     lowered.outputs.extend(statistics(call, -1)?);
     Ok(lowered.and(call.input(0)?.like()))
+}
+
+/// The scale and offset are for each channel or, before opset 21, for each group.
+fn scaled_group_norm(call: &Call<'_>, groups: u64) -> Result<Lowered> {
+    for operand in [call.input(1)?, call.input(2)?].into_iter().filter(|operand| operand.elements() != groups) {
+        rules::check_per_channel(operand, call.input(0)?.dim(1)?)?;
+    }
+    group_norm(call, groups)
 }
 
 fn group_norm(call: &Call<'_>, groups: u64) -> Result<Lowered> {
@@ -142,7 +166,7 @@ fn loss(call: &Call<'_>) -> Result<Tensor> {
     Ok(call.input(0)?.with_shape(if is_reduced { &[] } else { &call.input(1)?.shape[..] }))
 }
 
-/// After the rate and the step come the weights, their gradients and then the state. All but the gradients are returned.
+/// After the rate and the step come the weights, their gradients and the state. All but the gradients are returned.
 fn update(call: &mut Call<'_>) -> Result<Lowered> {
     let all = call.all();
     let tensors = all.get(2..).unwrap_or_default();

@@ -103,8 +103,8 @@ pub const ROWS: &[Row] = &[
     ("ScatterNd", With(|call| Ok(rules::scatter(&call.input(1)?.with_shape(call.shape(2)?))))),
     ("SparseToDense", With(|call| Ok(rules::scatter(&call.input(2)?.with_shape(call.shape(1)?))))),
     (
-        "TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMin TensorScatterMax TensorStridedSliceUpdate \
-         InplaceUpdate InplaceAdd InplaceSub",
+        "TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMin TensorScatterMax \
+         TensorStridedSliceUpdate InplaceUpdate InplaceAdd InplaceSub",
         With(|call| Ok(rules::scatter(call.input(0)?))),
     ),
     (
@@ -112,7 +112,8 @@ pub const ROWS: &[Row] = &[
         With(|call| segments(call, call.size(2)?, call.input(1)?.rank())),
     ),
     (
-        "SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN",
+        "SegmentSum SegmentMean SegmentMax SegmentMin SegmentProd SparseSegmentSum SparseSegmentMean \
+         SparseSegmentSqrtN",
         With(sorted_segments),
     ),
     ("TopKV2", With(top_k)),
@@ -176,7 +177,19 @@ fn reverse(call: &mut Call<'_>) -> Result<Lowered> {
 
 fn slice(call: &mut Call<'_>) -> Result<Lowered> {
     let (x, sizes) = (call.input(0)?, call.ints(2)?);
-    if call.input(1)?.ints().is_none() && !sizes.contains(&-1) {
+    let starts = call.input(1)?.ints();
+    // Unlike a strided slice, it is not clamped. A bound says nothing of the real size.
+    if !call.all().iter().any(|input| input.dynamic) {
+        for (axis, (&size, &dim)) in sizes.iter().zip(&x.shape).enumerate() {
+            let start = starts.as_ref().and_then(|starts| starts.get(axis).copied()).unwrap_or(0);
+            let end = start.saturating_add(size.max(0));
+            ensure!(
+                start >= 0 && end as u64 <= dim,
+                "a slice from {start} to {end} is outside axis {axis} of shape {x}"
+            );
+        }
+    }
+    if starts.is_none() && !sizes.contains(&-1) {
         return Ok(Lowered::new(Op::Copy(Movement::Slice), x.with_shape(call.shape(2)?)));
     }
     let range = |(axis, (start, size)): (i64, (i64, i64))| AxisRange {

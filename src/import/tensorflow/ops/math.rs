@@ -35,8 +35,8 @@ pub const ROWS: &[Row] = &[
     ("Relu6 ClipByValue", Map(Func::Clip)),
     ("LeakyRelu Softsign SquaredDifference", Map(Func::Piecewise)),
     (
-        "Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Asinh Acosh Atanh Expm1 Log1p Erfc Erfinv Ndtri Lgamma Digamma Igamma \
-         Igammac Zeta Polygamma Betainc BesselI0e BesselI1e Xlogy Xlog1py Elu Selu Softplus",
+        "Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Asinh Acosh Atanh Expm1 Log1p Erfc Erfinv Ndtri Lgamma Digamma \
+         Igamma Igammac Zeta Polygamma Betainc BesselI0e BesselI1e Xlogy Xlog1py Elu Selu Softplus",
         Map(Func::Transcendental),
     ),
     ("Equal", Map(Func::Equal)),
@@ -52,18 +52,18 @@ pub const ROWS: &[Row] = &[
     ("SelectV2", Map(Func::Select)),
     ("BitwiseAnd BitwiseOr BitwiseXor Invert LeftShift RightShift NextAfter Conj", Map(Func::Other)),
     (
-        "ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad TanhGrad SigmoidGrad SqrtGrad RsqrtGrad \
-         InvGrad ReciprocalGrad",
+        "ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad TanhGrad SigmoidGrad SqrtGrad \
+         RsqrtGrad InvGrad ReciprocalGrad",
         Map(Func::Gradient),
     ),
     (
-        "QuantizeAndDequantize QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 FakeQuantWithMinMaxArgs \
-         FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel",
+        "QuantizeAndDequantize QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 \
+         FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel",
         Like(Func::Rescale),
     ),
     (
-        "CheckNumerics CheckNumericsV2 MatrixBandPart MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3 AdjustContrastv2 AdjustHue \
-      AdjustSaturation RGBToHSV HSVToRGB",
+        "CheckNumerics CheckNumericsV2 MatrixBandPart MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3 AdjustContrastv2 \
+         AdjustHue AdjustSaturation RGBToHSV HSVToRGB",
         Like(Func::Other),
     ),
     ("Select", With(select)),
@@ -113,9 +113,9 @@ pub const ROWS: &[Row] = &[
     ),
     ("SparseTensorDenseMatMul", With(sparse_matmul)),
     (
-        "RandomUniform RandomStandardNormal TruncatedNormal StatelessRandomUniform StatelessRandomUniformV2 StatelessRandomNormal \
-         StatelessRandomNormalV2 StatelessTruncatedNormal StatelessTruncatedNormalV2 StatelessRandomUniformInt \
-         StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2 RandomUniformInt",
+        "RandomUniform RandomStandardNormal TruncatedNormal StatelessRandomUniform StatelessRandomUniformV2 \
+         StatelessRandomNormal StatelessRandomNormalV2 StatelessTruncatedNormal StatelessTruncatedNormalV2 \
+         StatelessRandomUniformInt StatelessRandomUniformIntV2 StatelessRandomUniformFullIntV2 RandomUniformInt",
         With(|call| {
             Ok(Lowered::new(
                 Op::Map(Func::Random),

@@ -157,7 +157,10 @@ impl Call<'_> {
     }
 
     fn is_channels_last(&self) -> bool {
-        !self.attributes().text("data_format").is_some_and(|format| format.starts_with("NC"))
+        !self
+            .attributes()
+            .text("data_format")
+            .is_some_and(|format| format.starts_with("NC") || format == "CHANNELS_FIRST")
     }
 
     /// The size of a result that depends on data.

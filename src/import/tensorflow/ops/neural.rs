@@ -114,7 +114,10 @@ pub const ROWS: &[Row] = &[
     (
         "CombinedNonMaxSuppression",
         With(|call| {
-            let (batch, kept) = (call.input(0)?.dim(0)?, call.size(3)?);
+            let (batch, mut kept) = (call.input(0)?.dim(0)?, call.size(3)?);
+            if call.attributes().flag("pad_per_class") {
+                kept = kept.min(call.size(2)?.saturating_mul(call.input(1)?.last_dim()));
+            }
             let floats =
                 [&[batch, kept, 4][..], &[batch, kept], &[batch, kept]].map(|shape| Tensor::new(DType::Fp32, shape));
             Ok(Lowered::many(Op::Sort, floats).and(Tensor::new(DType::Int32, [batch])))
@@ -173,11 +176,24 @@ fn reversed(mut forward: Lowered, result: ConvResult, output: Tensor) -> Lowered
 
 fn pool(call: &Call<'_>, image: &Tensor) -> Result<Lowered> {
     let is_max = call.op().starts_with("Max");
-    if call.op().ends_with("V2") {
-        let list = |from_end: usize| Ok(spatial(call, Some(&call.ints(call.inputs.len().saturating_sub(from_end))?)));
-        return rules::pool(image, &Window { strides: list(1)?, ..window(call, list(2)?)? }, is_max);
+    let list = |key: &str, from_end: usize| match call.op().ends_with("V2") {
+        true => call.ints(call.inputs.len().saturating_sub(from_end)),
+        false => Ok(call.attributes().ints(key).unwrap_or_default().to_vec()),
+    };
+    let (sizes, strides) = (list("ksize", 2)?, list("strides", 1)?);
+    let window = Window { strides: spatial(call, Some(&strides)), ..window(call, spatial(call, Some(&sizes)))? };
+    let mut lowered = rules::pool(image, &window, is_max)?;
+    // The lists cover the batch and the channels too, and a pool may slide over those.
+    for axis in [0, image.axis(channel_axis(call))?] {
+        let [size, stride] = [&sizes, &strides].map(|list| list.get(axis).copied().unwrap_or(1));
+        let padding = if matches!(window.padding, Padding::Same) { Padding::Same } else { Padding::Valid };
+        let across = Window { size: vec![size], strides: vec![stride], padding, ..Window::default() };
+        lowered.outputs[0].shape[axis] = across.positions(&[image.shape[axis]])?[0];
+        if let Op::Pool(pool) = &mut lowered.op {
+            pool.taps = pool.taps.saturating_mul(size as u64);
+        }
     }
-    rules::pool(image, &window(call, spatial(call, call.attributes().ints("ksize")))?, is_max)
+    Ok(lowered)
 }
 
 fn pool_gradient(call: &Call<'_>, image: Tensor) -> Result<Lowered> {
@@ -188,6 +204,8 @@ fn pool_gradient(call: &Call<'_>, image: Tensor) -> Result<Lowered> {
 fn batch_norm(call: &mut Call<'_>) -> Result<Lowered> {
     let mut lowered = rules::batch_norm(call.input(0)?, channel_axis(call), call.int_or("is_training", 1) != 0)?;
     let scale = call.input(1)?;
+    let channels = call.input(0)?.dim(channel_axis(call))?;
+    [scale, call.input(2)?].into_iter().try_for_each(|operand| rules::check_per_channel(operand, channels))?;
     lowered.outputs.extend(std::iter::repeat_n(scale.like(), 4));
     // cuDNN's private space, whose size the graph does not say.
     Ok(if call.op().ends_with("V3") { lowered.and(scale.with_shape([])) } else { lowered })

@@ -39,10 +39,10 @@ pub const ROWS: &[Row] = &[
     ("Assign AssignVariableOp", With(|call| update(call, Op::Scatter))),
     ("AssignAdd AssignSub AssignAddVariableOp AssignSubVariableOp", With(|call| update(call, Op::Map(Func::Add)))),
     (
-        "ScatterUpdate ScatterAdd ScatterSub ScatterMul ScatterDiv ScatterMin ScatterMax ScatterNdUpdate ScatterNdAdd ScatterNdSub \
-         StridedSliceAssign ResourceScatterUpdate ResourceScatterAdd ResourceScatterSub ResourceScatterMul ResourceScatterDiv \
-         ResourceScatterMin ResourceScatterMax ResourceScatterNdUpdate ResourceScatterNdAdd ResourceScatterNdSub \
-         ResourceStridedSliceAssign",
+        "ScatterUpdate ScatterAdd ScatterSub ScatterMul ScatterDiv ScatterMin ScatterMax ScatterNdUpdate ScatterNdAdd \
+         ScatterNdSub StridedSliceAssign ResourceScatterUpdate ResourceScatterAdd ResourceScatterSub \
+         ResourceScatterMul ResourceScatterDiv ResourceScatterMin ResourceScatterMax ResourceScatterNdUpdate \
+         ResourceScatterNdAdd ResourceScatterNdSub ResourceStridedSliceAssign",
         With(|call| update(call, Op::Scatter)),
     ),
     ("TensorListReserve", With(|call| Ok(empty_list(call, call.size(1)?, call.input(0)?.ints())))),
@@ -54,7 +54,7 @@ pub const ROWS: &[Row] = &[
     ("TensorListStack", With(|call| Ok(rules::copy(&call.input(0)?.like())))),
     ("TensorListGetItem", With(|call| Ok(Lowered::new(Op::View, item_of(call.input(0)?))))),
     ("TensorListGather", With(|call| rules::gather(call.input(0)?, call.input(1)?, 0, 0))),
-    ("TensorListSetItem", With(|call| Ok(written(call.input(0)?.dim(0)?, call.input(2)?)))),
+    ("TensorListSetItem", With(|call| set_item(call, 0, call.attributes().flag("resize_if_index_out_of_bounds")))),
     ("TensorListPushBack", With(|call| Ok(written(call.input(0)?.dim(0)? + 1, call.input(1)?)))),
     // The list keeps its length here, so that its storage stays counted while a loop drains it.
     ("TensorListPopBack", With(|call| Ok(rules::identity(call.input(0)?).and(item_of(call.input(0)?))))),
@@ -69,7 +69,10 @@ pub const ROWS: &[Row] = &[
         With(|call| {
             let element = call.attributes().shape("element_shape").flatten().map(<[i64]>::to_vec);
             let contents = flow(empty_list(call, call.size(0)?, element)).into_tensor();
-            Ok(Lowered::many(Op::Control, [Tensor::new(DType::Resource, [2]), contents]))
+            let mut handle = Tensor::new(DType::Resource, [2]);
+            // Only the handle reaches the writes, so it carries the mark of an array that may grow.
+            handle.literal = call.attributes().flag("dynamic_size").then(|| [f64::NAN; 2].into());
+            Ok(Lowered::many(Op::Control, [handle, contents]))
         }),
     ),
     ("TensorArrayGradV3", With(|call| Ok(Lowered::many(Op::Forward, call.all().into_iter().cloned())))),
@@ -77,7 +80,8 @@ pub const ROWS: &[Row] = &[
     (
         "TensorArrayWriteV3",
         With(|call| {
-            let mut lowered = flow(written(call.input(3)?.dim(0)?, call.input(2)?));
+            let may_grow = call.input(0)?.literal.is_some();
+            let mut lowered = flow(set_item(call, 3, may_grow)?);
             lowered.in_place = false;
             Ok(lowered.by(Op::Control))
         }),
@@ -134,6 +138,21 @@ fn empty_list(call: &Call<'_>, length: u64, element: Option<Vec<i64>>) -> Lowere
     let sizes = element.into_iter().flatten().map(|dim| u64::try_from(dim).unwrap_or(1));
     let contents = Tensor::new(dtype, std::iter::once(length).chain(sizes).collect::<Vec<_>>());
     Lowered::new(Op::Control, list(Tensor { guessed: is_guess, ..contents }))
+}
+
+/// Writes input 2 at the index in input 1 of the list in input `list`.
+fn set_item(call: &mut Call<'_>, list: usize, may_grow: bool) -> Result<Lowered> {
+    let length = call.input(list)?.dim(0)?;
+    let length = match call.input(1)?.number() {
+        _ if !may_grow => length,
+        Some(index) => length.max((index as u64).saturating_add(1)),
+        None => {
+            let message = "it writes to a growing list at an index that depends on data, and is taken to add one item";
+            call.builder.guesses.add(call.name, message);
+            length + 1
+        }
+    };
+    Ok(written(length, call.input(2)?))
 }
 
 /// A list of `length` items like this one, which was just written into it.
