@@ -144,11 +144,17 @@ impl<'a, 's> Scope<'a, 's> {
         let outputs = source.results().map(declared).collect::<Result<_>>()?;
 
         let node = Node { inputs, in_place: target.in_place, ..self.origin(source) };
-        let mut call = Call { builder, scope: self, source, target, operands, node, outputs, real_strides: None };
+        let (real_strides, copies) = (None, Vec::new());
+        let mut call = Call { builder, scope: self, source, target, operands, node, outputs, real_strides, copies };
         let op = call.apply_rule()?;
-        let Call { mut node, outputs, mut real_strides, .. } = call;
+        let Call { mut node, outputs, mut real_strides, copies, .. } = call;
         if self.mode.autocast && matches!(op, Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_)) {
             self.cast_operands(builder, &mut node, &outputs[0])?;
+        }
+        for (port, shape, movement) in copies {
+            let tensor = Tensor { dynamic: outputs[0].dynamic, ..builder.tensor(node.inputs[port]).with_shape(shape) };
+            let copy = Lowered::new(Op::Copy(movement), tensor);
+            self.prepare_input(builder, &mut node, port, ("copy", "aten.clone.default"), copy)?;
         }
         let (inputs, is_view) = (node.inputs.clone(), op == Op::View);
         let values = add(builder, &mut self.state.storage, node, &inputs, Lowered::many(op, outputs))?;
@@ -179,16 +185,28 @@ impl<'a, 's> Scope<'a, 's> {
     /// Autocast converts the operands of a product when it runs, so the graph has no nodes for that.
     fn cast_operands(&mut self, builder: &mut Builder, node: &mut Node, result: &Tensor) -> Result<()> {
         for port in 0..node.inputs.len() {
-            let input = node.inputs[port];
-            let operand = builder.tensor(input);
+            let operand = builder.tensor(node.inputs[port]);
             if operand.dtype.is_float() && result.dtype.is_float() && operand.dtype != result.dtype {
                 let mut lowered = rules::cast(operand, result.dtype)?;
                 lowered.outputs[0].dynamic = operand.dynamic;
-                let cast = node.derive(&format!("/cast_{port}"), "aten._to_copy.default", Op::Control, &[], &[]);
-                let cast = Node { no_gradient: node.no_gradient, ..cast };
-                node.inputs[port] = add(builder, &mut self.state.storage, cast, &[input], lowered)?[0];
+                self.prepare_input(builder, node, port, ("cast", "aten._to_copy.default"), lowered)?;
             }
         }
+        Ok(())
+    }
+
+    /// Passes an input through a kernel that the op launches by itself.
+    fn prepare_input(
+        &mut self,
+        builder: &mut Builder,
+        node: &mut Node,
+        port: usize,
+        (purpose, op_name): (&str, &str),
+        lowered: Lowered,
+    ) -> Result<()> {
+        let step = node.derive(&format!("/{purpose}_{port}"), op_name, Op::Control, &[], &[]);
+        let step = Node { no_gradient: node.no_gradient, ..step };
+        node.inputs[port] = add(builder, &mut self.state.storage, step, &[node.inputs[port]], lowered)?[0];
         Ok(())
     }
 }

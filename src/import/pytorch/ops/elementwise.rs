@@ -60,17 +60,17 @@ pub const ROWS: &[Row] = &[
         Map(Piecewise),
     ),
     (
-        "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh arcsin arccos arctan arctan2 arcsinh arccosh arctanh \
-         sinc elu selu celu softplus mish log_sigmoid log_sigmoid_forward logit special_logit erfinv special_erfinv lgamma \
-         digamma i0 special_i0 hypot logaddexp logaddexp2 xlogy special_xlogy special_entr polar angle \
-         igamma igammac mvlgamma polygamma special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_ndtri \
-         special_xlog1py special_zeta",
+        "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh arcsin arccos arctan arctan2 arcsinh arccosh \
+         arctanh sinc elu selu celu softplus mish log_sigmoid log_sigmoid_forward logit special_logit erfinv \
+         special_erfinv lgamma digamma i0 special_i0 hypot logaddexp logaddexp2 xlogy special_xlogy special_entr \
+         polar angle igamma igammac mvlgamma polygamma special_erfcx special_i0e special_i1 special_i1e \
+         special_log_ndtr special_ndtri special_xlog1py special_zeta",
         Map(Transcendental),
     ),
     ("isnan isinf isfinite isposinf isneginf isreal isclose signbit", Map(Test)),
     (
-        "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ __ilshift__ __irshift__ frac complex conj_physical _conj_physical frexp \
-         deg2rad rad2deg nextafter gcd lcm",
+        "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ __ilshift__ __irshift__ frac complex \
+         conj_physical _conj_physical frexp deg2rad rad2deg nextafter gcd lcm",
         Map(Other),
     ),
     // These do not broadcast their operands.
@@ -81,15 +81,17 @@ pub const ROWS: &[Row] = &[
     ("isin", Is(Op::Map(Test))),
     ("bernoulli poisson normal binomial _standard_gamma", With(sample)),
     (
-        "rand randn randint randperm rand_like randn_like randint_like uniform random exponential geometric cauchy log_normal",
+        "rand randn randint randperm rand_like randn_like randint_like uniform random exponential geometric cauchy \
+         log_normal",
         Creates(Op::Map(Random)),
     ),
     ("where", With(|call| if call.target.overload == "default" { Ok(Op::Sort) } else { broadcast(call, Select) })),
     ("masked_fill", With(masked_fill)),
     ("dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout", With(dropout)),
     (
-        "quantize_per_tensor quantize_per_channel dequantize fake_quantize_per_tensor_affine fake_quantize_per_channel_affine \
-         fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask fused_moving_avg_obs_fake_quant \
+        "quantize_per_tensor quantize_per_channel dequantize fake_quantize_per_tensor_affine \
+         fake_quantize_per_channel_affine fake_quantize_per_tensor_affine_cachemask \
+         fake_quantize_per_channel_affine_cachemask fused_moving_avg_obs_fake_quant \
          quantized_decomposed.quantize_per_tensor quantized_decomposed.dequantize_per_tensor \
          quantized_decomposed.quantize_per_channel quantized_decomposed.dequantize_per_channel \
          quantized_decomposed.quantize_per_token quantized_decomposed.dequantize_per_token \
@@ -98,7 +100,8 @@ pub const ROWS: &[Row] = &[
         Is(Op::Map(Rescale)),
     ),
     (
-        "threshold_backward gelu_backward silu_backward sigmoid_backward tanh_backward hardtanh_backward native_dropout_backward",
+        "threshold_backward gelu_backward silu_backward sigmoid_backward tanh_backward hardtanh_backward \
+         native_dropout_backward",
         Is(Op::Map(Gradient)),
     ),
 ];

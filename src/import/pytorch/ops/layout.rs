@@ -9,8 +9,8 @@ use crate::import::pytorch::strides;
 pub const ROWS: &[Row] = &[
     (
         "squeeze unsqueeze expand expand_as broadcast_to broadcast_in_dim select slice narrow split split_with_sizes \
-         unsafe_split unsafe_split_with_sizes tensor_split hsplit vsplit dsplit chunk unsafe_chunk unbind unflatten unfold \
-         as_strided diagonal linalg_diagonal t numpy_T mT mH matrix_H adjoint movedim moveaxis view_as_real \
+         unsafe_split unsafe_split_with_sizes tensor_split hsplit vsplit dsplit chunk unsafe_chunk unbind unflatten \
+         unfold as_strided diagonal linalg_diagonal t numpy_T mT mH matrix_H adjoint movedim moveaxis view_as_real \
          view_as_complex real imag conj _conj _neg_view _reshape_alias",
         Is(Op::View),
     ),
@@ -27,9 +27,10 @@ pub const ROWS: &[Row] = &[
         Is(Op::Copy(Movement::Concat)),
     ),
     (
-        "repeat tile repeat_interleave roll flip fliplr flipud rot90 pad constant_pad_nd _pad_circular reflection_pad1d \
-         reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d tril triu diag diagflat \
-         diag_embed one_hot im2col col2im pad_sequence cartesian_prod resize fft_fftshift fft_ifftshift",
+        "repeat tile repeat_interleave roll flip fliplr flipud rot90 pad constant_pad_nd _pad_circular \
+         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d \
+         tril triu diag diagflat diag_embed one_hot im2col col2im pad_sequence cartesian_prod resize fft_fftshift \
+         fft_ifftshift",
         Is(Op::Copy(Movement::Plain)),
     ),
     (
@@ -48,9 +49,9 @@ pub const ROWS: &[Row] = &[
         Is(Op::Scatter),
     ),
     (
-        "zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full zero fill scalar_tensor arange iota \
-         linspace logspace eye tril_indices triu_indices hann_window hamming_window blackman_window bartlett_window \
-         kaiser_window fft_fftfreq fft_rfftfreq",
+        "zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full zero fill scalar_tensor arange \
+         iota linspace logspace eye tril_indices triu_indices hann_window hamming_window blackman_window \
+         bartlett_window kaiser_window fft_fftfreq fft_rfftfreq",
         Creates(Op::Copy(Movement::Fill)),
     ),
     // These allocate, and launch nothing.

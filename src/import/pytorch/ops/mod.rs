@@ -73,6 +73,8 @@ pub struct Call<'a, 'c> {
     pub outputs: Vec<Tensor>,
     /// Those of output 0, where a real device lays it out otherwise than tracing did.
     pub real_strides: Option<Shape>,
+    /// Inputs that PyTorch first copies to another shape, inside the op.
+    pub copies: Vec<(usize, Shape, Movement)>,
 }
 
 impl<'a, 'c> Call<'a, 'c> {
@@ -148,7 +150,11 @@ impl<'a, 'c> Call<'a, 'c> {
 
     /// The strides of the first tensor argument.
     fn input_strides(&self) -> Option<Shape> {
-        let slot = self.operands.first()?;
+        self.strides_of(0)
+    }
+
+    fn strides_of(&self, operand: usize) -> Option<Shape> {
+        let slot = self.operands.get(operand)?;
         slot.real_strides.clone().or_else(|| self.scope.state.symbols.strides(slot.meta))
     }
 

@@ -3,11 +3,12 @@
 use super::Rule::With;
 use super::{Call, Row};
 use crate::error::{Result, bail, ensure};
-use crate::graph::{Func, Op, Product, Recurrent, Tensor, product, rules};
+use crate::graph::{Func, Movement, Op, Product, Recurrent, Shape, Tensor, product, rules};
 use crate::import::pytorch::strides;
 
 pub const ROWS: &[Row] = &[
-    ("matmul linalg_matmul mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2", With(|call| matmul(call))),
+    ("matmul linalg_matmul", With(batched)),
+    ("mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2", With(|call| matmul(call))),
     ("addmm baddbmm addmv _addmm_activation", With(|call| call.put_first_after(2).and_then(|()| matmul(call)))),
     ("addbmm", With(|call| call.put_first_after(2).and_then(|()| einsum(call, "bmk,bkn->mn", 2)))),
     ("linear", With(linear)),
@@ -26,8 +27,9 @@ pub const ROWS: &[Row] = &[
     ("_grouped_mm _scaled_grouped_mm transformers.grouped_mm_fallback", With(grouped)),
     (
         "scaled_dot_product_attention _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu \
-         _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention _scaled_dot_product_attention_math \
-         _scaled_dot_product_fused_attention_overrideable higher_order.flex_attention",
+         _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention \
+         _scaled_dot_product_attention_math _scaled_dot_product_fused_attention_overrideable \
+         higher_order.flex_attention",
         With(attention),
     ),
     ("lstm gru rnn_tanh rnn_relu", With(recurrent)),
@@ -36,6 +38,33 @@ pub const ROWS: &[Row] = &[
 
 fn matmul(call: &Call<'_, '_>) -> Result<Op> {
     call.agreed(rules::matmul(call.input(0)?, call.input(1)?, false, false)?)
+}
+
+/// PyTorch expands two batches of matrices to one shape, and flattens each for `bmm`. That copies, unless it is a view.
+fn batched(call: &mut Call<'_, '_>) -> Result<Op> {
+    let (op, y) = (matmul(call)?, call.output()?.shape.clone());
+    let operands = [call.input(0)?, call.input(1)?];
+    if operands.iter().any(|x| x.rank() < 3 || x.rank() > y.len()) {
+        return Ok(op);
+    }
+    let batch = &y[..y.len() - 2];
+    for (port, x) in operands.into_iter().enumerate() {
+        let Some(own) = call.strides_of(port).filter(|own| own.len() == x.rank()) else { continue };
+        let matrix = &x.shape[x.rank() - 2..];
+        let shape: Shape = batch.iter().chain(matrix).copied().collect();
+        let kept = x.shape.iter().zip(&own).map(|(&dim, &stride)| if dim == 1 { 0 } else { stride });
+        let expanded: Shape = std::iter::repeat_n(0, shape.len() - x.rank()).chain(kept).collect();
+        if !strides::can_view(&shape, &expanded, &[product(batch), matrix[0], matrix[1]]) {
+            let innermost = strides::innermost_axis(&shape, &expanded) != Some(shape.len() - 1);
+            let grows = product(&shape) > x.elements();
+            call.copies.push((
+                port,
+                shape,
+                if grows { Movement::Broadcast } else { Movement::Transpose { innermost } },
+            ));
+        }
+    }
+    Ok(op)
 }
 
 fn linear(call: &mut Call<'_, '_>) -> Result<Op> {

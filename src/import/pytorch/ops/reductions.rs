@@ -15,11 +15,11 @@ pub const ROWS: &[Row] = &[
     ("min", With(|call| extreme(call, Func::Min, Reduction::Min))),
     (
         "argmax argmin aminmax var std var_mean std_mean norm frobenius_norm linalg_norm linalg_vector_norm \
-         linalg_matrix_norm logsumexp special_logsumexp count_nonzero histc bincount cosine_similarity pairwise_distance \
-         dist pdist _pdist_forward norm_except_dim linalg_vecdot equal allclose _is_all_true _is_any_true \
-         mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits \
-         quantized_decomposed.choose_qparams quantized_decomposed.choose_qparams_per_token_asymmetric \
-         torchao.choose_qparams_affine",
+         linalg_matrix_norm logsumexp special_logsumexp count_nonzero histc bincount cosine_similarity \
+         pairwise_distance dist pdist _pdist_forward norm_except_dim linalg_vecdot equal allclose _is_all_true \
+         _is_any_true mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy \
+         binary_cross_entropy_with_logits quantized_decomposed.choose_qparams \
+         quantized_decomposed.choose_qparams_per_token_asymmetric torchao.choose_qparams_affine",
         Is(Op::Reduce(Reduction::Other)),
     ),
     ("cumsum cumprod cummax cummin logcumsumexp higher_order.associative_scan", Is(Op::Scan)),
