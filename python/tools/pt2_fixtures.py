@@ -77,6 +77,16 @@ def core(model: Any, x: Tensor) -> Any:
     return model.norm(model.block(x))
 
 
+def products(model: Any, x: Tensor) -> Any:
+    left = model.block(x).view(-1, 2, 2, 2)
+    return left @ x.view(-1, 1, 2, 4), left @ x[0].view(1, 1, 2, 4), left.transpose(1, 2) @ left
+
+
+def core_attention(model: Any, x: Tensor) -> Any:
+    heads = model.block(x).view(1, -1, 2, 4).transpose(1, 2)
+    return functional.scaled_dot_product_attention(heads, heads, heads)
+
+
 def without_annotations(value: dict[str, Any]) -> dict[str, Any]:
     """Stack traces hold the paths of the machine that exported."""
     return {key: item for key, item in value.items() if key not in ("stack_trace", "from_node", "source_fn_stack")}
@@ -95,10 +105,11 @@ def save(program: torch.export.ExportedProgram, path: Path) -> None:
 
 
 def main(folder: Path) -> None:
-    for program in (views, wrappers, branches, loops, data_sizes, core):
+    for program in (views, wrappers, branches, loops, data_sizes, core, products, core_attention):
         size = 2 * torch.export.Dim("half", max=32) if program is core else torch.export.Dim.DYNAMIC
         exported = torch.export.export(Model(program), (torch.ones(4, 8),), dynamic_shapes=({0: size},))
-        save(exported.run_decompositions() if program is core else exported, folder / f"{program.__name__}.pt2")
+        is_core = program in (core, core_attention)
+        save(exported.run_decompositions() if is_core else exported, folder / f"{program.__name__}.pt2")
 
 
 if __name__ == "__main__":

@@ -143,10 +143,13 @@ impl Graph {
         });
         for (op, count) in counts {
             let nodes = if count == 1 { "1 node is".to_owned() } else { format!("{count} nodes are") };
-            guesses.add(op, format!(
-                "unknown op: {nodes} priced by bytes alone, and shaped as the file declares or else like the first input; \
-                 --costs gives known times"
-            ));
+            guesses.add(
+                op,
+                format!(
+                    "unknown op: {nodes} priced by bytes alone, and shaped as the file declares or else like the first \
+                 input; --costs gives known times"
+                ),
+            );
         }
     }
 }

@@ -100,7 +100,8 @@ fn refuse_checkpoint(bytes: &[u8]) -> Result<()> {
         ),
         [b'G', b'G', b'U', b'F', ..] => (
             "a GGUF checkpoint, which has weights and no graph",
-            "pass the model's config.json or its name in `dryfit models`, with --runtime llama-cpp --weight-precision q4_k_m",
+            "pass the model's config.json or its name in `dryfit models`, with --runtime llama-cpp --weight-precision \
+             q4_k_m",
         ),
         [0x89, b'H', b'D', b'F', ..] => ("an HDF5 checkpoint, which has no graph", KERAS_HELP),
         [0x80, 2..=5, ..] => ("a pickled checkpoint, which has no graph", PYTORCH_HELP),

@@ -2,17 +2,56 @@
 //!
 //! No rule needs to know about them. The model is simply lowered again with other sizes, and the graphs are compared.
 
-use super::Binding;
+use rustc_hash::FxHashMap;
+
+use super::{Binding, Facts};
 use crate::error::{Result, ensure};
-use crate::graph::{Builder, DataSizes, Graph, Op};
+use crate::graph::{Assumptions, Builder, DataSizes, Graph, Node, Op, Shape, Value, product};
 use crate::names;
 
-/// Completes a graph that was lowered at the bounds. `lower` gives the same model with other sizes.
-pub fn settle(builder: &mut Builder, binding: &Binding, lower: impl Fn(DataSizes) -> Result<Graph>) -> Result<()> {
-    let expected = match &binding.assumptions.data_sizes {
-        DataSizes::Expected(sizes) => &sizes[..],
-        _ => &[],
-    };
+/// The most nodes that are lowered in order to try each size by itself.
+const MOST_PROBED_NODES: usize = 200_000;
+/// Keeps a widened tensor far below the sizes that the builder refuses.
+const MOST_WIDENED_ELEMENTS: u64 = 1 << 48;
+
+/// The same model with other sizes than the bounds.
+struct Probes {
+    one: Option<Builder>,
+    expected: Option<Builder>,
+    /// With every size at 0, and with each at 0 by itself.
+    empty: Vec<Builder>,
+    has_each_alone: bool,
+}
+
+/// Lowers a model at the bounds of such sizes, and completes it. `lower` gives it under any assumptions.
+pub fn lower(binding: &Binding, lower: impl Fn(Assumptions) -> Result<(Builder, Facts)>) -> Result<(Builder, Facts)> {
+    let mut assumptions = binding.assumptions.clone();
+    loop {
+        let lower_at = |data_sizes| lower(Assumptions { data_sizes, ..assumptions.clone() });
+        let (mut builder, facts) = lower_at(if binding.parity { DataSizes::One } else { DataSizes::Bound })?;
+        check_expected(&builder, binding)?;
+        if binding.parity && !builder.data_sized.is_empty() {
+            builder.graph.at_every_level(&mut |graph| graph.values.iter_mut().for_each(|value| value.dynamic = false));
+        } else if !builder.data_sized.is_empty() {
+            let probes = Probes::take(&builder, binding, |data_sizes| Ok(lower_at(data_sizes)?.0))?;
+            let swayed = probes.swayed_branches(&builder);
+            if !swayed.is_empty() {
+                assumptions.open_branches.extend(swayed);
+                continue;
+            }
+            probes.complete(&mut builder);
+        }
+        guess_sizes(&mut builder, binding);
+        return Ok((builder, facts));
+    }
+}
+
+fn expected_sizes(binding: &Binding) -> &[(String, u64)] {
+    if let DataSizes::Expected(sizes) = &binding.assumptions.data_sizes { sizes } else { &[] }
+}
+
+fn check_expected(builder: &Builder, binding: &Binding) -> Result<()> {
+    let expected = expected_sizes(binding);
     let sized = || builder.data_sized.iter().map(|(name, _)| name.as_str());
     ensure!(
         expected.is_empty() || sized().next().is_some(),
@@ -22,43 +61,108 @@ pub fn settle(builder: &mut Builder, binding: &Binding, lower: impl Fn(DataSizes
     if let Some((name, _)) = expected.iter().find(|(name, _)| !name.is_empty() && !sized().any(|known| known == name)) {
         return Err(names::unknown("node with a size that depends on data named", name, sized()).at("--expect"));
     }
+    Ok(())
+}
+
+fn guess_sizes(builder: &mut Builder, binding: &Binding) {
     for (name, bound) in &builder.data_sized {
         if binding.parity {
             builder.guesses.add(name, "its size depends on data, and is counted as 1, as Grappler does");
-        } else if !expected.iter().any(|(known, _)| known.is_empty() || known == name) {
-            builder.guesses.add(name, format!(
-                "its size depends on data, and is timed at its bound of {bound}; give the usual size with --expect {name}=N"
-            ));
+        } else if !expected_sizes(binding).iter().any(|(known, _)| known.is_empty() || known == name) {
+            let assumed = format!("its size depends on data, and is timed at its bound of {bound}");
+            builder.guesses.add(name, format!("{assumed}; give the usual size with --expect {name}=N"));
         }
     }
-    if builder.data_sized.is_empty() {
-        return Ok(());
+}
+
+impl Probes {
+    /// A model need not be valid at sizes that nobody asked for.
+    fn take(at_bounds: &Builder, binding: &Binding, lower: impl Fn(DataSizes) -> Result<Builder>) -> Result<Self> {
+        let mut alone = names::distinct(at_bounds.data_sized.iter().map(|(name, _)| name.as_str()));
+        let has_each_alone = alone.len() == 1 || alone.len() * at_bounds.lowered_nodes() <= MOST_PROBED_NODES;
+        if alone.len() == 1 || !has_each_alone {
+            alone.clear();
+        }
+        let emptied = |name: &str| lower(DataSizes::Expected(vec![(name.to_owned(), 0)])).ok();
+        let expected = (!expected_sizes(binding).is_empty()).then(|| lower(binding.assumptions.data_sizes.clone()));
+        Ok(Self {
+            expected: expected.transpose()?,
+            one: lower(DataSizes::One).ok(),
+            empty: [""].into_iter().chain(alone).filter_map(emptied).collect(),
+            has_each_alone,
+        })
     }
-    if binding.parity {
-        builder.graph.at_every_level(&mut |graph| graph.values.iter_mut().for_each(|value| value.dynamic = false));
-        return Ok(());
+
+    fn all(&self) -> impl Iterator<Item = &Builder> {
+        self.one.iter().chain(&self.expected).chain(&self.empty)
     }
-    // The builder marks all that descends from such a size. What is the same at size 1 does not depend on it.
-    if builder.data_sized.iter().all(|&(_, bound)| bound > 1)
-        && let Ok(smallest) = lower(DataSizes::One)
-    {
-        merge(&mut builder.graph, &smallest, &|graph, other| {
-            graph
-                .values
-                .iter_mut()
-                .zip(other.values.iter())
-                .for_each(|(value, other)| value.dynamic &= value.shape != other.shape);
-        });
+
+    /// The branches that go another way than at the bounds. The others only read fixed axes of a dynamic tensor.
+    fn swayed_branches(&self, at_bounds: &Builder) -> Vec<String> {
+        let usual: FxHashMap<&str, f64> =
+            at_bounds.sized_branches.iter().map(|(name, way)| (&name[..], *way)).collect();
+        let branches = self.all().flat_map(|probe| &probe.sized_branches);
+        let swayed = branches.filter(|(name, way)| usual.get(&name[..]).is_some_and(|usual| usual != way));
+        names::distinct(swayed.map(|(name, _)| name)).into_iter().cloned().collect()
     }
-    if !expected.is_empty()
-        && !merge(&mut builder.graph, &lower(binding.assumptions.data_sizes.clone())?, &take_expected)
-    {
-        builder.guesses.add(
-            "expect",
-            "the expected sizes lead to another branch of the model, which is timed at its bounds instead",
-        );
+
+    fn complete(&self, builder: &mut Builder) {
+        // The builder marks all that descends from such a size. What is the same at size 1 does not depend on it.
+        if let Some(smallest) = self.one.as_ref().filter(|_| builder.data_sized.iter().all(|&(_, bound)| bound > 1)) {
+            merge(&mut builder.graph, &smallest.graph, &|graph, other| {
+                let pairs = graph.values.iter_mut().zip(other.values.iter());
+                pairs.for_each(|(value, other)| value.dynamic &= value.shape != other.shape);
+            });
+        }
+        self.all().for_each(|probe| widen(&mut builder.graph, &probe.graph));
+        if !self.has_each_alone {
+            builder.guesses.add(
+                "bounds",
+                "too many sizes depend on data to try each alone, so the difference of two may pass its bound",
+            );
+        }
+        if self.expected.as_ref().is_some_and(|usual| !merge(&mut builder.graph, &usual.graph, &take_expected)) {
+            builder.guesses.add(
+                "expect",
+                "the expected sizes lead to another branch of the model, which is timed at its bounds instead",
+            );
+        }
     }
-    Ok(())
+}
+
+/// A size such as that of `x[n:]` is largest where the count is smallest. Raises `graph` to cover `other` too.
+fn widen(graph: &mut Graph, other: &Graph) {
+    let twins: FxHashMap<&str, &Node> = other.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
+    for id in graph.nodes.ids() {
+        let Some(&twin) = twins.get(graph[id].name.as_str()).filter(|twin| twin.op_name == graph[id].op_name) else {
+            continue;
+        };
+        for (output, &theirs) in graph[id].outputs.clone().into_iter().zip(&twin.outputs) {
+            if let Some(shape) = covering(&graph[output], &other[theirs]) {
+                let value = &mut graph[output].tensor;
+                (value.shape, value.literal, value.dynamic) = (shape, None, true);
+                graph[id].folded = false;
+            }
+        }
+        let is_lighter = graph.work(&graph[id]).flops < other.work(twin).flops;
+        match (&mut graph[id].op, &twin.op) {
+            (Op::Repeat(repeat), Op::Repeat(theirs)) => {
+                repeat.count = repeat.count.max(theirs.count);
+                widen(&mut repeat.body, &theirs.body);
+            }
+            (op, theirs) if is_lighter && std::mem::discriminant(op) == std::mem::discriminant(theirs) => {
+                *op = theirs.clone();
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The larger size along each axis, unless `value` has those already. Empty and guessed shapes prove nothing.
+fn covering(value: &Value, other: &Value) -> Option<Shape> {
+    let is_comparable = other.dynamic && !other.guessed && other.elements() > 0 && other.rank() == value.rank();
+    let shape: Shape = value.shape.iter().zip(&other.shape).map(|(&own, &theirs)| own.max(theirs)).collect();
+    (is_comparable && shape != value.shape && product(&shape) <= MOST_WIDENED_ELEMENTS).then_some(shape)
 }
 
 fn take_expected(graph: &mut Graph, expected: &Graph) {

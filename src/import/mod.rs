@@ -1,5 +1,6 @@
 //! From a model file to a graph. A file is parsed once, and bound to sizes many times.
 
+mod axes;
 mod detect;
 mod dynamic;
 mod onnx;
@@ -13,14 +14,15 @@ pub mod transformer;
 
 use std::path::{Path, PathBuf};
 
+pub use axes::{is_batch_name, is_sequence_name};
 pub use detect::model_file;
 #[cfg(test)]
 pub use pytorch::zipped;
-pub use sizes::{DeclaredInput, Dim, Inputs, Sizes, is_batch_name, is_sequence_name};
+pub use sizes::{DeclaredInput, Dim, Inputs, Sizes};
 
 use self::transformer::presets;
-use crate::error::{Located, Result, ensure};
-use crate::graph::{Assumptions, Builder, DataSizes, Graph, Guesses, MemoryKind, Role};
+use crate::error::{Error, Located, Result, ensure};
+use crate::graph::{Assumptions, Builder, Graph, Guesses, MemoryKind, Role};
 use crate::names::{self, choice};
 
 choice! {
@@ -57,6 +59,8 @@ pub struct Facts {
     pub parameters: Option<u64>,
     /// The parameters of the experts that one token does not visit.
     pub idle_parameters: u64,
+    /// By name, the stored tensors that do not stand for one parameter an element: their parameters, and idle ones.
+    pub unusual_weights: rustc_hash::FxHashMap<compact_str::CompactString, (u64, u64)>,
     /// Set when the graph's axes are labelled, so that it can be sharded.
     pub labels: Option<crate::graph::Labels>,
     /// The graph computes gradients and updates its own weights.
@@ -139,15 +143,23 @@ impl Model {
         self.bind_checked(binding).at(|| &self.name)
     }
 
-    fn lower(&self, binding: &Binding, data_sizes: DataSizes) -> Result<(Builder, Facts)> {
-        let mut builder = Builder::new(Assumptions { data_sizes, ..binding.assumptions.clone() });
-        let facts = self.importer.lower(&mut builder, binding)?;
+    fn lower(&self, binding: &Binding, assumptions: Assumptions) -> Result<(Builder, Facts)> {
+        let mut builder = Builder::new(assumptions);
+        let facts = self.importer.lower(&mut builder, binding).map_err(|error| self.explain_feed(error, binding))?;
         Ok((builder, facts))
     }
 
+    /// Only TensorFlow's importer starts at a feed; the others lower the whole model, which is then cut.
+    fn explain_feed(&self, error: Error, binding: &Binding) -> Error {
+        let is_blamed = |feed: &String| error.place() == "--shape" && error.cause().ends_with(&format!(" `{feed}`"));
+        if self.format == Format::TensorFlow || !binding.feeds.iter().any(is_blamed) {
+            return error;
+        }
+        error.with_help("--shape sizes a feed only in a TensorFlow graph; here, size the model's own inputs instead")
+    }
+
     fn bind_checked(&self, binding: &Binding) -> Result<Bound> {
-        let (mut builder, facts) =
-            self.lower(binding, if binding.parity { DataSizes::One } else { DataSizes::Bound })?;
+        let (builder, facts) = dynamic::lower(binding, |assumptions| self.lower(binding, assumptions))?;
         for (name, _) in binding.assumptions.trips.iter().filter(|(name, _)| !name.is_empty()) {
             let loops = builder.loops.iter().map(|(known, _)| known.as_str());
             if !loops.clone().any(|known| known == name) {
@@ -160,8 +172,8 @@ impl Model {
             "--trips is given, but no loop has an unknown count",
             help("drop it, or name a loop to override: --trips NAME=N")
         );
-        dynamic::settle(&mut builder, binding, |data_sizes| Ok(self.lower(binding, data_sizes)?.0.graph))?;
         let mut guesses = facts.inputs.guesses.clone();
+        guesses.extend(&facts.inputs.doubts);
         guesses.extend(&builder.guesses);
         debug_assert_eq!(builder.graph.verify(), Ok(()));
         Ok(Bound { graph: builder.graph, facts, guesses })
@@ -169,6 +181,20 @@ impl Model {
 }
 
 impl Bound {
+    /// Makes the counts those of the graph as it is now, and no longer those of the whole file.
+    pub fn recount_weights(&mut self) {
+        let (mut parameters, mut idle) = (0u64, 0u64);
+        self.graph.visit(&mut |graph, node, _| {
+            let weights = node.outputs.iter().map(|&output| &graph[output]);
+            for value in weights.filter(|value| node.role() == Some(Role::Weight) && value.kind == MemoryKind::Weights)
+            {
+                let own = self.facts.unusual_weights.get(&value.name).copied().unwrap_or((value.elements(), 0));
+                (parameters, idle) = (parameters.saturating_add(own.0), idle.saturating_add(own.1));
+            }
+        });
+        (self.facts.parameters, self.facts.idle_parameters, self.facts.stored_bytes) = (Some(parameters), idle, None);
+    }
+
     /// The parameters, and the bytes of all stored tensors.
     pub fn weights(&self) -> (u64, u64) {
         let (mut parameters, mut bytes) = (0u64, 0u64);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::axes::{self, InputAxis, Meaning};
 use crate::error::{Error, Result, bail, ensure};
 use crate::graph::{Guesses, Shape};
 use crate::names;
@@ -43,50 +44,15 @@ pub struct Inputs {
     pub is_open: bool,
     /// A size that the file fixes was changed.
     pub is_overridden: bool,
+    /// The sizes that nothing set.
     pub guesses: Guesses,
+    /// Where a flag may have set another axis than the user meant.
+    pub doubts: Guesses,
 }
 
-/// What an axis of an input is for, going by its name or else its place.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Meaning {
-    Batch,
-    Sequence,
-    Other,
-}
-
-fn meaning(dims: &[Dim], axis: usize, names_in_use: &[Meaning]) -> Meaning {
-    let by_place = match (axis, dims.len()) {
-        (0, _) => Meaning::Batch,
-        (1, 2 | 3) => Meaning::Sequence,
-        _ => Meaning::Other,
-    };
-    match &dims[axis] {
-        Dim::Named(name) => {
-            named_meaning(name).unwrap_or(if names_in_use.contains(&by_place) { Meaning::Other } else { by_place })
-        }
-        _ => by_place,
-    }
-}
-
-fn named_meaning(name: &str) -> Option<Meaning> {
-    let name = name.to_lowercase();
-    let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
-    let is_formula = has(&["+", "*", "/", "(", " - ", "-1"]);
-    if is_formula || has(&["past", "total", "cache", "height", "width", "channel"]) {
-        Some(Meaning::Other)
-    } else if has(&["batch"]) {
-        Some(Meaning::Batch)
-    } else {
-        has(&["seq", "token", "time", "length"]).then_some(Meaning::Sequence)
-    }
-}
-
-pub fn is_batch_name(name: &str) -> bool {
-    named_meaning(name) == Some(Meaning::Batch)
-}
-
-pub fn is_sequence_name(name: &str) -> bool {
-    named_meaning(name) == Some(Meaning::Sequence)
+/// The first axis with this meaning in the input that has the most axes.
+fn leading<'a, 'b>(axes: &'a [InputAxis<'b>], meaning: Meaning) -> Option<&'a InputAxis<'b>> {
+    axes.iter().filter(|axis| axis.meaning == meaning).min_by_key(|axis| std::cmp::Reverse(axis.rank))
 }
 
 impl Sizes {
@@ -95,26 +61,20 @@ impl Sizes {
     pub fn bind(&self, declared: &[DeclaredInput], export_help: &str) -> Result<Inputs> {
         let mut inputs = Inputs::default();
         self.bind_names(declared, &mut inputs)?;
-        let all_dims = || declared.iter().flat_map(|input| input.dims.iter().flatten());
-        let names_in_use: Vec<Meaning> =
-            all_dims().filter_map(|dim| if let Dim::Named(name) = dim { named_meaning(name) } else { None }).collect();
-        let axes = || {
-            declared.iter().flat_map(|input| {
-                let (dims, in_use) = (input.dims.as_deref().unwrap_or_default(), &names_in_use);
-                (0..dims.len()).map(move |axis| (&dims[axis], meaning(dims, axis, in_use), dims.len()))
-            })
-        };
+        inputs.doubts = self.doubts(declared, true);
+        let axes = axes::of(declared);
         // With no open axis for it, a flag replaces the fixed size of the input that has the most axes.
-        let fixed_size = |wanted: Meaning| {
-            let candidates = || axes().filter(|&(_, meaning, _)| meaning == wanted);
-            let is_fixed = candidates().all(|(dim, ..)| matches!(dim, Dim::Fixed(_)));
-            candidates()
-                .min_by_key(|&(.., rank)| std::cmp::Reverse(rank))
-                .map(|(dim, ..)| dim.clone())
-                .filter(|_| is_fixed)
+        let fixed_size = |meaning: Meaning| {
+            let is_fixed = !axes.iter().any(|axis| axis.meaning == meaning && axis.dim.is_open());
+            leading(&axes, meaning).map(|axis| axis.dim.clone()).filter(|_| is_fixed)
         };
         let (fixed_batch, fixed_seq) = (fixed_size(Meaning::Batch), fixed_size(Meaning::Sequence));
+        let taken: Vec<Meaning> = [Meaning::Batch, Meaning::Sequence]
+            .into_iter()
+            .filter(|&meaning| axes.iter().any(|axis| axis.meaning == meaning && self.sets(axis)))
+            .collect();
 
+        let mut remaining = axes.iter();
         for input in declared {
             let given = self.shapes.iter().rev().find(|(name, _)| *name == input.name).map(|(_, shape)| shape);
             let Some(dims) = &input.dims else {
@@ -129,16 +89,19 @@ impl Sizes {
                 continue;
             };
             let mut shape = Shape::new();
-            for (axis, dim) in dims.iter().enumerate() {
-                let meaning = meaning(dims, axis, &names_in_use);
+            for axis in remaining.by_ref().take(dims.len()) {
+                let (dim, meaning) = (axis.dim, axis.meaning);
                 let (flag, wanted, fixed) = match meaning {
                     Meaning::Batch => ("batch", self.batch, &fixed_batch),
                     Meaning::Sequence => ("seq", self.seq, &fixed_seq),
                     Meaning::Other => ("", None, &None),
                 };
-                let is_flagged = !matches!(dim, Dim::Fixed(_)) || fixed.as_ref() == Some(dim);
+                // `--dim` and `--shape` win over a flag that has another axis to set.
+                let is_open_to_flag = dim.is_open() && (self.sets(axis) || !taken.contains(&meaning));
+                let is_flagged = is_open_to_flag || fixed.as_ref() == Some(dim);
                 let wanted = wanted.filter(|_| is_flagged);
-                let size = bind_axis(&input.name, dim, given.map(|shape| shape[axis]), wanted, flag, &mut inputs)?;
+                let given = given.map(|shape| shape[axis.index]);
+                let size = bind_axis(&input.name, dim, given, wanted, flag, &mut inputs)?;
                 match meaning {
                     Meaning::Batch if is_flagged => inputs.batch = inputs.batch.or(Some(size)),
                     Meaning::Sequence if is_flagged && (wanted.is_some() || fixed.is_none()) => {
@@ -160,11 +123,64 @@ impl Sizes {
         Ok(inputs)
     }
 
+    fn flag_for(&self, meaning: Meaning) -> Option<u64> {
+        match meaning {
+            Meaning::Batch => self.batch,
+            Meaning::Sequence => self.seq,
+            Meaning::Other => None,
+        }
+    }
+
+    /// Whether `--batch` or `--seq` is for this open axis, and no other flag gives it another size.
+    fn sets(&self, axis: &InputAxis<'_>) -> bool {
+        let Some(wanted) = self.flag_for(axis.meaning).filter(|_| axis.dim.is_open()) else { return false };
+        let shape = self.shapes.iter().rev().find(|(name, _)| *name == axis.input.name);
+        let named = self.dims.iter().rev().find(|(name, _)| Some(name.as_str()) == axis.dim.name());
+        let given = shape.and_then(|(_, shape)| shape.get(axis.index)).or(named.map(|(_, size)| size));
+        given.is_none_or(|&size| size == wanted)
+    }
+
+    /// Says where `--batch` and `--seq` go by places that often mean something else. `are_names_real` is false where
+    /// the importer made the names up from the places.
+    pub(super) fn doubts(&self, declared: &[DeclaredInput], are_names_real: bool) -> Guesses {
+        let (axes, mut doubts) = (axes::of(declared), Guesses::default());
+        let is_placed = |axis: &InputAxis<'_>| {
+            axis.dim.is_open() && !(are_names_real && axis.dim.name().and_then(axes::named_meaning).is_some())
+        };
+        let may_be_time_major = |pair: &&[InputAxis<'_>]| {
+            (pair[0].rank, pair[0].meaning, pair[1].index, pair[1].meaning) == (3, Meaning::Batch, 1, Meaning::Sequence)
+                && pair.iter().all(is_placed)
+                && pair.iter().any(|axis| self.sets(axis))
+        };
+        if let Some(pair) = axes.windows(2).find(may_be_time_major) {
+            let name = &pair[0].input.name;
+            let assumed = format!("axis 0 of `{name}` is taken as the batch, and axis 1 as the sequence");
+            doubts.add("axis order", format!("{assumed}; if time comes first, set it with --shape {name}=AxBxC"));
+        }
+        for (flag, meaning) in [("--batch", Meaning::Batch), ("--seq", Meaning::Sequence)] {
+            let set: Vec<_> = axes.iter().filter(|axis| axis.meaning == meaning && self.sets(axis)).collect();
+            let (Some(first), Some(main)) = (set.first(), leading(&axes, meaning)) else { continue };
+            if !set.iter().all(|axis| is_placed(axis)) {
+                continue;
+            }
+            let (name, main_name) = (&first.input.name, &main.input.name);
+            let names = names::distinct(set.iter().filter_map(|axis| axis.dim.name()));
+            if let Dim::Fixed(size) = main.dim
+                && set.iter().all(|axis| axis.input.name != *main_name)
+            {
+                let done = format!("it sets axis {} of `{name}`, by its place", first.index);
+                doubts.add(flag, format!("{done}, and leaves `{main_name}` at the {size} that the file fixes"));
+            } else if let ([one, other, ..], true) = (&names[..], are_names_real) {
+                doubts.add(flag, format!("it sets both `{one}` and `{other}`, by their places; --dim sets one apart"));
+            }
+        }
+        doubts
+    }
+
     /// Checks the names in `--dim` and `--shape`, and records the named sizes that they give.
     fn bind_names(&self, declared: &[DeclaredInput], inputs: &mut Inputs) -> Result<()> {
         let all_dims = declared.iter().flat_map(|input| input.dims.iter().flatten());
-        let mut known: Vec<&str> =
-            all_dims.filter_map(|dim| if let Dim::Named(name) = dim { Some(name.as_str()) } else { None }).collect();
+        let mut known: Vec<&str> = all_dims.filter_map(Dim::name).collect();
         known.sort_unstable();
         known.dedup();
         for (name, size) in &self.dims {
@@ -226,7 +242,8 @@ fn bind_axis(
         (&Dim::Fixed(fixed), Some(size)) if size != fixed => {
             inputs.is_overridden = true;
             inputs.guesses.add(input, format!(
-                "the file fixes a size of {fixed}, which is changed to {size}; any constant that was worked out from it stays as it was"
+                "the file fixes a size of {fixed}, which is changed to {size}; any constant that was worked out from \
+                 it stays as it was"
             ));
         }
         (Dim::Fixed(0), None) => {
@@ -256,7 +273,9 @@ impl Inputs {
         if self.is_overridden {
             error.or_help(format!("the file is built for fixed sizes, and cannot be rebound: {export_help}"))
         } else if self.guesses != Guesses::default() {
-            error.or_help("some input sizes were taken as 1; give them with --batch, --seq, --dim or --shape")
+            let unset: Vec<String> = self.guesses.clone().into_vec().into_iter().map(|guess| guess.subject).collect();
+            let assumed = format!("some input sizes were taken as 1 ({:.200})", unset.join(", "));
+            error.or_help(format!("{assumed}; give them with --batch, --seq, --dim or --shape"))
         } else {
             error.or_help("check the input sizes, or export the model again")
         }
@@ -280,6 +299,52 @@ mod tests {
         let inputs = Sizes { batch: Some(4), seq: Some(9), ..Sizes::default() }.bind(&declared, "").unwrap();
         assert_eq!((&inputs.shapes[0][..], &inputs.shapes[1][..]), (&[9, 4][..], &[4, 1, 64][..]));
         assert!(inputs.guesses.has("past_length"));
+    }
+
+    /// The shapes, and the subjects of the doubts.
+    fn bound(sizes: &Sizes, declared: &[DeclaredInput]) -> (Vec<Vec<u64>>, Vec<String>) {
+        let inputs = sizes.bind(declared, "").unwrap();
+        let subjects = inputs.doubts.into_vec().into_iter().map(|doubt| doubt.subject).collect();
+        (inputs.shapes.iter().map(|shape| shape.to_vec()).collect(), subjects)
+    }
+
+    fn both() -> Sizes {
+        Sizes { batch: Some(8), seq: Some(100), ..Sizes::default() }
+    }
+
+    #[test]
+    fn a_name_has_one_meaning() {
+        let others: [(&[&str], &[u64]); 3] =
+            [(&["1", "N", "64"], &[1, 8, 64]), (&["T", "T"], &[100, 100]), (&["T"], &[100])];
+        for (dims, expected) in others {
+            let (shapes, _) = bound(&both(), &[input("other", dims), input("x", &["N", "T", "32"])]);
+            assert_eq!(shapes, [expected, &[8, 100, 32]]);
+        }
+    }
+
+    #[test]
+    fn channels_may_come_before_the_sequence() {
+        assert_eq!(bound(&both(), &[input("mel", &["batch", "80", "frames"])]), (vec![vec![8, 80, 100]], vec![]));
+    }
+
+    #[test]
+    fn a_named_size_wins_only_where_the_flag_has_another() {
+        let sizes = Sizes { dims: vec![("encoder_length".into(), 1500)], ..both() };
+        let declared = [input("audio", &["batch", "encoder_length"]), input("ids", &["batch", "decoder_length"])];
+        assert_eq!(bound(&sizes, &declared).0, [[8, 1500], [8, 100]]);
+        assert_eq!(sizes.bind(&declared, "").unwrap().seq, Some(100));
+        assert!(sizes.bind(&declared[..1], "").unwrap_err().cause().contains("contradicts"));
+    }
+
+    #[test]
+    fn a_place_that_may_mislead_is_a_doubt() {
+        assert_eq!(bound(&both(), &[input("x", &["T", "N", "32"])]).1, ["axis order"]);
+        assert!(bound(&both(), &[input("x", &["batch", "T", "32"])]).1.is_empty());
+        let (batch, boxes) = (Sizes { seq: None, ..both() }, input("boxes", &["K", "4"]));
+        for first in ["1", "N"] {
+            assert_eq!(bound(&batch, &[input("image", &[first, "3", "9", "9"]), boxes.clone()]).1, ["--batch"]);
+        }
+        assert!(bound(&batch, &[input("image", &["batch", "3", "9", "9"]), boxes]).1.is_empty());
     }
 
     #[test]

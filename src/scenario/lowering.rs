@@ -15,6 +15,9 @@ pub fn bind(model: &Model, settings: &Settings, binding: &Binding) -> Result<Bou
     let mut bound = model.bind(binding)?;
     transform::prune(&mut bound.graph, &settings.fetches, &settings.feeds, &settings.taps, &bound.facts.back_edges)
         .at(|| &model.name)?;
+    if !settings.fetches.is_empty() || !settings.feeds.is_empty() {
+        bound.recount_weights();
+    }
     bound.graph.guess_opaque_ops(&mut bound.guesses);
     Ok(bound)
 }
@@ -53,12 +56,7 @@ impl Setup {
     fn rewrite_model(&self, mut bound: Bound) -> Result<Prepared> {
         let (settings, runtime, parameters) = (&self.settings, &self.runtime, bound.weights().0);
         let taps = transform::mark_taps(&mut bound.graph, &settings.taps)?;
-        let asks_for_attention = self.scenario.settings.attention.is_some();
-        if !bound.facts.is_literal && (runtime.recover_idioms || asks_for_attention) {
-            bound.graph.at_every_level(&mut |graph| {
-                transform::recover_idioms(graph, !runtime.recover_idioms, &|node| self.is_pinned(node))
-            });
-        }
+        self.recover_idioms(&mut bound);
         convert(&mut bound, settings)?;
         let graph = &mut bound.graph;
         if settings.channels_last || (runtime.channels_last && self.cluster.main().device.kind == DeviceKind::Gpu) {
@@ -90,6 +88,26 @@ impl Setup {
             bound.graph.at_every_level(&mut |graph| transform::apply_views(graph, runtime.views));
         }
         Ok(Prepared { bound, taps, parameters, matmul_flops, dtype })
+    }
+
+    /// `--attention` looks for attention even where the runtime recovers nothing, or the nodes are literal.
+    fn recover_idioms(&self, bound: &mut Bound) {
+        let asked = self.scenario.settings.attention.filter(|_| self.model.architecture.is_none());
+        let wants_all = self.runtime.recover_idioms && !bound.facts.is_literal;
+        if wants_all || asked.is_some_and(|kernel| kernel == AttentionKernel::Flash || !bound.facts.is_literal) {
+            let is_pinned = |node: &Node| self.is_pinned(node);
+            bound.graph.at_every_level(&mut |graph| transform::recover_idioms(graph, !wants_all, &is_pinned));
+        }
+        let Some(kernel) = asked else { return };
+        let mut has_attention = false;
+        bound.graph.visit(&mut |_, node, _| has_attention |= matches!(node.op, Op::Attention(_)));
+        if !has_attention {
+            let lacking =
+                if kernel == AttentionKernel::Flash { "attention that dryfit can fuse" } else { "fused attention" };
+            bound
+                .guesses
+                .add("attention", format!("the graph has no {lacking}, so --attention {kernel} changes nothing"));
+        }
     }
 
     fn choose_attention_kernels(&self, bound: &mut Bound) {

@@ -193,7 +193,7 @@ impl Settings {
                 dims: self.dims.clone(),
                 shapes: self.shapes.clone(),
             },
-            assumptions: Assumptions { data_sizes, trips: self.trips.clone() },
+            assumptions: Assumptions { data_sizes, trips: self.trips.clone(), ..Assumptions::default() },
             fetches: self.fetches.iter().chain(taps).cloned().collect(),
             feeds: self.feeds.clone(),
             parity: runtime.parity,

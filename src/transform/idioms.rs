@@ -116,8 +116,13 @@ impl Finder<'_> {
         let (Op::Softmax { columns }, false) = (&graph[softmax].op, self.is_taken[softmax]) else { return None };
         let elements = graph[graph[softmax].outputs[0]].elements();
         let (mut nodes, mut scores) = (vec![softmax], *graph[softmax].inputs.first()?);
+        let (mut weights, mut guarded) = (graph[softmax].outputs[0], None);
+        if let Some(guard) = self.empty_row_guard(softmax) {
+            (weights, guarded) = (graph[guard[0]].outputs[0], self.producers[scores].filter(|&id| !self.is_taken[id]));
+            nodes.extend(guard);
+        }
         let (first, sizes) = loop {
-            let id = self.private_producer(scores).filter(|_| nodes.len() < LONGEST)?;
+            let id = guarded.take().or_else(|| self.private_producer(scores)).filter(|_| nodes.len() < LONGEST)?;
             nodes.push(id);
             match graph[id].op {
                 Op::Contract(sizes) => break (id, sizes),
@@ -129,7 +134,6 @@ impl Finder<'_> {
                 _ => return None,
             }
         };
-        let mut weights = graph[softmax].outputs[0];
         let (second, mixing) = loop {
             // Exporters guard against rows that are masked entirely with `where(isnan(p), 0, p)`.
             let mut users: Vec<NodeId> = self.users(weights).collect();
@@ -173,6 +177,27 @@ impl Finder<'_> {
             op_name: "Attention",
             operands,
         })
+    }
+
+    /// Core ATen's `where(all(scores == -inf), zeros_like(p), p)` around a softmax. The `where` comes first.
+    fn empty_row_guard(&self, softmax: NodeId) -> Option<Vec<NodeId>> {
+        let graph = self.graph;
+        let other_user = |value: ValueId, known: NodeId| {
+            let others: Vec<NodeId> = self.users(value).filter(|&user| user != known).collect();
+            <[NodeId; 1]>::try_from(others).ok().filter(|_| !self.is_output[value]).map(|[other]| other)
+        };
+        let test = other_user(graph[softmax].inputs[0], softmax);
+        let mut guard = vec![test.filter(|&id| graph[id].op == Op::Map(Func::Equal) && !self.is_taken[id])?];
+        while graph[guard[0]].op != Op::Map(Func::Select) {
+            let next = self.only_user(graph[guard[0]].outputs[0]).filter(|_| guard.len() < 5)?;
+            matches!(graph[next].op, Op::Map(Func::Not | Func::Select) | Op::Reduce(_))
+                .then(|| guard.insert(0, next))?;
+        }
+        let (weights, select) = (graph[softmax].outputs[0], guard[0]);
+        let zeros = other_user(weights, select).filter(|&id| graph[id].op == Op::Copy(Movement::Fill))?;
+        guard.push(zeros);
+        (graph[select].inputs.contains(&weights) && self.only_user(*graph[zeros].outputs.first()?) == Some(select))
+            .then_some(guard)
     }
 
     /// Takes in the scaling and the transposes that the fused kernel does by itself.

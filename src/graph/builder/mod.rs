@@ -29,12 +29,14 @@ pub enum DataSizes {
     Expected(Vec<(String, u64)>),
 }
 
-/// What the user says about things that the graph leaves open.
+/// What is taken for things that the graph leaves open.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Assumptions {
     pub data_sizes: DataSizes,
     /// Trip counts by loop name; an empty name covers every loop whose count cannot be derived.
     pub trips: Vec<(String, u64)>,
+    /// Branches that a size which depends on data decides, although their condition has a value at its bound.
+    pub open_branches: Vec<String>,
 }
 
 fn entry_for(entries: &[(String, u64)], name: &str) -> Option<u64> {
@@ -49,6 +51,10 @@ pub struct Builder {
     pub data_sized: Vec<(String, u64)>,
     /// The loops met so far, and whether `--trips` without a name applied to each.
     pub loops: Vec<(String, bool)>,
+    /// The branches whose condition descends from a size that depends on data, and its value.
+    pub sized_branches: Vec<(String, f64)>,
+    /// A known condition chose an arm, and might choose another on another trip of a loop.
+    has_decided: bool,
     assumptions: Rc<Assumptions>,
     lowered: Rc<Cell<usize>>,
     depth: usize,
@@ -91,6 +97,11 @@ impl Builder {
             help("simulate a part of it with --fetch")
         );
         Ok(())
+    }
+
+    /// The nodes that this binding has lowered so far, trials included.
+    pub fn lowered_nodes(&self) -> usize {
+        self.lowered.get()
     }
 
     /// Inlines a call into this graph, guarding against endless recursion.
@@ -172,8 +183,8 @@ impl Builder {
         obstacle: &Error,
     ) -> Result<Values> {
         self.guesses.add(node.op_name.as_str(), format!(
-            "the shape of `{}` could not be worked out ({}); such nodes are priced by bytes alone, and shaped as the file \
-             declares or else like the first input",
+            "the shape of `{}` could not be worked out ({}); such nodes are priced by bytes alone, and shaped as the \
+             file declares or else like the first input",
             node.name, obstacle.cause()
         ));
         self.add_opaque(node, inputs, declared)
@@ -214,6 +225,8 @@ impl Builder {
         self.guesses.extend(&child.guesses);
         self.data_sized.extend(child.data_sized);
         self.loops.extend(child.loops);
+        self.sized_branches.extend(child.sized_branches);
+        self.has_decided |= child.has_decided;
         child.graph
     }
 }

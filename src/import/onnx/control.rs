@@ -73,8 +73,8 @@ fn branch(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
     let condition = site.input(0)?;
     let arms = [site.source.subgraph("then_branch")?, site.source.subgraph("else_branch")?];
     let captured = arms.map(|arm| site.captured(arm));
-    let taken = match truth(builder, condition) {
-        Some(holds) => usize::from(!holds),
+    let taken = match builder.decided(&site.node.name, condition) {
+        Some(holds) => usize::from(holds == 0.0),
         None => {
             let [first, second] = captured.each_ref().map(|slots| flattened(slots));
             let values = [&first[..], &second].concat();

@@ -6,8 +6,7 @@ use super::program::Body;
 use super::{EXPORT_HELP, formula};
 use crate::error::Result;
 use crate::graph::Guesses;
-use crate::import::sizes::is_sequence_name;
-use crate::import::{DeclaredInput, Dim, Inputs, Sizes};
+use crate::import::{DeclaredInput, Dim, Inputs, Sizes, is_sequence_name};
 
 /// A dimension that must equal a formula of others.
 struct Derived<'a> {
@@ -28,8 +27,7 @@ pub fn declare(main: &Body) -> Vec<DeclaredInput> {
 
 pub fn bind(declared: &[DeclaredInput], sizes: &Sizes) -> Result<Inputs> {
     let all_dims = declared.iter().flat_map(|input| input.dims.iter().flatten());
-    let names: BTreeSet<&str> =
-        all_dims.filter_map(|dim| if let Dim::Named(name) = dim { Some(name.as_str()) } else { None }).collect();
+    let names: BTreeSet<&str> = all_dims.filter_map(Dim::name).collect();
     let derived = derived_dims(&names);
     if derived.is_empty() {
         return sizes.bind(declared, EXPORT_HELP);

@@ -185,7 +185,7 @@ impl Site<'_> {
         }
         if let (Op::Source(role), Some(&Some(name)), Some(tensor)) =
             (&mut lowered.op, self.source.outputs.first(), lowered.outputs.first())
-            && self.scope.context.weights_in_constants
+            && self.body.uses[name].is_stored(tensor, self.scope.context.weights_in_constants)
         {
             *role = self.body.uses[name].role(tensor);
         }

@@ -82,6 +82,7 @@ impl Importer for Onnx {
             stored_bytes: Some(totals.bytes),
             parameters: Some(totals.parameters),
             idle_parameters: totals.parameters.saturating_sub(totals.active_parameters),
+            unusual_weights: totals.unusual.clone(),
             holds_training_step: program.bodies().flat_map(|body| &body.nodes).any(|node| ops::is_training(&node.key)),
             ..Facts::default()
         })

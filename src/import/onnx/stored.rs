@@ -1,7 +1,13 @@
 //! Which stored tensors are parameters, and how many each stands for. The file does not say; their readers do.
 
+use compact_str::CompactString;
+use rustc_hash::FxHashMap;
+
 use super::program::{Body, NameId, OnnxNode, Program};
-use crate::graph::{Arena, Role, Tensor, product, shape_from};
+use crate::graph::{Arena, Attribute, Attributes, DType, Role, Tensor, product, shape_from};
+
+/// Beside initializers, a `Constant` of up to this many floats is a setting, such as the scales of a `Resize`.
+const MOST_SETTINGS: u64 = 32;
 
 /// What the nodes of a model take a tensor for.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -103,7 +109,7 @@ fn parameter_use(node: &OnnxNode, index: usize) -> Use {
 }
 
 /// The bits of each weight in the first, second or third matrix of a quantized expert.
-pub fn expert_bits(attributes: &crate::graph::Attributes, matrix: usize) -> u64 {
+pub fn expert_bits(attributes: &Attributes, matrix: usize) -> u64 {
     let bits = attributes.int(&format!("fc{matrix}_expert_weight_bits")).or(attributes.int("expert_weight_bits"));
     bits.unwrap_or(4).unsigned_abs()
 }
@@ -112,9 +118,7 @@ impl Count {
     pub fn of(self, tensor: &Tensor) -> u64 {
         match self {
             Self::Exactly(count) => count,
-            Self::Packed(bits) if tensor.dtype == crate::graph::DType::Uint8 => {
-                tensor.bytes().saturating_mul(8) / bits.max(1)
-            }
+            Self::Packed(bits) if tensor.dtype == DType::Uint8 => tensor.bytes().saturating_mul(8) / bits.max(1),
             _ => tensor.elements(),
         }
     }
@@ -130,9 +134,28 @@ impl Use {
         }
     }
 
+    /// Whether a `Constant` node's tensor counts as an initializer does. `in_constants` is as in [`Totals`].
+    pub fn is_stored(self, tensor: &Tensor, in_constants: bool) -> bool {
+        in_constants || self.parameters(tensor) > if self == Self::Plain { MOST_SETTINGS } else { 0 }
+    }
+
     pub fn role(self, tensor: &Tensor) -> Role {
         if self.parameters(tensor) > 0 { Role::Weight } else { Role::Constant }
     }
+}
+
+/// The tensor of a `Constant` node.
+pub fn constant(attributes: &Attributes) -> Option<Tensor> {
+    Some(match &attributes.0.first()?.1 {
+        Attribute::Tensor(tensor) => tensor.clone(),
+        &Attribute::Int(int) => Tensor::scalar(DType::Int64, int as f64),
+        &Attribute::Float(float) => Tensor::scalar(DType::Fp32, float),
+        Attribute::Ints(ints) => Tensor::vector(DType::Int64, ints.iter().copied()),
+        Attribute::Floats(floats) => Tensor::new(DType::Fp32, [floats.len() as u64]).holding(|| floats.iter().copied()),
+        Attribute::Text(_) => Tensor::new(DType::String, []),
+        Attribute::Texts(texts) => Tensor::new(DType::String, [texts.len() as u64]),
+        _ => return None,
+    })
 }
 
 /// The stored tensors of a whole file, whichever branches run.
@@ -141,7 +164,9 @@ pub struct Totals {
     pub bytes: u64,
     pub parameters: u64,
     pub active_parameters: u64,
-    /// The file has no initializers: its exporter keeps the weights in `Constant` nodes.
+    /// As `Facts::unusual_weights`.
+    pub unusual: FxHashMap<CompactString, (u64, u64)>,
+    /// The file has no initializers: its exporter keeps all that is stored in `Constant` nodes.
     pub in_constants: bool,
 }
 
@@ -149,10 +174,11 @@ pub fn totals(program: &Program) -> Totals {
     let in_constants = program.bodies().all(|body| body.initializers.is_empty());
     let mut totals = Totals { in_constants, ..Totals::default() };
     for body in program.bodies() {
-        let constants = body.nodes.iter().filter(|node| in_constants && node.key == "Constant");
-        let constants =
-            constants.filter_map(|node| Some(((*node.outputs.first()?)?, node.attributes.tensor("value")?)));
-        for (name, tensor) in body.initializers.iter().map(|(name, tensor)| (*name, tensor)).chain(constants) {
+        let constants: Vec<(NameId, Tensor)> = (body.nodes.iter().filter(|node| node.key == "Constant"))
+            .filter_map(|node| Some(((*node.outputs.first()?)?, constant(&node.attributes)?)))
+            .filter(|(name, tensor)| body.uses[*name].is_stored(tensor, in_constants))
+            .collect();
+        for &(name, ref tensor) in body.initializers.iter().chain(&constants) {
             let parameters = body.uses[name].parameters(tensor);
             let active = match (body.uses[name], tensor.shape.first()) {
                 (Use::Parameters { visited: Some(visited), .. }, Some(&experts)) if visited < experts => {
@@ -160,6 +186,9 @@ pub fn totals(program: &Program) -> Totals {
                 }
                 _ => parameters,
             };
+            if parameters > 0 && (parameters, active) != (tensor.elements(), parameters) {
+                totals.unusual.insert(body.names[name].clone(), (parameters, parameters - active));
+            }
             totals.bytes = totals.bytes.saturating_add(tensor.bytes());
             totals.parameters = totals.parameters.saturating_add(parameters);
             totals.active_parameters = totals.active_parameters.saturating_add(active);

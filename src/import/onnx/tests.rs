@@ -94,3 +94,101 @@ fn a_declared_size_of_zero_is_a_guess() {
     assert_eq!(subjects(&inspect_bytes(&file, &[]).unwrap()), ["x"]);
     assert_eq!(shape(&inspect_bytes(&file, &[("batch", "4")]).unwrap().outputs[0]), [4, 3]);
 }
+
+fn int(name: &str, i: i64) -> AttributeProto {
+    AttributeProto { name: name.into(), i: Some(i), ..Default::default() }
+}
+
+fn stored(name: &str, dims: &[i64]) -> bytes::Bytes {
+    TensorHeader { name: name.into(), dims: dims.into(), data_type: 1, ..Default::default() }.encode_to_vec().into()
+}
+
+/// A `Constant` node of floats.
+fn weights(name: &str, dims: &[i64]) -> bytes::Bytes {
+    let value = AttributeProto { name: "value".into(), t: Some(stored("", dims)), ..Default::default() };
+    node("Constant", &[], name, vec![value])
+}
+
+/// A graph from `inputs` to `outputs`, as an attribute.
+fn subgraph(name: &str, inputs: &[&str], node: Vec<bytes::Bytes>, outputs: &[&str]) -> AttributeProto {
+    let [input, output] = [inputs, outputs].map(|names| names.iter().map(|name| floats(name, &[])).collect());
+    let graph = GraphProto { node, input, output, ..Default::default() };
+    AttributeProto { name: name.into(), g: Some(graph.encode_to_vec().into()), ..Default::default() }
+}
+
+/// Gives `name` the size of an axis of `NonZero(x)`: the rank of `x` for axis 0, and the count for axis 1.
+fn counting(name: &str, axis: i64) -> Vec<bytes::Bytes> {
+    let found = format!("{name}_found");
+    let range = vec![int("start", axis), int("end", axis + 1)];
+    vec![node("NonZero", &["x"], &found, vec![]), node("Shape", &[&found], name, range)]
+}
+
+#[test]
+fn a_size_that_shrinks_as_a_count_grows_is_bounded_too() {
+    // y = x[n:] @ w, where `x` has 10 rows and 20 elements.
+    let rest = [node("Slice", &["x", "n", "end"], "rest", vec![]), node("MatMul", &["rest", "w"], "y", vec![])];
+    let nodes = [counting("n", 1), vec![constant("end", &[10]), weights("w", &[2, 3])], rest.to_vec()].concat();
+    let file = model(&[10, 2], nodes, vec![]);
+    for (flags, rows) in [(&[][..], 10.0), (&[("expect", "4")], 6.0)] {
+        let model = inspect_bytes(&file, flags).unwrap();
+        assert_eq!((shape(&model.outputs[0]), model.matmul_flops), (vec![10, 3], 2.0 * rows * 2.0 * 3.0));
+    }
+    let difference = [node("Sub", &["n", "m"], "size", vec![]), node("ConstantOfShape", &["size"], "y", vec![])];
+    let nodes = [counting("n", 1), counting("m", 1), difference.to_vec()].concat();
+    assert_eq!(shape(&inspect_bytes(&model(&[10, 2], nodes, vec![]), &[]).unwrap().outputs[0]), [20]);
+}
+
+#[test]
+fn a_branch_on_a_count_is_a_guess_and_one_on_a_fixed_axis_is_not() {
+    for (axis, flops, guesses) in [(1, 2.0 * 4.0 * 4.0 * 4.0, 1), (0, 0.0, 0)] {
+        let arms = vec![
+            subgraph("then_branch", &[], vec![node("MatMul", &["x", "x"], "p", vec![])], &["p"]),
+            subgraph("else_branch", &[], vec![node("Relu", &["x"], "q", vec![])], &["q"]),
+        ];
+        let test = vec![constant("zero", &[0]), node("Equal", &["n", "zero"], "none", vec![])];
+        let nodes = [counting("n", axis), test, vec![node("If", &["none"], "y", arms)]].concat();
+        let model = inspect_bytes(&model(&[4, 4], nodes, vec![]), &[("expect", "5")]).unwrap();
+        assert_eq!((model.matmul_flops, model.guesses.len()), (flops, guesses));
+    }
+}
+
+#[test]
+fn weights_count_wherever_they_are_stored_and_only_if_fetched() {
+    let nodes = [("MatMul", ["x", "w"], "a"), ("Add", ["a", "b"], "y")].map(|(op, i, o)| node(op, &i, o, vec![]));
+    let file = model(&[4, 8], [&[weights("w", &[8, 16])], &nodes[..]].concat(), vec![]);
+    let mut proto = ModelProto::decode(&file[..]).unwrap();
+    proto.graph.as_mut().unwrap().initializer.push(stored("b", &[16]));
+    let file = [vec![8, 10], proto.encode_to_vec()].concat();
+    for (flags, parameters) in [(&[][..], 8 * 16 + 16), (&[("fetch", "a")], 8 * 16)] {
+        let model = inspect_bytes(&file, flags).unwrap();
+        assert_eq!((model.parameters, model.weight_bytes), (parameters, 4 * parameters));
+    }
+}
+
+#[test]
+fn a_bias_or_scale_of_another_size_is_refused() {
+    let cases: [(&str, &[i64], &[i64], &[&str]); 6] = [
+        ("Gemm", &[4, 8], &[8, 8], &["x", "w", "b"]),
+        ("Conv", &[1, 8, 5], &[8, 8, 3], &["x", "w", "b"]),
+        ("ConvTranspose", &[1, 8, 5], &[8, 8, 3], &["x", "w", "b"]),
+        ("BatchNormalization", &[4, 8, 5], &[8], &["x", "w", "w", "w", "b"]),
+        ("InstanceNormalization", &[4, 8, 5], &[8], &["x", "w", "b"]),
+        ("LayerNormalization", &[4, 8], &[8], &["x", "b"]),
+    ];
+    for (op, x, w, inputs) in cases {
+        let with = |size| model(x, vec![weights("w", w), weights("b", &[size]), node(op, inputs, "y", vec![])], vec![]);
+        assert!(inspect_bytes(&with(8), &[]).is_ok(), "{op}");
+        assert!(inspect_bytes(&with(7), &[]).unwrap_err().cause().contains("does not suit"), "{op}");
+    }
+}
+
+#[test]
+fn a_name_that_a_flag_cannot_reach_is_explained() {
+    let body = subgraph("body", &["i", "go", "a"], vec![node("Relu", &["a"], "inner", vec![])], &["go", "inner"]);
+    let nodes =
+        vec![constant("n", &[3]), node("Relu", &["x"], "r", vec![]), node("Loop", &["n", "", "r"], "y", vec![body])];
+    let file = model(&[4], nodes, vec![]);
+    assert!(inspect_bytes(&file, &[("fetch", "inner")]).unwrap_err().cause().contains("inside the loop"));
+    let error = inspect_bytes(&file, &[("feed", "r"), ("shape", "r=8")]).unwrap_err();
+    assert!(error.help().unwrap().contains("only in a TensorFlow graph"));
+}

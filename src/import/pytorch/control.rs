@@ -96,7 +96,8 @@ impl<'a> Scope<'a, '_> {
     ) -> Result<Values> {
         let selector = self.read_all(builder, predicate.tensors())?;
         let arguments = self.read_all(builder, operands.tensors())?;
-        let known = selector.first().map_or(self.number(predicate), |&value| builder.tensor(value).number());
+        let name = self.name_of(source);
+        let known = selector.first().map_or(self.number(predicate), |&value| builder.decided(&name, value));
         let node = Node { after: selector, ..self.origin(source) };
         let arm = match known {
             Some(holds) => usize::from(holds == 0.0),

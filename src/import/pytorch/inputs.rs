@@ -5,6 +5,7 @@ use super::schema::{Argument, Exported, Size, TensorMeta};
 use super::symbols::Symbols;
 use crate::error::{Located, Result, bail, ensure};
 use crate::graph::{Func, Guesses, MOST_AXES};
+use crate::import::axes::sequence_axis;
 use crate::import::{DeclaredInput, Dim, Inputs, Sizes};
 use crate::units::show;
 
@@ -26,12 +27,7 @@ type Suits = fn(&[Size], usize) -> bool;
 
 /// What an axis is usually for. Earlier rows win: positions of shape `[length]` are no batch.
 const PURPOSES: [(Option<&str>, Suits); 5] = [
-    (Some("seq"), |sizes, axis| match sizes {
-        [_, _] => axis == 1,
-        // Audio and one-dimensional convolutions have their channels first.
-        [_, middle, _] => axis == if is_open(middle) { 1 } else { 2 },
-        _ => false,
-    }),
+    (Some("seq"), |sizes, axis| sequence_axis(sizes.len(), |axis| is_open(&sizes[axis])) == Some(axis)),
     (Some("batch"), |_, axis| axis == 0),
     (Some("height"), |sizes, axis| axis == 2 && sizes.len() == 4 && is_open(&sizes[3])),
     (Some("width"), |sizes, axis| axis == 3 && sizes.len() == 4 && is_open(&sizes[2])),
@@ -123,7 +119,7 @@ pub fn bind(exported: &Exported, sizes: &Sizes) -> Result<(Inputs, Symbols)> {
     let mut inputs = sizes.bind(&declared, EXPORT_HELP)?;
     inputs.dims.extend(open[axis_count..].iter().map(settled).collect::<Result<Vec<_>>>()?);
     check_guards(exported, &declared, &inputs, &mut guesses)?;
-    Ok((Inputs { guesses, ..inputs }, symbols))
+    Ok((Inputs { guesses, doubts: sizes.doubts(&declared, false), ..inputs }, symbols))
 }
 
 /// Every shape in the archive was worked out from a fixed size, so that size cannot change.
@@ -162,7 +158,8 @@ fn settle(open: &[OpenSize<'_>], given: &[(String, u64)], symbols: &mut Symbols,
             (Some(size), Some((twin, other)), _) if other != size => {
                 if !guesses.has(twin) {
                     guesses.add(name, format!(
-                        "it is {size} and `{twin}` is {other}; they were equal at export, and the file does not say whether they must be"
+                        "it is {size} and `{twin}` is {other}; they were equal at export, and the file does not say \
+                         whether they must be"
                     ));
                 }
                 size

@@ -153,7 +153,8 @@ impl Program {
         if let Some((first, _)) = unread.first() {
             let bytes = unread.iter().map(|(_, tensor)| Tensor::bytes(tensor)).fold(0, u64::saturating_add);
             builder.guesses.add("unused parameters", format!(
-                "{} of parameters that no op reads, such as `{first}`, are left out; PyTorch holds them unless they are deleted",
+                "{} of parameters that no op reads, such as `{first}`, are left out; PyTorch holds them unless they \
+                 are deleted",
                 show::bytes(bytes)
             ));
         }

@@ -99,3 +99,28 @@ fn another_schema_is_named_before_its_layout_is_blamed() {
     let error = inspect_bytes(&archive, &[]).unwrap_err();
     assert!(error.cause().contains("version 9") && error.help() == Some("upgrade dryfit"), "{error}");
 }
+
+#[test]
+fn batches_of_matrices_are_copied_where_pytorch_cannot_view_them() {
+    // `run_decompositions` writes the same two clones: of a partly broadcast operand, and of a transposed one.
+    let tensors = inspect("products.pt2", &[("batch", "6")]).unwrap().tensors.unwrap();
+    let copies = tensors.iter().filter(|(name, _)| name.contains("/copy_"));
+    let copies: Vec<_> = copies.map(|(name, tensor)| (name.as_str(), tensor.shape.to_vec())).collect();
+    assert_eq!(copies, [("matmul/copy_1", vec![6, 2, 2, 4]), ("matmul_2/copy_0", vec![6, 2, 2, 2])]);
+}
+
+#[test]
+fn flash_attention_is_recovered_on_request_or_else_said_to_be_absent() {
+    let run = |fixture: &str, flags: &[(&str, &str)]| {
+        let flags = [&[("cluster", "t4"), ("batch", "4096")], flags].concat();
+        let scenario = crate::Scenario::new(format!("datasets/fixtures/{fixture}"));
+        let scenario = flags.iter().fold(scenario, |scenario, (flag, value)| scenario.with(flag, value).unwrap());
+        let report = crate::Simulator::new().evaluate(&scenario).unwrap().report;
+        let is_absent = report.guesses.iter().any(|guess| guess.subject == "attention");
+        // The scores of two heads, in fp32.
+        (report.devices[0].peak_bytes > 2 * 4096 * 4096 * 4, is_absent)
+    };
+    assert_eq!(run("core_attention.pt2", &[]), (true, false));
+    assert_eq!(run("core_attention.pt2", &[("attention", "flash")]), (false, false));
+    assert_eq!(run("wrappers.pt2", &[("attention", "flash")]), (false, true));
+}

@@ -199,7 +199,7 @@ impl Body {
             .filter(move |edge| !is_merge || !self.nodes[edge.node as usize].op.ends_with("NextIteration"))
     }
 
-    /// Marks what `roots` need and `visits` has not seen, in one sweep from the end: a large graph is slow to jump about in.
+    /// Marks what `roots` need and `visits` has not seen, in one sweep from the end: jumping about is slow.
     fn needed(&self, roots: &[usize], is_cut: impl Fn(&TfNode) -> bool, visits: &[Visit]) -> Vec<bool> {
         let (mut is_needed, mut pending) = (vec![false; self.nodes.len()], Vec::new());
         roots.iter().for_each(|&root| is_needed[root] = visits[root] == Visit::New);

@@ -78,7 +78,7 @@ impl Context<'_> {
         inputs: &[ValueId],
     ) -> Result<Values> {
         let Some((&selector, arguments)) = inputs.split_first() else { bail!("it has no condition") };
-        let known = builder.tensor(selector).number();
+        let known = builder.decided(&node.name, selector);
         let (arms, taken) = match attributes.texts("branches") {
             // An index that is out of range picks the last arm.
             Some(arms) => (

@@ -174,7 +174,7 @@ impl<'a> Scope<'a> {
         if predicate.op == "LoopCond" {
             return None;
         }
-        let known = builder.tensor(*inputs.get(1)?).number();
+        let known = builder.decided(&predicate.name, *inputs.get(1)?);
         if known.is_none() {
             builder
                 .guesses

@@ -24,7 +24,7 @@ impl Scope<'_> {
         let Some((&condition, arguments)) = inputs.split_first() else { bail!("it has no condition") };
         let (context, arms) = (self.context, [options.int(0)?, options.int(1)?]);
         let subgraphs = [context.model.subgraph(arms[0])?, context.model.subgraph(arms[1])?];
-        let taken = match builder.tensor(condition).number() {
+        let taken = match builder.decided(&node.name, condition) {
             Some(holds) => usize::from(holds == 0.0),
             None => builder.costliest_arm(&node.name, arms.len(), arguments, |trial, arm, arguments| {
                 Scope::run(trial, context, &mut Stored::default(), subgraphs[arm], "", arguments).map(drop)

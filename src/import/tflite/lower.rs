@@ -156,7 +156,8 @@ impl<'a> Scope<'a> {
             if is_binding && inferred.shape != declared.shape {
                 if inferred.elements() != declared.elements() {
                     builder.guesses.add(node.op_name.as_str(), format!(
-                        "`{}` should give shape {inferred}, but the file has {declared}; its work follows the first, its memory the second",
+                        "`{}` should give shape {inferred}, but the file has {declared}; its work follows the first, \
+                         its memory the second",
                         node.name
                     ));
                 }

@@ -40,10 +40,15 @@ impl Importer for Model {
         let declared: Vec<DeclaredInput> = main.inputs.iter().map(|&index| declare(&main.tensors[index])).collect();
         let inputs = sizes.bind(&declared, EXPORT_HELP)?;
         if let Some(other) = self.signatures.iter().find(|signature| signature.subgraph != 0) {
-            builder.guesses.add("signature", format!(
-                "the file has {} signatures, and only its first graph is simulated; convert `{:.80}` by itself to simulate that",
-                self.signatures.len(), other.key
-            ));
+            builder.guesses.add(
+                "signature",
+                format!(
+                    "the file has {} signatures, and only its first graph is simulated; convert `{:.80}` by itself to \
+                 simulate that",
+                    self.signatures.len(),
+                    other.key
+                ),
+            );
         }
 
         let (mut arguments, mut is_resized) = (Vec::new(), false);

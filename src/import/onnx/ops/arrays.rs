@@ -4,7 +4,8 @@ use super::Rule::With;
 use super::{Call, Row};
 use crate::error::{Result, bail, ensure};
 use crate::graph::rules::{self, AxisRange};
-use crate::graph::{Attribute, Attributes, DType, Lowered, Movement, Op, Role, Tensor, product, shape_from};
+use crate::graph::{Attributes, DType, Lowered, Movement, Op, Role, Tensor, product, shape_from};
+use crate::import::onnx::stored;
 
 pub const ROWS: &[Row] = &[
     ("Constant", With(constant)),
@@ -60,17 +61,8 @@ pub const ROWS: &[Row] = &[
 ];
 
 fn constant(call: &mut Call<'_>) -> Result<Lowered> {
-    let tensor = match call.attributes().0.first().map(|(_, value)| value) {
-        Some(Attribute::Tensor(tensor)) => tensor.clone(),
-        Some(&Attribute::Int(int)) => Tensor::scalar(DType::Int64, int as f64),
-        Some(&Attribute::Float(float)) => Tensor::scalar(DType::Fp32, float),
-        Some(Attribute::Ints(ints)) => Tensor::vector(DType::Int64, ints.iter().copied()),
-        Some(Attribute::Floats(floats)) => {
-            Tensor::new(DType::Fp32, [floats.len() as u64]).holding(|| floats.iter().copied())
-        }
-        Some(Attribute::Text(_)) => Tensor::new(DType::String, []),
-        Some(Attribute::Texts(texts)) => Tensor::new(DType::String, [texts.len() as u64]),
-        _ => bail!("it has no value", help("export the model again")),
+    let Some(tensor) = stored::constant(call.attributes()) else {
+        bail!("it has no value", help("export the model again"))
     };
     Ok(Lowered::new(Op::Source(Role::Constant), tensor))
 }
