@@ -219,12 +219,17 @@ proptest! {
     }
 
     #[test]
-    fn folding_changes_neither_time_nor_peak(program in random::nested(false), launch in 0..6u8, in_place: bool, holds_inputs: bool) {
+    fn folding_changes_neither_time_nor_peak(
+        program in random::nested(false), launch in 0..6u8, in_place: bool, holds_inputs: bool
+    ) {
         let profile = format!(
-            "launch_time = '{launch}us'\nview_time = '{launch}00ns'\nalignment = 16\nin_place = {in_place}\nholds_inputs = {holds_inputs}"
+            "launch_time = '{launch}us'\nview_time = '{launch}00ns'\nalignment = 16\n\
+             in_place = {in_place}\nholds_inputs = {holds_inputs}"
         );
         let passes = folded_and_unrolled(&program, 1, &profile);
-        let [folded, unrolled] = passes.each_ref().map(|pass| (pass.timeline.summary, pass.lifetimes().live_bytes(MAIN).into_iter().max()));
+        let [folded, unrolled] = passes
+            .each_ref()
+            .map(|pass| (pass.timeline.summary, pass.lifetimes().live_bytes(MAIN).into_iter().max()));
         prop_assert_eq!(folded.0, unrolled.0);
         // The ends of a loop's body are never overwritten, and unrolling takes those ends away.
         match in_place && has_loops(&passes[0].graph) {
@@ -237,7 +242,8 @@ proptest! {
     fn folding_keeps_reserved_bytes_close(program in random::nested(false), is_cached: bool) {
         let profile = if is_cached { "allocator = 'caching'" } else { "allocator = 'greedy'" };
         let passes = folded_and_unrolled(&program, 1 << 16, profile);
-        let [folded, unrolled] = passes.map(|pass| pass.lifetimes().usage(MAIN, &pass.setup.runtime, None).reserved as f64);
+        let [folded, unrolled] =
+            passes.map(|pass| pass.lifetimes().usage(MAIN, &pass.setup.runtime, None).reserved as f64);
         prop_assert!(folded <= 1.5 * unrolled && unrolled <= 1.5 * folded, "{folded} against {unrolled}");
     }
 }

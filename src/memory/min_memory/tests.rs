@@ -55,8 +55,11 @@ proptest! {
     }
 
     #[test]
-    fn it_is_never_worse_than_the_file(program in random::nested(true), in_place: bool, is_spread: bool, streams in 1..3) {
-        let rig = random::rig(&program, Style { is_spread, ..Style::default() }).flag("in-place", in_place).flag("streams", streams);
+    fn it_is_never_worse_than_the_file(
+        program in random::nested(true), in_place: bool, is_spread: bool, streams in 1..3
+    ) {
+        let rig = random::rig(&program, Style { is_spread, ..Style::default() });
+        let rig = rig.flag("in-place", in_place).flag("streams", streams);
         let (file, found) = (peaks(&rig.pass()), peaks(&rig.flag("order", "min-memory").pass()));
         prop_assert!(found.iter().zip(&file).all(|(found, file)| found <= file), "{found:?} against {file:?}");
     }

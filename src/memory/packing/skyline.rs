@@ -5,7 +5,7 @@
 //! solves stretches of time that no buffer joins one by one. Those ideas are from Moffitt, "MiniMalloc", ASPLOS 2023.
 //!
 //! Each step picks a section of the lowest open level, and either puts a buffer down there or bars it from that level.
-//! The section is the one with the fewest choices for the dead ends that it has caused, so restarts learn where to begin.
+//! It picks the one with the fewest choices for the dead ends that it has caused, so restarts learn where to begin.
 
 use std::ops::Range;
 
