@@ -36,9 +36,11 @@ impl Size {
     pub fn set(self, scenario: &Scenario, size: Option<u64>) -> Scenario {
         let mut scenario = scenario.clone();
         if let Some(size) = size {
-            let Settings { dims, shapes, .. } = &mut scenario.settings;
+            let Settings { dims, shapes, batch, seq, .. } = &mut scenario.settings;
+            let given = if self == Self::Batch { *batch } else { *seq };
             let is_this = if self == Self::Batch { is_batch_name } else { is_sequence_name };
-            dims.retain(|(name, _)| !is_this(name));
+            // A dimension that differs from the given flag is another one, such as an encoder's length.
+            dims.retain(|(name, own)| !is_this(name) || given.is_some_and(|given| given != Extent::Exactly(*own)));
             let batched = shapes.iter_mut().filter(|(_, shape)| self == Self::Batch && shape.len() > 1);
             batched.for_each(|(_, shape)| shape[0] = size);
         }
