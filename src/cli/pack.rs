@@ -1,49 +1,21 @@
 //! `dryfit pack`
 
-use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use clap::{Arg, ArgMatches, Command, value_parser};
-use serde::Serialize;
 
 use super::{Answer, flags, view};
-use crate::error::{Error, Located, Result, bail, ensure, error};
-use crate::files::{FORMAT, Row, Table, csv_line};
-use crate::memory::packing::{self, Interval, Strategy};
+use crate::error::{Error, Located, Result, bail};
+use crate::files::{Table, csv_line};
+use crate::planning::pack::{COLUMNS, Options, Plan, pack};
 use crate::runtime::Allocator;
 use crate::units::{ByteSize, show};
-
-const COLUMNS: [&str; 4] = ["id", "lower", "upper", "size"];
-const MOST_BYTES: u64 = 1 << 62;
 
 const HELP: &str = "The table has the columns id,lower,upper,size. A buffer is alive from `lower` up to,
 but not at, `upper`. With a `device` column, each device has an arena of its own.
 
 Example:
   dryfit pack buffers.csv --capacity 1MiB > offsets.csv";
-
-#[derive(Serialize)]
-struct Plan<'a> {
-    format: u64,
-    allocator: Allocator,
-    fits: bool,
-    capacity_bytes: Option<u64>,
-    /// Of the highest arena.
-    height_bytes: u64,
-    lower_bound_bytes: u64,
-    buffers: Vec<Placed<'a>>,
-}
-
-#[derive(Serialize)]
-struct Placed<'a> {
-    id: &'a str,
-    device: Option<&'a str>,
-    lower: u64,
-    upper: u64,
-    /// Rounded up to the alignment.
-    size_bytes: u64,
-    offset_bytes: u64,
-}
 
 pub fn define(command: Command) -> Command {
     let option = |name: &'static str, value, help| Arg::new(name).long(name).value_name(value).help(help);
@@ -69,78 +41,14 @@ fn given<T: std::str::FromStr<Err = Error>>(matches: &ArgMatches, flag: &str) ->
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let allocator = given(matches, "allocator")?.unwrap_or(Allocator::Best);
-    let strategy = Strategy::of(allocator)
-        .ok_or_else(|| error!("`{allocator}` gives no offsets", help("choose from greedy, best")).at("--allocator"))?;
     // As everywhere, a capacity of 0 is an unknown one.
     let capacity_bytes = given::<ByteSize>(matches, "capacity")?.map(|size| size.0).filter(|&bytes| bytes > 0);
     let alignment = given::<ByteSize>(matches, "alignment")?.map_or(1, |size| size.0.max(1));
     let Some(path) = matches.get_one::<PathBuf>("table") else { bail!("name a table of buffers") };
     let table = Table::read(path, &COLUMNS)?;
-    let mut buffers = read_buffers(&table, alignment)?;
-
-    let lower_bound_bytes = place_by_device(&mut buffers, strategy);
-    let height_bytes = buffers.iter().map(|buffer| buffer.offset_bytes + buffer.size_bytes).max().unwrap_or(0);
-    let fits = capacity_bytes.is_none_or(|capacity| height_bytes <= capacity);
-    let plan = Plan { format: FORMAT, allocator, fits, capacity_bytes, height_bytes, lower_bound_bytes, buffers };
+    let plan = pack(&table, Options { allocator, capacity_bytes, alignment })?;
     view::note(&summary(&plan));
-    Ok(Answer::of(matches, &plan, |plan| with_offsets(&table, plan))?.against_if(!fits))
-}
-
-fn read_buffers(table: &Table, alignment: u64) -> Result<Vec<Placed<'_>>> {
-    table.require(&COLUMNS)?;
-    if table.has("alignment") {
-        let error = error!(
-            "buffers cannot have alignments of their own",
-            help("remove the column, and give the strictest with --alignment")
-        );
-        return Err(error.at(table.source()));
-    }
-    let (mut seen, mut total) = (HashSet::new(), 0u64);
-    let mut check = |buffer: &Placed<'_>, is_new: bool| {
-        let Placed { id, lower, upper, .. } = buffer;
-        ensure!(is_new, "`{id}` is also the id of an earlier row", help("give each buffer an id of its own"));
-        ensure!(
-            lower < upper,
-            "`{id}` is never alive: upper {upper} is not above lower {lower}",
-            help("a buffer that is last used at step n has upper = n + 1")
-        );
-        total = total.saturating_add(buffer.size_bytes);
-        ensure!(total < MOST_BYTES, "the sizes add up to more than 4 EiB", help("check that they are in bytes"));
-        Ok(())
-    };
-    let read = |row| {
-        let (id, device, lower, upper) =
-            (Row::text(row, "id")?, row.get("device"), row.count("lower")?, row.count("upper")?);
-        let size_bytes = size(row)?.checked_next_multiple_of(alignment).unwrap_or(u64::MAX);
-        let buffer = Placed { id, device, lower, upper, size_bytes, offset_bytes: 0 };
-        check(&buffer, seen.insert((id, device))).map_err(|error| row.blame(error))?;
-        Ok(buffer)
-    };
-    table.rows().map(read).collect()
-}
-
-/// A count of bytes, or a size with its unit.
-fn size(row: Row<'_>) -> Result<u64> {
-    match row.text("size")?.ends_with(['B', 'b']) {
-        true => row.parse("size", str::parse).map(|ByteSize(bytes)| bytes),
-        false => row.count("size"),
-    }
-}
-
-/// Fills in the offsets, and returns the largest lower bound.
-fn place_by_device(buffers: &mut [Placed<'_>], strategy: Strategy) -> u64 {
-    let mut arenas = BTreeMap::<_, Vec<_>>::new();
-    buffers.iter_mut().for_each(|buffer| arenas.entry(buffer.device).or_default().push(buffer));
-    let bounds = arenas.into_values().map(|arena| {
-        let intervals: Vec<Interval> = arena
-            .iter()
-            .map(|buffer| Interval { lower: buffer.lower, upper: buffer.upper, size: buffer.size_bytes })
-            .collect();
-        let offsets = packing::place(&intervals, strategy);
-        arena.into_iter().zip(offsets).for_each(|(buffer, offset)| buffer.offset_bytes = offset);
-        packing::lower_bound(&intervals)
-    });
-    bounds.max().unwrap_or(0)
+    Ok(Answer::of(matches, &plan, |plan| with_offsets(&table, plan))?.against_if(!plan.fits))
 }
 
 fn summary(plan: &Plan<'_>) -> String {

@@ -6,6 +6,7 @@ pub mod check;
 pub mod diff;
 mod fixes;
 mod largest;
+pub mod pack;
 pub mod search;
 pub mod serving;
 mod sweep;
