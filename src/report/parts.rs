@@ -307,10 +307,10 @@ impl MemorySplit {
 }
 
 impl TimeSplit {
-    /// Each part with its name.
-    pub fn parts(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
+    /// Each part with its label. The first is not "compute", which would contradict "bound by memory" beside it.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
         let seconds = [self.compute_seconds, self.communication_seconds, self.bubble_seconds, self.host_seconds];
-        ["compute", "communication", "bubble", "host"].into_iter().zip(seconds)
+        ["kernels", "communication", "bubble", "host"].into_iter().zip(seconds)
     }
 
     pub(crate) fn of(summary: &crate::schedule::Summary) -> Self {

@@ -106,6 +106,16 @@ fn a_rejected_plan_is_exported_too() {
     assert!(fs::read_to_string(folder.path("page.html")).unwrap().contains("Does not fit"));
 }
 
+#[test]
+fn the_terminal_and_the_page_say_what_their_times_are_of() {
+    let folder = Folder::new();
+    let text = run(&format!("{PARALLEL} --html {}", folder.path("page.html").display())).stdout;
+    assert!(text.contains("█ kernels ") && text.contains("add up all 2 stages"), "{text}");
+    assert!(!run(DIAMOND).stdout.contains("stages"));
+    let page = fs::read_to_string(folder.path("page.html")).unwrap();
+    assert!(page.contains("var(--kernels)\"></i>kernels <b>") && page.contains("--kernels:"));
+}
+
 /// Set `UPDATE_SCHEMAS=1` to write them anew.
 #[test]
 fn the_stored_schemas_are_current() {

@@ -28,6 +28,10 @@ pub fn report(report: &Report) -> String {
         page.table(device_table(&report.devices));
     }
     page.table(op_table(report));
+    let stages = report.devices.iter().filter(|device| device.stage.is_some()).count();
+    if stages > 1 {
+        page.note(&format!("These times add up all {stages} stages, counting one device of each."));
+    }
     match (&report.failure, report.fullest_device()) {
         (Some(failure), _) if failure.cause == FailureCause::Injected => {
             page.table(tensor_table("Alive at the failure", &failure.live_tensors))
@@ -126,7 +130,7 @@ fn op_table(report: &Report) -> Table {
 fn tensor_table(title: &str, tensors: &[LiveTensor]) -> Table {
     let mut table = Table::new(&[
         (title, Align::Name),
-        ("Size", Align::Right),
+        ("Total size", Align::Right),
         ("Kind", Align::Left),
         ("Last read by", Align::Name),
     ]);

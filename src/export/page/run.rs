@@ -88,7 +88,8 @@ pub fn summary(html: &mut Html, report: &Report) {
 }
 
 fn tensor_table(title: &str, tensors: &[LiveTensor]) -> Value {
-    let columns = [(title, "name"), ("Size", "bytes"), ("Copies", "count"), ("Kind", "text"), ("Last read by", "name")];
+    let columns =
+        [(title, "name"), ("Total size", "bytes"), ("Copies", "count"), ("Kind", "text"), ("Last read by", "name")];
     let row = |tensor: &LiveTensor| json!([tensor.name, tensor.bytes, tensor.copies, tensor.kind, tensor.last_reader]);
     table(title, &columns, tensors.iter().map(row))
 }
