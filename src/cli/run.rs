@@ -38,12 +38,14 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let scenario = flags::scenario(matches)?;
     let exports = flags::outputs(matches, &EXPORTS, &scenario)?;
     let simulation = Simulator::new().run(&scenario)?;
+    let mut warnings = simulation.report().warnings.clone();
     for (export, path) in exports.into_iter().filter(|&(export, _)| export != Export::Html) {
         simulation.export(export, path)?;
+        warnings.extend(simulation.export_warning(export, path));
     }
     let report = simulation.report();
     Answer::of(matches, report, view::report)?
         .against_if(!report.fits || report.failure.is_some())
-        .with_warnings(&report.warnings)
+        .with_warnings(&warnings)
         .with_page(matches, move || page::run(&simulation))
 }

@@ -43,15 +43,37 @@ pub fn check(prefix: &Path, ranks: u64, used: &[PathBuf]) -> Result<()> {
         prefix.display(),
         help("give the start of the files' names, as in {}", prefix.join("run").display())
     );
+    ensure!(
+        prefix.as_os_str() != "-",
+        "Chakra traces are several files, and cannot go to standard output",
+        help("give the start of the files' names, as in --chakra run")
+    );
     let mut files = (0..ranks).map(|rank| rank_file(prefix, rank)).chain([groups_file(prefix)]);
     files.try_for_each(|file| check_writable(&file, used))
 }
 
+/// The ranks of each place, and of all places.
+fn width_and_ranks(simulation: &Simulation) -> (u64, u64) {
+    let places = &simulation.report.devices;
+    let width = places.first().map_or(1, |device| device.count.max(1));
+    (width, width.saturating_mul(places.len() as u64))
+}
+
+/// A warning, if an earlier trace with more ranks has files here: a reader that globs would mix the two.
+pub fn stale_files(simulation: &Simulation, prefix: &Path) -> Option<String> {
+    let (_, ranks) = width_and_ranks(simulation);
+    let last = (ranks..MOST_RANKS).take_while(|&rank| rank_file(prefix, rank).exists()).last()?;
+    let [from, to] = [ranks, last].map(|rank| rank_file(prefix, rank).display().to_string());
+    Some(match last == ranks {
+        true => format!("{from} is left from an earlier trace with more ranks; remove it"),
+        false => format!("{from} to {to} are left from an earlier trace with more ranks; remove them"),
+    })
+}
+
 pub fn write(simulation: &Simulation, prefix: &Path) -> Result<()> {
     let step = Step::of(simulation).at(|| prefix.display())?;
-    let width = simulation.report.devices.first().map_or(1, |device| device.count.max(1));
+    let (width, ranks) = width_and_ranks(simulation);
     let mut writer = Writer::new(&step, simulation.mesh, width);
-    let ranks = width.saturating_mul(writer.work.len() as u64);
     let nodes = width.saturating_mul(writer.work.iter().map(|own| own.len() as u64).sum());
     let check_size = || {
         ensure!(

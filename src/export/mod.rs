@@ -58,6 +58,11 @@ impl Simulation {
         }
     }
 
+    /// What to tell the user about a finished export.
+    pub(crate) fn export_warning(&self, export: Export, path: &Path) -> Option<String> {
+        (export == Export::Chakra).then(|| chakra::stale_files(self, path))?
+    }
+
     /// Unrolls the step for an export, or says which flags would make it small enough.
     fn unroll(&self, visitor: &mut dyn FnMut(crate::scenario::Event<'_>)) -> Result<()> {
         let events = self.replay.event_count();

@@ -28,7 +28,9 @@ fn sibling(path: &Path) -> io::Result<NamedTempFile> {
 /// Fails now, before any work, if `path` cannot be written or is one of the `inputs`.
 pub fn check_writable(path: &Path, inputs: &[PathBuf]) -> Result<()> {
     let resolved = target(path);
-    let refusal = if inputs.iter().any(|input| target(input) == resolved) {
+    let refusal = if path.as_os_str() == "-" {
+        error!("this would be a file of that name", help("for standard output, write /dev/stdout"))
+    } else if inputs.iter().any(|input| target(input) == resolved) {
         error!("this command also uses that file, and would overwrite it", help("choose another output path"))
     } else if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
         error!("this is a folder", help("name a file to write"))

@@ -62,10 +62,23 @@ fn chakra_has_a_file_for_each_rank_and_their_groups() {
 }
 
 #[test]
+fn chakra_warns_of_the_ranks_that_an_earlier_trace_left() {
+    let folder = Folder::new();
+    let warnings = |line: &str| run(&format!("{line} --chakra {}", folder.path("run").display())).stderr;
+    assert_eq!(warnings(PARALLEL), "");
+    let stale = warnings(DIAMOND);
+    assert!(stale.contains("run.1.et to ") && stale.contains("run.7.et are left"), "{stale}");
+    assert!(folder.path("run.7.et").exists());
+    assert_eq!(warnings(PARALLEL), "");
+}
+
+#[test]
 fn a_bad_path_fails_before_the_model_is_read() {
     for flag in ["html", "trace", "chakra"] {
         refuses(&format!("run absent.onnx --{flag} no/such/folder/out"), "cannot write here");
     }
+    refuses("run absent.onnx --trace -", "/dev/stdout");
+    refuses("run absent.onnx --chakra -", "several files");
     refuses("run absent.onnx --chakra src/", "is a folder");
     refuses(&format!("{DIAMOND} --html datasets/fixtures/diamond.pbtxt"), "would overwrite");
     let path = Folder::new();
