@@ -16,7 +16,8 @@ use crate::planning::calibration::{
 use crate::units::show;
 
 const EXAMPLES: &str = "Examples:
-  dryfit calibrate matmul.csv conv.csv --cluster rtx-4090 --runtime compiled -o mine.toml
+  dryfit calibrate matmul.csv conv.csv --cluster rtx-4090 --runtime compiled \\
+      -o mine.toml
   dryfit calibrate trace.json.gz --cluster a100-sxm-80gb -o mine.toml
   dryfit calibrate profile.json --model model.onnx --cluster host -o mine.toml
   dryfit calibrate runs.csv --runtime vllm -o my-vllm.toml";

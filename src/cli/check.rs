@@ -11,8 +11,9 @@ use crate::planning::check::Options;
 use crate::units::Share;
 use crate::{Scenario, Simulator};
 
-const EXAMPLES: &str = "A scenario file has `model` and flags of `dryfit run` as keys, and may have a [check] table of
-tolerances and limits. Any flag of `dryfit run` overrides every file.
+const EXAMPLES: &str =
+    "A scenario file has `model` and flags of `dryfit run` as keys, and may have a [check] table of \
+    tolerances and limits. Any flag of `dryfit run` overrides every file.
 
 Examples:
   dryfit check scenarios/*.toml --update

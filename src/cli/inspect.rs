@@ -9,15 +9,19 @@ use crate::error::Result;
 use crate::report::{Inspection, TensorReport, WorkShare};
 use crate::units::show;
 
+/// The flags of `run` that need no device.
+const FLAGS: &[&str] =
+    &["batch", "seq", "dim", "shape", "trips", "expect", "fetch", "feed", "precision", "weight-precision"];
 const LISTED_ROWS: usize = 40;
 const LISTED_ENDS: usize = 12;
 
 pub fn define(command: Command) -> Command {
-    flags::with_scenario(command, |flag| {
-        flag.heading == "Sizes" || ["fetch", "feed", "precision", "weight-precision"].contains(&flag.name)
-    })
-    .arg(flags::switch("tensors", "List every tensor"))
-    .after_help("Example:\n  dryfit inspect model.onnx --batch 8 --tensors")
+    flags::with_scenario(command, |flag| FLAGS.contains(&flag.name))
+        // With no device, there is no `max`.
+        .mut_arg("batch", |arg| arg.help("Samples in one pass"))
+        .mut_arg("seq", |arg| arg.help("Sequence length"))
+        .arg(flags::switch("tensors", "List every tensor"))
+        .after_help("Example:\n  dryfit inspect model.onnx --batch 8 --tensors")
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {

@@ -16,7 +16,9 @@ use crate::units::show;
 
 const PREDICTED: &str = "predicted_seconds";
 
-const EXAMPLES: &str = "The columns decide the kind of table; docs/calibration.md lists them. Examples:
+const EXAMPLES: &str = "The columns decide the kind of table; docs/calibration.md lists them.
+
+Examples:
   dryfit kernels matmul.csv --cluster h100-sxm
   dryfit kernels collectives.csv --network 400Gbit/s";
 

@@ -31,6 +31,13 @@ const FITS: u8 = 0;
 const AGAINST: u8 = 1;
 const BAD_INPUT: u8 = 2;
 
+// clap wraps such text to the terminal. So in every command, a paragraph is one line, and examples stay within 80
+// columns, where they can be pasted.
+const HELP: &str = "Exit codes: 0 it fits, 1 a verdict against the plan, 2 bad input.
+
+Example:
+  dryfit run llama-3-8b --cluster h100-sxm";
+
 /// What a command prints. Nothing reaches stdout until it has succeeded.
 #[derive(Default)]
 pub struct Answer {
@@ -110,7 +117,7 @@ fn command(subcommand: impl Fn(&'static str, fn(Command) -> Command) -> Command)
     Command::new("dryfit")
         .version(env!("CARGO_PKG_VERSION"))
         .about("A virtual cluster: does the model fit, how long is a step, what does it cost")
-        .after_help("Exit codes: 0 it fits, 1 a verdict against the plan, 2 bad input.\nTry: dryfit run llama-3-8b --cluster h100-sxm")
+        .after_help(HELP)
         .max_term_width(100)
         .subcommand_required(true)
         .arg_required_else_help(true)

@@ -11,8 +11,8 @@ use crate::planning::pack::{COLUMNS, Options, Plan, pack};
 use crate::runtime::Allocator;
 use crate::units::{ByteSize, show};
 
-const HELP: &str = "The table has the columns id,lower,upper,size. A buffer is alive from `lower` up to,
-but not at, `upper`. With a `device` column, each device has an arena of its own.
+const HELP: &str = "The table has the columns id,lower,upper,size. A buffer is alive from `lower` up to, \
+    but not at, `upper`. With a `device` column, each device has an arena of its own.
 
 Example:
   dryfit pack buffers.csv --capacity 1MiB > offsets.csv";

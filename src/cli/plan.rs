@@ -11,13 +11,18 @@ use super::{Answer, flags};
 use crate::error::{Located, Result};
 use crate::export::page;
 use crate::planning::search::Watch;
+use crate::scenario::Flag;
 use crate::units::{Share, parse_count};
 use crate::{Search, Simulator};
 
+/// The flags of `run` that a search does not take.
+const FLAGS_OF_ONE_RUN: &[&str] = &["iterations", "inputs", "fail-at", "fail-iteration", "fail-when", "nodes"];
+
 const EXAMPLES: &str = "Examples:
-  dryfit plan gpt3-175b --train --seq 2048 --global-batch 1536 --cluster 512xa100-sxm-80gb
-  dryfit plan llama-3-8b --train --seq 8192 --global-batch 128 --objective cost \\
-      --cluster 16xh100-sxm --cluster 32xa100-sxm-80gb";
+  dryfit plan gpt3-175b --train --seq 2048 --global-batch 1536 \\
+      --cluster 512xa100-sxm-80gb
+  dryfit plan llama-3-8b --train --seq 8192 --global-batch 128 \\
+      --objective cost --cluster 16xh100-sxm --cluster 32xa100-sxm-80gb";
 
 pub fn define(command: Command) -> Command {
     let option = |name: &'static str, value: &'static str, help: &'static str| {
@@ -29,7 +34,7 @@ pub fn define(command: Command) -> Command {
         option("margin", "SHARE", "The part of each device's memory that a plan must leave free [default: 5%]"),
         flags::switch("exhaustive", "Simulate every plan, with no pruning"),
     ];
-    let applies = |flag: &crate::Flag| !["Iterations and faults", "Output"].contains(&flag.heading);
+    let applies = |flag: &Flag| !FLAGS_OF_ONE_RUN.contains(&flag.name);
     flags::with_scenario(command.args(own.map(|arg| arg.help_heading("Search"))), applies)
         .mut_arg("cluster", |arg| {
             arg.action(ArgAction::Append).help("A cluster to choose from, as in 64xh100-sxm; may be repeated")

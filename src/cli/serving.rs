@@ -9,7 +9,8 @@ use crate::units::parse_count;
 use crate::{Service, ServiceSearch, Simulator};
 
 const EXAMPLES: &str = "Examples:
-  dryfit serving llama-3.1-8b --cluster h100-sxm --prompt 1024 --output 256 --concurrency 32
+  dryfit serving llama-3.1-8b --cluster h100-sxm \\
+      --prompt 1024 --output 256 --concurrency 32
   dryfit serving llama-3.1-70b --cluster 16xh100-sxm --tp 4 --requests trace.csv
   dryfit serving llama-3.1-70b --prompt 2048 --output 256 --rate 20 \\
       --first-token-limit 1s --per-token-limit 50ms --cheapest";

@@ -13,9 +13,12 @@ use crate::report::{Report, SweepReport};
 use crate::{Simulator, Sweep};
 
 const EXAMPLES: &str = "Examples:
-  dryfit sweep model.onnx --precision fp16 --vary cluster=t4,l4,a10g --vary batch=1..256x4
-  dryfit sweep llama-3-8b --cluster l40s --batch max --vary weight-precision=none,int8,int4
-  dryfit sweep model.onnx --cluster l4 --vary dim.sequence=128..4096+128 --csv --shard 3/8";
+  dryfit sweep model.onnx --precision fp16 \\
+      --vary cluster=t4,l4,a10g --vary batch=1..256x4
+  dryfit sweep llama-3-8b --cluster l40s --batch max \\
+      --vary weight-precision=none,int8,int4
+  dryfit sweep model.onnx --cluster l4 \\
+      --vary dim.sequence=128..4096+128 --csv --shard 3/8";
 
 type Column = (&'static str, fn(&Report) -> Option<f64>);
 

@@ -106,11 +106,11 @@ settings! {
             costs = "costs" "CSV": Option<String>,
         }
         "Precision and kernels" {
-            /// The compute type: fp32, tf32, fp16, bf16, fp8 or int8 [default: the file's own]
+            /// The compute type: fp64, fp32, tf32, fp16, bf16, fp8, fp4, int8 or int4 [default: the file's own]
             precision = "precision" "TYPE": Option<DType>,
-            /// Weight-only quantization: int8, fp8, int4, nf4 or q4_k_m
+            /// The type of the weights alone: fp32, fp16, bf16, fp8, fp4, int8, uint8, int4, int2, nf4 or q4_k_m
             weight_precision = "weight-precision" "TYPE": Option<DType>,
-            /// The type of the key/value cache
+            /// The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, int8 or int4
             kv_precision = "kv-precision" "TYPE": Option<DType>,
             /// flash, or unfused to write out the scores
             attention = "attention" "KIND": Option<AttentionKernel>,

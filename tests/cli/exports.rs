@@ -1,4 +1,4 @@
-//! Traces, pages, schemas and completions. `python/tests` puts the same files to their real readers.
+//! Traces, pages and schemas. `python/tests` puts the same files to their real readers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -140,25 +140,5 @@ fn the_stored_schemas_are_current() {
         }
         let stored = fs::read_to_string(&path).unwrap();
         assert!(stored.lines().eq(current.lines()), "{name} has changed: run UPDATE_SCHEMAS=1 cargo test schemas");
-    }
-}
-
-#[test]
-fn completions_know_flags_and_their_values() {
-    for shell in ["bash", "zsh", "fish"] {
-        let script = run(&format!("completions {shell}")).stdout;
-        assert!(["global-batch", "h100-sxm", "min-memory"].iter().all(|word| script.contains(word)), "{shell}");
-    }
-    refuses("completions dos", "bash");
-}
-
-#[test]
-fn every_command_has_an_example() {
-    let help = run("--help").stdout;
-    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let names: Vec<&str> = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()).collect();
-    assert!(names.contains(&"run"));
-    for name in names.into_iter().filter(|name| !["", "help"].contains(name)) {
-        assert!(run(&format!("{name} --help")).stdout.contains(&format!("\n  dryfit {name} ")), "{name}");
     }
 }

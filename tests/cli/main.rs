@@ -6,6 +6,7 @@ mod exports;
 mod fixes;
 mod generation;
 mod guides;
+mod help;
 mod memory;
 mod runtime_calibration;
 mod search;
