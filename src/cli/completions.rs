@@ -1,15 +1,19 @@
 //! `dryfit completions`
 
 use clap::builder::PossibleValuesParser;
-use clap::{Arg, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgMatches, Command, ValueHint, value_parser};
 use clap_complete::Shell;
 use serde_json::Value;
 
 use super::Answer;
 use crate::cluster::catalogue;
 use crate::error::{Error, Result};
+use crate::import::transformer::presets::PRESETS;
 use crate::runtime::BUILT_IN;
 use crate::scenario::{Flag, Scenario};
+
+/// Leads a list of names where a file will do too: clap_complete offers either names or files.
+const FILES_TOO: &str = "FILES_TOO";
 
 const EXAMPLES: &str = "Examples:
   dryfit completions bash > ~/.local/share/bash-completion/completions/dryfit
@@ -23,31 +27,68 @@ pub fn define(command: Command) -> Command {
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    // The parser takes more than these values, such as files and counts of devices, so only completion lists them.
-    let suggest = |arg: Arg| {
-        let flag = Scenario::FLAGS.iter().find(|flag| arg.get_long() == Some(flag.name));
-        match flag.map(suggestions).filter(|values| !values.is_empty()) {
-            Some(values) => arg.value_parser(PossibleValuesParser::new(values)),
-            None => arg,
-        }
-    };
-    let mut command = super::command(|name, define| define(Command::new(name)).mut_args(suggest));
     let (shell, mut script) = (matches.get_one("shell").copied().unwrap_or(Shell::Bash), Vec::new());
+    let mut command = super::command(|name, define| define(Command::new(name)).mut_args(|arg| suggest(name, arg)));
     clap_complete::generate(shell, &mut command, "dryfit", &mut script);
-    String::from_utf8(script).map(Answer::text).map_err(Error::new)
+    let script = String::from_utf8(script).map_err(Error::new)?;
+    Ok(Answer::text(script.lines().map(|line| with_files(shell, line) + "\n").collect()))
 }
 
-fn suggestions(flag: &Flag) -> Vec<String> {
+/// The real parser takes more than these values, such as files and counts of devices, so only completion lists them.
+fn suggest(command: &str, arg: Arg) -> Arg {
+    if !arg.get_action().takes_values() {
+        return arg;
+    }
+    let placeholder = arg.get_value_names().and_then(<[_]>::first).map_or("", |name| name.as_str());
+    let or_files = |names: Vec<String>| [vec![FILES_TOO.to_owned()], names].concat();
+    let values = match (command, arg.get_id().as_str()) {
+        ("devices", "name") => devices(),
+        ("models", "name") => models(),
+        ("runtimes", "name") => runtimes(),
+        (_, "model") if arg.is_positional() => or_files(models()),
+        (_, "cluster") => or_files(devices()),
+        (_, "runtime") => or_files(runtimes()),
+        // As in `time|cost`.
+        _ if placeholder.contains('|') => placeholder.split('|').map(str::to_owned).collect(),
+        (_, id) => Scenario::FLAGS.iter().find(|flag| flag.name == id).map(choices_of).unwrap_or_default(),
+    };
+    match arg.get_value_hint() {
+        _ if !values.is_empty() => arg.value_parser(PossibleValuesParser::new(values)),
+        ValueHint::Unknown if ["CSV", "MODEL"].contains(&placeholder) => arg.value_hint(ValueHint::AnyPath),
+        // Without a hint, a shell would offer files for a number.
+        ValueHint::Unknown => arg.value_hint(ValueHint::Other),
+        _ => arg,
+    }
+}
+
+/// Replaces [`FILES_TOO`] in a line of a script with the shell's way to add files to a list.
+fn with_files(shell: Shell, line: &str) -> String {
+    let Some((before, after)) = line.split_once(FILES_TOO) else { return line.to_owned() };
+    match (shell, before.strip_suffix('('), after.split_once(')')) {
+        (Shell::Zsh, Some(before), Some((names, rest))) => format!("{before}{{_files; compadd{names}}}{rest}"),
+        (Shell::Fish, ..) => before.replace(" -r -f ", " -r -F ") + after.trim_start_matches("\\t''"),
+        // Bash turns to files by itself when no name matches.
+        _ => format!("{before}{}", after.trim_start()),
+    }
+}
+
+fn devices() -> Vec<String> {
+    catalogue::entries().iter().filter_map(|entry| entry.name.clone()).chain(["host".into()]).collect()
+}
+
+fn models() -> Vec<String> {
+    PRESETS.keys().cloned().collect()
+}
+
+fn runtimes() -> Vec<String> {
+    BUILT_IN.iter().map(|&(name, _)| name.to_owned()).collect()
+}
+
+fn choices_of(flag: &Flag) -> Vec<String> {
     let is_taken =
         |name: &String| Scenario::new("").with(flag.name, name).is_ok_and(|scenario| scenario.settings.check().is_ok());
-    match flag.name {
-        "cluster" => {
-            catalogue::entries().iter().filter_map(|entry| entry.name.clone()).chain(["host".into()]).collect()
-        }
-        "runtime" => BUILT_IN.iter().map(|&(name, _)| name.to_owned()).collect(),
-        name if name.ends_with("precision") => choices(&(flag.schema)()).into_iter().filter(is_taken).collect(),
-        _ => choices(&(flag.schema)()),
-    }
+    let names = choices(&(flag.schema)());
+    if flag.name.ends_with("precision") { names.into_iter().filter(is_taken).collect() } else { names }
 }
 
 /// The names that a schema allows, if it is that of an enum.

@@ -28,7 +28,7 @@ pub fn define(command: Command) -> Command {
                 .value_parser(value_parser!(PathBuf))
                 .help("A table of buffers"),
         )
-        .arg(option("allocator", "NAME", "greedy (TensorFlow Lite Micro's), or best (a search; the default)"))
+        .arg(option("allocator", "greedy|best", "greedy (TensorFlow Lite Micro's), or best (a search; the default)"))
         .arg(option("capacity", "SIZE", "Exit with 1 if the plan is higher than this"))
         .arg(option("alignment", "SIZE", "Round sizes, and so offsets, up to a multiple of this"))
         .arg(flags::json())

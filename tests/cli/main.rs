@@ -2,6 +2,7 @@
 
 mod calibration;
 mod check;
+mod completions;
 mod exports;
 mod fixes;
 mod generation;
