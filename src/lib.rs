@@ -56,7 +56,7 @@ pub use planning::Sweep;
 pub use planning::search::Search;
 pub use planning::serving::{Service, ServiceSearch};
 pub use report::{Rejection, Report, Verdict};
-pub use scenario::{Arity, Flag, Scenario, Simulation, Simulator};
+pub use scenario::{Scenario, Simulation, Simulator};
 pub use schedule::{Ready, ReadyOrder, ReadyQueue};
 pub use units::Picos;
 

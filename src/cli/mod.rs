@@ -126,7 +126,9 @@ fn command(subcommand: impl Fn(&'static str, fn(Command) -> Command) -> Command)
 
 /// Runs the `dryfit` command with these arguments, the first being its own name. Returns the exit code.
 ///
-/// It is meant to be all that a process does: it leaves memory for the exit to free.
+/// It is meant to be all that a process does: it leaves memory for the exit to free. It is public only for the binary's
+/// sake, and is not stable API.
+#[doc(hidden)]
 pub fn run_command_line(args: impl IntoIterator<Item = OsString>) -> u8 {
     let matches = match command(|name, define| Command::new(name).defer(define)).try_get_matches_from(args) {
         Ok(matches) => matches,

@@ -45,6 +45,17 @@ impl Export {
 
 impl Simulation {
     /// Writes a file, whole or not at all. It never overwrites a file that the simulation read.
+    ///
+    /// ```
+    /// use dryfit::{Export, Scenario, Simulator};
+    ///
+    /// let scenario = Scenario::new("llama-3-8b").with("cluster", "h100-sxm")?.with("output", 2)?;
+    /// # let folder = tempfile::tempdir()?;
+    /// let path = folder.path().join("trace.json");
+    /// Simulator::new().run(&scenario)?.export(Export::Trace, &path)?;
+    /// assert!(std::fs::read_to_string(path)?.contains("traceEvents"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn export(&self, export: Export, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         export.check(path, &self.files)?;

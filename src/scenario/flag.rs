@@ -10,7 +10,6 @@ use crate::units::{self, show};
 
 /// How many values a flag takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Arity {
     /// None: it is on or off.
     Switch,
@@ -22,7 +21,6 @@ pub enum Arity {
 
 /// The description of one setting.
 #[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
 pub struct Flag {
     /// As on the command line, without the dashes in front.
     pub name: &'static str,
@@ -35,7 +33,7 @@ pub struct Flag {
     /// How many values it takes.
     pub arity: Arity,
     /// The JSON Schema of its value in a scenario file.
-    pub(crate) schema: fn() -> Value,
+    pub schema: fn() -> Value,
 }
 
 /// A value that a flag can have.
@@ -270,7 +268,8 @@ macro_rules! settings {
             /// Sets a flag from its text. Its name may be spelled with `_`.
             pub fn set(&mut self, flag: &str, text: &str) -> $crate::error::Result<()> {
                 match $crate::names::fold(flag).trim_start_matches('-') {
-                    $($($flag => $crate::scenario::Field::set(&mut self.$field, text).map_err(|error| error.at(concat!("--", $flag))),)+)+
+                    $($($flag => $crate::scenario::Field::set(&mut self.$field, text)
+                        .map_err(|error| error.at(concat!("--", $flag))),)+)+
                     _ => Err($crate::names::unknown("setting", flag, Self::FLAGS.iter().map(|flag| flag.name))),
                 }
             }

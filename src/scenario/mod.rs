@@ -55,7 +55,7 @@ pub struct Scenario {
 
 impl Scenario {
     /// The settings that [`Self::with`] takes.
-    pub const FLAGS: &[Flag] = Settings::FLAGS;
+    pub(crate) const FLAGS: &[Flag] = Settings::FLAGS;
 
     /// A model file or folder, a preset, or a Hugging Face id in the local cache.
     pub fn new(model: impl AsRef<Path>) -> Self {

@@ -78,7 +78,7 @@ pub struct Service {
 
 impl Service {
     /// The settings that [`Self::with`] takes beside those of a [`Scenario`].
-    pub const FLAGS: &[Flag] = Options::FLAGS;
+    pub(crate) const FLAGS: &[Flag] = Options::FLAGS;
 
     /// The settings of a scenario that apply to a server.
     pub(crate) const SCENARIO_FLAGS: &[&str] = &[
