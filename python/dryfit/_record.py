@@ -122,11 +122,9 @@ class Result(Record):
 
     def raise_for_verdict(self) -> Self:
         """Raises `VerdictError` where the command would exit with 1. Otherwise returns the result."""
-        if (
-            self._verdict.is_against
-            if self._verdict
-            else not self._data.get("meets_limits", self._data.get("fits", True))
-        ):
+        if self._verdict is None:
+            raise Error("only what a command itself returns has a verdict; read `fits` or `meets_limits` of this part")
+        if self._verdict.is_against:
             raise VerdictError(self)
         return self
 

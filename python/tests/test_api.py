@@ -84,6 +84,15 @@ def test_a_plan_that_does_not_fit_is_a_result_until_asked() -> None:
     with pytest.raises(dryfit.VerdictError, match="Does not fit") as caught:
         report.raise_for_verdict()
     assert caught.value.result is report
+    with pytest.raises(dryfit.VerdictError):
+        pickle.loads(pickle.dumps(report)).raise_for_verdict()
+
+
+def test_a_part_of_a_result_has_no_verdict_of_its_own() -> None:
+    part = dryfit.sweep(FIXTURES / "mlp.pb", vary={"cluster": ["t4"]}).raise_for_verdict().results[0].report
+    assert part and part.fits
+    with pytest.raises(dryfit.Error, match="read `fits`"):
+        part.raise_for_verdict()
 
 
 @pytest.mark.parametrize(
