@@ -13,7 +13,9 @@ class XMLHttpRequest {
   }
 }
 
-const scope = { TextDecoder, TextEncoder, Uint8Array, URL, XMLHttpRequest, crypto, performance, setTimeout, clearTimeout };
+const scope = {
+  TextDecoder, TextEncoder, Uint8Array, URL, XMLHttpRequest, crypto, performance, setTimeout, clearTimeout,
+};
 Object.assign(scope, { self: scope, location: new URL("file:///"), WorkerGlobalScope: class {} });
 scope.console = new console.Console(process.stderr);
 vm.runInNewContext(fs.readFileSync(path.join(folder, "engine_bundle.js"), "utf8"), scope);

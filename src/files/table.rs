@@ -58,7 +58,8 @@ fn unquote(cell: &str) -> &str {
     cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).filter(|inner| !inner.contains('"')).unwrap_or(cell)
 }
 
-/// The mark that a column's own numbers show, as `0.5` does and `2.048` does not; or else the usual one for the separator.
+/// The mark that a column's own numbers show, as `0.5` does and `2.048` does not; or else the usual one for the
+/// separator.
 fn decimal_mark<'a>(cells: impl Iterator<Item = &'a String> + Clone, separator: u8) -> char {
     let (usual, other) = if separator == b',' { ('.', ',') } else { (',', '.') };
     let shows = |mark: char| {

@@ -96,7 +96,8 @@ pub fn plans(answer: &ServingPlans) -> String {
         }
         page.table(table);
         page.note(&format!(
-            "Latencies are at p{percentile}; Load is the share of capacity; $/M out is for a million output tokens. {} The cheapest in full:",
+            "Latencies are at p{percentile}; Load is the share of capacity; $/M out is for a million output tokens. {} \
+             The cheapest in full:",
             report.uncertainty()
         ));
         page.command(&command_line("serving", &plan.args));

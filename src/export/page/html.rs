@@ -198,7 +198,8 @@ impl Html {
              <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
              <meta http-equiv=\"Content-Security-Policy\" content=\"{POLICY}\">\n\
              <link rel=\"icon\" href=\"data:,\">\n<title>{title}</title>\n<style>\n{STYLE}</style>\n</head>\n\
-             <body>\n<main>\n{body}<noscript><p class=\"warning\">The charts and tables need JavaScript.</p></noscript>\n\
+             <body>\n<main>\n{body}\
+             <noscript><p class=\"warning\">The charts and tables need JavaScript.</p></noscript>\n\
              <footer>Simulated by dryfit {}. These are estimates, not measurements.</footer>\n</main>\n\
              <script>\n\"use strict\";\n{script}</script>\n</body>\n</html>\n",
             env!("CARGO_PKG_VERSION")

@@ -56,8 +56,8 @@ pub fn sections(html: &mut Html, simulation: &Simulation, step: Option<&Step>) {
     let totals = step.map(|step| totals(step, report));
     if let Some(plot) = totals.as_ref().and_then(|totals| roofline(totals, &simulation.device)) {
         let lead = format!(
-            "Each dot is a node, sized by its time. The lines are the data sheet's limits for {}: a dot under the slope \
-             waits for memory, one under the flat part for arithmetic.",
+            "Each dot is a node, sized by its time. The lines are the data sheet's limits for {}: a dot under the \
+             slope waits for memory, one under the flat part for arithmetic.",
             simulation.device.name
         );
         html.section("Roofline", &lead, |html| html.widget("plot", &plot));

@@ -81,9 +81,8 @@ fn distribution(report: &ServingReport, name: &str, latency: &Latency) -> Value 
     let mark = |at: usize| {
         let [x, y] = *curve.get(at)?;
         let title = format!("p{at}");
-        Some(
-            json!({ "x": x, "y": y, "size": 4, "colour": "blue", "label": format!("{title} {}", show::seconds(x)), "title": title }),
-        )
+        let label = format!("{title} {}", show::seconds(x));
+        Some(json!({ "x": x, "y": y, "size": 4, "colour": "blue", "label": label, "title": title }))
     };
     json!({
         "x": { "title": name, "format": "seconds" },

@@ -107,6 +107,7 @@ impl<'a> Drawn<'a> {
             let merged = pieces.iter().enumerate().filter(|(_, piece)| piece.count > 1).map(|(index, piece)| {
                 json!([index, piece.count, 100 * u128::from(piece.busy.0) / u128::from((piece.end - piece.start).0)])
             });
+            let trips = pieces.iter().map(|piece| piece.longest.trip.map_or(-1, i64::from));
             let has_trips = pieces.iter().any(|piece| piece.longest.trip.is_some());
             places[row.place].push(json!({
                 "title": row.title,
@@ -117,7 +118,7 @@ impl<'a> Drawn<'a> {
                 },
                 "edges": steps(edges.map(|time| time.whole_nanos() as i64)),
                 "labels": pieces.iter().map(&mut label_id).collect::<Vec<_>>(),
-                "trips": has_trips.then(|| pieces.iter().map(|piece| piece.longest.trip.map_or(-1, i64::from)).collect::<Vec<_>>()),
+                "trips": has_trips.then(|| trips.collect::<Vec<_>>()),
                 "merged": merged.collect::<Vec<_>>(),
             }));
         }
@@ -146,6 +147,7 @@ impl<'a> Drawn<'a> {
             bytes.truncate(bytes.iter().rposition(|&change| change != 0).map_or(0, |last| last + 1));
             json!({ "colour": kind, "bytes": bytes })
         });
-        json!({ "times": steps(kept.iter().map(|(time, _)| time.whole_nanos() as i64)), "kinds": kinds.collect::<Vec<_>>() })
+        let times = steps(kept.iter().map(|(time, _)| time.whole_nanos() as i64));
+        json!({ "times": times, "kinds": kinds.collect::<Vec<_>>() })
     }
 }

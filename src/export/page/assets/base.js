@@ -75,8 +75,8 @@ function colour(name) {
 
 const nameOf = (key) => key.replace("kv_", "KV ").replace("-", " ");
 const swatch = (key) => make("i", { style: `background:var(--${key})` });
-const legend = (entries) =>
-  make("p", { className: "legend" }, ...entries.map(([key, name]) => make("span", {}, swatch(key), name ?? nameOf(key))));
+const legendEntry = ([key, name]) => make("span", {}, swatch(key), name ?? nameOf(key));
+const legend = (entries) => make("p", { className: "legend" }, ...entries.map(legendEntry));
 
 const tip = document.body.appendChild(make("div", { id: "tip", hidden: true }));
 
@@ -108,7 +108,8 @@ function chart(label, height, draw, describe = () => null) {
   };
   let frame = 0;
   canvas.redraw = () => (frame ||= requestAnimationFrame(() => ((frame = 0), paint())));
-  canvas.addEventListener("pointermove", (event) => showTip(event, !event.buttons && describe(event.offsetX, event.offsetY)));
+  const hover = (event) => showTip(event, !event.buttons && describe(event.offsetX, event.offsetY));
+  canvas.addEventListener("pointermove", hover);
   canvas.addEventListener("pointerleave", (event) => showTip(event, null));
   new ResizeObserver(paint).observe(canvas);
   charts.push(canvas);
@@ -190,7 +191,12 @@ const view = {
       event.preventDefault();
     };
     canvas.addEventListener("wheel", turn, { passive: false });
-    const keys = { "+": () => this.zoom(0.5), "-": () => this.zoom(2), ArrowLeft: () => pan(-80), ArrowRight: () => pan(80) };
+    const keys = {
+      "+": () => this.zoom(0.5),
+      "-": () => this.zoom(2),
+      ArrowLeft: () => pan(-80),
+      ArrowRight: () => pan(80),
+    };
     canvas.onkeydown = (event) => keys[event.key]?.();
     return canvas;
   },

@@ -46,7 +46,8 @@ widgets.memory = (host, { devices, first, seconds }) => {
     }
     if (device.required > totals[peak] && device.required <= most) {
       stroke(pen, [[left, yOf(device.required)], [right, yOf(device.required)]], "muted", [4, 4]);
-      flag(pen, `with allocator and driver ${formats.bytes(device.required)}`, left + 6, yOf(device.required) - 10, "left", "muted");
+      const text = `with allocator and driver ${formats.bytes(device.required)}`;
+      flag(pen, text, left + 6, yOf(device.required) - 10, "left", "muted");
     }
     const x = left + (times[peak] - view.start) * scale;
     if (left <= x && x <= right) {
@@ -54,8 +55,8 @@ widgets.memory = (host, { devices, first, seconds }) => {
       pen.arc(x, yOf(totals[peak]), 3.5, 0, 2 * Math.PI);
       pen.fillStyle = colour("ink");
       pen.fill();
-      const isLate = x > right - 120;
-      flag(pen, `peak ${formats.bytes(totals[peak])}`, x + (isLate ? -10 : 10), yOf(totals[peak]) + 11, isLate ? "right" : "left", "ink");
+      const [offset, align] = x > right - 120 ? [-10, "right"] : [10, "left"];
+      flag(pen, `peak ${formats.bytes(totals[peak])}`, x + offset, yOf(totals[peak]) + 11, align, "ink");
     }
   }
 
@@ -97,6 +98,7 @@ widgets.memory = (host, { devices, first, seconds }) => {
 
   view.cover(seconds);
   const names = devices.map((each) => each.name + (each.fits ? "" : " (too full)"));
-  host.replaceChildren(make("div", { className: "tools" }, key, ...chooser(names, first ?? 0, open), range), canvas, tensors);
+  const tools = make("div", { className: "tools" }, key, ...chooser(names, first ?? 0, open), range);
+  host.replaceChildren(tools, canvas, tensors);
   if (devices.length) open(first ?? 0);
 };

@@ -6,7 +6,8 @@ function axisOf({ log, format, most }, values) {
   let high = values.reduce((a, b) => Math.max(a, b), -Infinity);
   if (!log || low <= 0) {
     high = most ?? (high * 1.06 || 1);
-    return { low: 0, high, format: formats[format], share: (value) => value / high, ticks: (count) => ticks(0, high, count) };
+    const share = (value) => value / high;
+    return { low: 0, high, format: formats[format], share, ticks: (count) => ticks(0, high, count) };
   }
   const margin = Math.max(1.15, (high / low) ** 0.06);
   [low, high] = [low / margin, high * margin];
@@ -19,7 +20,8 @@ function axisOf({ log, format, most }, values) {
     }
     return found.filter((value) => low <= value && value <= high);
   };
-  return { low, high, format: formats[format], share: (value) => Math.log(value / low) / Math.log(high / low), ticks: logTicks };
+  const share = (value) => Math.log(value / low) / Math.log(high / low);
+  return { low, high, format: formats[format], share, ticks: logTicks };
 }
 
 widgets.plot = (host, { x, y, points = [], lines = [], roofs = [], bandwidth, limit, key, height = 380 }) => {
@@ -68,7 +70,8 @@ widgets.plot = (host, { x, y, points = [], lines = [], roofs = [], bandwidth, li
     for (const point of points.toReversed()) {
       pen.beginPath();
       pen.arc(...place(point.x, point.y), point.size, 0, 2 * Math.PI);
-      Object.assign(pen, { fillStyle: colour(point.colour), strokeStyle: colour(point.hollow ? point.colour : "card") });
+      pen.fillStyle = colour(point.colour);
+      pen.strokeStyle = colour(point.hollow ? point.colour : "card");
       Object.assign(pen, { globalAlpha: 0.85, lineWidth: 1 }).setLineDash([]);
       if (!point.hollow) pen.fill();
       pen.stroke();
@@ -92,9 +95,12 @@ widgets.plot = (host, { x, y, points = [], lines = [], roofs = [], bandwidth, li
       const distance = Math.hypot(a - c, b - d);
       if (distance < least) [nearest, least] = [point, distance];
     }
-    return nearest && [nearest.title, nearest.text, `${x.title}: ${across.format(nearest.x)}`, `${y.title}: ${up.format(nearest.y)}`];
+    if (!nearest) return null;
+    const figures = [`${x.title}: ${across.format(nearest.x)}`, `${y.title}: ${up.format(nearest.y)}`];
+    return [nearest.title, nearest.text, ...figures];
   }
 
   const entries = key ?? [...new Set(points.map((point) => point.colour))].map((name) => [name]);
-  host.replaceChildren(make("div", { className: "tools" }, legend(entries)), chart(`${y.title} against ${x.title}`, height, draw, describe));
+  const canvas = chart(`${y.title} against ${x.title}`, height, draw, describe);
+  host.replaceChildren(make("div", { className: "tools" }, legend(entries)), canvas);
 };

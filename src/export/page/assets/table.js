@@ -4,7 +4,8 @@ widgets.table = (host, tables, firstRows = 12) => {
   const MORE_ROWS = 100;
   const order = new Intl.Collator("en", { numeric: true }).compare;
   const [head, body, foot] = [make("tr"), make("tbody"), make("div", { className: "tools" })];
-  const filter = make("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter rows", oninput: () => show() });
+  const filter = make("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter rows" });
+  filter.oninput = () => show();
   let table, sorted;
 
   function cell(value, format) {
@@ -23,8 +24,8 @@ widgets.table = (host, tables, firstRows = 12) => {
     body.replaceChildren(...rows.slice(0, count).map(line));
     foot.replaceChildren();
     if (rows.length > count) {
-      const tally = make("span", { className: "note" }, `${formats.count(count)} of ${formats.count(rows.length)} rows`);
-      foot.append(button("Show more", () => show(count + MORE_ROWS)), tally);
+      const tally = `${formats.count(count)} of ${formats.count(rows.length)} rows`;
+      foot.append(button("Show more", () => show(count + MORE_ROWS)), make("span", { className: "note" }, tally));
     }
   }
 
@@ -54,6 +55,7 @@ widgets.table = (host, tables, firstRows = 12) => {
 
   const tools = make("div", { className: "tools" }, ...chooser(tables.map((each) => each.title), 0, open));
   if (tables.some((each) => each.rows.length > 2 * firstRows)) tools.append(filter);
-  host.replaceChildren(tools, make("div", { className: "scroll" }, make("table", {}, make("thead", {}, head), body)), foot);
+  const whole = make("table", {}, make("thead", {}, head), body);
+  host.replaceChildren(tools, make("div", { className: "scroll" }, whole), foot);
   open(0);
 };

@@ -35,7 +35,8 @@ widgets.timeline = (host, { places, labels, seconds }) => {
         ) ?? "";
 
   function drawRow(pen, row, width) {
-    const [left, scale, columns] = [view.left, view.scale(width), Math.max(0, Math.floor(width - view.left - view.right))];
+    const [left, scale] = [view.left, view.scale(width)];
+    const columns = Math.max(0, Math.floor(width - view.left - view.right));
     // Spans under two pixels wide are pooled: a column takes the colour of most of its work, and fades as it idles.
     const pooled = new Map();
     for (let index = firstAbove(row.ends, view.start); row.starts[index] < view.start + view.length; index++) {
@@ -52,8 +53,10 @@ widgets.timeline = (host, { places, labels, seconds }) => {
       pen.fillRect(left + from, row.top, to - from - (to - from > 5 ? 1 : 0), row.height);
       pen.globalAlpha = 1;
       if (to - from > (isPass ? 9 : 40) && row.kind !== "host" && !row.merged.has(index)) {
-        Object.assign(pen, { fillStyle: isPass ? colour("ink") : key === "other-kernel" ? "#10141a" : "#fff", textAlign: "center" });
-        pen.fillText(captionOf(pen, row, labels[row.labels[index]][0], to - from), left + (from + to) / 2, row.top + row.height / 2 + 0.5);
+        pen.fillStyle = isPass ? colour("ink") : key === "other-kernel" ? "#10141a" : "#fff";
+        pen.textAlign = "center";
+        const caption = captionOf(pen, row, labels[row.labels[index]][0], to - from);
+        pen.fillText(caption, left + (from + to) / 2, row.top + row.height / 2 + 0.5);
       }
     }
     for (let x = 0; x < columns && pooled.size; x++) {
@@ -94,9 +97,13 @@ widgets.timeline = (host, { places, labels, seconds }) => {
     if (index < next && !(row.ends[index] >= time - slack)) {
       return [`Idle for ${formats.seconds((row.starts[next] ?? view.whole) - (row.ends[index] ?? 0))}`];
     }
-    const [[name, op, part], merged, trip] = [labels[row.labels[index]], row.merged.get(index), row.trips?.[index] ?? -1];
-    const when = `${formats.seconds(row.ends[index] - row.starts[index])}, from ${formats.seconds(row.starts[index], 6)}`;
-    if (merged) return [`${formats.count(merged.count)} merged, busy ${formats.percent(merged.busy)}`, `The longest is ${name}`, when];
+    const [name, op, part] = labels[row.labels[index]];
+    const [merged, trip, start] = [row.merged.get(index), row.trips?.[index] ?? -1, row.starts[index]];
+    const when = `${formats.seconds(row.ends[index] - start)}, from ${formats.seconds(start, 6)}`;
+    if (merged) {
+      const title = `${formats.count(merged.count)} merged, busy ${formats.percent(merged.busy)}`;
+      return [title, `The longest is ${name}`, when];
+    }
     return [name, op && [op, part, trip >= 0 && `layer or trip ${trip}`].filter(Boolean).join(", "), when];
   }
 
