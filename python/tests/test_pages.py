@@ -119,3 +119,24 @@ def test_a_name_stays_text_in_a_notebooks_frame(show: Show, tmp_path: Path) -> N
     frame.get_by_role("button", name="By node").click()
     assert MARKUP in frame.locator("td").all_inner_texts()
     assert frame.locator("img").count() == 0
+
+
+def test_scripts_write_numbers_as_the_terminal_does(show: Show) -> None:
+    report = dryfit.run(FIXTURES / "resnet50.onnx", cluster="t4", batch=3)
+    page, text = show(report.to_html()), " ".join(str(report).split())
+    section(page, "Ops").get_by_role("button", name="By node").click()
+    cells = section(page, "Ops").locator("tbody tr:nth-child(-n+5)").locator("td.seconds, td.share").all_inner_texts()
+    cells += page.locator("td.bytes").all_inner_texts()
+    assert len(cells) > 10 and [cell for cell in cells if f" {cell} " not in text] == []
+    written = {
+        "formats.bytes(34 * 2 ** 30)": "34.0 GiB",
+        "formats.bytes(1152)": "1.12 KiB",
+        "formats.bytes(512)": "512 B",
+        "formats.percent(0.53)": "53.0%",
+        "formats.seconds(0.0009999)": "1.00 ms",
+        "formats.seconds(900)": "15.0 min",
+        "formats.seconds(9000)": "2.50 h",
+        "formats.seconds(259200)": "3.00 days",
+        "['20.0 GiB', '1.50 s', '100 ms', '$2.50', '$0.0100'].map(tickText).join()": "20 GiB,1.5 s,100 ms,$2.50,$0.01",
+    }
+    assert {call: page.evaluate(call) for call in written} == written

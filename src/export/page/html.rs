@@ -8,7 +8,8 @@ use crate::report::Guess;
 use crate::units::show;
 
 const STYLE: &str = include_str!("assets/page.css");
-const SCRIPTS: [&str; 6] = [
+const SCRIPTS: [&str; 7] = [
+    include_str!("assets/formats.js"),
     include_str!("assets/base.js"),
     include_str!("assets/table.js"),
     include_str!("assets/plot.js"),
@@ -61,7 +62,7 @@ impl Segment {
     }
 }
 
-/// A column's title, and the name of its format in `base.js`.
+/// A column's title, and the name of its format in `formats.js`.
 pub type Column<'a> = (&'a str, &'a str);
 
 /// One of the tables that a table widget switches between.

@@ -1,4 +1,4 @@
-// What every widget uses: elements, formats, colours, canvases, axes and the tooltip.
+// What every widget uses: elements, colours, canvases, axes and the tooltip.
 
 const widgets = {};
 
@@ -23,26 +23,6 @@ function chooser(names, first, choose) {
   press(first);
   return buttons;
 }
-
-const rounded = (number, digits = 3) => String(Number(number.toPrecision(digits)));
-
-function scaled(number, base, units, digits = 3) {
-  let power = 0;
-  while (power + 1 < units.length && Math.abs(number) >= 999.5 * base ** power) power++;
-  return rounded(number / base ** power, digits) + units[power];
-}
-
-const formats = {
-  number: (number) => scaled(number, 1000, ["", "k", "M", "B", "T"]),
-  count: (number) => number.toLocaleString("en"),
-  bytes: (number) => scaled(number, 1024, [" B", " KiB", " MiB", " GiB", " TiB", " PiB"]),
-  flopRate: (number) => scaled(number, 1000, [" ", " k", " M", " G", " T", " P"]) + "FLOP/s",
-  byteRate: (number) => scaled(number, 1000, [" ", " k", " M", " G", " T"]) + "B/s",
-  percent: (number) => rounded(number * 100) + "%",
-  share: (number) => (number * 100).toFixed(1) + "%",
-  dollars: (number) => "$" + (number >= 1000 ? formats.count(Math.round(number)) : number >= 0.1 ? number.toFixed(2) : rounded(number)),
-  seconds: (number, digits) => (number ? scaled(number * 1e9, 1000, [" ns", " µs", " ms", " s"], digits) : "0"),
-};
 
 // Undoes the steps in which long lists of numbers are written. A list that ends early stays level.
 function summed(steps, length = steps.length, unit = 1) {
@@ -167,10 +147,14 @@ const view = {
   // Grid lines from `top` to `bottom`, with their times at `labelsAt` if that is given.
   grid(pen, width, top, bottom, labelsAt) {
     const digits = 3 + Math.ceil(Math.log10((this.start + this.length) / this.length));
-    for (const time of ticks(this.start, this.start + this.length, (width - this.left) / 110)) {
+    const unit = longUnit(this.start + this.length);
+    const size = unit?.[0] ?? 1;
+    for (const tick of ticks(this.start / size, (this.start + this.length) / size, (width - this.left) / 110)) {
+      const time = tick * size;
       const x = Math.round(this.left + (time - this.start) * this.scale(width)) + 0.5;
       stroke(pen, [[x, top], [x, bottom]]);
-      if (labelsAt) write(pen, formats.seconds(time, digits), x, labelsAt, x > width - 40 ? "right" : "center");
+      const text = tickText(formats.seconds(time, digits, unit));
+      if (labelsAt) write(pen, text, x, labelsAt, x > width - 40 ? "right" : "center");
     }
   },
   attach(canvas) {

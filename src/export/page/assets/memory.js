@@ -14,7 +14,7 @@ widgets.memory = (host, { devices, first, seconds }) => {
     for (const bytes of ticks(0, most / unit, 6).map((value) => value * unit)) {
       const y = Math.round(yOf(bytes)) + 0.5;
       stroke(pen, [[left, y], [right, y]]);
-      write(pen, formats.bytes(bytes), left - 8, y, "right");
+      write(pen, tickText(formats.bytes(bytes)), left - 8, y, "right");
     }
     // Each column of pixels shows its fullest moment, so that no peak falls between two.
     const columns = [];

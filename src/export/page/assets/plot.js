@@ -38,12 +38,12 @@ widgets.plot = (host, { x, y, points = [], lines = [], roofs = [], bandwidth, li
     for (const value of across.ticks((right - LEFT) / 80)) {
       const at = Math.round(place(value, up.high)[0]) + 0.5;
       stroke(pen, [[at, TOP], [at, bottom]]);
-      write(pen, across.format(value), at, bottom + 12, at > width - 24 ? "right" : "center");
+      write(pen, tickText(across.format(value)), at, bottom + 12, at > width - 24 ? "right" : "center");
     }
     for (const value of up.ticks((bottom - TOP) / 40)) {
       const at = Math.round(place(across.high, value)[1]) + 0.5;
       stroke(pen, [[LEFT, at], [right, at]]);
-      write(pen, up.format(value), LEFT - 8, at, "right");
+      write(pen, tickText(up.format(value)), LEFT - 8, at, "right");
     }
     write(pen, x.title, (LEFT + right) / 2, height - 8, "center", "ink");
     write(pen, y.title, 0, 8, "left", "ink");
