@@ -140,3 +140,28 @@ def test_scripts_write_numbers_as_the_terminal_does(show: Show) -> None:
         "['20.0 GiB', '1.50 s', '100 ms', '$2.50', '$0.0100'].map(tickText).join()": "20 GiB,1.5 s,100 ms,$2.50,$0.01",
     }
     assert {call: page.evaluate(call) for call in written} == written
+
+
+def test_a_long_pipeline_starts_with_every_stage_in_sight(show: Show) -> None:
+    report = dryfit.run("llama-3-8b", train=True, cluster="16xh100-sxm", seq=512, global_batch=4, pp=16)
+    timeline = section(show(report.to_html()), "Timeline")
+    scrolls = "rows => rows.scrollHeight > rows.clientHeight"
+    assert not timeline.locator(".rows").evaluate(scrolls)
+    assert timeline.locator(".legend span").all_inner_texts() == ["forward (F)", "backward (B)", "optimizer"]
+    timeline.get_by_role("button", name="Only passes").click()
+    assert timeline.locator(".rows").evaluate(scrolls)
+    assert "product" in timeline.locator(".legend span").all_inner_texts()
+
+
+def test_a_label_takes_the_side_that_no_curve_crosses(show: Show) -> None:
+    page = show(dryfit.run(FIXTURES / "diamond.pbtxt", cluster="t4").to_html())
+    place = "curves => placeLabel([100, 100], 40, { frame: [0, 0, 200, 200], taken: [], dots: [], curves })"
+    assert page.evaluate(place, []) == [110, 104, 150, 118]
+    assert page.evaluate(place, [[[100, 100], [200, 130]]]) == [110, 82, 150, 96]
+
+
+def test_the_cheapest_plans_are_coloured_by_device(show: Show) -> None:
+    found = dryfit.serving("llama-3-8b", cheapest=True, cluster=["l4", "l40s"], **LOAD)
+    assert len({plan.report.scenario["cluster"] for plan in found.plans}) > 2
+    names = section(show(found.to_html()), "Cost against time").locator(".legend span").all_inner_texts()
+    assert sorted(names) == ["l4", "l40s"]

@@ -89,6 +89,18 @@ impl Html {
         self.body += &format!("<{tag} class=\"{class}\">{}</{tag}>\n", escaped(text));
     }
 
+    /// A message, in which `backticks` mark code.
+    fn prose(&mut self, tag: &str, class: &str, text: &str) {
+        let mut markup = escaped(text);
+        if markup.matches('`').count().is_multiple_of(2) {
+            let tags = ["<code>", "</code>"].into_iter().cycle();
+            let mut pieces = markup.split('`');
+            let first = pieces.next().unwrap_or_default();
+            markup = std::iter::once(first).chain(tags.zip(pieces).flat_map(<[_; 2]>::from)).collect();
+        }
+        self.body += &format!("<{tag} class=\"{class} prose\">{markup}</{tag}>\n");
+    }
+
     fn within(&mut self, tag: &str, class: &str, fill: impl FnOnce(&mut Self)) {
         self.body += &format!("<{tag} class=\"{class}\">\n");
         fill(self);
@@ -100,7 +112,7 @@ impl Html {
     }
 
     pub fn warnings<'a>(&mut self, warnings: impl IntoIterator<Item = &'a String>) {
-        warnings.into_iter().for_each(|warning| self.element("p", "warning", &format!("Warning: {warning}")));
+        warnings.into_iter().for_each(|warning| self.prose("p", "warning", &format!("Warning: {warning}")));
     }
 
     /// Settings, as words of the form `name=value`.
@@ -141,7 +153,7 @@ impl Html {
 
     pub fn note(&mut self, text: &str) {
         if !text.is_empty() {
-            self.element("p", "note", text);
+            self.prose("p", "note", text);
         }
     }
 
@@ -149,7 +161,7 @@ impl Html {
     pub fn fact(&mut self, subject: &str, text: &str) {
         self.within("p", "fact", |html| {
             html.element("b", "subject", subject);
-            html.element("span", "text", text);
+            html.prose("span", "text", text);
         });
     }
 
@@ -224,5 +236,15 @@ mod tests {
         let page = html.finish();
         assert!(!page.contains("<img") && !page.contains("<!--"));
         assert_eq!(page.matches("</script>").count(), 2);
+    }
+
+    #[test]
+    fn paired_backticks_mark_code() {
+        let mut html = Html::new("run", "");
+        html.fact("op", "`<a>` is like `b`");
+        html.note("one ` alone");
+        assert!(
+            html.body.contains("><code>&lt;a&gt;</code> is like <code>b</code><") && html.body.contains("one ` alone")
+        );
     }
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::html::{Html, Segment, Series, Tile, table};
+use crate::cluster::split_count;
 use crate::files::command_line;
 use crate::report::{Latency, ServingPlan, ServingPlans, ServingReport, known_figures};
 use crate::units::show;
@@ -120,17 +121,18 @@ pub fn serving_plans(answer: &ServingPlans) -> String {
 }
 
 fn cost_plot(plans: &[ServingPlan]) -> Value {
-    let clusters: Vec<String> = plans.iter().map(|plan| plan.report.setting("cluster")).collect();
-    let series = Series::of(&clusters);
+    let device = |cluster: String| split_count(&cluster).map_or(cluster.as_str(), |(_, name)| name).to_owned();
+    let devices: Vec<String> = plans.iter().map(|plan| device(plan.report.setting("cluster"))).collect();
+    let series = Series::of(&devices);
     // Requests for one token have no time per token.
     let has_gaps = plans.iter().all(|plan| plan.report.per_token.is_some());
-    let point = |(ServingPlan { report, .. }, cluster): (&ServingPlan, &String)| {
-        let title = format!("{cluster} {}", report.layout());
+    let point = |(ServingPlan { report, .. }, device): (&ServingPlan, &String)| {
+        let title = format!("{} {}", report.setting("cluster"), report.layout());
         Some(json!({
             "x": report.limited_latencies()[usize::from(has_gaps)]?,
             "y": report.dollars_per_hour?,
             "size": 6,
-            "colour": series.colour(cluster),
+            "colour": series.colour(device),
             "label": title,
             "title": title,
             "text": report.layout_line(),
@@ -139,8 +141,8 @@ fn cost_plot(plans: &[ServingPlan]) -> Value {
     json!({
         "x": { "title": if has_gaps { "Per token" } else { "First token" }, "format": "seconds" },
         "y": { "title": "Cost of an hour", "format": "dollars" },
-        "points": plans.iter().zip(&clusters).filter_map(point).collect::<Vec<_>>(),
-        "key": [],
+        "points": plans.iter().zip(&devices).filter_map(point).collect::<Vec<_>>(),
+        "key": series.key(),
         "height": 320,
     })
 }

@@ -122,12 +122,10 @@ impl<'a> Drawn<'a> {
                 "merged": merged.collect::<Vec<_>>(),
             }));
         }
-        let places = self
-            .report
-            .devices
-            .iter()
-            .zip(places)
-            .map(|(device, rows)| json!({ "name": device.long_name(), "rows": rows }));
+        let places =
+            self.report.devices.iter().zip(places).map(
+                |(device, rows)| json!({ "name": device.long_name(), "short": device.short_name(), "rows": rows }),
+            );
         json!({ "seconds": self.report.step_seconds, "labels": labels, "places": places.collect::<Vec<_>>() })
     }
 

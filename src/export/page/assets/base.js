@@ -91,6 +91,7 @@ function chart(label, height, draw, describe = () => null) {
   const hover = (event) => showTip(event, !event.buttons && describe(event.offsetX, event.offsetY));
   canvas.addEventListener("pointermove", hover);
   canvas.addEventListener("pointerleave", (event) => showTip(event, null));
+  canvas.setHeight = (pixels) => (canvas.style.height = `${(height = pixels)}px`);
   new ResizeObserver(paint).observe(canvas);
   charts.push(canvas);
   return canvas;

@@ -24,6 +24,38 @@ function axisOf({ log, format, most }, values) {
   return { low, high, format: formats[format], share, ticks: logTicks };
 }
 
+// Text with a halo, which parts any line under it and hides little else.
+function note(pen, text, x, y, align, tone) {
+  Object.assign(pen, { strokeStyle: colour("card"), lineWidth: 4, textAlign: align }).setLineDash([]);
+  pen.strokeText(text, x, y);
+  write(pen, text, x, y, align, tone);
+}
+
+// Whether a line through `points` enters a box.
+function crosses(points, [left, top, right, bottom]) {
+  return points.slice(1).some(([c, d], index) => {
+    const [a, b] = points[index];
+    const [from, to] = [Math.max(left, Math.min(a, c)), Math.min(right, Math.max(a, c))];
+    const heights = a === c ? [b, d] : [from, to].map((x) => b + ((d - b) * (x - a)) / (c - a));
+    return from <= to && Math.min(...heights) <= bottom && Math.max(...heights) >= top;
+  });
+}
+
+const overlap = (a, b) => a[0] < b[2] && b[0] < a[2] && a[1] < b[3] && b[1] < a[3];
+
+// The box for the label of the point at `x, y`: beside it, within `frame`, and off the other labels, or else nothing.
+// A side that is clear of the curves and dots is best.
+function placeLabel([x, y], length, { frame, taken, curves, dots }) {
+  const [after, before] = [x + 10, x - 10 - length];
+  const sides = [[after, 11], [after, -11], [before, -11], [before, 11], [before, 0], [after, 0]];
+  const free = sides
+    .map(([start, drop]) => [start, y + drop - 7, start + length, y + drop + 7])
+    .filter((box) => box[0] >= frame[0] && box[1] >= frame[1] && box[2] <= frame[2] && box[3] <= frame[3])
+    .filter((box) => !taken.some((other) => overlap(box, other)));
+  const isClear = (box) => !curves.some((curve) => crosses(curve, box)) && !dots.some((dot) => overlap(box, dot));
+  return free.find(isClear) ?? free[0];
+}
+
 widgets.plot = (host, { x, y, points = [], lines = [], roofs = [], bandwidth, limit, key, height = 380 }) => {
   const [LEFT, RIGHT, TOP, BOTTOM] = [y.format === "flopRate" ? 88 : 64, 14, 26, 42];
   const all = [...points.map((point) => [point.x, point.y]), ...lines.flatMap((line) => line.points)];
@@ -50,22 +82,25 @@ widgets.plot = (host, { x, y, points = [], lines = [], roofs = [], bandwidth, li
     pen.beginPath();
     pen.rect(LEFT - 8, TOP - 8, width, bottom - TOP + 9);
     pen.clip();
-    for (const { name, peak } of roofs) {
-      const end = place(across.high, peak);
-      stroke(pen, [place(across.low, across.low * bandwidth), place(peak / bandwidth, peak), end], "muted", [], 1.5);
-      write(pen, name, end[0] - 4, end[1] - 10, "right");
+    for (const { peak } of roofs) {
+      const corners = [[across.low, across.low * bandwidth], [peak / bandwidth, peak], [across.high, peak]];
+      stroke(pen, corners.map((corner) => place(...corner)), "muted", [], 1.5);
     }
+    roofs.forEach(({ name, peak }) => note(pen, name, right - 4, place(across.high, peak)[1] - 10, "right"));
     if (roofs.length) {
       const at = Math.sqrt((Math.max(across.low, up.low / bandwidth) * roofs.at(-1).peak) / bandwidth);
       const [a, b] = place(at, at * bandwidth);
-      write(pen, formats.byteRate(bandwidth), a - 10, b - 10, "right");
+      note(pen, formats.byteRate(bandwidth), a - 10, b - 10, "right");
     }
+    const curves = lines.map((line) => line.points.map((point) => place(...point)));
+    curves.forEach((curve, index) => stroke(pen, curve, lines[index].colour, [], 2));
     if (limit) {
       const at = place(limit.x, up.high)[0];
-      stroke(pen, [[at, TOP], [at, bottom]], "bad", [5, 4], 1.5);
-      write(pen, limit.name, at - 6, bottom - 10, "right", "bad");
+      curves.push([[at, TOP], [at, bottom]]);
+      stroke(pen, curves.at(-1), "bad", [5, 4], 1.5);
+      const isEarly = at - LEFT < 70;
+      note(pen, limit.name, at + (isEarly ? 6 : -6), bottom - 10, isEarly ? "left" : "right", "bad");
     }
-    lines.forEach((line) => stroke(pen, line.points.map((point) => place(...point)), line.colour, [], 2));
     // The first points matter most, so they are drawn last.
     for (const point of points.toReversed()) {
       pen.beginPath();
@@ -77,14 +112,14 @@ widgets.plot = (host, { x, y, points = [], lines = [], roofs = [], bandwidth, li
       pen.stroke();
     }
     pen.globalAlpha = 1;
-    const taken = [];
+    const dot = ([a, b], size) => [a - size, b - size, a + size, b + size];
+    const dots = points.map((point) => dot(place(point.x, point.y), point.size));
+    const scene = { frame: [LEFT, TOP - 8, width, bottom], taken: [], curves, dots };
     for (const point of points.filter((each) => each.label)) {
-      const [[a, b], length] = [place(point.x, point.y), pen.measureText(point.label).width];
-      const start = a + length + 10 > right ? a - length - 10 : a + 10;
-      const top = b + 18 > bottom ? b - 11 : b + 11;
-      if (taken.some(([from, to, at]) => start < to && from < start + length && Math.abs(at - top) < 13)) continue;
-      taken.push([start, start + length, top]);
-      write(pen, point.label, start, top, "left", "ink");
+      const box = placeLabel(place(point.x, point.y), pen.measureText(point.label).width, scene);
+      if (!box) continue;
+      scene.taken.push(box);
+      note(pen, point.label, box[0], box[1] + 7, "left", "ink");
     }
   }
 

@@ -2,24 +2,44 @@
 
 widgets.timeline = (host, { places, labels, seconds }) => {
   const HEIGHTS = { passes: 20, device: 20, host: 12 };
-  const [HEADING, GAP] = [24, 4];
+  const [HEADING, GAP, MOST_PLACES_IN_FULL, PASS_STRENGTH] = [24, 4, 4, 0.3];
+  const PASS_NAMES = { forward: "forward (F)", backward: "backward (B)", decode: "token (T)" };
   const colourOf = (row, index) => (row.kind === "host" ? "host" : labels[row.labels[index]][3]);
-  const used = new Set();
-  let height = 0;
   for (const place of places) {
-    place.top = height;
-    height += HEADING;
     for (const row of place.rows) {
       const edges = summed(row.edges, undefined, 1e-9);
       [row.starts, row.ends] = [0, 1].map((side) => edges.filter((_, index) => index % 2 === side));
       row.merged = new Map(row.merged.map(([index, count, percent]) => [index, { count, busy: percent / 100 }]));
-      [row.top, row.height] = [height, HEIGHTS[row.kind]];
-      height += row.height + GAP;
-      if (row.kind !== "passes") row.labels.forEach((_, index) => used.add(colourOf(row, index)));
+      row.colours = new Set(row.labels.map((_, index) => colourOf(row, index)));
+      [row.place, row.height] = [place, HEIGHTS[row.kind]];
       seconds = Math.max(seconds, row.ends.at(-1));
     }
   }
-  const rows = places.flatMap((place) => place.rows);
+  const isPasses = (row) => row.kind === "passes";
+  const hasOverview = places.length > 1 && places.every((place) => place.rows.some(isPasses));
+  const legends = make("span", { className: "legend" });
+  let rows, onlyPasses;
+
+  // With only their passes, the stages of a long pipeline fit on one screen, where its bubble shows.
+  function layOut(isOverview) {
+    overview.ariaPressed = onlyPasses = isOverview;
+    rows = [];
+    let height = 0;
+    for (const place of places) {
+      place.top = height;
+      height += onlyPasses ? 0 : HEADING;
+      for (const row of onlyPasses ? place.rows.filter(isPasses) : place.rows) {
+        rows.push(Object.assign(row, { top: height }));
+        height += row.height + GAP;
+      }
+    }
+    canvas.setHeight(height);
+    const coloursOf = (some) => [...new Set(some.flatMap((row) => [...row.colours]))];
+    const passes = coloursOf(rows.filter(isPasses)).map((key) => legendEntry([key, PASS_NAMES[key]]));
+    passes.forEach((entry) => (entry.firstChild.style.opacity = PASS_STRENGTH));
+    const work = coloursOf(rows.filter((row) => !isPasses(row))).map((key) => legendEntry([key]));
+    legends.replaceChildren(...passes, ...work);
+  }
 
   function fitted(pen, text, room) {
     const kept = Math.floor((text.length * room) / pen.measureText(text).width);
@@ -48,8 +68,8 @@ widgets.timeline = (host, { places, labels, seconds }) => {
         for (let x = Math.floor(from); x < to; x++) cover[x] += (Math.min(to, x + 1) - Math.max(from, x)) * busy;
         continue;
       }
-      const isPass = row.kind === "passes";
-      Object.assign(pen, { fillStyle: colour(key), globalAlpha: isPass ? 0.3 : Math.max(busy, 0.25) });
+      const isPass = isPasses(row);
+      Object.assign(pen, { fillStyle: colour(key), globalAlpha: isPass ? PASS_STRENGTH : Math.max(busy, 0.25) });
       pen.fillRect(left + from, row.top, to - from - (to - from > 5 ? 1 : 0), row.height);
       pen.globalAlpha = 1;
       if (to - from > (isPass ? 9 : 40) && row.kind !== "host" && !row.merged.has(index)) {
@@ -67,14 +87,15 @@ widgets.timeline = (host, { places, labels, seconds }) => {
       }
       if (!chosen) continue;
       const strength = Math.min(1, 0.25 + 0.75 * total);
-      Object.assign(pen, { fillStyle: colour(chosen), globalAlpha: row.kind === "passes" ? 0.3 * strength : strength });
+      Object.assign(pen, { fillStyle: colour(chosen), globalAlpha: strength * (isPasses(row) ? PASS_STRENGTH : 1) });
       pen.fillRect(left + x, row.top, 1, row.height);
     }
     pen.globalAlpha = 1;
   }
 
-  function draw(pen, width) {
-    for (const place of places) {
+  function draw(pen, width, height) {
+    if (onlyPasses) view.grid(pen, width, 0, height);
+    for (const place of onlyPasses ? [] : places) {
       const last = place.rows.at(-1);
       if (last) view.grid(pen, width, place.top + HEADING - 2, last.top + last.height + 2);
       pen.save();
@@ -83,7 +104,8 @@ widgets.timeline = (host, { places, labels, seconds }) => {
       pen.restore();
     }
     for (const row of rows) {
-      write(pen, fitted(pen, row.title, view.left - 10), view.left - 8, row.top + row.height / 2, "right");
+      const title = onlyPasses ? row.place.short : row.title;
+      write(pen, fitted(pen, title, view.left - 10), view.left - 8, row.top + row.height / 2, "right");
       drawRow(pen, row, width);
     }
   }
@@ -107,10 +129,12 @@ widgets.timeline = (host, { places, labels, seconds }) => {
     return [name, op && [op, part, trip >= 0 && `layer or trip ${trip}`].filter(Boolean).join(", "), when];
   }
 
-  const canvas = view.attach(chart("Timeline", height, draw, describe));
+  const canvas = view.attach(chart("Timeline", 0, draw, describe));
   const axis = view.attach(chart("Time", 22, (pen, width) => view.grid(pen, width, 0, 4, 14)));
   const zoom = [button("+", () => view.zoom(0.25), "Zoom in"), button("−", () => view.zoom(4), "Zoom out")];
-  const tools = [legend([...used].map((key) => [key])), ...zoom, button("Whole step", () => view.set(0, view.whole))];
+  const overview = Object.assign(button("Only passes", () => layOut(!onlyPasses)), { hidden: !hasOverview });
+  const tools = [legends, overview, ...zoom, button("Whole step", () => view.set(0, view.whole))];
+  layOut(hasOverview && places.length > MOST_PLACES_IN_FULL);
   view.cover(seconds);
   // The axis scrolls with the rows, and sticks to their foot, so that a scroll bar narrows both alike.
   Object.assign(axis.style, { position: "sticky", bottom: 0, background: "var(--card)" });
