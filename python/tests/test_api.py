@@ -67,7 +67,10 @@ def test_an_interrupt_raises_and_ends_the_work() -> None:
     threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         dryfit.sweep(FIXTURES / "resnet50.pb", cluster="t4", vary={"price": range(1, 20_000)})
+    # The whole sweep takes minutes.
+    deadline = time.monotonic() + 30
     while set(os.listdir("/proc/self/task")) - threads:
+        assert time.monotonic() < deadline, "the work goes on"
         time.sleep(0.05)
 
 

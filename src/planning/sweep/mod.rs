@@ -160,8 +160,9 @@ impl Simulator {
             advance(indices.len());
             result
         };
+        // `advance` unwinds to abandon the sweep. Without the fuse, rayon would still start every combination.
         let mut results: Vec<SweepResult> =
-            indices.par_iter().map(answer).collect::<Vec<_>>().into_iter().collect::<Result<_>>()?;
+            indices.par_iter().panic_fuse().map(answer).collect::<Vec<_>>().into_iter().collect::<Result<_>>()?;
         // One complaint about every combination is not about the varied flags.
         if let [first, rest @ ..] = &results[..]
             && (first.error.is_some() && sweep.shards == 1 && !rest.is_empty())
