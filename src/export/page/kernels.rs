@@ -71,9 +71,9 @@ pub fn sections(html: &mut Html, simulation: &Simulation, step: Option<&Step>) {
     });
 }
 
-/// Four significant digits, which keeps a table of 100,000 nodes small.
+/// Six significant digits keep a table of 100,000 nodes small, and seldom round differently from the terminal's.
 fn short(number: f64) -> f64 {
-    format!("{number:.3e}").parse().unwrap_or(number)
+    format!("{number:.5e}").parse().unwrap_or(number)
 }
 
 fn rate(amount: f64, seconds: f64) -> Option<f64> {

@@ -47,7 +47,7 @@ const overlap = (a, b) => a[0] < b[2] && b[0] < a[2] && a[1] < b[3] && b[1] < a[
 // A side that is clear of the curves and dots is best.
 function placeLabel([x, y], length, { frame, taken, curves, dots }) {
   const [after, before] = [x + 10, x - 10 - length];
-  const sides = [[after, 11], [after, -11], [before, -11], [before, 11], [before, 0], [after, 0]];
+  const sides = [[after, 11], [after, -11], [after, 0], [before, 0], [before, -11], [before, 11]];
   const free = sides
     .map(([start, drop]) => [start, y + drop - 7, start + length, y + drop + 7])
     .filter((box) => box[0] >= frame[0] && box[1] >= frame[1] && box[2] <= frame[2] && box[3] <= frame[3])

@@ -2,7 +2,7 @@
 
 widgets.timeline = (host, { places, labels, seconds }) => {
   const HEIGHTS = { passes: 20, device: 20, host: 12 };
-  const [HEADING, GAP, MOST_PLACES_IN_FULL, PASS_STRENGTH] = [24, 4, 4, 0.3];
+  const [HEADING, GAP, MOST_PLACES_IN_FULL] = [24, 4, 4];
   const PASS_NAMES = { forward: "forward (F)", backward: "backward (B)", decode: "token (T)" };
   const colourOf = (row, index) => (row.kind === "host" ? "host" : labels[row.labels[index]][3]);
   for (const place of places) {
@@ -19,6 +19,8 @@ widgets.timeline = (host, { places, labels, seconds }) => {
   const hasOverview = places.length > 1 && places.every((place) => place.rows.some(isPasses));
   const legends = make("span", { className: "legend" });
   let rows, onlyPasses;
+  // Passes are pale beside kernels.
+  const passStrength = () => (onlyPasses ? 0.55 : 0.3);
 
   // With only their passes, the stages of a long pipeline fit on one screen, where its bubble shows.
   function layOut(isOverview) {
@@ -36,7 +38,7 @@ widgets.timeline = (host, { places, labels, seconds }) => {
     canvas.setHeight(height);
     const coloursOf = (some) => [...new Set(some.flatMap((row) => [...row.colours]))];
     const passes = coloursOf(rows.filter(isPasses)).map((key) => legendEntry([key, PASS_NAMES[key]]));
-    passes.forEach((entry) => (entry.firstChild.style.opacity = PASS_STRENGTH));
+    passes.forEach((entry) => (entry.firstChild.style.opacity = passStrength()));
     const work = coloursOf(rows.filter((row) => !isPasses(row))).map((key) => legendEntry([key]));
     legends.replaceChildren(...passes, ...work);
   }
@@ -69,7 +71,7 @@ widgets.timeline = (host, { places, labels, seconds }) => {
         continue;
       }
       const isPass = isPasses(row);
-      Object.assign(pen, { fillStyle: colour(key), globalAlpha: isPass ? PASS_STRENGTH : Math.max(busy, 0.25) });
+      Object.assign(pen, { fillStyle: colour(key), globalAlpha: isPass ? passStrength() : Math.max(busy, 0.25) });
       pen.fillRect(left + from, row.top, to - from - (to - from > 5 ? 1 : 0), row.height);
       pen.globalAlpha = 1;
       if (to - from > (isPass ? 9 : 40) && row.kind !== "host" && !row.merged.has(index)) {
@@ -87,7 +89,7 @@ widgets.timeline = (host, { places, labels, seconds }) => {
       }
       if (!chosen) continue;
       const strength = Math.min(1, 0.25 + 0.75 * total);
-      Object.assign(pen, { fillStyle: colour(chosen), globalAlpha: strength * (isPasses(row) ? PASS_STRENGTH : 1) });
+      Object.assign(pen, { fillStyle: colour(chosen), globalAlpha: strength * (isPasses(row) ? passStrength() : 1) });
       pen.fillRect(left + x, row.top, 1, row.height);
     }
     pen.globalAlpha = 1;
