@@ -42,6 +42,6 @@ fn zsh_and_fish_offer_files_beside_names() {
     }
     assert!(line("fish", "-l cluster ").contains(" -r -F -a "));
     assert!(line("fish", "-l batch ").ends_with(" -r -f"));
-    assert!(line("bash", "--cluster").contains("--global-batch"));
+    assert!(!run("completions bash").stdout.contains("FILES_TOO"));
     refuses("completions dos", "bash");
 }
