@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
 from . import _native, _torch, results
 from ._errors import InputError, UsageError
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from . import _flags
 
-    Model = str | os.PathLike[str] | torch.nn.Module | torch.export.ExportedProgram
+    Model: TypeAlias = str | os.PathLike[str] | torch.nn.Module | torch.export.ExportedProgram
 
 Kind = TypeVar("Kind", bound=Result)
 

@@ -144,13 +144,13 @@ class Result(Record):
 
     def to_html(self) -> str:
         """The page that `html=` would write."""
-        page = self._answer and self._answer.html()
+        page = self._answer.html() if self._answer else None
         if page is None:
             raise Error("this result has no page: only what a command itself returns has one, until it is pickled")
         return page
 
     def _repr_html_(self) -> str:
-        page = self._answer and self._answer.html()
+        page = self._answer.html() if self._answer else None
         if page is None:
             return f"<pre>{html.escape(str(self))}</pre>"
         # A frame keeps the page's styles and scripts apart from the notebook's.

@@ -37,7 +37,7 @@ def show(browser: Any, tmp_path: Path) -> Iterator[Show]:
     page.set_default_timeout(120_000)
     page.on("console", lambda message: faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
+    page.on("request", lambda request: None if request.url == path.as_uri() else faults.append(request.url))
 
     def open_page(html: str) -> Any:
         path.write_text(html, encoding="utf-8")

@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._higher_order_ops.scan import scan
 from torch._higher_order_ops.while_loop import while_loop
 from torch.nn import functional
-
-Tensor = torch.Tensor
 
 
 class Model(torch.nn.Module):

@@ -37,7 +37,7 @@ def annotation(schema: Schema | bool, definitions: dict[str, Schema]) -> str:
         name = str(schema["$ref"]).rpartition("/")[2]
         return name if "properties" in definitions[name] else annotation(definitions[name], definitions)
     kinds = schema.get("type", [])
-    choices = [annotation(choice, definitions) for choice in schema.get("anyOf", schema.get("oneOf", []))]
+    choices = [annotation(choice, definitions) for choice in schema.get("anyOf") or schema.get("oneOf", [])]
     for kind in [kinds] if isinstance(kinds, str) else kinds:
         if kind == "array":
             choices.append(f"list[{annotation(schema.get('items', True), definitions)}]")
