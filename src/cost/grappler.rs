@@ -6,17 +6,18 @@ use crate::graph::{DType, Op, Tensor, rules};
 use crate::units::Picos;
 
 /// Ops that cost one nanosecond on any device.
-const FLAT: &str = "Placeholder Identity IdentityN RefIdentity StopGradient PreventGradient Reshape Shape ShapeN Size Rank \
-    Switch Merge Enter Exit NextIteration _Send _Recv Const VariableV2 VarHandleOp ReadVariableOp Variable \
+const FLAT: &str = "Placeholder Identity IdentityN RefIdentity StopGradient PreventGradient Reshape Shape ShapeN \
+    Size Rank Switch Merge Enter Exit NextIteration _Send _Recv Const VariableV2 VarHandleOp ReadVariableOp Variable \
     AutoReloadVariable _VarHandlesOp _ReadVariablesOp";
 
 /// Operations per element, as the Eigen library of TensorFlow 2.22's x86-64 wheel rates them.
 const WEIGHTS: [(f64, &str); 12] = [
     (
         1.0,
-        "Add AddV2 Sub Mul Neg Square BiasAdd Maximum Minimum Relu Relu6 ReluGrad Cast Ceil Floor Round Rint Erf Erfc \
-        Lgamma InvGrad Equal NotEqual ApproximateEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr LogicalNot \
-        Select SelectV2 Where Sum Prod Max Min All ArgMax TopKV2 Dequantize QuantizedAdd QuantizedBiasAdd QuantizedMul",
+        "Add AddV2 Sub Mul Neg Square BiasAdd Maximum Minimum Relu Relu6 ReluGrad Cast Ceil Floor Round Rint Erf \
+        Erfc Lgamma InvGrad Equal NotEqual ApproximateEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr \
+        LogicalNot Select SelectV2 Where Sum Prod Max Min All ArgMax TopKV2 Dequantize QuantizedAdd QuantizedBiasAdd \
+        QuantizedMul",
     ),
     (2.0, "SquaredDifference"),
     (3.0, "Sign"),

@@ -135,7 +135,8 @@ impl<'a> Kernel<'a> {
             }
     }
 
-    /// Seconds for its traffic at the data sheet's bandwidths, with weights coming from their own area if they have one.
+    /// Seconds for its traffic at the data sheet's bandwidths, with weights coming from their own area if they have
+    /// one.
     pub(crate) fn ideal_memory_seconds(&self, device: &Device) -> f64 {
         let Some(slow) = device.weight_area.as_ref().and_then(|area| area.bandwidth) else {
             return self.work.bytes as f64 / device.bandwidth;

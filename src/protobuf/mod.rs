@@ -117,8 +117,8 @@ pub fn fields(mut bytes: &[u8]) -> impl Iterator<Item = (u32, Field<'_>)> {
     std::iter::from_fn(move || take_field(&mut bytes).map(|(number, field, _)| (number, field)))
 }
 
-/// A `NodeDef` that borrows from the file. A generated one counts a reference for each of its fields, which takes a tenth
-/// of the run on a large graph.
+/// A `NodeDef` that borrows from the file. A generated one counts a reference for each of its fields, which takes a
+/// tenth of the run on a large graph.
 #[derive(Debug, Default)]
 pub struct NodeView<'a> {
     pub name: &'a str,

@@ -55,8 +55,8 @@ pub struct Runtime {
     pub memory_speed: f64,
     /// For the products of routed experts, on top of `product_speed`.
     pub expert_speed: f64,
-    /// What a kernel takes beyond its arithmetic or its traffic, as a multiple of the calibrated time. It is below 1 where
-    /// a kernel starts while the last one drains.
+    /// What a kernel takes beyond its arithmetic or its traffic, as a multiple of the calibrated time. It is below 1
+    /// where a kernel starts while the last one drains.
     pub kernel_overhead: f64,
     pub collective_speed: f64,
     /// The time of an empty collective, as a multiple of the calibrated one.

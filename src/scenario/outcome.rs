@@ -147,7 +147,7 @@ impl Outcome {
         let attention = self.tally.seconds_by_class.get(&KernelClass::Attention).copied().unwrap_or(0.0);
         if runtime.attention_speed < SLOW_KERNELS && attention > NOTABLE_SHARE * self.tally.kernel_seconds() {
             guesses.add(
-                "attention",
+                "attention speed",
                 format!(
                     "this runtime's kernels were fitted at {} of the speed of recent FlashAttention; if yours are \
                     recent, set `attention_speed = 1` in a runtime file",

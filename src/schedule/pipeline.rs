@@ -203,17 +203,25 @@ mod tests {
 
         #[test]
         fn each_task_starts_as_soon_as_its_stage_and_its_input_allow(
-            stages in 2..6usize, chunks in 1..4usize, rounds in 1..40u64, blocking: bool, costs in prop::collection::vec((50..100u64, 0..30u64), 15),
+            stages in 2..6usize, chunks in 1..4usize, rounds in 1..40u64, blocking: bool,
+            costs in prop::collection::vec((50..100u64, 0..30u64), 15),
         ) {
-            let chunk = |&(work, send): &(u64, u64)| ChunkTimes { forward: Picos(work), backward: Picos(2 * work), send: Picos(send) };
+            let chunk = |&(work, send): &(u64, u64)| {
+                ChunkTimes { forward: Picos(work), backward: Picos(2 * work), send: Picos(send) }
+            };
             let times: Vec<ChunkTimes> = costs[..stages * chunks].iter().map(chunk).collect();
-            let pipeline = Pipeline { stages, chunks, micro_batches: rounds * if chunks > 1 { stages as u64 } else { 3 } };
+            let micro_batches = rounds * if chunks > 1 { stages as u64 } else { 3 };
+            let pipeline = Pipeline { stages, chunks, micro_batches };
             let (mut arrivals, mut free_at) = (HashMap::new(), vec![Picos::ZERO; stages]);
             let mut orders: Vec<_> = (0..stages).map(|stage| pipeline.order(stage)).collect();
             pipeline.unroll(&times, blocking, |task, timing| {
                 assert_eq!(orders[task.stage].next(), Some(task));
-                let parent = if task.is_backward { Some(task.position + 1).filter(|&next| next < times.len()) } else { task.position.checked_sub(1) };
-                let input = parent.map_or(Picos::ZERO, |parent| arrivals[&(parent, task.micro_batch, task.is_backward)]);
+                let parent = match task.is_backward {
+                    true => Some(task.position + 1).filter(|&next| next < times.len()),
+                    false => task.position.checked_sub(1),
+                };
+                let input =
+                    parent.map_or(Picos::ZERO, |parent| arrivals[&(parent, task.micro_batch, task.is_backward)]);
                 assert_eq!(timing.start, free_at[task.stage].max(input));
                 arrivals.insert((task.position, task.micro_batch, task.is_backward), timing.sent.1);
                 free_at[task.stage] = if blocking { timing.sent.1 } else { timing.end };

@@ -178,8 +178,10 @@ fn profiles() -> impl Strategy<Value = String> {
         |(dispatch, streams, workers, launch, [in_place, holds_inputs, collective_stream, is_aligned])| {
             let alignment = if is_aligned { 64 } else { 1 };
             format!(
-                "{dispatch}\nstreams = {streams}\nworkers = {workers}\nlaunch_time = '{launch}us'\nview_time = '{launch}00ns'\n\
-                 shape_time = '{launch}us'\ncallback_time = '{launch}00ns'\nin_place = {in_place}\nholds_inputs = {holds_inputs}\n\
+                "{dispatch}\nstreams = {streams}\nworkers = {workers}\n\
+                 launch_time = '{launch}us'\nview_time = '{launch}00ns'\n\
+                 shape_time = '{launch}us'\ncallback_time = '{launch}00ns'\n\
+                 in_place = {in_place}\nholds_inputs = {holds_inputs}\n\
                  collective_stream = {collective_stream}\nalignment = {alignment}"
             )
         },
@@ -220,7 +222,7 @@ proptest! {
         let pass = random::rig(&program, Style { is_spread, ..Style::default() }).runtime(&profile).pass();
         check_timeline(&pass.graph, &pass.timeline);
         let tracked = pass.lifetimes();
-        prop_assert!(tracked.buffers.iter().all(|buffer| buffer.first <= buffer.origin && buffer.origin <= buffer.last));
+        prop_assert!(tracked.buffers.iter().all(|buffer| (buffer.first..=buffer.last).contains(&buffer.origin)));
     }
 
     #[test]

@@ -85,7 +85,11 @@ fn nonsense_is_refused_and_no_file_is_touched() {
 
 #[test]
 fn a_pytorch_trace_gives_kernel_times_to_the_ops_that_launched_them() {
-    let event = |cat, name, ts: u64, dur: f64, args| serde_json::json!({ "ph": "X", "cat": cat, "name": name, "ts": ts, "dur": dur, "args": args });
+    let event = |cat, name, ts: u64, dur: f64, args| {
+        serde_json::json!({
+            "ph": "X", "cat": cat, "name": name, "ts": ts, "dur": dur, "args": args
+        })
+    };
     let events = sides().flat_map(|side| {
         let shapes =
             serde_json::json!({ "Input Dims": [[side, side], [side, side]], "Input type": ["c10::Half", "c10::Half"] });
@@ -116,7 +120,8 @@ fn an_onnxruntime_profile_is_read_without_its_first_run() {
             // The weights are packed, and so not listed.
             let shape = serde_json::json!([{ "float": [side, side] }]);
             let args = serde_json::json!({
-                "op_name": "MatMul", "provider": "CPUExecutionProvider", "input_type_shape": shape, "output_type_shape": shape
+                "op_name": "MatMul", "provider": "CPUExecutionProvider",
+                "input_type_shape": shape, "output_type_shape": shape
             });
             let micros = 1e6 * slowdown * seconds(side, 0.3e12);
             serde_json::json!({ "cat": "Node", "name": format!("fc{side}_kernel_time"), "dur": micros, "args": args })

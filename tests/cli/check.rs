@@ -12,7 +12,8 @@ fn product(name: &str, width: u64) -> String {
     format!(
         r#"node {{ name: "x" op: "Placeholder" attr {{ key: "dtype" value {{ type: DT_FLOAT }} }}
              attr {{ key: "shape" value {{ shape {{ dim {{ size: 1024 }} dim {{ size: {width} }} }} }} }} }}
-           node {{ name: "{name}" op: "MatMul" input: "x" input: "x" {float} attr {{ key: "transpose_b" value {{ b: true }} }} }}"#
+           node {{ name: "{name}" op: "MatMul" input: "x" input: "x" {float}
+                  attr {{ key: "transpose_b" value {{ b: true }} }} }}"#
     )
 }
 

@@ -74,7 +74,8 @@ fn an_unknown_op_is_one_guess_and_is_priced_by_its_bytes() {
 fn reports_of_the_fixtures_stay_as_they_are() {
     let folder = Folder::new();
     let devices = "device = [\
-        { name = '/device:GPU:0', memory = '1 GiB', bandwidth = '500 GB/s', peak = { fp32 = '10 TFLOP/s' }, host_link = '16 GB/s' },\
+        { name = '/device:GPU:0', memory = '1 GiB', bandwidth = '500 GB/s', peak = { fp32 = '10 TFLOP/s' }, \
+        host_link = '16 GB/s' },\
         { name = '/device:CPU:0', memory = '4 GiB', bandwidth = '50 GB/s', peak = { fp32 = '0.5 TFLOP/s' } }]";
     let cluster = folder.write("cluster.toml", devices);
     for (name, model, flags) in [

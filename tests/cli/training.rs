@@ -48,7 +48,10 @@ fn a_step_is_three_forward_passes_of_flops() {
 fn a_layer_saves_what_the_megatron_paper_counts() {
     let (folder, (s, h, a, t)) = (Folder::new(), (2048.0, 4096.0, 32.0, 8.0));
     let saved = |layers: u64, plan: &str| {
-        let config = object!({ "model_type": "gpt2", "n_embd": 4096, "n_head": 32, "n_layer": layers, "n_positions": 2048, "vocab_size": 51200 });
+        let config = object!({
+            "model_type": "gpt2", "n_embd": 4096, "n_head": 32, "n_layer": layers, "n_positions": 2048,
+            "vocab_size": 51200
+        });
         let path = folder.write("config.json", config.to_string());
         held(
             &json(&format!(
@@ -161,7 +164,7 @@ fn sends_that_overlap_shorten_a_pipeline() {
 fn slow_attention_kernels_are_a_guess_where_they_matter() {
     let is_listed = |seq: u64| {
         let report = json(&format!("run llama-3-8b --train --cluster 8xh100-sxm --zero 3 --seq {seq}"));
-        report["guesses"].as_array().unwrap().iter().any(|guess| guess["subject"] == "attention")
+        report["guesses"].as_array().unwrap().iter().any(|guess| guess["subject"] == "attention speed")
     };
     assert_eq!([is_listed(256), is_listed(16384)], [false, true]);
 }

@@ -135,14 +135,18 @@ proptest! {
     #![proptest_config(seeded(400))]
 
     #[test]
-    fn no_kernel_beats_the_data_sheet(case in cases(), name in "t4|l4|rtx-4090|h100-sxm|b200-sxm|tpu-v5e|ethos-u55-128") {
+    fn no_kernel_beats_the_data_sheet(
+        case in cases(), name in "t4|l4|rtx-4090|h100-sxm|b200-sxm|tpu-v5e|ethos-u55-128",
+    ) {
         let device = catalogued(&name);
         let (taken, least) = (seconds(&Calibrated, &device, &case), seconds(&Roofline, &device, &case));
         prop_assert!(taken.is_finite() && taken >= least * 0.9999, "{taken} beats {least}");
     }
 
     #[test]
-    fn a_larger_product_takes_no_less(m in 1..5000u64, n in 1..5000u64, k in 1..5000u64, name in "t4|a100-sxm-80gb|h100-sxm") {
+    fn a_larger_product_takes_no_less(
+        m in 1..5000u64, n in 1..5000u64, k in 1..5000u64, name in "t4|a100-sxm-80gb|h100-sxm",
+    ) {
         let taken = |m, n, k| seconds(&Calibrated, &catalogued(&name), &product(m, n, k));
         prop_assert!(taken(m, n, k) <= taken(2 * m, n, k).min(taken(m, 2 * n, k)).min(taken(m, n, 2 * k)));
     }

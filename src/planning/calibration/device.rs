@@ -95,8 +95,12 @@ fn fit_samples(base: Cluster, samples: &[Sample], mut warnings: Vec<String>) -> 
     // A CPU's data sheet leaves out its caches, and is often itself a guess.
     let may_exceed = faster > MOST_FASTER || device.kind == DeviceKind::Cpu;
     if faster > MOST_FASTER && device.kind != DeviceKind::Cpu {
-        warnings.push(format!("{} of the kernels beat the data sheet of {}; check its `peak` and `bandwidth`, and that the timing waited for the device",
-            show::percent(faster), device.name));
+        warnings.push(format!(
+            "{} of the kernels beat the data sheet of {}; check its `peak` and `bandwidth`, \
+            and that the timing waited for the device",
+            show::percent(faster),
+            device.name
+        ));
     }
 
     let constants: Vec<Constant> =
@@ -150,7 +154,11 @@ fn fit_samples(base: Cluster, samples: &[Sample], mut warnings: Vec<String>) -> 
         // The fewer the rows, the more a fit flatters them.
         let seen = weighted_error(rows.iter().map(|&row| (&samples[row], &after[row])), 0.9);
         if seen > MOST_USUAL_SPREAD {
-            warnings.push(format!("one in ten {kind} kernels is still missed by {} or more; if other programs shared the device, time them again", show::percent(seen)));
+            warnings.push(format!(
+                "one in ten {kind} kernels is still missed by {} or more; if other programs \
+                shared the device, time them again",
+                show::percent(seen)
+            ));
         }
         let spread = (seen * (1.0 + LEAST_KERNELS as f64 / rows.len() as f64)).clamp(LEAST_SPREAD, 100.0);
         main_device(&mut cluster)
@@ -188,7 +196,8 @@ fn screen(samples: &[Sample], ratios: &[f64], base: &Cluster) -> Result<f64> {
         different >= LEAST_KERNELS,
         "{different} different kernels are too few to fit a device",
         help(
-            "time at least {LEAST_KERNELS}, and better 20 of each kind, from small to large; python/tools/time_kernels.py does"
+            "time at least {LEAST_KERNELS}, and better 20 of each kind, from small to large; \
+                python/tools/time_kernels.py does"
         )
     );
 

@@ -25,7 +25,11 @@ fn pytorch_trace(op: &str, dims: &[&[u64]], others: &[&str], on_gpu: bool) -> Va
         "Input type": padded(vec!["float".into(); dims.len()], &|_| "Scalar".into()),
         "Concrete Inputs": padded(vec!["".into(); dims.len()], &|text| text.into()),
     });
-    let event = |cat: &str, name: &str, ts: u64, dur: f64, args: Value| json!({"ph": "X", "cat": cat, "name": name, "pid": 1, "tid": 1, "ts": ts, "dur": dur, "args": args});
+    let event = |cat: &str, name: &str, ts: u64, dur: f64, args: Value| {
+        json!({
+            "ph": "X", "cat": cat, "name": name, "pid": 1, "tid": 1, "ts": ts, "dur": dur, "args": args
+        })
+    };
     let mut events =
         vec![event("cpu_op", "outer", 0, 90.0, json!({})), event("cpu_op", &format!("aten::{op}"), 5, 80.0, args)];
     if on_gpu {
@@ -37,7 +41,8 @@ fn pytorch_trace(op: &str, dims: &[&[u64]], others: &[&str], on_gpu: bool) -> Va
 
 fn onnxruntime_trace(op: &str, inputs: &[&[u64]], output: &[u64]) -> Value {
     let typed = |shapes: &[&[u64]]| shapes.iter().map(|shape| json!({"float": shape})).collect::<Value>();
-    json!([{"cat": "Node", "name": "a_kernel_time", "dur": 40, "args": {"op_name": op, "provider": "CPUExecutionProvider",
+    json!([{"cat": "Node", "name": "a_kernel_time", "dur": 40,
+        "args": {"op_name": op, "provider": "CPUExecutionProvider",
         "input_type_shape": typed(inputs), "output_type_shape": typed(&[output])}}])
 }
 
@@ -91,7 +96,8 @@ fn kernel_tables() {
         "dtype,batch,m,n,k,seconds\nbf16,1,128,4096,1024,1e-4\n",
         "dtype,phase,batch,query_len,context_len,heads,kv_heads,head_dim\nfp16,decode,8,1,512,32,8,128\n",
         "op;dtype;rows;cols;runtime\nsoftmax;fp32;64;1024;eager\nrms_norm;bf16;8;4096;graph\n",
-        "dtype,pass,layout,batch,in_channels,out_channels,height,width,kernel_h,kernel_w,stride_h,stride_w,pad_h,pad_w,groups\n\
+        "dtype,pass,layout,batch,in_channels,out_channels,height,width,kernel_h,kernel_w,\
+         stride_h,stride_w,pad_h,pad_w,groups\n\
          fp32,input_gradient,nhwc,4,64,128,56,56,3,3,2,2,1,1,2\n",
         "op,ranks,nodes,bytes\nall_reduce,16,2,1048576\nall_to_all,8,1,4096\n",
     ];

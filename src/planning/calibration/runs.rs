@@ -145,7 +145,8 @@ impl Problem<'_> {
     }
 }
 
-/// Fits the profile of `--runtime` to tables of runs. Other settings are for the rows that lack them. With `only`, no other keys move.
+/// Fits the profile of `--runtime` to tables of runs. Other settings are for the rows that lack them. With `only`, no
+/// other keys move.
 pub fn calibrate_runtime(paths: &[PathBuf], settings: &Settings, only: &[String]) -> Result<Fitted> {
     let spec = settings.runtime.as_deref().ok_or_else(|| {
         error!(

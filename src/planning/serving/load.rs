@@ -136,7 +136,11 @@ impl Load {
                     length("output", settings.output, DEFAULT_OUTPUT),
                 );
                 if options.length_spread.is_none() {
-                    guesses.add("lengths", "all requests are equally long, and real tails are longer; vary them with --length-spread or --requests");
+                    guesses.add(
+                        "lengths",
+                        "all requests are equally long, and real tails are longer; vary them \
+                        with --length-spread or --requests",
+                    );
                 }
                 let request = Request { sent: 0.0, prompt, output };
                 check_lengths(&request)?;

@@ -107,7 +107,7 @@ fn the_longest_request_is_the_last_that_fits() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: proptest::test_runner::RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(crate::testing::random::seeded(200))]
 
     #[test]
     fn every_request_is_served_within_the_budgets(
@@ -116,7 +116,8 @@ proptest! {
         (mixes_prefill, preempts, overlaps_scheduling) in any::<(bool, bool, bool)>(),
     ) {
         requests.sort_by(|a, b| a.partial_cmp(b).unwrap());
-        let runtime = Runtime { step_tokens, step_sequences, mixes_prefill, preempts, overlaps_scheduling, ..Runtime::default() };
+        let runtime =
+            Runtime { step_tokens, step_sequences, mixes_prefill, preempts, overlaps_scheduling, ..Runtime::default() };
         let prefilled = std::cell::Cell::new(0.0);
         let step_seconds = &|batch: &Batch| {
             assert!(prompt_tokens(batch) + batch.decoding.count <= step_tokens as f64);

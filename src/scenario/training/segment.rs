@@ -129,7 +129,10 @@ impl Segment {
 
     /// The activations that one trip gathers from other ranks, in the phases that `counts`.
     pub fn gathered_bytes(&self, counts: impl Fn(Phase) -> bool) -> u64 {
-        let gathers = |node: &&Node| matches!(node.op, Op::Collective(collective) if collective.forward == Some(CollectiveKind::AllGather));
+        let gathers = |node: &&Node| match node.op {
+            Op::Collective(collective) => collective.forward == Some(CollectiveKind::AllGather),
+            _ => false,
+        };
         self.graph
             .nodes
             .iter()

@@ -83,7 +83,8 @@ pub fn read(text: &str, model: Option<&str>, settings: &Settings) -> Result<Vec<
             matched > 0,
             "none of its nodes is in `{model}`",
             help(
-                "give the models in the order of their profiles, and profile with ORT_DISABLE_ALL, which keeps the names"
+                "give the models in the order of their profiles, and profile with ORT_DISABLE_ALL, which keeps \
+                    the names"
             )
         );
     }
