@@ -113,7 +113,7 @@ def accuracy_table(dryfit: Dryfit, devices: dict[str, Tables]) -> str:
         columns: dict[str, tuple[object, ...]] = {
             "Roofline": ("--estimator", "roofline"),
             "Rows left out": ("--cluster", dryfit.calibrate(name, half(tables, 0))),
-            "Family left out": ("--uncalibrated",),
+            "Devices left out": ("--uncalibrated",),
         }
         for table, rows in half(tables, 1).items():
             for title, flags in columns.items():
