@@ -12,6 +12,7 @@ mod memory;
 mod runtime_calibration;
 mod search;
 mod serving;
+mod stored;
 mod support;
 mod sweep;
 mod tensorflow;
