@@ -48,7 +48,7 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let evidence = if matches.get_flag("uncalibrated") { Evidence::Strangers } else { Evidence::All };
     let path = matches.get_one::<PathBuf>("table").cloned().unwrap_or_default();
     let priced = price_table(&path, &settings(matches)?, evidence)?;
-    let (table, guesses) = (&priced.table, priced.guesses.into_vec());
+    let (table, guesses) = (&priced.table, priced.guesses.clone().into_vec());
     guesses.iter().for_each(|guess| view::warn(&format!("{}: {}", guess.subject, guess.message)));
     if let Some(errors) = priced.errors {
         let [median, mean, p90] = [errors.median_error, errors.mean_error, errors.p90_error].map(show::percent);
@@ -60,16 +60,16 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
     }
 
     // A prediction from an earlier run is replaced.
-    let kept = |cells: Vec<&str>| -> Vec<String> {
+    let kept = |cells: Vec<String>| -> Vec<String> {
         cells
             .into_iter()
             .zip(table.columns())
             .filter(|(_, column)| *column != PREDICTED)
-            .map(|(cell, _)| cell.to_owned())
+            .map(|(cell, _)| cell)
             .collect()
     };
-    let titles = kept(table.titles().iter().map(String::as_str).collect());
-    let rows = table.rows().map(|row| kept(row.cells().collect())).zip(&priced.predicted_seconds);
+    let titles = kept(table.titles().to_vec());
+    let rows = table.rows().map(|row| kept(priced.cells(row))).zip(&priced.predicted_seconds);
     if !matches.get_flag("json") {
         let line = |cells: Vec<String>, last: String| csv_line(cells.into_iter().chain([last]));
         let lines = rows.map(|(cells, seconds)| line(cells, format!("{seconds:.5e}")));

@@ -59,6 +59,7 @@ pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
         let source: String = text.lines().nth(line).unwrap_or_default().trim().chars().take(80).collect();
         let hint = match source.contains(['“', '”', '‘', '’']) {
             true => "use straight quotes",
+            false if source.contains('\\') => "write a path with `/`, or in single quotes",
             false => "write `key = value`, with text and quantities in quotes",
         };
         error!("{} in `{source}`", cause.message().trim(), help("{hint}")).at(format!("line {}", line + 1))

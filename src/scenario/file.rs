@@ -27,9 +27,9 @@ impl Scenario {
 
     pub(crate) fn from_document(document: &Value, folder: &Path) -> Result<Self> {
         files::check_format(document)?;
-        let model = document["model"]
-            .as_str()
-            .ok_or_else(|| error!("the key `model` is missing", help("add one, as in model = \"net.onnx\"")))?;
+        let model = document["model"].as_str().ok_or_else(|| {
+            error!("the key `model` is missing", help("add one, in lower case, as in model = \"net.onnx\""))
+        })?;
         let beside = |name: &str| folder.join(name).to_string_lossy().into_owned();
         let is_file = folder.join(model).exists()
             || Path::new(model)

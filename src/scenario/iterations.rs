@@ -9,7 +9,7 @@ use super::pass::Pass;
 use super::setup::Setup;
 use crate::error::{Located, Result, ensure};
 use crate::files::Table;
-use crate::import::Binding;
+use crate::import::{Binding, Model};
 use crate::names;
 use crate::report::{Failure, FailureCause, Iteration};
 use crate::schedule::{FailWhen, KernelCache, Timeline};
@@ -19,17 +19,32 @@ const MOST_ITERATIONS: u64 = 1_000_000;
 const MOST_DISTINCT_ROWS: usize = 10_000;
 
 /// One binding for each row of `--inputs`.
-fn read_rows(path: &str, base: &Binding) -> Result<Vec<Binding>> {
+fn read_rows(path: &str, base: &Binding, model: &Model) -> Result<Vec<Binding>> {
     let table = Table::read(Path::new(path), &[])?;
     ensure!(table.rows().len() > 0, "{path} has no rows", help("give one row for each iteration"));
+    let named = model.bind(base).map(|bound| bound.facts.inputs.dims).unwrap_or_default();
+    let spelled = |title: &String| {
+        let own = named.keys().find(|name| !named.contains_key(title) && name.eq_ignore_ascii_case(title));
+        own.unwrap_or(title).clone()
+    };
+    // Pandas writes its index under no name.
+    let columns = || table.columns().iter().zip(table.titles()).filter(|(column, _)| !column.is_empty());
+    for (column, title) in columns() {
+        let is_given = match column.as_str() {
+            "batch" => base.sizes.batch.is_some(),
+            "seq" => base.sizes.seq.is_some(),
+            _ => base.sizes.dims.iter().any(|(name, _)| name.eq_ignore_ascii_case(title)),
+        };
+        ensure!(!is_given, "`{title}` is set both by a flag and by {path}", help("drop the flag, or the column"));
+    }
     let bind = |row: crate::files::Row<'_>| {
         let mut binding = base.clone();
-        for (column, title) in table.columns().iter().zip(table.titles()) {
+        for (column, title) in columns() {
             let (size, sizes) = (row.count(column)?, &mut binding.sizes);
             match column.as_str() {
                 "batch" => sizes.batch = Some(size),
                 "seq" => sizes.seq = Some(size),
-                _ => sizes.dims.push((title.clone(), size)),
+                _ => sizes.dims.push((spelled(title), size)),
             }
         }
         Ok(binding)
@@ -69,7 +84,7 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
         return Ok(outcome);
     }
 
-    let rows = settings.inputs.as_deref().map(|path| read_rows(path, &base)).transpose()?;
+    let rows = settings.inputs.as_deref().map(|path| read_rows(path, &base, &setup.model)).transpose()?;
     let fails_in = settings.fail_at.as_ref().map(|_| settings.fail_iteration.unwrap_or(0));
     let available = rows.as_ref().map(|rows| rows.len() as u64);
     let wanted = settings.iterations.or(available).or(fails_in.map(|index| index.saturating_add(1))).unwrap_or(1);

@@ -42,10 +42,14 @@ pub fn tensor_sizes(labels: &Labels) -> Vec<u64> {
 /// A quantized checkpoint runs in its own types, unless the user names others.
 pub fn with_config_types(mut settings: Settings, model: &Model) -> Settings {
     if let Some(architecture) = model.architecture.as_ref().filter(|_| !settings.train || settings.lora.is_some()) {
-        let frozen = architecture.product_type.filter(|_| settings.train);
-        settings.weight_precision = settings.weight_precision.or(architecture.weight_type).or(frozen);
-        let is_open = settings.weight_precision.is_none() && !settings.train;
-        settings.precision = settings.precision.or(architecture.product_type.filter(|_| is_open));
+        let types = architecture.quantization;
+        if settings.train {
+            settings.weight_precision = settings.weight_precision.or(types.weights).or(types.products);
+        } else {
+            settings.precision = settings.precision.or(types.products.filter(|_| settings.weight_precision.is_none()));
+            settings.weight_precision = settings.weight_precision.or(types.weights);
+            settings.kv_precision = settings.kv_precision.or(types.cache.filter(|_| architecture.is_decoder()));
+        }
     }
     settings
 }

@@ -133,3 +133,13 @@ fn an_onnxruntime_profile_is_read_without_its_first_run() {
     let other = "datasets/fixtures/resnet50.onnx";
     refuses(&format!("calibrate {profile} --model {other} --cluster {cpu} -o {cpu}.new"), "none of its nodes");
 }
+
+#[test]
+fn a_kernel_table_is_echoed_in_plain_numbers_and_a_slip_in_a_column_is_named() {
+    let folder = Folder::new();
+    let table = folder.write("local.csv", "dtype;batch;m;n;k;seconds\ntorch.float16;1;4.096;64;64;0,00021\n");
+    let priced = json(&format!("kernels {table} --cluster t4"));
+    assert_eq!([number(&priced, "/rows/0/m"), number(&priced, "/rows/0/seconds")], [4096.0, 0.00021]);
+    let table = folder.write("slip.csv", "dtype,weights_dtype,batch,m,n,k\nfp16,int4,1,1,64,64\n");
+    refuses(&format!("kernels {table} --cluster t4"), "`weight_dtype`");
+}

@@ -121,14 +121,10 @@ fn a_change_in_dryfit_is_not_blamed_on_the_model() {
 #[test]
 fn a_user_s_file_is_blamed_only_for_its_own_keys() {
     let (folder, scenario) = recorded("");
-    let check = |flags: &str| {
-        let files = format!(
-            "--cluster {} --runtime {}",
-            folder.path("gpu.toml").display(),
-            folder.path("stack.toml").display()
-        );
-        json(&format!("check {scenario} {files} {flags}"))["scenarios"][0]["causes"].to_string()
-    };
+    let stated = std::fs::read_to_string(&scenario).unwrap();
+    let model = stated.lines().find(|line| line.starts_with("model")).unwrap();
+    folder.write("net.toml", format!("{model}\ncluster = 'gpu.toml'\nruntime = 'stack.toml'"));
+    let check = |flags: &str| json(&format!("check {scenario} {flags}"))["scenarios"][0]["causes"].to_string();
     folder.write("gpu.toml", "[[device]]\nbase = 't4'");
     folder.write("stack.toml", "base = 'graph'\nreserve = '1GiB'");
     check("--update");
@@ -145,6 +141,15 @@ fn a_user_s_file_is_blamed_only_for_its_own_keys() {
         "{causes}"
     );
     assert!(!causes.contains("true"), "{causes}");
+}
+
+#[test]
+fn a_run_that_fails_does_not_pass_and_flags_write_no_baseline() {
+    let folder = Folder::new();
+    folder.write("net.pbtxt", std::fs::read("datasets/fixtures/diamond.pbtxt").unwrap());
+    let scenario = folder.write("net.toml", "model = 'net.pbtxt'\ncluster = 't4'\nfail-at = 'join'");
+    refuses(&format!("check {scenario} --update --batch 64"), "scenario file");
+    assert_eq!(run(&format!("check {scenario} --update")).code, 1);
 }
 
 #[test]

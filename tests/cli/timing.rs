@@ -71,3 +71,14 @@ fn precision_needs_something_to_convert() {
     let weights = |report| number(report, "/devices/0/memory/weights_bytes");
     assert_close(weights(&narrow), weights(&wide) / 2.0, 1e-4);
 }
+
+#[test]
+fn a_table_of_inputs_may_be_untidy_but_not_contradict_a_flag() {
+    let folder = Folder::new();
+    let line = |table: &str| {
+        format!("run datasets/fixtures/lstm_tagger.onnx --cluster t4 --inputs {}", folder.write("inputs.csv", table))
+    };
+    let clean = json(&line("batch,sequence\n2,8\n"))["iterations"].clone();
+    assert_eq!(json(&line(",Batch,Sequence\n0,2,8\n"))["iterations"], clean);
+    refuses(&format!("{} --batch 4", line("batch\n2\n")), "both by a flag");
+}

@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use super::config::Config;
 use super::family::{self, Bias, Family, Layout, Positions, Windowed};
-use crate::error::{Located, Result, bail, ensure, error};
+use super::quantization::Quantization;
+use crate::error::{Result, ensure, error};
 use crate::graph::{DType, Func, Guesses, Labels};
 
 pub const MOST_LAYERS: u64 = 4096;
@@ -60,9 +61,7 @@ pub struct Architecture {
     pub(super) head: Head,
     pub position_limit: Option<u64>,
     pub dtype: DType,
-    /// From `quantization_config`: the type of the products, or of the weights alone.
-    pub product_type: Option<DType>,
-    pub weight_type: Option<DType>,
+    pub quantization: Quantization,
     pub(super) guesses: Guesses,
 }
 
@@ -101,19 +100,17 @@ impl Architecture {
         };
         let family = family::find(Self::family_name(document).ok_or_else(missing)?)?;
         let mut guesses = Guesses::default();
+        let mut defaults = family.defaults.clone();
         if document["text_config"].is_object() {
+            defaults.extend(family.nested_defaults.clone());
             guesses.add(
                 "text_config",
                 "only the language model is simulated; the other towers of this model are left out",
             );
         }
         let given = document["text_config"].as_object().or(document.as_object()).ok_or_else(missing)?;
-        let config = Config { given, defaults: &family.defaults };
-        ensure!(
-            !config.flag("add_cross_attention", false)?,
-            "cross-attention is not built from a config",
-            help("export the model as .pt2")
-        );
+        let config = Config { given, defaults: &defaults };
+        refuse_variants(&config)?;
 
         let (hidden, heads) =
             (config.size(&["hidden_size", "n_embd"])?, config.size(&["num_attention_heads", "n_head"])?);
@@ -136,8 +133,6 @@ impl Architecture {
         for (&bias, key) in &family.bias_keys {
             biases.extend(config.flag(key, false)?.then_some(bias));
         }
-        let (product_type, weight_type) =
-            read_quantization(&document["quantization_config"]).at(|| "`quantization_config`")?;
         let named_type = ["torch_dtype", "dtype"]
             .iter()
             .find_map(|key| given.get(*key).and_then(Value::as_str).or(document[key].as_str()));
@@ -186,11 +181,31 @@ impl Architecture {
                 config.positive(&position_keys)?
             },
             dtype: dtype.unwrap_or(DType::Bf16),
-            product_type,
-            weight_type,
+            quantization: Quantization::read(document, &mut guesses)?,
             guesses,
         })
     }
+}
+
+/// Some models reuse a family's name for layers of their own.
+fn refuse_variants(config: &Config<'_>) -> Result<()> {
+    let help = "export the model as .pt2";
+    ensure!(!config.flag("add_cross_attention", false)?, "cross-attention is not built from a config", help("{help}"));
+    let usual_values = [
+        ("feed_forward_type", &["original"][..]),
+        ("attention_head_type", &["multihead"]),
+        ("position_embedding_type", &["absolute", "rope", "rotary"]),
+    ];
+    for (key, usual) in usual_values {
+        let value = config.text(&[key]).unwrap_or(usual[0]);
+        ensure!(usual.contains(&value), "a `{key}` of `{value}` is not built from a config", help("{help}"));
+    }
+    Ok(())
+}
+
+/// Falcon-40B's first config says so only by naming its key/value heads.
+fn is_new_falcon(config: &Config<'_>) -> Result<bool> {
+    config.flag("new_decoder_architecture", config.get(&["n_head_kv"]).is_some())
 }
 
 fn read_latent(config: &Config<'_>) -> Result<Latent> {
@@ -203,7 +218,7 @@ fn read_latent(config: &Config<'_>) -> Result<Latent> {
 }
 
 fn read_labels(config: &Config<'_>, family: &Family, heads: u64) -> Result<Labels> {
-    let is_multi_query = config.flag("multi_query", false)? && !config.flag("new_decoder_architecture", false)?;
+    let is_multi_query = config.flag("multi_query", false)? && !is_new_falcon(config)?;
     let kv_heads = if is_multi_query {
         1
     } else {
@@ -259,9 +274,7 @@ fn read_layers(config: &Config<'_>, family: &Family) -> Result<Vec<LayerKind>> {
 
 fn read_layout(config: &Config<'_>, family: &Family) -> Result<Layout> {
     // Falcon's newer layers are parallel too, but have two norms, which costs what the usual layout does.
-    let norms = config
-        .count(&["num_ln_in_parallel_attn"])?
-        .unwrap_or(if config.flag("new_decoder_architecture", false)? { 2 } else { 1 });
+    let norms = config.count(&["num_ln_in_parallel_attn"])?.unwrap_or(if is_new_falcon(config)? { 2 } else { 1 });
     Ok(match family.layout {
         _ if config.flag("parallel_attn", false)? && norms == 1 => Layout::Parallel,
         _ if !config.flag("do_layer_norm_before", true)? => Layout::Post,
@@ -280,43 +293,14 @@ fn read_head(config: &Config<'_>, family: &Family, guesses: &mut Guesses) -> Res
         true if is("TokenClassification") || is("QuestionAnswering") => Head { classes, ..Head::default() },
         true if is("PreTraining") => Head { vocabulary: true, pooler: true, classes: Some(2) },
         true if is("BertModel") => Head { pooler: true, ..Head::default() },
+        true if class.is_empty() => {
+            guesses.add("architectures", "none is named, so a masked-language-model head is simulated");
+            language_model
+        }
         _ if class.is_empty() || ["LM", "LMHeadModel", "Generation"].into_iter().any(is) => language_model,
         _ => {
             guesses.add("architectures", format!("`{class}` is simulated with a language-model head"));
             language_model
         }
-    })
-}
-
-/// The type of the products, and the type of weight-only quantization.
-fn read_quantization(config: &Value) -> Result<(Option<DType>, Option<DType>)> {
-    let integers = |bits: &Value| match bits.as_u64() {
-        Some(8) => Ok(DType::Int8),
-        Some(4) => Ok(DType::Int4),
-        Some(2) => Ok(DType::Int2),
-        _ => Err(error!("weights of {bits} bits are not known", help("remove the key, and pass --weight-precision"))),
-    };
-    let group = config["config_groups"].as_object().and_then(|groups| groups.values().next()).unwrap_or(&Value::Null);
-    Ok(match config["quant_method"].as_str().unwrap_or_default() {
-        _ if config.is_null() => (None, None),
-        _ if config["load_in_4bit"] == true => (None, Some(DType::Nf4)),
-        _ if config["load_in_8bit"] == true => (None, Some(DType::Int8)),
-        "fp8" | "fbgemm_fp8" => (Some(DType::Fp8), None),
-        "mxfp4" => (None, Some(DType::Fp4)),
-        "gptq" | "awq" | "auto-round" => {
-            (None, Some(integers(if config["bits"].is_null() { &config["w_bit"] } else { &config["bits"] })?))
-        }
-        _ if group["weights"].is_object() => {
-            let bits = &group["weights"]["num_bits"];
-            let dtype = if group["weights"]["type"] != "float" {
-                integers(bits)?
-            } else if bits == 4 {
-                DType::Fp4
-            } else {
-                DType::Fp8
-            };
-            if group["input_activations"].is_object() { (Some(dtype), None) } else { (None, Some(dtype)) }
-        }
-        method => bail!("the method `{method}` is not known", help("remove the key, and pass --weight-precision")),
     })
 }

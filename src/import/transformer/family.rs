@@ -68,6 +68,8 @@ pub enum Bias {
 pub struct Family {
     aliases: Vec<String>,
     pub defaults: Map<String, Value>,
+    /// More of them, for a `text_config`, from which the library drops every value that is a default.
+    pub nested_defaults: Map<String, Value>,
     /// Otherwise RMS norms.
     pub layer_norm: bool,
     pub layout: Layout,

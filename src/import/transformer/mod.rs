@@ -7,6 +7,7 @@ mod emitter;
 mod family;
 mod feed_forward;
 pub mod presets;
+mod quantization;
 mod stack;
 #[cfg(test)]
 mod tests;

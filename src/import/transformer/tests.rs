@@ -76,7 +76,7 @@ fn a_nested_config_is_its_language_model() {
 fn a_quantized_checkpoint_names_its_types() {
     let types = |quantization: Value| {
         let read = Architecture::read(&preset_with("llama-3-8b", json!({ "quantization_config": quantization })));
-        read.map(|architecture| (architecture.product_type, architecture.weight_type)).ok()
+        read.map(|architecture| (architecture.quantization.products, architecture.quantization.weights)).ok()
     };
     assert_eq!(types(json!({ "quant_method": "awq", "bits": 4 })), Some((None, Some(DType::Int4))));
     assert_eq!(types(json!({ "quant_method": "bitsandbytes", "load_in_4bit": true })), Some((None, Some(DType::Nf4))));
@@ -102,4 +102,48 @@ fn a_bad_key_is_named() {
 #[test]
 fn python_writes_infinity_bare() {
     assert_eq!(parse_json(r#"{"a": [-Infinity, NaN], "b\"": "NaN"}"#), Ok(json!({ "a": [null, null], "b\"": "NaN" })));
+}
+
+#[test]
+fn a_quantization_is_found_wherever_it_stands() {
+    let scheme = |bits: u64, kind: &str| json!({ "num_bits": bits, "type": kind });
+    let quantization = json!({
+        "config_groups": { "all": { "weights": scheme(4, "int"), "input_activations": scheme(8, "int") } },
+        "kv_cache_scheme": scheme(8, "float"),
+    });
+    let nested = preset_with("llama-3-8b", json!({ "quantization_config": quantization }));
+    for config in
+        [preset_with("llama-3-8b", json!({ "compression_config": quantization })), json!({ "text_config": nested })]
+    {
+        let scenario = run(&config, &[]).unwrap().scenario;
+        let types = ["precision", "weight-precision", "kv-precision"].map(|flag| scenario[flag].clone());
+        assert_eq!(types, ["int8", "int4", "fp8"]);
+    }
+    let unnamed = preset_with("llama-3-8b", json!({ "quantization": { "bits": 4 } }));
+    assert!(run(&unnamed, &[]).unwrap_err().cause().contains("quant_method"));
+}
+
+#[test]
+fn what_a_quantization_leaves_uncounted_is_a_guess() {
+    let subjects = |spared: &str, group_size: u64| {
+        let keys =
+            json!({ "quant_method": "awq", "bits": 4, "group_size": group_size, "modules_to_not_convert": [spared] });
+        let guesses = run(&preset_with("llama-3-8b", json!({ "quantization_config": keys })), &[]).unwrap().guesses;
+        ["unquantized", "scales"].map(|subject| guesses.iter().any(|guess| guess.subject == subject))
+    };
+    assert_eq!(subjects("mlp.gate", 128), [false, false]);
+    assert_eq!(subjects("mlp.down_proj", 32), [true, true]);
+}
+
+/// The counts are those of the transformers library.
+#[test]
+fn older_and_shortened_configs_have_their_real_sizes() {
+    let falcon_40b = json!({
+        "model_type": "RefinedWeb", "hidden_size": 8192, "n_head": 128, "n_head_kv": 8, "n_layer": 60, "bias": false,
+    });
+    assert_eq!(run(&falcon_40b, &[]).unwrap().parameters, 41_303_293_952);
+    let llava = json!({ "model_type": "llava", "text_config": { "model_type": "llama", "vocab_size": 32064 } });
+    assert_eq!(run(&llava, &[]).unwrap().parameters, 6_738_939_904);
+    let multi_query = preset_with("gpt2", json!({ "attention_head_type": "multiquery" }));
+    assert!(run(&multi_query, &[]).unwrap_err().cause().contains("attention_head_type"));
 }

@@ -46,7 +46,13 @@ pub fn calibrate_device(
     let name = add_rows(&tables, &base, settings, &mut samples, &mut warnings)?;
     let is_built_in = settings.cluster.as_deref().and_then(Cluster::file_in).is_none();
     if let Some(name) = name.filter(|_| is_built_in && base.members.len() == 1) {
-        main_device(&mut base).entry.name = Some(name);
+        let entry = &mut main_device(&mut base).entry;
+        if let Some(old) = entry.name.replace(name.clone()).filter(|old| names::fold(old) != name) {
+            // Timings say nothing about these.
+            (entry.price_per_hour, entry.price_date, entry.reports_as) = Default::default();
+            entry.unconfirmed.get_or_insert_default().push("memory".to_owned());
+            warnings.push(format!("{name} gets the memory and links of {old}, and no price; edit them in the file"));
+        }
     }
     fit_samples(base, &samples, warnings)
 }

@@ -48,6 +48,8 @@ const LAYOUTS: [Layout; 5] = [
     Layout { name: "collective", columns: &["op", "ranks", "nodes", "bytes"], read: collective },
 ];
 
+pub const OPTIONAL_COLUMNS: [&str; 6] = ["weight_dtype", "phase", "groups", "layout", "pass", "network"];
+
 /// Every column that some kind of table needs.
 pub fn known_columns() -> impl Iterator<Item = &'static str> {
     LAYOUTS.iter().flat_map(|layout| layout.columns).copied()
@@ -142,7 +144,7 @@ pub fn optional<T>(row: Row<'_>, column: &str, parse: impl FnOnce(&str) -> Resul
 }
 
 fn number_type(text: &str) -> Result<DType> {
-    let dtype: DType = text.parse()?;
+    let dtype: DType = text.trim_start_matches("torch.").parse()?;
     ensure!(dtype.width() > 0.0, "`{text}` is not a type of number", help("give one such as fp32, bf16 or int8"));
     Ok(dtype)
 }

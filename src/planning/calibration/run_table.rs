@@ -128,6 +128,7 @@ fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
             let value = match row.get(&column)? {
                 text if flag.arity == Arity::Many => Ok(text.split_whitespace().collect()),
                 _ if flag.value_name == "N" => row.count(&column).map(Value::from),
+                text if text.contains(',') && row.number(&column).is_ok() => row.number(&column).map(Value::from),
                 text => Ok(text.into()),
             };
             Some(value.map(|value| (flag.name.to_owned(), value)))

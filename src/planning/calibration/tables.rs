@@ -35,6 +35,13 @@ impl KernelTable {
             }
         })?;
         let layout = rows::layout_of(&table)?;
+        // Other columns are passed through, so a slip in an optional one would go unnoticed.
+        let absent = || rows::OPTIONAL_COLUMNS.into_iter().filter(|column| !table.has(column));
+        for column in table.columns() {
+            if let Some(meant) = absent().find(|meant| meant.len() > 4 && strsim::osa_distance(column, meant) == 1) {
+                return Err(error!("there is no such column as `{column}`", help("did you mean `{meant}`?")).at(source));
+            }
+        }
         if table.rows().len() == 0 {
             return Err(error!("the table has no rows", help("add one for each kernel")).at(source));
         }
@@ -118,6 +125,21 @@ pub struct PricedTable {
     pub guesses: Guesses,
 }
 
+impl PricedTable {
+    /// A row's cells, with the numbers that were read in their plain spelling.
+    pub fn cells(&self, row: Row<'_>) -> Vec<String> {
+        let plain = |(cell, column): (&str, &String)| {
+            let is_size = column == "groups" || rows::known_columns().any(|known| known == column);
+            let number = match column.as_str() {
+                "seconds" if cell.contains(',') => row.number(column).map(|seconds| seconds.to_string()).ok(),
+                _ => is_size.then(|| row.count(column).ok()).flatten().map(|size| size.to_string()),
+            };
+            number.unwrap_or_else(|| cell.to_owned())
+        };
+        row.cells().zip(self.table.columns()).map(plain).collect()
+    }
+}
+
 /// Prices each row, on `--cluster` or else on the row's own device.
 pub fn price_table(path: &Path, settings: &Settings, evidence: Evidence) -> Result<PricedTable> {
     let kernels = KernelTable::parse(&crate::files::read_text(path)?, &path.display().to_string())?;
@@ -156,6 +178,10 @@ fn guess_about(call: &Call, cluster: &Cluster, settings: &Settings, guesses: &mu
             &device.name,
             format!("its {kind} constants are borrowed, not measured; `dryfit calibrate` fits them"),
         );
+    }
+    if matches!(call, Call::Collective { span, .. } if span.ranks > span.nodes.saturating_mul(cluster.per_node())) {
+        let usual = cluster.per_node();
+        guesses.add("nodes", format!("a node has {usual} devices, but rows with more are priced as if it had them"));
     }
     match call {
         Call::Kernels(graph) if kind != Measured::MemoryBound => {

@@ -78,6 +78,11 @@ impl Simulator {
             place(),
             help("write a .toml file with `model = \"net.onnx\"` and flags as keys")
         );
+        ensure!(
+            !options.update || options.overrides.is_empty(),
+            "a baseline that is written with other flags would hide regressions of the file's own scenario",
+            help("put the flags in the scenario file, and then --update")
+        );
         let document = files::read_document(path)?;
         let mut scenario = Scenario::from_document(&document, path.parent().unwrap_or(Path::new(""))).at(place)?;
         options.overrides.iter().try_for_each(|(flag, text)| scenario.settings.set(flag, text))?;
@@ -99,6 +104,7 @@ impl Simulator {
         if rules.must_fit() && !report.fits {
             comparison.failures.insert(0, report.verdict_line().replacen("Does", "it does", 1));
         }
+        comparison.failures.extend(report.failure.iter().filter(|_| report.fits).map(|failure| failure.line()));
         comparison.failures.extend(rules.missed(&now.report).at(|| "[check]").at(place)?);
 
         let mut warnings = report.warnings;

@@ -20,7 +20,7 @@ const RATES: std::ops::RangeInclusive<f64> = 1e-6..=1e9;
 const PROMPT: &[&str] = &["prompt", "prompt_tokens", "prompt_len", "input_tokens", "input_length", "contexttokens"];
 const OUTPUT: &[&str] =
     &["output", "output_tokens", "output_len", "completion_tokens", "output_length", "generatedtokens"];
-const ARRIVAL: &[&str] = &["arrival_seconds", "arrival", "arrived_at", "seconds"];
+const ARRIVAL: &[&str] = &["arrival_seconds", "arrival", "arrived_at"];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Arrivals {
@@ -165,7 +165,7 @@ impl Load {
             (None, None) if options.requests.is_some() => {
                 bail!(
                     "the table of requests has no times",
-                    help("add a column `arrival_seconds`, or give --rate or --concurrency")
+                    help("add a column `arrival_seconds`, with seconds and not dates; or give --rate or --concurrency")
                 )
             }
             (None, None) => {

@@ -92,7 +92,7 @@ pub fn steps(name: &str, operands: &Operands<'_>) -> Option<Vec<Step>> {
     };
     match name.as_str() {
         "mm" | "bmm" => product(0),
-        "addmm" | "baddbmm" => product(1),
+        "addmm" | "addmmactivation" | "baddbmm" => product(1),
         "convolution" => operands.conv(0, 3).map(|(conv, dtype)| vec![conv_step(conv, dtype)]),
         "convolutionbackward" => {
             let ((conv, dtype), wanted) = (operands.conv(1, 4)?, operands.numbers(10)?);
