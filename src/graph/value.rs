@@ -37,6 +37,8 @@ pub struct Tensor {
     pub guessed: bool,
     /// In the file this is only a handle, of this type, to a tensor of this shape.
     pub handle: Option<DType>,
+    /// For a handle: what every item of a list has in common, an optional's value, or an array as declared.
+    pub item: Option<Arc<Tensor>>,
 }
 
 impl Tensor {
@@ -48,6 +50,7 @@ impl Tensor {
             dynamic: false,
             guessed: false,
             handle: None,
+            item: None,
         }
     }
 

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::body::{ARGUMENT, Body, Edge, TfNode};
 use super::program::Function;
 use crate::error::{Located, Result, ensure, error};
@@ -19,10 +21,28 @@ pub struct FrameLoop {
     pub function: Function,
     pub condition: Edge,
     pub carried: usize,
+    /// The last of the variables are stacks that the loop fills.
+    stacks: usize,
 }
 
 fn is(node: &TfNode, op: &str) -> bool {
     node.op.strip_prefix("Ref").unwrap_or(&node.op) == op
+}
+
+/// An `Exit` whose own loop is already extracted is a plain node of the frame around it.
+fn leaves_frame(body: &Body, node: usize) -> bool {
+    is(&body.nodes[node], "Exit")
+        && source(body, node).and_then(|at| body.nodes.get(at)).is_some_and(|from| from.op != LOOP)
+}
+
+fn source(body: &Body, node: usize) -> Option<usize> {
+    body.nodes[node].inputs.first().map(|edge| edge.node as usize)
+}
+
+/// The first node from `node` upwards, along input 0, that is not of this op.
+fn skipping(body: &Body, op: &str, node: usize) -> Option<usize> {
+    let upwards = std::iter::successors(Some(node), |&node| source(body, node));
+    upwards.take(body.nodes.len()).find(|&node| !is(&body.nodes[node], op))
 }
 
 pub fn functionalize(original: &Body) -> Result<(Cow<'_, Body>, Vec<FrameLoop>)> {
@@ -47,7 +67,7 @@ pub fn functionalize(original: &Body) -> Result<(Cow<'_, Body>, Vec<FrameLoop>)>
         let enters = frames.remove(name).unwrap_or_default();
         let name = name.trim_end_matches("/while_context").trim_end_matches('/');
         let frame = Frame { name, enters, members, readers: &readers };
-        loops.push(frame.extract(body.to_mut(), loops.len()).at(|| format!("loop `{name}`"))?);
+        loops.push(frame.extract(body.to_mut(), &loops).at(|| format!("loop `{name}`"))?);
     }
     Ok((body, loops))
 }
@@ -60,7 +80,7 @@ fn members(body: &Body, enters: &[usize], readers: &[Vec<usize>]) -> Option<Vec<
         if is(&body.nodes[index], "Enter") {
             return None;
         }
-        if !is(&body.nodes[index], "Exit") && found.insert(index) {
+        if !leaves_frame(body, index) && found.insert(index) {
             pending.extend(&readers[index]);
         }
     }
@@ -75,7 +95,23 @@ struct Frame<'a> {
 }
 
 impl Frame<'_> {
-    fn extract(mut self, body: &mut Body, loop_index: usize) -> Result<FrameLoop> {
+    /// The stacks that the frame pushes onto, itself or in an inner loop: the `Enter` of each, and its longer list.
+    fn filled_stacks(&self, body: &Body, loops: &[FrameLoop]) -> BTreeMap<usize, Edge> {
+        let mut stacks = BTreeMap::new();
+        for &member in &self.members {
+            let node = &body.nodes[member];
+            let inner = node.attributes.int("loop").filter(|_| node.op == LOOP).and_then(|at| loops.get(at as usize));
+            let pushes = usize::from(node.op == "StackPushV2" && node.ports_used == 0);
+            for port in inner.map_or(0..pushes, |inner| inner.carried - inner.stacks..inner.carried) {
+                let enter = node.inputs.get(port).and_then(|handle| skipping(body, "Switch", handle.node as usize));
+                let enter = enter.filter(|enter| self.enters.contains(enter));
+                stacks.extend(enter.map(|enter| (enter, Edge::data(member, port))));
+            }
+        }
+        stacks
+    }
+
+    fn extract(mut self, body: &mut Body, loops: &[FrameLoop]) -> Result<FrameLoop> {
         let broken = || {
             error!(
                 "its Enter, Merge, Switch and NextIteration nodes do not form a loop",
@@ -87,7 +123,9 @@ impl Frame<'_> {
             body.nodes[merge].inputs.iter().copied().find(|edge| is(&body.nodes[edge.node as usize], "NextIteration"))
         };
         let merge_of = |enter: usize| readers[enter].iter().copied().find(|&reader| back_edge(reader).is_some());
-        self.enters.sort_by_key(|&enter| merge_of(enter).is_none());
+        let mut stacks = self.filled_stacks(body, loops);
+        stacks.retain(|&enter, _| merge_of(enter).is_none());
+        self.enters.sort_by_key(|&enter| (merge_of(enter).is_none(), !stacks.contains_key(&enter), enter));
         let merges: Vec<usize> = self.enters.iter().map_while(|&enter| merge_of(enter)).collect();
         let condition = *self.members.iter().find(|&&member| body.nodes[member].op == "LoopCond").ok_or_else(broken)?;
 
@@ -95,7 +133,8 @@ impl Frame<'_> {
         let position: BTreeMap<usize, usize> = inside.iter().enumerate().map(|(new, &old)| (old, new)).collect();
         let inward =
             |edge: Edge| position.get(&(edge.node as usize)).map(|&new| edge.starting_at(new)).ok_or_else(broken);
-        let results = merges.iter().filter_map(|&merge| back_edge(merge)).map(inward).collect::<Result<Vec<_>>>()?;
+        let mut results =
+            merges.iter().filter_map(|&merge| back_edge(merge)).map(inward).collect::<Result<Vec<_>>>()?;
         let mut nodes = Vec::new();
         for (new, &old) in inside.iter().enumerate() {
             let mut node = body.nodes[old].clone();
@@ -108,24 +147,46 @@ impl Frame<'_> {
             }
             nodes.push(node);
         }
+        for (&enter, &longer) in &stacks {
+            let (enter, longer) = (inward(Edge::data(enter, 0))?, inward(longer)?);
+            let pusher = &mut nodes[longer.node as usize];
+            if pusher.op != LOOP {
+                pusher.op = "TensorListPushBack".into();
+            }
+            // A push on an arm that is not taken leaves the stack as it was.
+            let (name, device) = (format!("{}/{}", pusher.name, results.len()).into(), pusher.device.clone());
+            results.push(Edge::data(nodes.len(), 0));
+            nodes.push(TfNode {
+                name,
+                op: "Merge".into(),
+                inputs: [longer, enter].into(),
+                device,
+                ..TfNode::default()
+            });
+        }
 
         let loop_node = body.nodes.len();
-        for (variable, &merge) in merges.iter().enumerate() {
-            let switches = readers[merge].iter().filter(|&&reader| is(&body.nodes[reader], "Switch"));
-            let exits: Vec<usize> = switches
-                .flat_map(|&switch| &readers[switch])
-                .copied()
-                .filter(|&reader| is(&body.nodes[reader], "Exit"))
-                .collect();
-            exits
-                .into_iter()
-                .for_each(|exit| body.nodes[exit].inputs = [Edge::data(loop_node, variable)].into_iter().collect());
+        for &exit in self.members.iter().flat_map(|&member| &readers[member]) {
+            // In a gradient's loop, an `Identity` may lie between a variable's `Switch` and its `Exit`.
+            let last = source(body, exit).filter(|_| leaves_frame(body, exit));
+            let merge = last.and_then(|last| source(body, skipping(body, "Identity", last)?));
+            if let Some(variable) = merge.and_then(|merge| merges.iter().position(|&known| known == merge)) {
+                body.nodes[exit].inputs = [Edge::data(loop_node, variable)].into_iter().collect();
+            }
         }
         let entering = self.enters.iter().map(|&enter| body.nodes[enter].inputs.first().copied().ok_or_else(broken));
-        let inputs = entering.collect::<Result<_>>()?;
+        let inputs: SmallVec<[Edge; 2]> = entering.collect::<Result<_>>()?;
+        // Whatever else reads a stack does so once it is filled.
+        for variable in merges.len()..results.len() {
+            let empty = inputs[variable];
+            for &reader in &readers[empty.node as usize] {
+                let edges = body.nodes[reader].inputs.iter_mut().filter(|edge| **edge == empty);
+                edges.for_each(|edge| *edge = Edge::data(loop_node, variable));
+            }
+        }
         let (device, attributes) = (
             body.nodes[condition].device.clone(),
-            Attributes(vec![("loop".into(), Attribute::Int(loop_index as i64))]),
+            Attributes(vec![("loop".into(), Attribute::Int(loops.len() as i64))]),
         );
         body.nodes.push(TfNode {
             name: self.name.into(),
@@ -138,7 +199,8 @@ impl Frame<'_> {
         for &old in &inside {
             body.nodes[old] = TfNode { name: body.nodes[old].name.clone(), ..TfNode::default() };
         }
+        let carried = results.len();
         let function = Function { body: Body { nodes }, arguments: self.enters.len(), results };
-        Ok(FrameLoop { function, condition: inward(Edge::data(condition, 0))?, carried: merges.len() })
+        Ok(FrameLoop { function, condition: inward(Edge::data(condition, 0))?, carried, stacks: stacks.len() })
     }
 }

@@ -57,7 +57,7 @@ pub const ROWS: &[Row] = &[
     ("BroadcastTo", With(|call| rules::expand(call.input(0)?, &call.ints(1)?))),
     ("Fill", With(|call| Ok(rules::fill(call.input(1)?.dtype, &call.shape(0)?, call.input(1)?.number())))),
     ("Empty", With(|call| Ok(rules::fill(call.dtype_or("dtype", DType::Fp32), &call.shape(0)?, None)))),
-    ("ZerosLike", With(|call| call.input(0).map(|x| rules::fill(x.dtype, &x.shape, Some(0.0))))),
+    ("ZerosLike", With(zeros_like)),
     ("OnesLike", With(|call| call.input(0).map(|x| rules::fill(x.dtype, &x.shape, Some(1.0))))),
     ("Range", With(|call| rules::range(call.input(0)?.dtype, call.number(0)?, call.number(1)?, call.number(2)?))),
     ("LinSpace", With(|call| Ok(rules::fill(call.input(0)?.dtype, &[call.size(2)?], None)))),
@@ -156,6 +156,14 @@ fn pairs(amounts: &[i64], sign: i64) -> Vec<(i64, i64)> {
         .iter()
         .map(|&[before, after]| (before.saturating_mul(sign), after.saturating_mul(sign)))
         .collect()
+}
+
+/// The zeros of a list are a list.
+fn zeros_like(call: &mut Call<'_>) -> Result<Lowered> {
+    let x = call.input(0)?;
+    let mut zeros = rules::fill(x.dtype, &x.shape, x.handle.is_none().then_some(0.0));
+    zeros.outputs[0].handle = x.handle;
+    Ok(zeros)
 }
 
 fn bitcast(call: &mut Call<'_>) -> Result<Lowered> {

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::graph::{Attributes, DType, Func, Lowered, Op, Reduction, Tensor, rules};
 
 pub const ROWS: &[Row] = &[
-    ("Add AddV2 AddN AccumulateNV2", Map(Func::Add)),
+    ("Add AddV2 AddN AccumulateNV2", With(add)),
     ("Sub", Map(Func::Sub)),
     ("Mul MulNoNan", Map(Func::Mul)),
     ("Div RealDiv TruncateDiv DivNoNan Xdivy", Map(Func::Div)),
@@ -141,6 +141,15 @@ pub const ROWS: &[Row] = &[
 /// A quantized result comes with its minimum and maximum.
 fn with_range(lowered: Lowered) -> Lowered {
     lowered.and(Tensor::new(DType::Fp32, [])).and(Tensor::new(DType::Fp32, []))
+}
+
+/// Gradients also add lists and the flows of arrays, which gathers items that were written one by one.
+fn add(call: &mut Call<'_>) -> Result<Lowered> {
+    let terms = call.all();
+    match terms.iter().filter(|term| term.handle.is_some()).max_by_key(|list| list.elements()) {
+        Some(&list) => Ok(Lowered::new(Op::Control, list.clone())),
+        None => rules::map(Func::Add, &terms),
+    }
 }
 
 /// The condition of the first `Select` may be a vector that picks whole rows.

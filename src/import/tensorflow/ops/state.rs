@@ -2,9 +2,11 @@
 //!
 //! A handle is lowered as the tensor that it stands for, so that its storage counts and reading it is a view.
 
+use std::sync::Arc;
+
 use super::Rule::With;
 use super::{Call, Row};
-use crate::error::{Result, error};
+use crate::error::{Result, bail, error};
 use crate::graph::{Attributes, DType, Func, Lowered, Movement, Op, Role, Tensor, rules, shape_from};
 
 pub const ROWS: &[Row] = &[
@@ -55,9 +57,9 @@ pub const ROWS: &[Row] = &[
     ("TensorListGetItem", With(|call| Ok(Lowered::new(Op::View, item_of(call.input(0)?))))),
     ("TensorListGather", With(|call| rules::gather(call.input(0)?, call.input(1)?, 0, 0))),
     ("TensorListSetItem", With(|call| set_item(call, 0, call.attributes().flag("resize_if_index_out_of_bounds")))),
-    ("TensorListPushBack", With(|call| Ok(written(call.input(0)?.dim(0)? + 1, call.input(1)?)))),
+    ("TensorListPushBack", With(push)),
     // The list keeps its length here, so that its storage stays counted while a loop drains it.
-    ("TensorListPopBack", With(|call| Ok(rules::identity(call.input(0)?).and(item_of(call.input(0)?))))),
+    ("TensorListPopBack", With(|call| Ok(rules::identity(call.input(0)?).and(popped(call.input(0)?))))),
     ("TensorListLength", With(|call| Ok(rules::measure(DType::Int32, call.input(0)?.dim(0)?)))),
     (
         "TensorListElementShape",
@@ -72,6 +74,7 @@ pub const ROWS: &[Row] = &[
             let mut handle = Tensor::new(DType::Resource, [2]);
             // Only the handle reaches the writes, so it carries the mark of an array that may grow.
             handle.literal = call.attributes().flag("dynamic_size").then(|| [f64::NAN; 2].into());
+            handle.item = Some(Arc::new(contents.clone()));
             Ok(Lowered::many(Op::Control, [handle, contents]))
         }),
     ),
@@ -86,14 +89,26 @@ pub const ROWS: &[Row] = &[
             Ok(lowered.by(Op::Control))
         }),
     ),
-    ("TensorArrayReadV3", With(|call| Ok(Lowered::new(Op::Control, item_of(call.input(2)?))))),
+    ("TensorArrayReadV3", With(|call| Ok(Lowered::new(Op::Control, item_of(contents(call, 2)?))))),
     (
         "TensorArrayGatherV3",
+        With(|call| Ok(rules::gather(contents(call, 2)?, call.input(1)?, 0, 0)?.by(Op::Copy(Movement::Plain)))),
+    ),
+    ("TensorArraySizeV3", With(|call| Ok(rules::measure(DType::Int32, contents(call, 1)?.dim(0)?)))),
+    // A stack is a bare handle until a loop fills it, which `frames` turns into pushes onto a list.
+    ("StackV2", With(|_| Ok(Lowered::new(Op::Control, Tensor::new(DType::Resource, [2]))))),
+    ("StackPushV2", With(|call| Ok(rules::copy(call.input(1)?)))),
+    ("StackPopV2", With(pop_stack)),
+    // The arms of an `If` hand their intermediate results to its gradient in optionals.
+    ("OptionalNone", With(|_| Ok(Lowered::new(Op::Control, list(Tensor::new(DType::Fp32, [0])))))),
+    (
+        "OptionalFromValue",
         With(|call| {
-            rules::gather(call.input(2)?, call.input(1)?, 0, 0).map(|gathered| gathered.by(Op::Copy(Movement::Plain)))
+            let item = call.input(0)?;
+            Ok(Lowered::new(Op::View, list(Tensor { item: Some(Arc::new(item.clone())), ..item.like() })))
         }),
     ),
-    ("TensorArraySizeV3", With(|call| Ok(rules::measure(DType::Int32, call.input(1)?.dim(0)?)))),
+    ("OptionalGetValue", With(optional_value)),
 ];
 
 fn stored(tensor: Tensor) -> Lowered {
@@ -127,8 +142,53 @@ fn flow(mut lowered: Lowered) -> Lowered {
     lowered
 }
 
+/// What a list or a flow holds. A gradient's flow may be a plain zero, and the array is then as it was declared.
+fn contents<'a>(call: &'a Call<'_>, input: usize) -> Result<&'a Tensor> {
+    let given = call.input(input)?;
+    Ok(call.input(0)?.item.as_deref().filter(|_| given.handle.is_none()).unwrap_or(given))
+}
+
 fn item_of(list: &Tensor) -> Tensor {
     list.with_shape(list.shape.get(1..).unwrap_or_default())
+}
+
+fn popped(list: &Tensor) -> Tensor {
+    let item = item_of(list);
+    list.item.as_deref().filter(|known| known.shape == item.shape).cloned().unwrap_or(item)
+}
+
+/// The later item, with only the elements that the earlier one has too.
+fn in_common(earlier: Option<&Tensor>, later: &Tensor) -> Arc<Tensor> {
+    let literal = later.literal.clone().filter(|_| earlier.is_some_and(|earlier| earlier.literal == later.literal));
+    let item = later.item.as_ref().map(|item| in_common(earlier.and_then(|earlier| earlier.item.as_deref()), item));
+    Arc::new(Tensor { literal, item, ..later.clone() })
+}
+
+/// The gradient of a loop pops shapes and trip counts, so a value that every trip pushes is kept.
+fn push(call: &mut Call<'_>) -> Result<Lowered> {
+    let (before, item) = (call.input(0)?, call.input(1)?);
+    let length = if before.dtype == DType::Resource && before.handle.is_none() { 0 } else { before.dim(0)? };
+    let mut lowered = written(length + 1, item);
+    lowered.outputs[0].item = Some(in_common(if length == 0 { Some(item) } else { before.item.as_deref() }, item));
+    Ok(lowered)
+}
+
+fn pop_stack(call: &mut Call<'_>) -> Result<Lowered> {
+    if call.input(0)?.handle.is_some() {
+        return Ok(Lowered::new(Op::View, popped(call.input(0)?)));
+    }
+    call.builder.guesses.add("StackPopV2", "what a stack holds could not be worked out, and is taken as a scalar");
+    Ok(Lowered::new(Op::Control, Tensor { guessed: true, ..Tensor::new(call.dtype_or("elem_type", DType::Fp32), []) }))
+}
+
+fn optional_value(call: &mut Call<'_>) -> Result<Lowered> {
+    let optional = call.input(0)?;
+    match &optional.item {
+        Some(item) if call.source.ports_used <= 1 => Ok(Lowered::new(Op::View, Tensor::clone(item))),
+        // This keeps the gradient of a branch to the arm that was taken.
+        None if optional.handle.is_some() && optional.elements() == 0 => bail!("the optional is empty"),
+        _ => Err(call.lacking(0)),
+    }
 }
 
 /// Until an item is written, an unknown size is taken as 1.
@@ -142,7 +202,7 @@ fn empty_list(call: &Call<'_>, length: u64, element: Option<Vec<i64>>) -> Lowere
 
 /// Writes input 2 at the index in input 1 of the list in input `list`.
 fn set_item(call: &mut Call<'_>, list: usize, may_grow: bool) -> Result<Lowered> {
-    let length = call.input(list)?.dim(0)?;
+    let length = contents(call, list)?.dim(0)?;
     let length = match call.input(1)?.number() {
         _ if !may_grow => length,
         Some(index) => length.max((index as u64).saturating_add(1)),
