@@ -2,7 +2,7 @@
 
 use super::{Cost, Estimator, Kernel};
 use crate::cluster::Device;
-use crate::graph::{DType, Op, Tensor, rules};
+use crate::graph::{DType, Op, Tensor};
 use crate::units::Picos;
 
 /// Ops that cost one nanosecond on any device.
@@ -125,10 +125,14 @@ impl View<'_> {
         self.0.node.inputs.iter().chain(&self.0.node.outputs).map(|&value| bytes(&self.0.graph[value])).sum()
     }
 
+    /// Grappler takes the largest size along each axis, even of inputs that do not broadcast, such as a list of axes.
     fn broadcast_elements(&self) -> f64 {
         let mut shape = crate::graph::Shape::new();
         for input in self.inputs() {
-            shape = rules::broadcast_shapes(&shape, &input.shape).unwrap_or_else(|_| shape.clone());
+            shape.resize(shape.len().max(input.rank()), 1);
+            for (size, &own) in shape.iter_mut().zip(input.shape.iter().rev()) {
+                *size = if *size == 1 || own == 1 { *size * own } else { own.max(*size) };
+            }
         }
         self.inputs().chain(self.output()).map(elements).fold(crate::graph::product(&shape) as f64, f64::max)
     }

@@ -69,6 +69,24 @@ fn an_unknown_op_is_one_guess_and_is_priced_by_its_bytes() {
     assert_eq!(number(&report, "/nodes/2/bytes"), 2.0 * 4.0 * 8.0 * 4.0);
 }
 
+#[test]
+fn grappler_takes_the_largest_size_of_each_axis_and_gives_a_list_no_bytes() {
+    let axes = "node { name: 'axes' op: 'Const' attr { key: 'value' value { tensor { dtype: DT_INT32 \
+        tensor_shape { dim { size: 2 } } int_val: [0, 1] } } } }";
+    let lists = node("list", "TensorListFromTensor", &["x", "axes"]) + &node("zeros", "ZerosLike", &["list"]);
+    let rows = "node { name: 'rows' op: 'Placeholder' attr { key: 'shape' value { shape { dim { size: 8 } } } } }";
+    let graph = placeholder("x", [8, 3]) + axes + rows + &node("y", "Select", &["rows", "x", "x"]);
+    let folder = Folder::new();
+    let graph = folder.write("graph.pbtxt", graph + &lists + &node("sum", "AddN", &["zeros", "list"]));
+    let device = "[[device]]\nname = 'cpu'\ntensorflow = { type = 'CPU', num_cores = 1, frequency = 1000 }";
+    let cluster = folder.write("cluster.toml", device);
+    let report = json(&format!("run {graph} --cluster {cluster} --runtime grappler --nodes"));
+    let named = |name: &str| report["nodes"].as_array().unwrap().iter().find(|node| node["name"] == name).unwrap();
+    // [8] and [8, 3] count as [8, 8], at one operation a nanosecond.
+    assert_eq!((number(named("y"), "/compute_seconds") * 1e9).round(), 64.0);
+    assert_eq!(["zeros", "sum"].map(|name| number(named(name), "/outputs/0/bytes")), [0.0; 2]);
+}
+
 /// Whole reports, under estimators that have no fitted constants.
 #[test]
 fn reports_of_the_fixtures_stay_as_they_are() {
