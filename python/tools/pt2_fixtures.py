@@ -18,6 +18,7 @@ from torch import Tensor
 from torch._higher_order_ops.scan import scan
 from torch._higher_order_ops.while_loop import while_loop
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 class Model(torch.nn.Module):
@@ -81,6 +82,20 @@ def products(model: Any, x: Tensor) -> Any:
     return left @ x.view(-1, 1, 2, 4), left @ x[0].view(1, 1, 2, 4), left.transpose(1, 2) @ left
 
 
+def layouts(model: Any, x: Tensor) -> Any:
+    heads = x.view(1, -1, 2, 4).transpose(1, 2)
+    # As on the meta device, tracing records the layout of unfused attention.
+    with sdpa_kernel(SDPBackend.MATH):
+        mixed = functional.scaled_dot_product_attention(heads, heads, heads).reshape(1, 2, -1, 4)
+    rows = torch.stack([x, x], 1)
+    return mixed.transpose(1, 2).contiguous(), model.block(rows), model.block(rows.transpose(0, 1))
+
+
+def held(model: Any, x: Tensor) -> Any:
+    doubled = x * 2
+    return model.block(torch.stack([doubled, x], 1).transpose(0, 1)), doubled.new_zeros(1)
+
+
 def core_attention(model: Any, x: Tensor) -> Any:
     heads = model.block(x).view(1, -1, 2, 4).transpose(1, 2)
     return functional.scaled_dot_product_attention(heads, heads, heads)
@@ -104,7 +119,7 @@ def save(program: torch.export.ExportedProgram, path: Path) -> None:
 
 
 def main(folder: Path) -> None:
-    for program in (views, wrappers, branches, loops, data_sizes, core, products, core_attention):
+    for program in (views, wrappers, branches, loops, data_sizes, core, products, layouts, held, core_attention):
         size = 2 * torch.export.Dim("half", max=32) if program is core else torch.export.Dim.DYNAMIC
         exported = torch.export.export(Model(program), (torch.ones(4, 8),), dynamic_shapes=({0: size},))
         is_core = program in (core, core_attention)

@@ -106,6 +106,8 @@ pub fn fuse(graph: &mut Graph, fusion: Fusion, is_pinned: &dyn Fn(&Node) -> bool
     if fusion == Fusion::None {
         return;
     }
+    // A node that only holds tensors must not force them into memory.
+    graph.nodes.retain(|_, node| !(node.folded && node.op == Op::Control && node.produced().next().is_none()));
     let producers = graph.producers();
     let mut groups = Groups {
         graph,

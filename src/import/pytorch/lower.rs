@@ -151,6 +151,11 @@ impl<'a, 's> Scope<'a, 's> {
         if self.mode.autocast && matches!(op, Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_)) {
             self.cast_operands(builder, &mut node, &outputs[0])?;
         }
+        // Until the op returns, the caller holds what it only copies or takes a shape from. Idioms and fusion ignore
+        // a folded reader.
+        let originals: Values = copies.iter().map(|&(port, ..)| node.inputs[port]).chain(node.after.clone()).collect();
+        let release = (!originals.is_empty())
+            .then(|| Node { folded: true, ..node.derive("/release", "Release", Op::Control, &originals, &[]) });
         for (port, shape, movement) in copies {
             let tensor = Tensor { dynamic: outputs[0].dynamic, ..builder.tensor(node.inputs[port]).with_shape(shape) };
             let copy = Lowered::new(Op::Copy(movement), tensor);
@@ -158,6 +163,7 @@ impl<'a, 's> Scope<'a, 's> {
         }
         let (inputs, is_view) = (node.inputs.clone(), op == Op::View);
         let values = add(builder, &mut self.state.storage, node, &inputs, Lowered::many(op, outputs))?;
+        release.into_iter().for_each(|release| _ = builder.graph.nodes.push(release));
         for (name, value) in source.results().zip(values) {
             if is_view && let Some(strides) = self.state.symbols.strides(self.graph.tensor(name)?) {
                 let view = &builder.graph[value];

@@ -18,6 +18,23 @@ pub fn can_view(shape: &[u64], strides: &[u64], to: &[u64]) -> bool {
     true
 }
 
+/// The strides that a tensor has once it is viewed with the shape `to`, if it can be.
+pub fn of_view(shape: &[u64], strides: &[u64], to: &[u64]) -> Option<Shape> {
+    let mut axes = shape.iter().zip(strides).rev().filter(|&(&dim, _)| dim > 1);
+    // Elements inside the new axis; and inside, and up to the end of, the old axis in which it starts.
+    let (mut inner, mut start, mut end, mut step) = (1u64, 1u64, 1u64, 1u64);
+    let mut found = Shape::from_slice(to);
+    for stride in found.iter_mut().rev() {
+        while end <= inner
+            && let Some((&dim, &old)) = axes.next()
+        {
+            (start, end, step) = (end, end.saturating_mul(dim), old);
+        }
+        (*stride, inner) = (step.saturating_mul(inner / start), inner.saturating_mul(*stride));
+    }
+    (product(shape) == product(to) && can_view(shape, strides, to)).then_some(found)
+}
+
 /// Whether two sets of strides lay a shape out alike.
 pub fn same_layout(shape: &[u64], a: &[u64], b: &[u64]) -> bool {
     shape.iter().zip(a.iter().zip(b)).all(|(&dim, (a, b))| dim <= 1 || a == b)
@@ -69,6 +86,16 @@ mod tests {
         for (shape, strides, to, expected) in cases {
             assert_eq!(can_view(shape, strides, to), expected, "{shape:?} {strides:?} {to:?}");
         }
+    }
+
+    /// Each answer is `torch.empty_strided(shape, strides).view(to).stride()`.
+    #[test]
+    fn a_view_splits_and_joins_strides() {
+        let view = |to: &[u64]| of_view(&[2, 6, 5, 4], &[120, 4, 24, 1], to).map(|strides| strides.to_vec());
+        assert_eq!(view(&[2, 6, 5, 4]), Some(vec![120, 4, 24, 1]));
+        assert_eq!(view(&[2, 2, 3, 5, 4]), Some(vec![120, 12, 4, 24, 1]));
+        assert_eq!(view(&[12, 5, 4]), None);
+        assert_eq!(of_view(&[2, 3, 4], &[3, 1, 6], &[6, 4]).unwrap()[..], [1, 6]);
     }
 
     #[test]

@@ -110,6 +110,25 @@ fn batches_of_matrices_are_copied_where_pytorch_cannot_view_them() {
 }
 
 #[test]
+fn the_layout_of_fused_attention_outlasts_a_reshape() {
+    assert_eq!(nodes("layouts.pt2", "aten.contiguous")[0].op, Op::View);
+}
+
+#[test]
+fn a_linear_layer_copies_rows_that_it_cannot_fold() {
+    let copies = nodes("layouts.pt2", "aten.clone");
+    assert_eq!(copies.iter().map(|node| node.name.as_str()).collect::<Vec<_>>(), ["linear_1/copy_0"]);
+}
+
+#[test]
+fn what_an_op_copies_or_takes_a_shape_from_is_held_until_the_op_returns() {
+    let scenario = crate::Scenario::new("datasets/fixtures/held.pt2").with("cluster", "t4").unwrap();
+    let report = crate::Simulator::new().evaluate(&scenario.with("batch", 1024).unwrap()).unwrap().report;
+    // The layer, the input and its double; then the stack of those two, its copy and the result.
+    assert_eq!(report.devices[0].peak_bytes, 72 * 4 + (1 + 1 + 2 + 2 + 2) * 1024 * 8 * 4);
+}
+
+#[test]
 fn flash_attention_is_recovered_on_request_or_else_said_to_be_absent() {
     let run = |fixture: &str, flags: &[(&str, &str)]| {
         let flags = [&[("cluster", "t4"), ("batch", "4096")], flags].concat();

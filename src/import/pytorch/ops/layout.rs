@@ -8,15 +8,18 @@ use crate::import::pytorch::strides;
 
 pub const ROWS: &[Row] = &[
     (
-        "squeeze unsqueeze expand expand_as broadcast_to broadcast_in_dim select slice narrow split split_with_sizes \
-         unsafe_split unsafe_split_with_sizes tensor_split hsplit vsplit dsplit chunk unsafe_chunk unbind unflatten \
+        "expand expand_as broadcast_to broadcast_in_dim select slice narrow split split_with_sizes \
+         unsafe_split unsafe_split_with_sizes tensor_split hsplit vsplit dsplit chunk unsafe_chunk unbind \
          unfold as_strided diagonal linalg_diagonal t numpy_T mT mH matrix_H adjoint movedim moveaxis view_as_real \
          view_as_complex real imag conj _conj _neg_view _reshape_alias",
         Is(Op::View),
     ),
     ("alias lift lift_fresh positive resolve_conj resolve_neg requires_grad view_of", With(alias)),
     ("detach data", With(detach)),
-    ("view view_as _unsafe_view", With(|call| same_elements(call).map(|()| Op::View))),
+    (
+        "view view_as _unsafe_view squeeze unsqueeze unflatten",
+        With(|call| same_elements(call).and_then(|()| view(call))),
+    ),
     ("reshape reshape_as flatten ravel", With(reshape)),
     ("transpose swapaxes swapdims permute", With(permute)),
     ("meshgrid broadcast_tensors atleast_1d atleast_2d atleast_3d", With(view_each)),
@@ -88,8 +91,16 @@ fn reshape(call: &mut Call<'_, '_>) -> Result<Op> {
             let innermost = strides::innermost_axis(&x.shape, &from) != x.shape.iter().rposition(|&dim| dim > 1);
             rearranging(&x.shape, &from, innermost)
         }
-        _ => Op::View,
+        _ => view(call)?,
     })
+}
+
+/// The same elements in another shape, which lie as they did.
+fn view(call: &mut Call<'_, '_>) -> Result<Op> {
+    let (x, y) = (call.input(0)?, call.output()?);
+    call.real_strides =
+        call.operands[0].real_strides.as_ref().and_then(|real| strides::of_view(&x.shape, real, &y.shape));
+    Ok(Op::View)
 }
 
 /// The kernel that makes a dense tensor of a strided one.

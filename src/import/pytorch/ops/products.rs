@@ -67,8 +67,16 @@ fn batched(call: &mut Call<'_, '_>) -> Result<Op> {
     Ok(op)
 }
 
+/// For a trainable weight PyTorch folds the batch axes into the rows, which copies an input that it cannot view so.
 fn linear(call: &mut Call<'_, '_>) -> Result<Op> {
-    call.agreed(rules::matmul(call.input(0)?, call.input(1)?, false, true)?)
+    let (x, weight) = (call.input(0)?, call.input(1)?);
+    if let Some(own) = call.input_strides().filter(|_| x.rank() > 2 && call.operands[1].meta.requires_grad)
+        && !strides::can_view(&x.shape, &own, &[product(&x.shape[..x.rank() - 1]), x.last_dim()])
+    {
+        let innermost = strides::innermost_axis(&x.shape, &own) != Some(x.rank() - 1);
+        call.copies.push((0, x.shape.clone(), Movement::Transpose { innermost }));
+    }
+    call.agreed(rules::matmul(x, weight, false, true)?)
 }
 
 /// A product in which each element of the result sums `k` terms.
