@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 
 use crate::graph::rules::{self, Window};
-use crate::graph::{Builder, DType, Func, Lowered, Node, NormKind, Reduction, Role, Tensor, ValueId};
+use crate::graph::{Builder, DType, Func, Lowered, Node, NormKind, Op, Reduction, Role, Tensor, ValueId};
 use crate::testing::Rig;
 use crate::testing::random::{self, Style, seeded};
 
@@ -175,6 +175,66 @@ fn precision_narrows_everything_or_only_the_weights() {
     // From bf16 to fp8, and back in the product.
     let narrow = kernels(&layer.flag("precision", "fp8"));
     assert_eq!(narrow, [("Quantize".into(), X / 2 + X / 4), ("MatMul".into(), X / 4 + 8 * 8 + X / 2)]);
+}
+
+/// The activations at the peak of a training step, in whole [`X`].
+fn training_peak(rig: &Rig) -> u64 {
+    rig.flag("train", true).flag("optimizer", "sgd").report().devices[0].memory.activations_bytes / X
+}
+
+impl Sketch<'_> {
+    fn total(&mut self, x: ValueId) -> Vec<ValueId> {
+        vec![self.add("Sum", &[x], |x| rules::reduce(Reduction::Sum, x[0], None, false))]
+    }
+}
+
+#[test]
+fn a_product_of_elements_holds_both_factors_until_it_has_both_gradients() {
+    let gated = rig("", |s| {
+        let x = s.x();
+        let factors = [s.linear(x), s.linear(x)];
+        let product = s.map(Func::Mul, &factors);
+        s.total(product)
+    });
+    // The input, two factors and their two gradients.
+    assert_eq!(training_peak(&gated), 5);
+}
+
+#[test]
+fn the_gradient_of_a_mean_is_a_view() {
+    let pooled = rig("", |s| {
+        let x = s.x();
+        let y = s.linear(x);
+        vec![s.add("Mean", &[y], |x| rules::reduce(Reduction::Mean, x[0], None, false))]
+    });
+    let nodes = pooled.flag("train", true).report().nodes.unwrap();
+    // One number is read, divided and written.
+    assert_eq!(nodes.iter().filter(|node| node.op == "MeanBackward").map(|node| node.bytes).sum::<u64>(), 2 * 4);
+}
+
+#[test]
+fn the_gradient_of_a_power_has_two_temporaries() {
+    let squared = rig("", |s| {
+        let x = s.x();
+        let y = s.linear(x);
+        let squares = s.map(Func::Square, &[y]);
+        s.total(squares)
+    });
+    // The input, the base, its power, that times the exponent, and the gradient.
+    assert_eq!(training_peak(&squared), 5);
+}
+
+#[test]
+fn gathering_elements_saves_the_data() {
+    let gathered = rig("", |s| {
+        let x = s.x();
+        let y = s.linear(x);
+        let indices = s.0.given("indices", Role::Input, Tensor::new(DType::Int64, [2, 4, 16, 1]));
+        let picked = s.add("Gather", &[y, indices], |x| Ok(Lowered::new(Op::Gather, x[1].with_dtype(DType::Fp32))));
+        s.total(picked)
+    });
+    // The input, the data and its gradient.
+    assert_eq!(training_peak(&gathered), 3);
 }
 
 proptest! {

@@ -10,6 +10,7 @@ use crate::cluster::{Constant, Device};
 use crate::error::{Located, Result, ensure};
 use crate::graph::{DType, Graph, Guesses, Id, Node, NormKind, Op, Role};
 use crate::import::{Facts, Format};
+use crate::runtime::Fusion;
 use crate::scenario::lowering::Prepared;
 use crate::scenario::{MasterWeights, Recompute, Settings, Setup, Simulator, plan};
 use crate::transform::{self, Destination, GradientRules, Loss, Placement, Splitter, recompute};
@@ -209,7 +210,12 @@ impl Compiled {
         let dtype = (self.is_mixed && runtime.fp32_gradients).then_some(DType::Fp32);
         let trained = transform::add_gradients(
             &mut graph,
-            &GradientRules { destination: &destination, dtype, keeps_projections: runtime.keeps_projections },
+            &GradientRules {
+                destination: &destination,
+                dtype,
+                keeps_projections: runtime.keeps_projections,
+                follows_autograd: runtime.fusion == Fusion::None,
+            },
         );
         recompute::recompute(&mut graph);
         transform::fuse(&mut graph, runtime.fusion, &|node| setup.is_pinned(node));

@@ -30,6 +30,8 @@ pub struct GradientRules<'a> {
     pub dtype: Option<DType>,
     /// Saving one result of a joint projection keeps them all.
     pub keeps_projections: bool,
+    /// No compiler rewrites autograd's formulas: each holds what it saved, and its temporaries, until it ends.
+    pub follows_autograd: bool,
 }
 
 impl Graph {
@@ -59,6 +61,7 @@ struct Backward<'g> {
     origin: Node,
     nodes: Vec<Node>,
     keeps_projections: bool,
+    follows_autograd: bool,
 }
 
 /// Adds the backward pass from the gradients of the graph's outputs, which arrive as arguments. The new outputs are the
@@ -79,6 +82,7 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
         origin,
         nodes,
         keeps_projections: rules.keeps_projections,
+        follows_autograd: rules.follows_autograd,
     };
     for output in outputs {
         if backward.needs[output] {

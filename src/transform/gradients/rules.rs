@@ -36,8 +36,10 @@ impl Backward<'_> {
             Op::Copy(Movement::Plain) if self.graph[x].shape == self.graph[y].shape => self.pass_on(x, incoming[0]),
             Op::Copy(_) | Op::Scan => self.kernel("/gradient", op, incoming, &[x]),
             Op::Map(func) => self.map(id, func, incoming),
-            Op::Reduce(Reduction::Sum | Reduction::Mean) => {
-                self.kernel("/gradient", Op::Copy(Movement::Broadcast), incoming, &[x])
+            Op::Reduce(Reduction::Sum) => self.expand(x, incoming[0]),
+            Op::Reduce(Reduction::Mean) => {
+                let share = self.emit("/gradient_share", Op::Map(Func::Div), incoming, &[y])[0];
+                self.expand(x, share);
             }
             Op::Reduce(_) => self.kernel("/gradient", Op::Map(Func::Gradient), &and(&[x, y]), &[x]),
             Op::Softmax { .. } => self.kernel("/gradient", op, &and(&[y]), &[x]),
@@ -72,7 +74,15 @@ impl Backward<'_> {
                 let op = Op::Recurrent(Recurrent { weights: layer.weights.saturating_mul(2), ..layer });
                 self.kernel("/gradient", op, &[&and(&[gates])[..], &inputs].concat(), &inputs);
             }
-            Op::Gather => self.kernel("/gradient", Op::Scatter, &and(&inputs[1..]), &[x]),
+            Op::Gather => {
+                self.kernel("/gradient", Op::Scatter, &and(&inputs[1..]), &[x]);
+                // With an index for each element, as in `torch.gather`, autograd saves the data for its shape.
+                let shape = &self.graph[y].shape;
+                let is_by_element = matches!(inputs[..], [_, indices] if self.graph[indices].shape == *shape);
+                if self.follows_autograd && is_by_element && shape.len() > 1 && shape.len() == self.graph[x].rank() {
+                    self.emit("/release", Op::Control, &[x], &[]);
+                }
+            }
             Op::Sort => self.kernel("/gradient", Op::Scatter, &and(&outputs[1..]), &[x]),
             Op::Scatter => {
                 let indices: Values =
@@ -96,6 +106,15 @@ impl Backward<'_> {
         }
     }
 
+    /// Gives `target` a gradient that is repeated along the axes which it lacks, by strides alone.
+    fn expand(&mut self, target: ValueId, gradient: ValueId) {
+        if self.needs[target] {
+            let repeated = self.emit("/gradient", Op::View, &[gradient], &[target])[0];
+            self.graph[repeated].touched = Some(self.graph[gradient].touched_elements());
+            self.give(target, repeated);
+        }
+    }
+
     fn map(&mut self, id: NodeId, func: Func, incoming: &[ValueId]) {
         use Func::*;
         let Node { inputs, outputs, .. } = self.origin.clone();
@@ -107,6 +126,7 @@ impl Backward<'_> {
             Rotary => return self.kernel("/gradient", Op::Map(Rotary), incoming, &inputs),
             _ => {}
         }
+        let (mut held, mut found) = (Values::from_slice(incoming), Vec::new());
         for (index, &target) in inputs.iter().enumerate() {
             if !self.needs[target] {
                 continue;
@@ -128,14 +148,26 @@ impl Backward<'_> {
             };
             // Working in place saves nothing where the input is needed: autograd copies it first.
             self.graph[id].in_place &= !saved.contains(&x);
-            let reads = [incoming, &saved].concat();
-            if self.graph[target].elements() == self.graph[y].elements() {
-                self.kernel("/gradient", Op::Map(Gradient), &reads, &[target]);
-            } else {
-                let full = self.emit("/gradient", Op::Map(Gradient), &reads, &[y])[0];
-                self.pass_on(target, full);
+            let mut reads = [incoming, &saved].concat();
+            held.extend(saved);
+            if self.follows_autograd && matches!(func, Pow | Square) && index == 0 {
+                // `gradient * (n * x.pow(n - 1))` is three kernels.
+                let power = self.emit("/gradient_power", Op::Map(func), &inputs, &[y])[0];
+                reads = [incoming, &self.emit("/gradient_slope", Op::Map(Mul), &[power], &[y])].concat();
+                held.push(power);
             }
+            let gradient = if self.graph[target].elements() == self.graph[y].elements() {
+                self.emit("/gradient", Op::Map(Gradient), &reads, &[target])
+            } else {
+                let full = self.emit("/gradient", Op::Map(Gradient), &reads, &[y]);
+                self.emit("/gradient", Op::Reduce(Reduction::Sum), &full, &[target])
+            };
+            found.push((target, gradient[0]));
         }
+        if self.follows_autograd && (found.len() > 1 || matches!(func, Pow | Square)) {
+            self.emit("/release", Op::Control, &held, &[]);
+        }
+        found.into_iter().for_each(|(target, gradient)| self.give(target, gradient));
     }
 
     /// Each gradient costs one product the size of the forward one.
