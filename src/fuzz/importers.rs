@@ -74,7 +74,8 @@ fn onnx() {
 #[test]
 fn pytorch() {
     let program = |archive: Vec<u8>| {
-        let mut archive = zip::ZipArchive::new(Cursor::new(archive)).unwrap();
+        let config = zip::read::Config { archive_offset: zip::read::ArchiveOffset::Known(0) };
+        let mut archive = zip::ZipArchive::with_config(config, Cursor::new(archive)).unwrap();
         let name = archive.file_names().flatten().find(|name| name.contains("/models/")).unwrap().to_string();
         let mut json = String::new();
         archive.by_name(&name).unwrap().read_to_string(&mut json).unwrap();

@@ -17,7 +17,7 @@ use crate::scenario::{Settings, Simulator};
 /// No host cost: the times are the device's alone.
 const DEFAULT_RUNTIME: &str = "graph";
 /// No kernel is shorter, and none that anybody times is longer.
-const SECONDS: std::ops::RangeInclusive<f64> = 1e-9..=1e4;
+pub const SECONDS: std::ops::RangeInclusive<f64> = 1e-9..=1e4;
 
 pub struct KernelTable {
     pub table: Table,

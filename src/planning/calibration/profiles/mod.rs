@@ -12,6 +12,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::sample::{Call, Sample};
+use super::tables::SECONDS;
 use crate::cluster::{Cluster, DeviceKind};
 use crate::error::{Result, ensure, error};
 use crate::files;
@@ -117,7 +118,7 @@ impl<'a> Profiles<'a> {
         };
         let runtime = Arc::new(Simulator::new().runtime(&mut self.settings.clone(), usual_runtime)?);
         let first = self.samples.len();
-        for timed in kernels.into_iter().filter(|timed| timed.seconds(is_cpu) > 0.0) {
+        for timed in kernels.into_iter().filter(|timed| SECONDS.contains(&timed.seconds(is_cpu))) {
             let measured_seconds = timed.seconds(is_cpu);
             let total = measured_seconds * timed.micros.len() as f64;
             self.seconds += total;
