@@ -63,11 +63,11 @@ class RunFlags(ModuleFlags, total=False):
     costs: One
     """A table of `name,seconds`: these nodes take exactly this long"""
     precision: One
-    """The compute type: fp32, tf32, fp16, bf16, fp8 or int8 [default: the file's own]"""
+    """The compute type: fp64, fp32, tf32, fp16, bf16, fp8, fp4, int8 or int4 [default: the file's own]"""
     weight_precision: One
-    """Weight-only quantization: int8, fp8, int4, nf4 or q4_k_m"""
+    """The type of the weights alone: fp32, fp16, bf16, fp8, fp4, int8, uint8, int4, int2, nf4 or q4_k_m"""
     kv_precision: One
-    """The type of the key/value cache"""
+    """The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, int8 or int4"""
     attention: One
     """flash, or unfused to write out the scores"""
     channels_last: bool
@@ -130,10 +130,6 @@ class RunFlags(ModuleFlags, total=False):
     """Write a static allocator's offsets as CSV"""
 
 class InspectFlags(ModuleFlags, total=False):
-    batch: One
-    """Samples for each replica and pass; `max` finds the largest that fits"""
-    seq: One
-    """Sequence length; `max` finds the longest that fits"""
     dim: Many
     """Bind a named dimension"""
     shape: Many
@@ -147,9 +143,13 @@ class InspectFlags(ModuleFlags, total=False):
     feed: Many
     """Start from this tensor, as if it were an input"""
     precision: One
-    """The compute type: fp32, tf32, fp16, bf16, fp8 or int8 [default: the file's own]"""
+    """The compute type: fp64, fp32, tf32, fp16, bf16, fp8, fp4, int8 or int4 [default: the file's own]"""
     weight_precision: One
-    """Weight-only quantization: int8, fp8, int4, nf4 or q4_k_m"""
+    """The type of the weights alone: fp32, fp16, bf16, fp8, fp4, int8, uint8, int4, int2, nf4 or q4_k_m"""
+    batch: One
+    """Samples in one pass"""
+    seq: One
+    """Sequence length"""
     tensors: bool
     """List every tensor"""
 
@@ -207,11 +207,11 @@ class SweepFlags(ModuleFlags, total=False):
     costs: One
     """A table of `name,seconds`: these nodes take exactly this long"""
     precision: One
-    """The compute type: fp32, tf32, fp16, bf16, fp8 or int8 [default: the file's own]"""
+    """The compute type: fp64, fp32, tf32, fp16, bf16, fp8, fp4, int8 or int4 [default: the file's own]"""
     weight_precision: One
-    """Weight-only quantization: int8, fp8, int4, nf4 or q4_k_m"""
+    """The type of the weights alone: fp32, fp16, bf16, fp8, fp4, int8, uint8, int4, int2, nf4 or q4_k_m"""
     kv_precision: One
-    """The type of the key/value cache"""
+    """The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, int8 or int4"""
     attention: One
     """flash, or unfused to write out the scores"""
     channels_last: bool
@@ -319,11 +319,11 @@ class PlanFlags(ModuleFlags, total=False):
     costs: One
     """A table of `name,seconds`: these nodes take exactly this long"""
     precision: One
-    """The compute type: fp32, tf32, fp16, bf16, fp8 or int8 [default: the file's own]"""
+    """The compute type: fp64, fp32, tf32, fp16, bf16, fp8, fp4, int8 or int4 [default: the file's own]"""
     weight_precision: One
-    """Weight-only quantization: int8, fp8, int4, nf4 or q4_k_m"""
+    """The type of the weights alone: fp32, fp16, bf16, fp8, fp4, int8, uint8, int4, int2, nf4 or q4_k_m"""
     kv_precision: One
-    """The type of the key/value cache"""
+    """The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, int8 or int4"""
     attention: One
     """flash, or unfused to write out the scores"""
     channels_last: bool
@@ -383,11 +383,11 @@ class ServingFlags(ModuleFlags, total=False):
     launch_time: One
     """Host time to launch one kernel, as in 5us"""
     precision: One
-    """The compute type: fp32, tf32, fp16, bf16, fp8 or int8 [default: the file's own]"""
+    """The compute type: fp64, fp32, tf32, fp16, bf16, fp8, fp4, int8 or int4 [default: the file's own]"""
     weight_precision: One
-    """Weight-only quantization: int8, fp8, int4, nf4 or q4_k_m"""
+    """The type of the weights alone: fp32, fp16, bf16, fp8, fp4, int8, uint8, int4, int2, nf4 or q4_k_m"""
     kv_precision: One
-    """The type of the key/value cache"""
+    """The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, int8 or int4"""
     prompt: One
     """Prompt tokens in each request [default: 1024]"""
     output: One

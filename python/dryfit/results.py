@@ -362,7 +362,7 @@ class RankedPlan(Record):
 
 
 class RejectedDevice(Record):
-    """A device that cannot serve a load."""
+    """A device or cluster on which a search found no plan."""
 
     cluster: str
     """As it was given to the search."""
@@ -400,7 +400,7 @@ class Report(Result):
     matmul_flops: float
     """Twice the multiply-adds of products, convolutions and attention in one step, over the whole cluster."""
     utilization: float | None
-    """Model FLOPs utilization: `matmul_flops` over what the cluster's peak could do in a step."""
+    """Model FLOPs utilization: `matmul_flops`, less masked attention, over what the cluster's peak does in a step."""
     samples_per_second: float | None
     """Over the whole cluster, where the batch is known."""
     tokens_per_second: float | None
@@ -458,6 +458,10 @@ class SearchReport(Result):
     """When no plan has room: the one that comes nearest."""
     plans: list[RankedPlan]
     """Best first."""
+    other_clusters: list[RankedPlan]
+    """The best plan of each cluster that has none among those."""
+    rejected: list[RejectedDevice]
+    """Of several clusters, those on which no plan fits."""
 
 
 class ServingMemory(Record):
