@@ -167,7 +167,8 @@ fn weights_count_wherever_they_are_stored_and_only_if_fetched() {
 
 #[test]
 fn a_bias_or_scale_of_another_size_is_refused() {
-    let cases: [(&str, &[i64], &[i64], &[&str]); 6] = [
+    type Case = (&'static str, &'static [i64], &'static [i64], &'static [&'static str]);
+    let cases: [Case; 6] = [
         ("Gemm", &[4, 8], &[8, 8], &["x", "w", "b"]),
         ("Conv", &[1, 8, 5], &[8, 8, 3], &["x", "w", "b"]),
         ("ConvTranspose", &[1, 8, 5], &[8, 8, 3], &["x", "w", "b"]),
