@@ -234,9 +234,9 @@ mod tests {
         let needs: [(Need, Option<u32>); 5] = [
             (|size| 900.0 + 3.0 * size, Some(6)),
             (|size| 900.0 + size + size * size / 50.0, Some(16)),
-            (|size| (size * 7.0).max(1000.0), None),
+            (|size| (size * 7.0).max(1000.0), Some(32)),
             (|size| 900.0 + (size / 100.0).floor() * 170.0, None),
-            (|size| 900.0 + size.sqrt() * 40.0, None),
+            (|size| 900.0 + size.sqrt() * 40.0, Some(32)),
         ];
         for (index, (need, most)) in needs.into_iter().enumerate() {
             for room in (0..200).map(|step| 1000.5 * 1.04f64.powi(step)) {
@@ -246,7 +246,7 @@ mod tests {
                     "need {index} in {room}: {found}"
                 );
                 // Where a line is no guide, the bracket still halves at least every third try.
-                let most = most.unwrap_or(3 * (found.ilog2() + 2));
+                let most = most.unwrap_or(u32::MAX).min(3 * (found.ilog2() + 2));
                 assert!(tries <= most, "need {index} in {room}: {tries} tries");
             }
         }
