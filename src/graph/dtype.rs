@@ -2,6 +2,9 @@
 
 use crate::names::choice;
 
+/// Integer weights come in groups of this many, which share a scale and a zero point.
+pub const GROUP_ELEMENTS: u64 = 128;
+
 choice! {
     /// The type of a tensor's elements, or a weight-only quantization format.
     #[allow(missing_docs)]

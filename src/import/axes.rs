@@ -1,8 +1,9 @@
 //! What the axes of a model's inputs are for, going by their names or else their places.
 
 use super::sizes::{DeclaredInput, Dim};
+use crate::names::distinct;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Meaning {
     Batch,
     Sequence,
@@ -80,10 +81,7 @@ pub fn of(declared: &[DeclaredInput]) -> Vec<InputAxis<'_>> {
             (0..dims.len()).map(move |index| (input, dims, index))
         })
     };
-    let mut claimed: Vec<Meaning> = Vec::new();
-    for meaning in places().filter_map(|(_, dims, index)| named_meaning(dims[index].name()?)) {
-        claimed.extend((!claimed.contains(&meaning)).then_some(meaning));
-    }
+    let claimed = distinct(places().filter_map(|(_, dims, index)| named_meaning(dims[index].name()?)));
     let mut strongest = rustc_hash::FxHashMap::<&str, (u8, Meaning)>::default();
     for (_, dims, index) in places() {
         let (Some(name), found) = (dims[index].name(), by_place(dims, index)) else { continue };

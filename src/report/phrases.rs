@@ -11,6 +11,10 @@ pub fn known_figures<const N: usize>(figures: [(Option<String>, &'static str); N
 }
 
 impl Report {
+    pub(crate) fn interval_line(&self) -> String {
+        format!("90% within {} to {}", show::seconds(self.step_low_seconds), show::seconds(self.step_high_seconds))
+    }
+
     /// The headline figures besides the step, by subject.
     pub(crate) fn figures(&self) -> [(&'static str, Figures); 4] {
         let tokens = known_figures([

@@ -74,12 +74,11 @@ impl SearchReport {
         let Some(RankedPlan { report, .. }) = self.plans.first() else {
             return format!("No plan fits with {} of memory to spare", show::percent(self.memory_margin));
         };
-        let [step, low, high] =
-            [report.step_seconds, report.step_low_seconds, report.step_high_seconds].map(show::seconds);
+        let step = show::seconds(report.step_seconds);
         let word = if self.objective == Objective::Time { "Fastest" } else { "Cheapest" };
         let rent =
             report.dollars_per_step.map(|dollars| format!(" and {}", show::dollars(dollars))).unwrap_or_default();
-        format!("{word}: {step}{rent} a step (90% within {low} to {high})")
+        format!("{word}: {step}{rent} a step ({})", report.interval_line())
     }
 
     /// How the plans were found, by subject.

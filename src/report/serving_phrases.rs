@@ -1,7 +1,6 @@
 //! The answers about a server in words, for the terminal and the page alike.
 
-use serde_json::Value;
-
+use super::summary::setting_text;
 use super::{Latency, ServingMemory, ServingPlans, ServingReport};
 use crate::units::show;
 
@@ -10,11 +9,7 @@ const TELLING: [&str; 7] =
 
 impl ServingReport {
     pub(crate) fn setting(&self, flag: &str) -> String {
-        match self.scenario.get(flag) {
-            None | Some(Value::Null) => String::new(),
-            Some(Value::String(text)) => text.clone(),
-            Some(other) => other.to_string(),
-        }
+        setting_text(self.scenario.get(flag)).unwrap_or_default()
     }
 
     /// The flags whose values are neither unset nor `usual`.

@@ -31,14 +31,18 @@ const TELLING: &[(&str, &str)] = &[
     ("allocator", ""),
 ];
 
+/// A resolved setting as text, unless it does not apply.
+pub(super) fn setting_text(value: Option<&Value>) -> Option<String> {
+    match value? {
+        Value::Null => None,
+        Value::String(text) => Some(text.clone()),
+        other => Some(other.to_string()),
+    }
+}
+
 impl Report {
-    /// A resolved setting as text, unless it does not apply.
     pub(crate) fn setting(&self, flag: &str) -> Option<String> {
-        match self.scenario.get(flag)? {
-            Value::Null => None,
-            Value::String(text) => Some(text.clone()),
-            other => Some(other.to_string()),
-        }
+        setting_text(self.scenario.get(flag))
     }
 
     pub(crate) fn title(&self) -> String {

@@ -1,5 +1,6 @@
 //! A pass run again and again from cold: changing shapes, the end of the input, and injected faults.
 
+use std::cell::LazyCell;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -22,7 +23,8 @@ const MOST_DISTINCT_ROWS: usize = 10_000;
 fn read_rows(path: &str, base: &Binding, model: &Model) -> Result<Vec<Binding>> {
     let table = Table::read(Path::new(path), &[])?;
     ensure!(table.rows().len() > 0, "{path} has no rows", help("give one row for each iteration"));
-    let named = model.bind(base).map(|bound| bound.facts.inputs.dims).unwrap_or_default();
+    // Binding builds the whole graph, and only a column of a named axis needs it.
+    let named = LazyCell::new(|| model.bind(base).map(|bound| bound.facts.inputs.dims).unwrap_or_default());
     let spelled = |title: &String| {
         let own = named.keys().find(|name| !named.contains_key(title) && name.eq_ignore_ascii_case(title));
         own.unwrap_or(title).clone()

@@ -115,7 +115,7 @@ impl Rig {
     /// Gives nodes their times, in microseconds.
     pub fn costs(&self, times: &[(&str, u64)]) -> Self {
         if times.is_empty() {
-            return self.flag("nodes", self.scenario.settings.nodes);
+            return self.clone();
         }
         let rows: String = times.iter().map(|(name, time)| format!("{name},{time}e-6\n")).collect();
         self.file("costs", "csv", &format!("name,seconds\n{rows}"))

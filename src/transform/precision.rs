@@ -3,10 +3,11 @@
 use rustc_hash::FxHashMap;
 
 use crate::error::{Result, ensure};
-use crate::graph::{Arena, Axis, DType, Func, Graph, Guesses, MemoryKind, Node, Op, Role, Tensor, Value, ValueId};
+use crate::graph::{
+    Arena, Axis, DType, Func, GROUP_ELEMENTS, Graph, Guesses, MemoryKind, Node, Op, Role, Tensor, Value, ValueId,
+};
 
-/// Integer weights come in groups that share a 16-bit scale and a zero point.
-const GROUP_ELEMENTS: u64 = 128;
+/// The 16-bit scale and the zero point of a group of integer weights.
 const GROUP_BYTES: u64 = 3;
 
 #[derive(Debug, Clone, Copy, Default)]

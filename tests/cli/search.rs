@@ -1,16 +1,19 @@
 //! The search for a parallel plan.
 
-use crate::support::{json, number, run, words};
+use crate::support::{json, number, refuses, run, words};
 
 const GPT2: &str = "plan gpt2 --train --seq 1024 --global-batch 16";
+const GPT2_XL: &str = "plan gpt2-xl --train --seq 1024 --global-batch 8";
 
 #[test]
 fn pruning_changes_the_work_and_not_the_answer() {
-    let [pruned, whole] = ["", "--exhaustive"].map(|flag| json(&format!("{GPT2} --cluster 4xl4 {flag}")));
-    assert_eq!(pruned["plans"], whole["plans"]);
-    assert_eq!(whole["evaluated"], whole["candidates"]);
-    assert!(number(&pruned, "/evaluated") < number(&whole, "/evaluated"));
-    assert_eq!(json(&format!("run {}", words(&pruned["plans"][0]["args"]))), pruned["plans"][0]["report"]);
+    for search in [GPT2, GPT2_XL] {
+        let [pruned, whole] = ["", "--exhaustive"].map(|flag| json(&format!("{search} --cluster 4xl4 {flag}")));
+        assert_eq!(pruned["plans"], whole["plans"]);
+        assert_eq!(whole["evaluated"], whole["candidates"]);
+        assert!(number(&pruned, "/evaluated") < number(&whole, "/evaluated"));
+        assert_eq!(json(&format!("run {}", words(&pruned["plans"][0]["args"]))), pruned["plans"][0]["report"]);
+    }
 }
 
 #[test]
@@ -28,4 +31,23 @@ fn no_plan_is_a_verdict_that_names_the_nearest() {
     assert_eq!(run(line).code, 1);
     let found = json(line);
     assert!(number(&found, "/nearest/required_bytes") > number(&found, "/nearest/capacity_bytes"));
+}
+
+#[test]
+fn the_objective_decides_between_clusters() {
+    let best = |objective: &str| {
+        let found =
+            json(&format!("{GPT2_XL} --cluster 1xh100-sxm --cluster 4xh100-sxm --top 1 --objective {objective}"));
+        found["plans"][0]["report"]["scenario"]["cluster"].clone()
+    };
+    assert_eq!([best("time"), best("cost")], ["4xh100-sxm", "1xh100-sxm"]);
+}
+
+#[test]
+fn no_plan_is_a_verdict_and_a_wrong_flag_an_error() {
+    let ran = run("plan llama-3-70b --train --cluster 2xl4");
+    assert_eq!(ran.code, 1);
+    assert!(ran.stdout.contains("Nearest"), "{}", ran.stdout);
+    refuses(&format!("{GPT2_XL} --cluster 4xl4 --tp 3"), "heads");
+    refuses(&format!("{GPT2_XL} --cluster 4xl4 --margin 100%"), "margin");
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json as object};
 
-use crate::support::{Folder, assert_close, json, number, refuses, run, words};
+use crate::support::{Folder, assert_close, json, number, refuses, words};
 
 const LLAMA: &str = "run llama-3-8b --train --seq 4096";
 const PARAMETERS: f64 = 8_030_261_248.0;
@@ -94,38 +94,6 @@ fn a_plan_that_cannot_be_built_lists_values_that_can() {
     refuses(&format!("{LLAMA} --cluster 4xh100-sxm --pp 4 --virtual-stages 2 --global-batch 6"), "multiple of 4");
     refuses(&format!("{LLAMA} --cluster 64xh100-sxm --pp 64"), "up to 32");
     refuses("run datasets/fixtures/resnet50.pb --train --cluster 2xt4 --tp 2", "config.json");
-}
-
-const SEARCH: &str = "plan gpt2-xl --train --seq 1024 --global-batch 8";
-
-#[test]
-fn pruning_changes_the_work_and_not_the_plans() {
-    let [pruned, full] = ["", "--exhaustive"].map(|flag| json(&format!("{SEARCH} --cluster 4xl4 {flag}")));
-    assert_eq!(pruned["plans"], full["plans"]);
-    assert_eq!(full["evaluated"], full["candidates"]);
-    assert!(number(&pruned, "/evaluated") < number(&full, "/evaluated"));
-    let best = &pruned["plans"][0];
-    let args: Vec<&str> = best["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect();
-    assert_eq!(json(&format!("run {}", args.join(" "))), best["report"]);
-}
-
-#[test]
-fn the_objective_decides_between_clusters() {
-    let best = |objective: &str| {
-        let found =
-            json(&format!("{SEARCH} --cluster 1xh100-sxm --cluster 4xh100-sxm --top 1 --objective {objective}"));
-        found["plans"][0]["report"]["scenario"]["cluster"].clone()
-    };
-    assert_eq!([best("time"), best("cost")], ["4xh100-sxm", "1xh100-sxm"]);
-}
-
-#[test]
-fn no_plan_is_a_verdict_and_a_wrong_flag_an_error() {
-    let ran = run("plan llama-3-70b --train --cluster 2xl4");
-    assert_eq!(ran.code, 1);
-    assert!(ran.stdout.contains("Nearest"), "{}", ran.stdout);
-    refuses(&format!("{SEARCH} --cluster 4xl4 --tp 3"), "heads");
-    refuses(&format!("{SEARCH} --cluster 4xl4 --margin 100%"), "margin");
 }
 
 #[test]

@@ -58,8 +58,8 @@ fn memory(page: &mut Page, device: &DeviceReport) {
 }
 
 fn time(page: &mut Page, report: &Report) {
-    let [step, low, high] = [report.step_seconds, report.step_low_seconds, report.step_high_seconds].map(show::seconds);
-    page.fact("Step", &format!("{step} (90% within {low} to {high}), bound by {}", report.bound));
+    let step = show::seconds(report.step_seconds);
+    page.fact("Step", &format!("{step} ({}), bound by {}", report.interval_line(), report.bound));
     let parts: Vec<_> =
         report.time.parts().map(|(name, seconds)| (format!("{name} {}", show::seconds(seconds)), seconds)).collect();
     if parts.iter().filter(|(_, seconds)| *seconds > 0.0).count() > 1 {

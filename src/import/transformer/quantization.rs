@@ -3,11 +3,9 @@
 use serde_json::Value;
 
 use crate::error::{Located, Result, bail, error};
-use crate::graph::{DType, Guesses};
+use crate::graph::{DType, GROUP_ELEMENTS, Guesses};
 
 const HELP: &str = "remove the key, and pass --weight-precision";
-/// The scales of 4-bit integers are counted for groups of this many weights.
-const COUNTED_GROUP: i64 = 128;
 /// Parts of the names of modules that are never quantized here, are small, or are not simulated.
 const USUALLY_SPARED: [&str; 10] =
     ["lm_head", "embed", "router", "norm", "bias", "vision", "visual", "audio", "projector", "shared_expert_gate"];
@@ -78,11 +76,13 @@ impl Quantization {
     }
 
     fn guess_scales(&self, group_size: Option<i64>, guesses: &mut Guesses) {
-        let smaller = group_size.filter(|size| (1..COUNTED_GROUP).contains(size));
+        let smaller = group_size.filter(|size| (1..GROUP_ELEMENTS as i64).contains(size));
         let message = match (self.weights.or(self.products), smaller) {
             (Some(DType::Fp4), _) => "the scales of fp4 weights are not counted; they add 6 to 13% to them".to_owned(),
             (_, Some(size)) => {
-                format!("groups of {size} weights have more scales than the groups of {COUNTED_GROUP} that are counted")
+                format!(
+                    "groups of {size} weights have more scales than the groups of {GROUP_ELEMENTS} that are counted"
+                )
             }
             _ => return,
         };

@@ -107,11 +107,8 @@ impl Simulator {
         ensure!(top > 0, "--top cannot be 0", help("give 1 or more"));
         service.check()?;
         let search = Searcher { simulator: self, service, load: Load::of(service)? };
-        let mut specs: Vec<&str> = Vec::new();
         let own = service.scenario.settings.cluster.as_deref().filter(|_| clusters.is_empty());
-        for spec in clusters.iter().map(String::as_str).chain(own) {
-            specs.extend((!specs.contains(&spec)).then_some(spec));
-        }
+        let mut specs = distinct(clusters.iter().map(String::as_str).chain(own));
         if specs.is_empty() {
             let priced = catalogue::entries()
                 .iter()
