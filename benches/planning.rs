@@ -11,7 +11,9 @@ fn pairs(flags: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 fn scenario(model: &str, flags: &str) -> Scenario {
-    pairs(flags).fold(Scenario::new(model), |scenario, (flag, value)| scenario.with(flag, value).unwrap())
+    pairs(flags).fold(Scenario::new(model), |scenario, (flag, value)| {
+        scenario.with(flag, value).unwrap()
+    })
 }
 
 fn training(criterion: &mut Criterion) {
@@ -19,31 +21,48 @@ fn training(criterion: &mut Criterion) {
     // Every replica has 16 micro-batches, so the time should not follow the cluster's size.
     for devices in [1024, 16384] {
         let plan = "train=true seq=8192 tp=8 pp=16 zero=1 recompute=full";
-        let run =
-            scenario("llama-3.1-405b", &format!("{plan} cluster={devices}xh100-sxm global-batch={}", devices / 8));
-        group
-            .bench_function(devices.to_string(), |bencher| bencher.iter(|| black_box(dryfit::simulate(&run).unwrap())));
+        let run = scenario(
+            "llama-3.1-405b",
+            &format!("{plan} cluster={devices}xh100-sxm global-batch={}", devices / 8),
+        );
+        group.bench_function(devices.to_string(), |bencher| {
+            bencher.iter(|| black_box(dryfit::simulate(&run).unwrap()))
+        });
     }
 }
 
 fn search(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("search");
     group.sample_size(10);
-    let base = scenario("gpt3-175b", "train=true seq=2048 global-batch=1536 cluster=512xa100-sxm-80gb");
+    let base = scenario(
+        "gpt3-175b",
+        "train=true seq=2048 global-batch=1536 cluster=512xa100-sxm-80gb",
+    );
     for (name, is_exhaustive) in [("pruned", false), ("exhaustive", true)] {
         let search = Search::new(base.clone()).exhaustive(is_exhaustive);
-        group.throughput(Throughput::Elements(Simulator::new().search(&search).unwrap().candidates));
-        group.bench_function(name, |bencher| bencher.iter(|| black_box(Simulator::new().search(&search).unwrap())));
+        group.throughput(Throughput::Elements(
+            Simulator::new().search(&search).unwrap().candidates,
+        ));
+        group.bench_function(name, |bencher| {
+            bencher.iter(|| black_box(Simulator::new().search(&search).unwrap()))
+        });
     }
 }
 
 fn serving(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("serving");
     group.sample_size(10);
-    let server = Service::new(scenario("llama-3.1-70b", "cluster=32xh100-sxm tp=4 prompt=2048 output=256"));
+    let server = Service::new(scenario(
+        "llama-3.1-70b",
+        "cluster=32xh100-sxm tp=4 prompt=2048 output=256",
+    ));
     for load in ["rate=20", "concurrency=512"] {
-        let service = pairs(load).fold(server.clone(), |service, (flag, value)| service.with(flag, value).unwrap());
-        group.bench_function(load, |bencher| bencher.iter(|| black_box(Simulator::new().serve(&service).unwrap())));
+        let service = pairs(load).fold(server.clone(), |service, (flag, value)| {
+            service.with(flag, value).unwrap()
+        });
+        group.bench_function(load, |bencher| {
+            bencher.iter(|| black_box(Simulator::new().serve(&service).unwrap()))
+        });
     }
 }
 

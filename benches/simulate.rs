@@ -35,7 +35,10 @@ fn node(name: &str, op: &str, inputs: &[String], shape: Option<[u64; 2]>) -> Vec
     string::encode_repeated(3, inputs, &mut fields);
     fields.extend(attribute(if shape.is_some() { "dtype" } else { "T" }, number(6, FLOAT)));
     if let Some(shape) = shape {
-        fields.extend(attribute("shape", nested(7, shape.map(|size| nested(2, number(1, size))).concat())));
+        fields.extend(attribute(
+            "shape",
+            nested(7, shape.map(|size| nested(2, number(1, size))).concat()),
+        ));
     }
     nested(1, fields)
 }
@@ -51,7 +54,10 @@ fn layered_graph(nodes: usize) -> Vec<u8> {
         for column in 0..COLUMNS {
             let name = cell(layer, column);
             let [weight, product, sum] = ["weight", "product", "sum"].map(|part| format!("{name}/{part}"));
-            let other = cell(layer.saturating_sub(1 + (layer + column) % 3), (column + 5 * layer) % COLUMNS);
+            let other = cell(
+                layer.saturating_sub(1 + (layer + column) % 3),
+                (column + 5 * layer) % COLUMNS,
+            );
             graph.extend(node(&weight, "VariableV2", &[], Some([width(column); 2])));
             graph.extend(node(&product, "MatMul", &[cell(layer - 1, column), weight], None));
             graph.extend(node(&sum, "AddV2", &[product, other], None));
@@ -68,11 +74,15 @@ fn vary(criterion: &mut Criterion, title: &str, flag: &str, values: &[&str], wor
     for nodes in SIZES {
         let path = folder.path().join(format!("{nodes}.pb"));
         std::fs::write(&path, layered_graph(nodes)).unwrap();
-        let scenario = Scenario::new(path.to_str().unwrap()).with("cluster", "a100-sxm-80gb").unwrap();
+        let scenario = Scenario::new(path.to_str().unwrap())
+            .with("cluster", "a100-sxm-80gb")
+            .unwrap();
         group.throughput(Throughput::Elements(nodes as u64));
         for value in values {
             let scenario = scenario.clone().with(flag, value).unwrap();
-            group.bench_function(BenchmarkId::new(*value, nodes), |bencher| bencher.iter(|| work(&scenario)));
+            group.bench_function(BenchmarkId::new(*value, nodes), |bencher| {
+                bencher.iter(|| work(&scenario))
+            });
         }
     }
 }
@@ -90,12 +100,30 @@ fn import(criterion: &mut Criterion) {
 }
 
 fn scheduling(criterion: &mut Criterion) {
-    vary(criterion, "runtime", "runtime", &["grappler", "graph", "caffe2", "graphengine"], simulate);
-    vary(criterion, "order", "order", &["program", "fifo", "composite", "min-memory"], simulate);
+    vary(
+        criterion,
+        "runtime",
+        "runtime",
+        &["grappler", "graph", "caffe2", "graphengine"],
+        simulate,
+    );
+    vary(
+        criterion,
+        "order",
+        "order",
+        &["program", "fifo", "composite", "min-memory"],
+        simulate,
+    );
 }
 
 fn allocation(criterion: &mut Criterion) {
-    vary(criterion, "allocator", "allocator", &["ideal", "greedy", "best", "caching"], simulate);
+    vary(
+        criterion,
+        "allocator",
+        "allocator",
+        &["ideal", "greedy", "best", "caching"],
+        simulate,
+    );
 }
 
 criterion_group!(benches, import, scheduling, allocation);

@@ -20,13 +20,21 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub(crate) fn new(cause: impl fmt::Display) -> Self {
-        Self(Box::new(Parts { place: String::new(), cause: cause.to_string(), help: None }))
+        Self(Box::new(Parts {
+            place: String::new(),
+            cause: cause.to_string(),
+            help: None,
+        }))
     }
 
     /// Adds an enclosing place: first the node, later its file.
     pub(crate) fn at(mut self, place: impl fmt::Display) -> Self {
         let inner = &self.0.place;
-        self.0.place = if inner.is_empty() { place.to_string() } else { format!("{place}, {inner}") };
+        self.0.place = if inner.is_empty() {
+            place.to_string()
+        } else {
+            format!("{place}, {inner}")
+        };
         self
     }
 
@@ -37,7 +45,11 @@ impl Error {
 
     /// Gives a general fix, unless a more specific one is already there.
     pub(crate) fn or_help(self, help: impl fmt::Display) -> Self {
-        if self.0.help.is_some() { self } else { self.with_help(help) }
+        if self.0.help.is_some() {
+            self
+        } else {
+            self.with_help(help)
+        }
     }
 
     /// The file, node or flag at fault, outermost first. Empty when no single place is.

@@ -25,7 +25,11 @@ pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
         let partial = (typed.len() > 1 && name.contains(&typed)).then(|| allowed + name.len() - typed.len());
         edits.filter(|&edits| edits <= allowed).or(partial)
     };
-    known.into_iter().filter_map(|name| Some((distance(name)?, name))).min_by_key(|&(d, _)| d).map(|(_, name)| name)
+    known
+        .into_iter()
+        .filter_map(|name| Some((distance(name)?, name)))
+        .min_by_key(|&(d, _)| d)
+        .map(|(_, name)| name)
 }
 
 /// "no such `what`", with the nearest known name or else a short list of them.

@@ -52,8 +52,13 @@ impl Answer {
 
 impl From<Refusal> for PyErr {
     fn from(refusal: Refusal) -> Self {
-        let parts =
-            |error: crate::Error| (error.cause().to_owned(), error.place().to_owned(), error.help().map(str::to_owned));
+        let parts = |error: crate::Error| {
+            (
+                error.cause().to_owned(),
+                error.place().to_owned(),
+                error.help().map(str::to_owned),
+            )
+        };
         match refusal {
             Refusal::Usage(error) => UsageError::new_err(parts(error)),
             Refusal::Input(error) => InputError::new_err(parts(error)),
@@ -67,7 +72,10 @@ fn call(py: Python<'_>, command: String, model: String, flags: &str) -> PyResult
     let flags = serde_json::from_str(flags).map_err(|error| PyValueError::new_err(error.to_string()))?;
     let failed = |cause: &dyn std::fmt::Display| PyRuntimeError::new_err(format!("dryfit failed: {cause}"));
     // Each call has its own pool, since a global one would have no threads in a forked process.
-    let pool = rayon::ThreadPoolBuilder::new().stack_size(STACK_BYTES).panic_handler(drop).build();
+    let pool = rayon::ThreadPoolBuilder::new()
+        .stack_size(STACK_BYTES)
+        .panic_handler(drop)
+        .build();
     let (pool, (sender, mut receiver)) = (pool.map_err(|error| failed(&error))?, mpsc::channel());
     let has_left = Arc::new(AtomicBool::new(false));
     let watched = has_left.clone();
@@ -77,9 +85,9 @@ fn call(py: Python<'_>, command: String, model: String, flags: &str) -> PyResult
         (outcome, receiver) = py.detach(move || (receiver.recv_timeout(BETWEEN_SIGNAL_CHECKS), receiver));
         match outcome {
             Ok(answer) => return Ok(Answer(answer?)),
-            Err(RecvTimeoutError::Timeout) => {
-                py.check_signals().inspect_err(|_| has_left.store(true, Ordering::Relaxed))?
-            }
+            Err(RecvTimeoutError::Timeout) => py
+                .check_signals()
+                .inspect_err(|_| has_left.store(true, Ordering::Relaxed))?,
             Err(RecvTimeoutError::Disconnected) => return Err(failed(&"this is a bug, and stderr has the details")),
         }
     }
@@ -94,7 +102,10 @@ fn keywords(command: &str) -> PyResult<Vec<(String, &'static str, String)>> {
         Arity::Many => "many",
     };
     let keywords = cli::call::keywords(command).map_err(Refusal::Usage)?;
-    Ok(keywords.into_iter().map(|(name, arity, help)| (name, kind(arity), help)).collect())
+    Ok(keywords
+        .into_iter()
+        .map(|(name, arity, help)| (name, kind(arity), help))
+        .collect())
 }
 
 #[pyfunction]

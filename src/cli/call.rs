@@ -35,7 +35,11 @@ pub fn keywords(command: &str) -> Result<Vec<(String, Arity, String)>> {
             ArgAction::Append => Arity::Many,
             _ => Arity::One,
         };
-        Some((name.replace('-', "_"), arity, arg.get_help().map(ToString::to_string).unwrap_or_default()))
+        Some((
+            name.replace('-', "_"),
+            arity,
+            arg.get_help().map(ToString::to_string).unwrap_or_default(),
+        ))
     };
     Ok(find(command)?.0.get_arguments().filter_map(describe).collect())
 }
@@ -45,21 +49,37 @@ pub fn call(name: &str, model: &str, flags: &Map<String, Value>, has_left: Arc<A
     let known = keywords(name).map_err(Refusal::Usage)?;
     let mut args = Vec::new();
     for (keyword, value) in flags {
-        let unknown =
-            || Refusal::Usage(names::unknown("keyword", keyword, known.iter().map(|(name, ..)| name.as_str())));
-        let &(_, arity, _) = known.iter().find(|(name, ..)| *name == keyword.replace('-', "_")).ok_or_else(unknown)?;
+        let unknown = || {
+            Refusal::Usage(names::unknown(
+                "keyword",
+                keyword,
+                known.iter().map(|(name, ..)| name.as_str()),
+            ))
+        };
+        let &(_, arity, _) = known
+            .iter()
+            .find(|(name, ..)| *name == keyword.replace('-', "_"))
+            .ok_or_else(unknown)?;
         args.extend(
-            words(&keyword.replace('_', "-"), arity, value).at(|| format!("`{keyword}`")).map_err(Refusal::Input)?,
+            words(&keyword.replace('_', "-"), arity, value)
+                .at(|| format!("`{keyword}`"))
+                .map_err(Refusal::Input)?,
         );
     }
     args.extend(["--".to_owned(), model.to_owned()]);
     let (command, &(.., act)) = find(name).map_err(Refusal::Usage)?;
-    let caller =
-        Arg::new(CALLER).long(CALLER).default_value("").value_parser(move |_: &str| Ok::<_, Error>(has_left.clone()));
+    let caller = Arg::new(CALLER)
+        .long(CALLER)
+        .default_value("")
+        .value_parser(move |_: &str| Ok::<_, Error>(has_left.clone()));
     let parsed = command.arg(caller).try_get_matches_from(args);
     let matches = parsed.map_err(|usage| {
         let text = usage.to_string();
-        let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        let cause = text
+            .trim_start_matches("error: ")
+            .split("\n\n")
+            .next()
+            .unwrap_or_default();
         Refusal::Usage(Error::new(cause.split_whitespace().collect::<Vec<_>>().join(" ")))
     })?;
     act(&matches).map_err(Refusal::Input)

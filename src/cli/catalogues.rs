@@ -20,9 +20,16 @@ pub fn define(command: Command) -> Command {
         "models" => ("llama-3-8b", "config.json"),
         _ => ("eager", "mine.toml"),
     };
-    let examples = format!("Examples:\n  dryfit {0}\n  dryfit {0} {example} > {file}", command.get_name());
+    let examples = format!(
+        "Examples:\n  dryfit {0}\n  dryfit {0} {example} > {file}",
+        command.get_name()
+    );
     command
-        .arg(Arg::new("name").value_name("NAME").help("Print this one as a file to edit"))
+        .arg(
+            Arg::new("name")
+                .value_name("NAME")
+                .help("Print this one as a file to edit"),
+        )
         .arg(flags::json())
         .after_help(examples)
 }
@@ -38,14 +45,21 @@ pub fn devices(matches: &ArgMatches) -> Result<Answer> {
             let members = Cluster::from_spec(host)?.members;
             members
                 .iter()
-                .map(|member| DeviceEntry { count: Some(member.count), ..member.device.entry.clone() })
+                .map(|member| DeviceEntry {
+                    count: Some(member.count),
+                    ..member.device.entry.clone()
+                })
                 .collect()
         }
         Some(name) => vec![catalogue::entry(name)?],
     };
     let listed = entries.iter().map(device_json).collect::<Result<Vec<_>>>()?;
     let text = match name(matches) {
-        Some(_) => ClusterFile { device: entries, ..ClusterFile::of(DeviceEntry::default()) }.to_toml()?,
+        Some(_) => ClusterFile {
+            device: entries,
+            ..ClusterFile::of(DeviceEntry::default())
+        }
+        .to_toml()?,
         None => device_table(&entries),
     };
     Answer::of(matches, &json!({ "format": FORMAT, "devices": listed }), |_| text)
@@ -72,11 +86,17 @@ fn device_table(entries: &[DeviceEntry]) -> String {
     let mut table = Table::new(&[&[("Device", Align::Left)], &numbers[..]].concat());
     for entry in entries {
         let cell = |key: &str, text: Option<String>| {
-            let mark = if entry.unconfirmed.iter().flatten().any(|unconfirmed| unconfirmed == key) { "?" } else { "" };
+            let mark = if entry.unconfirmed.iter().flatten().any(|unconfirmed| unconfirmed == key) {
+                "?"
+            } else {
+                ""
+            };
             text.map_or_else(|| "-".to_owned(), |text| format!("{mark}{text}"))
         };
         let peak = |dtypes: &[DType]| {
-            let found = dtypes.iter().find_map(|dtype| entry.peak.as_ref()?.get_key_value(dtype));
+            let found = dtypes
+                .iter()
+                .find_map(|dtype| entry.peak.as_ref()?.get_key_value(dtype));
             found.map_or_else(
                 || "-".to_owned(),
                 |(dtype, rate)| cell(&format!("peak.{dtype}"), Some(show::rounded(rate.0 / 1e12))),
@@ -89,7 +109,10 @@ fn device_table(entries: &[DeviceEntry]) -> String {
             peak(&[DType::Fp32]),
             peak(&[DType::Bf16, DType::Fp16]),
             peak(&[DType::Fp8, DType::Int8]),
-            cell("price_per_hour", entry.price_per_hour.map(|price| format!("{price:.2}"))),
+            cell(
+                "price_per_hour",
+                entry.price_per_hour.map(|price| format!("{price:.2}")),
+            ),
         ]);
     }
     let mut page = Page::default();
@@ -105,31 +128,56 @@ pub fn models(matches: &ArgMatches) -> Result<Answer> {
     let unknown = |name| {
         crate::names::unknown("model", name, PRESETS.keys().map(String::as_str)).or_help("`dryfit models` lists them")
     };
-    let chosen = name(matches).map(|name| presets::find(name).ok_or_else(|| unknown(name))).transpose()?;
+    let chosen = name(matches)
+        .map(|name| presets::find(name).ok_or_else(|| unknown(name)))
+        .transpose()?;
     let numbers = ["Layers", "Parameters", "Active", "Weights"].map(|title| (title, Align::Right));
-    let (mut listed, mut table) =
-        (Vec::new(), Table::new(&[&[("Model", Align::Left), ("Family", Align::Left)], &numbers[..]].concat()));
-    for (name, config) in PRESETS.iter().filter(|(_, config)| chosen.is_none_or(|chosen| std::ptr::eq(chosen, *config)))
+    let (mut listed, mut table) = (
+        Vec::new(),
+        Table::new(&[&[("Model", Align::Left), ("Family", Align::Left)], &numbers[..]].concat()),
+    );
+    for (name, config) in PRESETS
+        .iter()
+        .filter(|(_, config)| chosen.is_none_or(|chosen| std::ptr::eq(chosen, *config)))
     {
-        let (model, layers) =
-            (crate::Simulator::new().inspect(&crate::Scenario::new(name))?, Architecture::read(config)?.layer_count());
+        let (model, layers) = (
+            crate::Simulator::new().inspect(&crate::Scenario::new(name))?,
+            Architecture::read(config)?.layer_count(),
+        );
         let family = Architecture::family_name(config).unwrap_or_default();
         let [all, active] = [model.parameters, model.active_parameters].map(|count| show::count(count as f64));
-        table.row([name.clone(), family.to_owned(), layers.to_string(), all, active, show::bytes(model.weight_bytes)]);
+        table.row([
+            name.clone(),
+            family.to_owned(),
+            layers.to_string(),
+            all,
+            active,
+            show::bytes(model.weight_bytes),
+        ]);
         listed.push(json!({ "name": name, "family": family, "parameters": model.parameters,
             "active_parameters": model.active_parameters, "weight_bytes": model.weight_bytes, "config": config }));
     }
-    Answer::of(matches, &json!({ "format": FORMAT, "models": listed }), |_| match chosen {
-        Some(config) => format!("{config:#}\n"),
-        None => Page::of(table).finish(),
-    })
+    Answer::of(
+        matches,
+        &json!({ "format": FORMAT, "models": listed }),
+        |_| match chosen {
+            Some(config) => format!("{config:#}\n"),
+            None => Page::of(table).finish(),
+        },
+    )
 }
 
 pub fn runtimes(matches: &ArgMatches) -> Result<Answer> {
     let chosen = name(matches).map(runtime::built_in).transpose()?;
-    let (mut listed, mut table) = (Vec::new(), Table::new(&[("Runtime", Align::Left), ("Stands for", Align::Left)]));
+    let (mut listed, mut table) = (
+        Vec::new(),
+        Table::new(&[("Runtime", Align::Left), ("Stands for", Align::Left)]),
+    );
     let mut file = String::new();
-    for &(name, text) in runtime::BUILT_IN.iter().filter(|(_, text)| chosen.is_none_or(|chosen| chosen == *text)) {
+    for &(name, text) in runtime::BUILT_IN
+        .iter()
+        .filter(|(_, text)| chosen.is_none_or(|chosen| chosen == *text))
+    {
         let profile = Runtime::from_spec(name)?;
         table.row([name.to_owned(), profile.description.clone()]);
         listed.push(json!({ "name": name, "description": profile.description, "profile": profile }));
@@ -139,8 +187,12 @@ pub fn runtimes(matches: &ArgMatches) -> Result<Answer> {
         inherited.retain(|key, _| !own.contains_key(key));
         file = format!("{text}\n# Inherited, or at their defaults:\n{inherited}");
     }
-    Answer::of(matches, &json!({ "format": FORMAT, "runtimes": listed }), |_| match chosen {
-        Some(_) => file,
-        None => Page::of(table).finish(),
-    })
+    Answer::of(
+        matches,
+        &json!({ "format": FORMAT, "runtimes": listed }),
+        |_| match chosen {
+            Some(_) => file,
+            None => Page::of(table).finish(),
+        },
+    )
 }

@@ -21,8 +21,11 @@ const EXAMPLES: &str = "Examples:
   dryfit completions fish > ~/.config/fish/completions/dryfit.fish";
 
 pub fn define(command: Command) -> Command {
-    let shell =
-        Arg::new("shell").value_name("SHELL").required(true).ignore_case(true).value_parser(value_parser!(Shell));
+    let shell = Arg::new("shell")
+        .value_name("SHELL")
+        .required(true)
+        .ignore_case(true)
+        .value_parser(value_parser!(Shell));
     command.arg(shell).after_help(EXAMPLES)
 }
 
@@ -31,7 +34,9 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let mut command = super::command(|name, define| define(Command::new(name)).mut_args(|arg| suggest(name, arg)));
     clap_complete::generate(shell, &mut command, "dryfit", &mut script);
     let script = String::from_utf8(script).map_err(Error::new)?;
-    Ok(Answer::text(script.lines().map(|line| with_files(shell, line) + "\n").collect()))
+    Ok(Answer::text(
+        script.lines().map(|line| with_files(shell, line) + "\n").collect(),
+    ))
 }
 
 /// The real parser takes more than these values, such as files and counts of devices, so only completion lists them.
@@ -39,7 +44,10 @@ fn suggest(command: &str, arg: Arg) -> Arg {
     if !arg.get_action().takes_values() {
         return arg;
     }
-    let placeholder = arg.get_value_names().and_then(<[_]>::first).map_or("", |name| name.as_str());
+    let placeholder = arg
+        .get_value_names()
+        .and_then(<[_]>::first)
+        .map_or("", |name| name.as_str());
     let or_files = |names: Vec<String>| [vec![FILES_TOO.to_owned()], names].concat();
     let values = match (command, arg.get_id().as_str()) {
         ("devices", "name") => devices(),
@@ -50,7 +58,11 @@ fn suggest(command: &str, arg: Arg) -> Arg {
         (_, "runtime") => or_files(runtimes()),
         // As in `time|cost`.
         _ if placeholder.contains('|') => placeholder.split('|').map(str::to_owned).collect(),
-        (_, id) => Scenario::FLAGS.iter().find(|flag| flag.name == id).map(choices_of).unwrap_or_default(),
+        (_, id) => Scenario::FLAGS
+            .iter()
+            .find(|flag| flag.name == id)
+            .map(choices_of)
+            .unwrap_or_default(),
     };
     match arg.get_value_hint() {
         _ if !values.is_empty() => arg.value_parser(PossibleValuesParser::new(values)),
@@ -63,7 +75,9 @@ fn suggest(command: &str, arg: Arg) -> Arg {
 
 /// Replaces [`FILES_TOO`] in a line of a script with the shell's way to add files to a list.
 fn with_files(shell: Shell, line: &str) -> String {
-    let Some((before, after)) = line.split_once(FILES_TOO) else { return line.to_owned() };
+    let Some((before, after)) = line.split_once(FILES_TOO) else {
+        return line.to_owned();
+    };
     match (shell, before.strip_suffix('('), after.split_once(')')) {
         (Shell::Zsh, Some(before), Some((names, rest))) => format!("{before}{{_files; compadd{names}}}{rest}"),
         (Shell::Fish, ..) => before.replace(" -r -f ", " -r -F ") + after.trim_start_matches("\\t''"),
@@ -73,7 +87,11 @@ fn with_files(shell: Shell, line: &str) -> String {
 }
 
 fn devices() -> Vec<String> {
-    catalogue::entries().iter().filter_map(|entry| entry.name.clone()).chain(["host".into()]).collect()
+    catalogue::entries()
+        .iter()
+        .filter_map(|entry| entry.name.clone())
+        .chain(["host".into()])
+        .collect()
 }
 
 fn models() -> Vec<String> {
@@ -85,15 +103,25 @@ fn runtimes() -> Vec<String> {
 }
 
 fn choices_of(flag: &Flag) -> Vec<String> {
-    let is_taken =
-        |name: &String| Scenario::new("").with(flag.name, name).is_ok_and(|scenario| scenario.settings.check().is_ok());
+    let is_taken = |name: &String| {
+        Scenario::new("")
+            .with(flag.name, name)
+            .is_ok_and(|scenario| scenario.settings.check().is_ok())
+    };
     let names = choices(&(flag.schema)());
-    if flag.name.ends_with("precision") { names.into_iter().filter(is_taken).collect() } else { names }
+    if flag.name.ends_with("precision") {
+        names.into_iter().filter(is_taken).collect()
+    } else {
+        names
+    }
 }
 
 /// The names that a schema allows, if it is that of an enum.
 fn choices(schema: &Value) -> Vec<String> {
     let listed = |key: &str| schema[key].as_array().into_iter().flatten();
-    let names = listed("enum").chain([&schema["const"]]).filter_map(Value::as_str).map(str::to_owned);
+    let names = listed("enum")
+        .chain([&schema["const"]])
+        .filter_map(Value::as_str)
+        .map(str::to_owned);
     names.chain(listed("oneOf").flat_map(choices)).collect()
 }

@@ -39,17 +39,29 @@ pub fn define(command: Command) -> Command {
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let read = |name: &str| {
-        let path = matches.get_one::<PathBuf>(name).ok_or_else(|| error!("{name} is missing"))?;
+        let path = matches
+            .get_one::<PathBuf>(name)
+            .ok_or_else(|| error!("{name} is missing"))?;
         Snapshot::read(path).map(|snapshot| (path.display(), snapshot))
     };
-    let tolerances = check::tolerance(matches)?.map(|share| Tolerances { time: share.0, memory: share.0 });
+    let tolerances = check::tolerance(matches)?.map(|share| Tolerances {
+        time: share.0,
+        memory: share.0,
+    });
     let ((first, before), (second, after)) = (read("BEFORE")?, read("AFTER")?);
     let mut comparison = compare(&before, &after, tolerances);
     if tolerances.is_some() && before.fits && !after.fits {
         comparison.failures.insert(0, "it no longer fits".to_owned());
     }
-    let draw = if matches.get_flag("markdown") { view::diff::<Markdown> } else { view::diff::<Page> };
+    let draw = if matches.get_flag("markdown") {
+        view::diff::<Markdown>
+    } else {
+        view::diff::<Page>
+    };
     let (title, is_worse) = (format!("From {first} to {second}"), !comparison.failures.is_empty());
-    let document = Document { format: FormatVersion::default(), comparison };
+    let document = Document {
+        format: FormatVersion::default(),
+        comparison,
+    };
     Ok(Answer::of(matches, &document, |document| draw(&title, &document.comparison))?.against_if(is_worse))
 }

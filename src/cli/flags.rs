@@ -14,7 +14,11 @@ use crate::scenario::{Arity, Flag, Scenario};
 pub const CALLER: &str = "caller";
 
 pub fn switch(name: &'static str, help: &'static str) -> Arg {
-    Arg::new(name).long(name).help(help).action(ArgAction::SetTrue).help_heading("Output")
+    Arg::new(name)
+        .long(name)
+        .help(help)
+        .action(ArgAction::SetTrue)
+        .help_heading("Output")
 }
 
 pub fn json() -> Arg {
@@ -37,7 +41,10 @@ pub fn html() -> Arg {
 }
 
 pub fn from_table(flag: &Flag) -> Arg {
-    let arg = Arg::new(flag.name).long(flag.name).help(flag.help).help_heading(flag.heading);
+    let arg = Arg::new(flag.name)
+        .long(flag.name)
+        .help(flag.help)
+        .help_heading(flag.heading);
     match flag.arity {
         Arity::Switch => arg.action(ArgAction::SetTrue),
         Arity::One => arg.value_name(flag.value_name).allow_negative_numbers(true),
@@ -91,9 +98,15 @@ pub fn scenario_for_page(matches: &ArgMatches) -> Result<Scenario> {
     let scenario = scenario(matches)?;
     // The files that other flags name, such as a table of requests or each of several clusters, are inputs too.
     if let Some(page) = matches.get_one::<PathBuf>("html") {
-        let words = matches.ids().filter_map(|id| matches.try_get_many::<String>(id.as_str()).ok()?).flatten();
+        let words = matches
+            .ids()
+            .filter_map(|id| matches.try_get_many::<String>(id.as_str()).ok()?)
+            .flatten();
         let named = words.flat_map(|word| word.split([',', '=']).chain([word.as_str()]));
-        Export::Html.check(page, &named.map(PathBuf::from).chain(scenario.files()).collect::<Vec<_>>())?;
+        Export::Html.check(
+            page,
+            &named.map(PathBuf::from).chain(scenario.files()).collect::<Vec<_>>(),
+        )?;
     }
     Ok(scenario)
 }
@@ -113,7 +126,9 @@ pub fn outputs<'a>(
     let (mut used, mut given) = (scenario.files(), Vec::new());
     used.push(model(matches).into());
     for &(name, export) in exports {
-        let Some(path) = matches.get_one::<PathBuf>(name) else { continue };
+        let Some(path) = matches.get_one::<PathBuf>(name) else {
+            continue;
+        };
         export.check(path, &used)?;
         used.push(path.clone());
         given.push((export, path));

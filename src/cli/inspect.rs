@@ -10,8 +10,18 @@ use crate::report::{Inspection, TensorReport, WorkShare};
 use crate::units::show;
 
 /// The flags of `run` that need no device.
-const FLAGS: &[&str] =
-    &["batch", "seq", "dim", "shape", "trips", "expect", "fetch", "feed", "precision", "weight-precision"];
+const FLAGS: &[&str] = &[
+    "batch",
+    "seq",
+    "dim",
+    "shape",
+    "trips",
+    "expect",
+    "fetch",
+    "feed",
+    "precision",
+    "weight-precision",
+];
 const LISTED_ROWS: usize = 40;
 const LISTED_ENDS: usize = 12;
 
@@ -25,14 +35,26 @@ pub fn define(command: Command) -> Command {
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    Answer::of(matches, &Simulator::new().describe(&flags::scenario(matches)?, matches.get_flag("tensors"))?, view)
+    Answer::of(
+        matches,
+        &Simulator::new().describe(&flags::scenario(matches)?, matches.get_flag("tensors"))?,
+        view,
+    )
 }
 
 fn tensor_table<'a>(title: &str, tensors: impl Iterator<Item = (&'a String, &'a TensorReport)>) -> Table {
-    let mut table =
-        Table::new(&[(title, Align::Name), ("Type", Align::Left), ("Shape", Align::Left), ("Size", Align::Right)]);
+    let mut table = Table::new(&[
+        (title, Align::Name),
+        ("Type", Align::Left),
+        ("Shape", Align::Left),
+        ("Size", Align::Right),
+    ]);
     for (name, tensor) in tensors {
-        let shape = format!("{}{}", if tensor.dynamic { "up to " } else { "" }, show::shape(&tensor.shape));
+        let shape = format!(
+            "{}{}",
+            if tensor.dynamic { "up to " } else { "" },
+            show::shape(&tensor.shape)
+        );
         table.row([name.clone(), tensor.dtype.to_string(), shape, show::bytes(tensor.bytes)]);
     }
     table
@@ -43,7 +65,11 @@ fn work_table(title: &str, shares: &[WorkShare]) -> Table {
     let numbers = ["Runs", "Parameters", "Work", "Share", "Traffic"].map(|title| (title, Align::Right));
     let mut table = Table::new(&[&[(title, Align::Name)], &numbers[..]].concat());
     for share in shares {
-        let name = if share.name.is_empty() { "(top level)".to_owned() } else { share.name.clone() };
+        let name = if share.name.is_empty() {
+            "(top level)".to_owned()
+        } else {
+            share.name.clone()
+        };
         let (runs, parameters) = (show::grouped(share.runs), show::count(share.parameters as f64));
         table.row([
             name,
@@ -67,12 +93,22 @@ fn view(inspection: &Inspection) -> String {
     ));
     let mut parameters = show::grouped(inspection.parameters);
     if inspection.active_parameters != inspection.parameters {
-        parameters += &format!(", of which {} for each token", show::grouped(inspection.active_parameters));
+        parameters += &format!(
+            ", of which {} for each token",
+            show::grouped(inspection.active_parameters)
+        );
     }
     page.fact("Parameters", &parameters);
     page.fact("Weights", &show::bytes(inspection.weight_bytes));
-    page.fact("Products", &format!("{} in one pass", show::flops(inspection.matmul_flops)));
-    let dims: Vec<String> = inspection.dims.iter().map(|(name, size)| format!("{name}={size}")).collect();
+    page.fact(
+        "Products",
+        &format!("{} in one pass", show::flops(inspection.matmul_flops)),
+    );
+    let dims: Vec<String> = inspection
+        .dims
+        .iter()
+        .map(|(name, size)| format!("{name}={size}"))
+        .collect();
     page.fact("Dimensions", &dims.join(", "));
     for (title, ends) in [("Input", &inspection.inputs), ("Output", &inspection.outputs)] {
         page.table(tensor_table(title, ends.iter().map(|end| (&end.name, &end.tensor))).at_most(LISTED_ENDS));

@@ -53,26 +53,42 @@ pub struct Answer {
 
 impl Answer {
     fn text(text: String) -> Self {
-        Self { text, ..Self::default() }
+        Self {
+            text,
+            ..Self::default()
+        }
     }
 
     /// The result as JSON if `--json` is given, and otherwise as `view` draws it. A calling program gets both.
     fn of<T: Serialize>(matches: &ArgMatches, result: &T, view: impl FnOnce(&T) -> String) -> Result<Self> {
         let (as_json, as_both) = (matches.get_flag("json"), flags::caller_has_left(matches).is_some());
-        let json =
-            (as_json || as_both).then(|| serde_json::to_string_pretty(result)).transpose().map_err(Error::new)?;
+        let json = (as_json || as_both)
+            .then(|| serde_json::to_string_pretty(result))
+            .transpose()
+            .map_err(Error::new)?;
         let text = if as_json { String::new() } else { view(result) };
-        Ok(Self { json: json.map(|json| json + "\n"), ..Self::text(text) })
+        Ok(Self {
+            json: json.map(|json| json + "\n"),
+            ..Self::text(text)
+        })
     }
 
     fn with_warnings<'a>(self, warnings: impl IntoIterator<Item = &'a String>) -> Self {
-        Self { warnings: warnings.into_iter().cloned().collect(), ..self }
+        Self {
+            warnings: warnings.into_iter().cloned().collect(),
+            ..self
+        }
     }
 
     /// Keeps a way to draw the page, and writes it now if `--html` is given.
     fn with_page(self, matches: &ArgMatches, draw: impl Fn() -> String + Send + Sync + 'static) -> Result<Self> {
-        matches.get_one::<PathBuf>("html").map_or(Ok(()), |path| crate::export::page::write(&draw(), path))?;
-        Ok(Self { page: Some(Box::new(draw)), ..self })
+        matches
+            .get_one::<PathBuf>("html")
+            .map_or(Ok(()), |path| crate::export::page::write(&draw(), path))?;
+        Ok(Self {
+            page: Some(Box::new(draw)),
+            ..self
+        })
     }
 
     fn against_if(self, is_against: bool) -> Self {
@@ -81,39 +97,106 @@ impl Answer {
 }
 
 /// A command's name and summary, the rest of its definition, and its action.
-type Entry = (&'static str, &'static str, fn(Command) -> Command, fn(&ArgMatches) -> Result<Answer>);
+type Entry = (
+    &'static str,
+    &'static str,
+    fn(Command) -> Command,
+    fn(&ArgMatches) -> Result<Answer>,
+);
 
 const COMMANDS: &[Entry] = &[
-    ("run", "Does the model fit, how long is a step, and what does it cost", run::define, run::act),
-    ("inspect", "What is in a model: inputs, outputs, parameters and work", inspect::define, inspect::act),
-    ("plan", "Search for the best parallel plan, by time or by dollars", plan::define, plan::act),
-    ("sweep", "Try every combination of some flags, and mark the best", sweep::define, sweep::act),
-    ("check", "Hold scenario files to their baselines and limits", check::define, check::act),
-    ("diff", "What differs between two saved reports", diff::define, diff::act),
+    (
+        "run",
+        "Does the model fit, how long is a step, and what does it cost",
+        run::define,
+        run::act,
+    ),
+    (
+        "inspect",
+        "What is in a model: inputs, outputs, parameters and work",
+        inspect::define,
+        inspect::act,
+    ),
+    (
+        "plan",
+        "Search for the best parallel plan, by time or by dollars",
+        plan::define,
+        plan::act,
+    ),
+    (
+        "sweep",
+        "Try every combination of some flags, and mark the best",
+        sweep::define,
+        sweep::act,
+    ),
+    (
+        "check",
+        "Hold scenario files to their baselines and limits",
+        check::define,
+        check::act,
+    ),
+    (
+        "diff",
+        "What differs between two saved reports",
+        diff::define,
+        diff::act,
+    ),
     (
         "serving",
         "Latency and cost of a language model under load, or the cheapest way to serve it",
         serving::define,
         serving::act,
     ),
-    ("kernels", "Price each row of a table of kernels", kernels::define, kernels::act),
-    ("calibrate", "Fit a device to measured kernels, or a runtime to whole runs", calibrate::define, calibrate::act),
+    (
+        "kernels",
+        "Price each row of a table of kernels",
+        kernels::define,
+        kernels::act,
+    ),
+    (
+        "calibrate",
+        "Fit a device to measured kernels, or a runtime to whole runs",
+        calibrate::define,
+        calibrate::act,
+    ),
     ("pack", "Give each buffer of a table an offset", pack::define, pack::act),
-    ("devices", "List the built-in devices, or print one as a file to edit", catalogues::define, catalogues::devices),
-    ("models", "List the built-in models, or print one as a config to edit", catalogues::define, catalogues::models),
+    (
+        "devices",
+        "List the built-in devices, or print one as a file to edit",
+        catalogues::define,
+        catalogues::devices,
+    ),
+    (
+        "models",
+        "List the built-in models, or print one as a config to edit",
+        catalogues::define,
+        catalogues::models,
+    ),
     (
         "runtimes",
         "List the built-in runtimes, or print one as a file to edit",
         catalogues::define,
         catalogues::runtimes,
     ),
-    ("schema", "Print the JSON Schema of a result or of an input file", schema::define, schema::act),
-    ("completions", "Print a script that completes commands in a shell", completions::define, completions::act),
+    (
+        "schema",
+        "Print the JSON Schema of a result or of an input file",
+        schema::define,
+        schema::act,
+    ),
+    (
+        "completions",
+        "Print a script that completes commands in a shell",
+        completions::define,
+        completions::act,
+    ),
 ];
 
 /// `subcommand` makes each command from its name and its definition.
 fn command(subcommand: impl Fn(&'static str, fn(Command) -> Command) -> Command) -> Command {
-    let commands = COMMANDS.iter().map(|&(name, about, define, _)| subcommand(name, define).about(about));
+    let commands = COMMANDS
+        .iter()
+        .map(|&(name, about, define, _)| subcommand(name, define).about(about));
     Command::new("dryfit")
         .version(env!("CARGO_PKG_VERSION"))
         .about("A virtual cluster: does the model fit, how long is a step, what does it cost")
@@ -157,7 +240,10 @@ fn print(answer: Answer) -> Result<u8> {
     std::mem::forget(answer.page);
     answer.warnings.iter().for_each(|warning| view::warn(warning));
     let mut out = anstream::stdout().lock();
-    match out.write_all(answer.json.unwrap_or(answer.text).as_bytes()).and_then(|()| out.flush()) {
+    match out
+        .write_all(answer.json.unwrap_or(answer.text).as_bytes())
+        .and_then(|()| out.flush())
+    {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Error::new(error).at("standard output")),
         _ => Ok(if answer.is_against { AGAINST } else { FITS }),
     }

@@ -28,25 +28,52 @@ pub fn define(command: Command) -> Command {
                 .value_parser(value_parser!(PathBuf))
                 .help("A table of buffers"),
         )
-        .arg(option("allocator", "greedy|best", "greedy (TensorFlow Lite Micro's), or best (a search; the default)"))
-        .arg(option("capacity", "SIZE", "Exit with 1 if the plan is higher than this"))
-        .arg(option("alignment", "SIZE", "Round sizes, and so offsets, up to a multiple of this"))
+        .arg(option(
+            "allocator",
+            "greedy|best",
+            "greedy (TensorFlow Lite Micro's), or best (a search; the default)",
+        ))
+        .arg(option(
+            "capacity",
+            "SIZE",
+            "Exit with 1 if the plan is higher than this",
+        ))
+        .arg(option(
+            "alignment",
+            "SIZE",
+            "Round sizes, and so offsets, up to a multiple of this",
+        ))
         .arg(flags::json())
         .after_help(HELP)
 }
 
 fn given<T: std::str::FromStr<Err = Error>>(matches: &ArgMatches, flag: &str) -> Result<Option<T>> {
-    matches.get_one::<String>(flag).map(|text| text.parse()).transpose().at(|| format!("--{flag}"))
+    matches
+        .get_one::<String>(flag)
+        .map(|text| text.parse())
+        .transpose()
+        .at(|| format!("--{flag}"))
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let allocator = given(matches, "allocator")?.unwrap_or(Allocator::Best);
     // As everywhere, a capacity of 0 is an unknown one.
-    let capacity_bytes = given::<ByteSize>(matches, "capacity")?.map(|size| size.0).filter(|&bytes| bytes > 0);
+    let capacity_bytes = given::<ByteSize>(matches, "capacity")?
+        .map(|size| size.0)
+        .filter(|&bytes| bytes > 0);
     let alignment = given::<ByteSize>(matches, "alignment")?.map_or(1, |size| size.0.max(1));
-    let Some(path) = matches.get_one::<PathBuf>("table") else { bail!("name a table of buffers") };
+    let Some(path) = matches.get_one::<PathBuf>("table") else {
+        bail!("name a table of buffers")
+    };
     let table = Table::read(path, &COLUMNS)?;
-    let plan = pack(&table, Options { allocator, capacity_bytes, alignment })?;
+    let plan = pack(
+        &table,
+        Options {
+            allocator,
+            capacity_bytes,
+            alignment,
+        },
+    )?;
     view::note(&summary(&plan));
     Ok(Answer::of(matches, &plan, |plan| with_offsets(&table, plan))?.against_if(!plan.fits))
 }
@@ -57,7 +84,9 @@ fn summary(plan: &Plan<'_>) -> String {
         true => format!("The plan takes {height} bytes, and none takes less."),
         false => format!("The plan takes {height} bytes; {bound} are alive at once."),
     };
-    let Some(capacity) = plan.capacity_bytes else { return heights };
+    let Some(capacity) = plan.capacity_bytes else {
+        return heights;
+    };
     let margin = show::grouped(capacity.abs_diff(plan.height_bytes));
     match plan.allocator {
         _ if plan.fits => format!("{heights} It fits, with {margin} to spare."),
@@ -70,8 +99,21 @@ fn summary(plan: &Plan<'_>) -> String {
 
 /// The table, with plain numbers where they were read. Any earlier offsets are replaced.
 fn with_offsets(table: &Table, plan: &Plan<'_>) -> String {
-    let kept = || table.columns().iter().zip(table.titles()).enumerate().filter(|(_, (column, _))| *column != "offset");
-    let titles = kept().map(|(_, (column, title))| if COLUMNS.contains(&column.as_str()) { column } else { title });
+    let kept = || {
+        table
+            .columns()
+            .iter()
+            .zip(table.titles())
+            .enumerate()
+            .filter(|(_, (column, _))| *column != "offset")
+    };
+    let titles = kept().map(|(_, (column, title))| {
+        if COLUMNS.contains(&column.as_str()) {
+            column
+        } else {
+            title
+        }
+    });
     let mut text = csv_line(titles.map(String::as_str).chain(["offset"]));
     for (row, buffer) in table.rows().zip(&plan.buffers) {
         let cells: Vec<&str> = row.cells().collect();

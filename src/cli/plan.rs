@@ -16,7 +16,14 @@ use crate::units::{Share, parse_count};
 use crate::{Search, Simulator};
 
 /// The flags of `run` that a search does not take.
-const FLAGS_OF_ONE_RUN: &[&str] = &["iterations", "inputs", "fail-at", "fail-iteration", "fail-when", "nodes"];
+const FLAGS_OF_ONE_RUN: &[&str] = &[
+    "iterations",
+    "inputs",
+    "fail-at",
+    "fail-iteration",
+    "fail-when",
+    "nodes",
+];
 
 const EXAMPLES: &str = "Examples:
   dryfit plan gpt3-175b --train --seq 2048 --global-batch 1536 \\
@@ -31,13 +38,18 @@ pub fn define(command: Command) -> Command {
     let own = [
         option("objective", "time|cost", "What to rank plans by [default: time]"),
         option("top", "N", "How many plans to list [default: 5]"),
-        option("margin", "SHARE", "The part of each device's memory that a plan must leave free [default: 5%]"),
+        option(
+            "margin",
+            "SHARE",
+            "The part of each device's memory that a plan must leave free [default: 5%]",
+        ),
         flags::switch("exhaustive", "Simulate every plan, with no pruning"),
     ];
     let applies = |flag: &Flag| !FLAGS_OF_ONE_RUN.contains(&flag.name);
     flags::with_scenario(command.args(own.map(|arg| arg.help_heading("Search"))), applies)
         .mut_arg("cluster", |arg| {
-            arg.action(ArgAction::Append).help("A cluster to choose from, as in 64xh100-sxm; may be repeated")
+            arg.action(ArgAction::Append)
+                .help("A cluster to choose from, as in 64xh100-sxm; may be repeated")
         })
         .arg(flags::html())
         .after_help(EXAMPLES)
@@ -71,10 +83,20 @@ fn set_by_interrupt() -> Arc<AtomicBool> {
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
     // A calling program keeps its own signals.
-    let (search, stop) = (search(matches)?, flags::caller_has_left(matches).cloned().unwrap_or_else(set_by_interrupt));
+    let (search, stop) = (
+        search(matches)?,
+        flags::caller_has_left(matches)
+            .cloned()
+            .unwrap_or_else(set_by_interrupt),
+    );
     let progress = Progress::new("plans");
-    let found =
-        Simulator::new().search_watched(&search, &Watch { advance: &|total| progress.advance(total), stop: &stop })?;
+    let found = Simulator::new().search_watched(
+        &search,
+        &Watch {
+            advance: &|total| progress.advance(total),
+            stop: &stop,
+        },
+    )?;
     drop(progress);
     let warnings = found.plans.iter().take(1).flat_map(|plan| &plan.report.warnings);
     Answer::of(matches, &found, view::search)?

@@ -27,7 +27,10 @@ pub fn define(command: Command) -> Command {
             flags::html(),
             flags::output("trace", "Write a trace for Perfetto; compressed if FILE ends in .gz"),
             flags::output("chakra", "Write Chakra traces: PREFIX.RANK.et and PREFIX.groups.json").value_name("PREFIX"),
-            flags::output("cost-graph", "Write TensorFlow's CostGraphDef; as text if FILE ends in .pbtxt"),
+            flags::output(
+                "cost-graph",
+                "Write TensorFlow's CostGraphDef; as text if FILE ends in .pbtxt",
+            ),
             flags::output("run-metadata", "Write TensorFlow's RunMetadata, with step stats"),
             flags::output("offsets", "Write a static allocator's offsets as CSV"),
         ])

@@ -8,9 +8,19 @@ use crate::error::{Result, error};
 use crate::export::schema::SCHEMAS;
 
 pub fn define(command: Command) -> Command {
-    let names = PossibleValuesParser::new(SCHEMAS.iter().map(|&(name, what, _)| PossibleValue::new(name).help(what)));
+    let names = PossibleValuesParser::new(
+        SCHEMAS
+            .iter()
+            .map(|&(name, what, _)| PossibleValue::new(name).help(what)),
+    );
     command
-        .arg(Arg::new("name").value_name("NAME").required(true).ignore_case(true).value_parser(names))
+        .arg(
+            Arg::new("name")
+                .value_name("NAME")
+                .required(true)
+                .ignore_case(true)
+                .value_parser(names),
+        )
         .after_help("Example:\n  dryfit schema cluster > cluster.schema.json")
 }
 

@@ -16,13 +16,20 @@ const EXAMPLES: &str = "Examples:
       --first-token-limit 1s --per-token-limit 50ms --cheapest";
 
 pub fn define(command: Command) -> Command {
-    let cheapest =
-        flags::switch("cheapest", "Search each --cluster device, count and layout [default: every GPU with a price]");
-    let top =
-        Arg::new("top").long("top").value_name("N").requires("cheapest").help("How many plans to list [default: 10]");
+    let cheapest = flags::switch(
+        "cheapest",
+        "Search each --cluster device, count and layout [default: every GPU with a price]",
+    );
+    let top = Arg::new("top")
+        .long("top")
+        .value_name("N")
+        .requires("cheapest")
+        .help("How many plans to list [default: 10]");
     flags::with_scenario(command, |flag| Service::SCENARIO_FLAGS.contains(&flag.name))
         .mut_arg("cluster", |arg| arg.action(ArgAction::Append))
-        .mut_arg("tp", |arg| arg.help("Tensor parallelism. The devices that are left hold more replicas"))
+        .mut_arg("tp", |arg| {
+            arg.help("Tensor parallelism. The devices that are left hold more replicas")
+        })
         .args(Service::FLAGS.iter().map(flags::from_table))
         .args([cheapest, top].map(|arg| arg.help_heading("Search")))
         .arg(flags::html())
@@ -32,9 +39,16 @@ pub fn define(command: Command) -> Command {
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let mut service = Service::new(flags::scenario_for_page(matches)?);
     flags::each_given(matches, Service::FLAGS, |flag, text| service.options.set(flag, text))?;
-    let clusters: Vec<&str> = matches.get_many::<String>("cluster").into_iter().flatten().map(String::as_str).collect();
+    let clusters: Vec<&str> = matches
+        .get_many::<String>("cluster")
+        .into_iter()
+        .flatten()
+        .map(String::as_str)
+        .collect();
     if matches.get_flag("cheapest") {
-        let mut search = clusters.into_iter().fold(ServiceSearch::new(service), ServiceSearch::cluster);
+        let mut search = clusters
+            .into_iter()
+            .fold(ServiceSearch::new(service), ServiceSearch::cluster);
         if let Some(top) = matches.get_one::<String>("top") {
             search = search.top(parse_count(top).at(|| "--top")? as usize);
         }

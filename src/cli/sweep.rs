@@ -33,8 +33,12 @@ const FIGURES: &[Column] = &[
     ("dollars_per_hour", |report| report.dollars_per_hour),
     ("dollars_per_step", |report| report.dollars_per_step),
     ("peak_bytes", |report| Some(report.fullest_device()?.peak_bytes as f64)),
-    ("required_bytes", |report| Some(report.fullest_device()?.required_bytes as f64)),
-    ("capacity_bytes", |report| Some(report.fullest_device()?.capacity_bytes? as f64)),
+    ("required_bytes", |report| {
+        Some(report.fullest_device()?.required_bytes as f64)
+    }),
+    ("capacity_bytes", |report| {
+        Some(report.fullest_device()?.capacity_bytes? as f64)
+    }),
 ];
 
 pub fn define(command: Command) -> Command {
@@ -44,11 +48,16 @@ pub fn define(command: Command) -> Command {
         .required(true)
         .action(ArgAction::Append)
         .help("Try each value of a flag, `model` or `dim.NAME`; 1..8, 8..64+8 and 1..256x2 are ranges");
-    let shard = Arg::new("shard").long("shard").value_name("I/N").help("Do only the Ith of N parts, counting from 1");
-    flags::with_scenario(command.args([vary, shard].map(|arg| arg.help_heading("Sweep"))), |_| true)
-        .arg(flags::switch("csv", "Print one CSV row for each combination").conflicts_with("json"))
-        .arg(flags::html())
-        .after_help(EXAMPLES)
+    let shard = Arg::new("shard")
+        .long("shard")
+        .value_name("I/N")
+        .help("Do only the Ith of N parts, counting from 1");
+    flags::with_scenario(command.args([vary, shard].map(|arg| arg.help_heading("Sweep"))), |_| {
+        true
+    })
+    .arg(flags::switch("csv", "Print one CSV row for each combination").conflicts_with("json"))
+    .arg(flags::html())
+    .after_help(EXAMPLES)
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
@@ -57,7 +66,9 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
         sweep = sweep.vary_as_typed(text).at(|| "--vary")?;
     }
     if let Some(text) = matches.get_one::<String>("shard") {
-        sweep = parse_shard(text).and_then(|(number, count)| sweep.shard(number, count)).at(|| "--shard")?;
+        sweep = parse_shard(text)
+            .and_then(|(number, count)| sweep.shard(number, count))
+            .at(|| "--shard")?;
     }
     let progress = Progress::new("combinations");
     let advance = |total| {
@@ -76,25 +87,53 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
 }
 
 fn parse_shard(text: &str) -> Result<(u64, u64)> {
-    let numbers =
-        text.split_once('/').and_then(|(number, count)| number.trim().parse().ok().zip(count.trim().parse().ok()));
-    numbers
-        .ok_or_else(|| error!("`{text}` is not a shard", help("write its number and the count of shards, as in 3/8")))
+    let numbers = text
+        .split_once('/')
+        .and_then(|(number, count)| number.trim().parse().ok().zip(count.trim().parse().ok()));
+    numbers.ok_or_else(|| {
+        error!(
+            "`{text}` is not a shard",
+            help("write its number and the count of shards, as in 3/8")
+        )
+    })
 }
 
 fn csv(swept: &SweepReport) -> String {
-    let titles = ["index"].into_iter().chain(swept.varied.iter().map(String::as_str)).chain(["fits", "frontier"]);
-    let mut text =
-        csv_line(titles.chain(FIGURES.iter().map(|&(title, _)| title)).chain(["guesses", "error", "command"]));
+    let titles = ["index"]
+        .into_iter()
+        .chain(swept.varied.iter().map(String::as_str))
+        .chain(["fits", "frontier"]);
+    let mut text = csv_line(
+        titles
+            .chain(FIGURES.iter().map(|&(title, _)| title))
+            .chain(["guesses", "error", "command"]),
+    );
     for result in &swept.results {
         let report = result.report.as_ref();
         let mut cells = vec![Some(result.index.to_string())];
         cells.extend(result.values.iter().cloned().map(Some));
-        cells.extend([report.map(|report| report.fits.to_string()), Some(result.frontier.to_string())]);
-        cells.extend(FIGURES.iter().map(|(_, figure)| report.and_then(figure).map(|number| number.to_string())));
-        let subjects =
-            |report: &Report| report.guesses.iter().map(|guess| guess.subject.as_str()).collect::<Vec<_>>().join("; ");
-        cells.extend([report.map(subjects), result.error.clone(), Some(view::command_line("run", &result.args))]);
+        cells.extend([
+            report.map(|report| report.fits.to_string()),
+            Some(result.frontier.to_string()),
+        ]);
+        cells.extend(
+            FIGURES
+                .iter()
+                .map(|(_, figure)| report.and_then(figure).map(|number| number.to_string())),
+        );
+        let subjects = |report: &Report| {
+            report
+                .guesses
+                .iter()
+                .map(|guess| guess.subject.as_str())
+                .collect::<Vec<_>>()
+                .join("; ")
+        };
+        cells.extend([
+            report.map(subjects),
+            result.error.clone(),
+            Some(view::command_line("run", &result.args)),
+        ]);
         text += &csv_line(cells.into_iter().map(Option::unwrap_or_default));
     }
     text

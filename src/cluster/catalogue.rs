@@ -7,13 +7,20 @@ use crate::error::Result;
 use crate::{files, names};
 
 static ENTRIES: LazyLock<Vec<DeviceEntry>> = LazyLock::new(|| {
-    let read = |text| files::from_toml::<ClusterFile>(text).expect("the catalogue is tested").device;
+    let read = |text| {
+        files::from_toml::<ClusterFile>(text)
+            .expect("the catalogue is tested")
+            .device
+    };
     let mut fits = read(include_str!("../../datasets/fitted.toml"));
     let with_fit = |entry: DeviceEntry| match fits.iter().position(|fit| fit.name == entry.name) {
         Some(index) => entry.or(fits.swap_remove(index)),
         None => entry,
     };
-    read(include_str!("../../datasets/devices.toml")).into_iter().map(with_fit).collect()
+    read(include_str!("../../datasets/devices.toml"))
+        .into_iter()
+        .map(with_fit)
+        .collect()
 });
 
 pub fn entries() -> &'static [DeviceEntry] {
@@ -22,12 +29,23 @@ pub fn entries() -> &'static [DeviceEntry] {
 
 pub fn entry(name: &str) -> Result<DeviceEntry> {
     let wanted = names::fold(name).replace(' ', "-");
-    entries().iter().find(|entry| entry.name.as_deref() == Some(&wanted)).cloned().ok_or_else(|| {
-        let known = entries().iter().filter_map(|entry| entry.name.as_deref());
-        let family: Vec<&str> = known.clone().filter(|known| known.starts_with(&format!("{wanted}-"))).collect();
-        let error = names::unknown("device", name, known).or_help("`dryfit devices` lists them");
-        if family.len() > 1 { error.with_help(format!("choose from {}", family.join(", "))) } else { error }
-    })
+    entries()
+        .iter()
+        .find(|entry| entry.name.as_deref() == Some(&wanted))
+        .cloned()
+        .ok_or_else(|| {
+            let known = entries().iter().filter_map(|entry| entry.name.as_deref());
+            let family: Vec<&str> = known
+                .clone()
+                .filter(|known| known.starts_with(&format!("{wanted}-")))
+                .collect();
+            let error = names::unknown("device", name, known).or_help("`dryfit devices` lists them");
+            if family.len() > 1 {
+                error.with_help(format!("choose from {}", family.join(", ")))
+            } else {
+                error
+            }
+        })
 }
 
 #[cfg(test)]
@@ -49,6 +67,9 @@ mod tests {
 
     #[test]
     fn capacity_is_what_the_device_reports() {
-        assert_eq!(entry("H100-SXM").unwrap().into_device().unwrap().memory, Some(81_079 << 20));
+        assert_eq!(
+            entry("H100-SXM").unwrap().into_device().unwrap().memory,
+            Some(81_079 << 20)
+        );
     }
 }

@@ -162,11 +162,19 @@ impl Constant {
 pub fn check(fitted: &BTreeMap<String, f64>) -> Result<()> {
     for (key, value) in fitted {
         let Some(constant) = Constant::ALL.iter().find(|constant| constant.key() == key) else {
-            return Err(names::unknown("fitted constant", key, Constant::ALL.iter().map(|constant| constant.key()))
-                .or_help("docs/calibration.md lists them"));
+            return Err(names::unknown(
+                "fitted constant",
+                key,
+                Constant::ALL.iter().map(|constant| constant.key()),
+            )
+            .or_help("docs/calibration.md lists them"));
         };
         let (low, high) = constant.unit().range();
-        ensure!((low..=high).contains(value), "`{key}` is {value}", help("give a number from {low} to {high}"));
+        ensure!(
+            (low..=high).contains(value),
+            "`{key}` is {value}",
+            help("give a number from {low} to {high}")
+        );
     }
     Ok(())
 }

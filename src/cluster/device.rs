@@ -146,11 +146,20 @@ impl Device {
     }
 
     pub(crate) fn supports(&self, op_name: &str) -> bool {
-        self.entry.supported_ops.as_ref().is_none_or(|ops| ops.iter().any(|op| op.eq_ignore_ascii_case(op_name)))
+        self.entry
+            .supported_ops
+            .as_ref()
+            .is_none_or(|ops| ops.iter().any(|op| op.eq_ignore_ascii_case(op_name)))
     }
 
     pub(crate) fn guess_if_unconfirmed(&self, key: &str, guesses: &mut Guesses) {
-        if self.entry.unconfirmed.iter().flatten().any(|unconfirmed| unconfirmed == key) {
+        if self
+            .entry
+            .unconfirmed
+            .iter()
+            .flatten()
+            .any(|unconfirmed| unconfirmed == key)
+        {
             let name = &self.name;
             guesses.add(
                 format!("{name} {key}"),
@@ -165,7 +174,10 @@ impl Device {
         if nearest != dtype && (dtype, nearest) != (DType::Uint8, DType::Int8) {
             guesses.add(
                 dtype.name(),
-                format!("{} has no {dtype} rating, so {dtype} products are priced at its {nearest} peak", self.name),
+                format!(
+                    "{} has no {dtype} rating, so {dtype} products are priced at its {nearest} peak",
+                    self.name
+                ),
             );
         }
         self.guess_if_unconfirmed(&format!("peak.{nearest}"), guesses);

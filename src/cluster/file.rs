@@ -131,7 +131,11 @@ impl ClusterFile {
     }
 
     pub fn of(entry: DeviceEntry) -> Self {
-        Self { format: Some(1), device: vec![entry], network: None }
+        Self {
+            format: Some(1),
+            device: vec![entry],
+            network: None,
+        }
     }
 
     /// A file that describes `cluster` in full, with no `base`.
@@ -140,11 +144,22 @@ impl ClusterFile {
             count: (member.count > 1).then_some(member.count),
             ..member.device.entry.clone()
         };
-        let Network { per_node, intra_node, inter_node } = cluster.network;
-        let network =
-            NetworkEntry { per_node, intra_node: intra_node.map(ByteRate), inter_node: inter_node.map(ByteRate) };
+        let Network {
+            per_node,
+            intra_node,
+            inter_node,
+        } = cluster.network;
+        let network = NetworkEntry {
+            per_node,
+            intra_node: intra_node.map(ByteRate),
+            inter_node: inter_node.map(ByteRate),
+        };
         let network = (cluster.network != Network::default()).then_some(network);
-        Self { format: Some(1), device: cluster.members.iter().map(entry).collect(), network }
+        Self {
+            format: Some(1),
+            device: cluster.members.iter().map(entry).collect(),
+            network,
+        }
     }
 
     pub fn to_toml(&self) -> Result<String> {
@@ -172,16 +187,27 @@ impl ClusterFile {
                 device.name,
                 help("give each its own name, or use `count`")
             );
-            members.push(Member { device: Arc::new(device), count });
+            members.push(Member {
+                device: Arc::new(device),
+                count,
+            });
         }
-        ensure!(given.per_node != Some(0), "`network.per_node` is 0", help("a node holds at least one device"));
+        ensure!(
+            given.per_node != Some(0),
+            "`network.per_node` is 0",
+            help("a node holds at least one device")
+        );
         let rate = |rate: Option<ByteRate>| rate.map(|rate| rate.0);
         let network = Network {
             per_node: given.per_node,
             intra_node: rate(given.intra_node),
             inter_node: rate(given.inter_node),
         };
-        Ok(Cluster { members, network, guesses: Guesses::default() })
+        Ok(Cluster {
+            members,
+            network,
+            guesses: Guesses::default(),
+        })
     }
 }
 
@@ -205,7 +231,10 @@ impl DeviceEntry {
         self.inherit_measurements(&mut base);
         let mut peaks = base.peak.take().unwrap_or_default();
         peaks.extend(self.peak.take().unwrap_or_default());
-        Ok(Self { peak: Some(peaks), ..self.or(base) })
+        Ok(Self {
+            peak: Some(peaks),
+            ..self.or(base)
+        })
     }
 
     /// Measurements hold for the hardware that they were made on. With another data sheet, the base is only a relative.
@@ -230,11 +259,22 @@ impl DeviceEntry {
 
     pub fn into_device(self) -> Result<Device> {
         let entry = self.merged()?;
-        let name =
-            entry.name.clone().ok_or_else(|| error!("the device has no `name`", help("add `name = \"mine\"`")))?;
-        let properties = entry.tensorflow.as_ref().map(Properties::ratings).transpose().at(|| "`tensorflow`")?;
-        let mut peaks: BTreeMap<DType, f64> =
-            entry.peak.iter().flatten().map(|(&dtype, rate)| (dtype, rate.0)).collect();
+        let name = entry
+            .name
+            .clone()
+            .ok_or_else(|| error!("the device has no `name`", help("add `name = \"mine\"`")))?;
+        let properties = entry
+            .tensorflow
+            .as_ref()
+            .map(Properties::ratings)
+            .transpose()
+            .at(|| "`tensorflow`")?;
+        let mut peaks: BTreeMap<DType, f64> = entry
+            .peak
+            .iter()
+            .flatten()
+            .map(|(&dtype, rate)| (dtype, rate.0))
+            .collect();
         if let Some(ratings) = &properties {
             peaks.entry(DType::Fp32).or_insert(ratings.gigaops * 1e9);
         }
@@ -243,22 +283,48 @@ impl DeviceEntry {
             "`{name}` has no `peak`",
             help("add one, as in `peak = {{ fp32 = \"67 TFLOP/s\" }}`, or a `base`")
         );
-        let bandwidth =
-            entry.bandwidth.map(|rate| rate.0).or(properties.as_ref().map(|ratings| ratings.gigabytes * 1e9));
-        let bandwidth = bandwidth
-            .ok_or_else(|| error!("`{name}` has no `bandwidth`", help("add one, as in `bandwidth = \"900 GB/s\"`")))?;
+        let bandwidth = entry
+            .bandwidth
+            .map(|rate| rate.0)
+            .or(properties.as_ref().map(|ratings| ratings.gigabytes * 1e9));
+        let bandwidth = bandwidth.ok_or_else(|| {
+            error!(
+                "`{name}` has no `bandwidth`",
+                help("add one, as in `bandwidth = \"900 GB/s\"`")
+            )
+        })?;
         for (key, number) in [("price_per_hour", entry.price_per_hour), ("watts", entry.watts)] {
-            ensure!(number.is_none_or(|number| (0.0..1e9).contains(&number)), "`{key}` must be a number from 0 up");
+            ensure!(
+                number.is_none_or(|number| (0.0..1e9).contains(&number)),
+                "`{key}` must be a number from 0 up"
+            );
         }
-        ensure!(entry.per_node != Some(0) && entry.cores != Some(0), "`per_node` and `cores` cannot be 0");
+        ensure!(
+            entry.per_node != Some(0) && entry.cores != Some(0),
+            "`per_node` and `cores` cannot be 0"
+        );
         let areas = entry.area.as_deref().unwrap_or_default();
-        ensure!(areas.len() <= 1, "two areas of `{name}` hold the weights", help("keep one"));
+        ensure!(
+            areas.len() <= 1,
+            "two areas of `{name}` hold the weights",
+            help("keep one")
+        );
         let is_named_cpu = DeviceName::parse(&name).is_some_and(|name| name.is_cpu());
-        let implied_kind = properties.as_ref().map(|ratings| ratings.kind).or(is_named_cpu.then_some(DeviceKind::Cpu));
-        let memory = entry.memory.map(|size| size.0).or(entry.tensorflow.as_ref().map(|given| given.memory_size));
+        let implied_kind = properties
+            .as_ref()
+            .map(|ratings| ratings.kind)
+            .or(is_named_cpu.then_some(DeviceKind::Cpu));
+        let memory = entry
+            .memory
+            .map(|size| size.0)
+            .or(entry.tensorflow.as_ref().map(|given| given.memory_size));
         let rate = |rate: Option<ByteRate>| rate.map(|rate| rate.0);
         let kind = entry.kind.or(implied_kind).unwrap_or(DeviceKind::Gpu);
-        entry.fitted.as_ref().map_or(Ok(()), constants::check).at(|| "`fitted`")?;
+        entry
+            .fitted
+            .as_ref()
+            .map_or(Ok(()), constants::check)
+            .at(|| "`fitted`")?;
         ensure!(
             entry.spread.iter().flatten().all(|(_, share)| share.0 <= 1000.0),
             "a `spread` is out of range",
@@ -267,7 +333,11 @@ impl DeviceEntry {
         Ok(Device {
             name,
             kind,
-            cores: if kind == DeviceKind::Gpu { entry.gpu_cores() } else { entry.cores.unwrap_or(1) as f64 },
+            cores: if kind == DeviceKind::Gpu {
+                entry.gpu_cores()
+            } else {
+                entry.cores.unwrap_or(1) as f64
+            },
             constants: entry.constants(kind, Evidence::All),
             memory: memory.filter(|&size| size > 0),
             bandwidth,

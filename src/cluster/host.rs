@@ -19,7 +19,10 @@ const DEFAULT_HERTZ: f64 = 2.5e9;
 /// Two fused multiply-add units of the widest vector that the CPU has.
 fn flops_per_cycle() -> f64 {
     #[cfg(target_arch = "x86_64")]
-    for (has, flops) in [(is_x86_feature_detected!("avx512f"), 64.0), (is_x86_feature_detected!("fma"), 32.0)] {
+    for (has, flops) in [
+        (is_x86_feature_detected!("avx512f"), 64.0),
+        (is_x86_feature_detected!("fma"), 32.0),
+    ] {
         if has {
             return flops;
         }
@@ -37,12 +40,20 @@ pub fn cpu() -> Device {
     let cores = System::physical_core_count().unwrap_or(allowed).clamp(1, allowed) as f64;
     // The rated clock, where there is one: the current clock changes from one run to the next.
     let rated_khz = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq").ok();
-    let rated = rated_khz.and_then(|text| text.trim().parse::<f64>().ok()).map(|khz| khz * 1e3);
-    let reported = cpus.iter().map(|cpu| (cpu.frequency() as f64 / 100.0).round() * 1e8).reduce(f64::max);
+    let rated = rated_khz
+        .and_then(|text| text.trim().parse::<f64>().ok())
+        .map(|khz| khz * 1e3);
+    let reported = cpus
+        .iter()
+        .map(|cpu| (cpu.frequency() as f64 / 100.0).round() * 1e8)
+        .reduce(f64::max);
     let hertz = rated.or(reported).filter(|&hertz| hertz > 1e8).unwrap_or(DEFAULT_HERTZ);
-    let memory = system
-        .as_ref()
-        .map(|system| system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory()));
+    let memory = system.as_ref().map(|system| {
+        system
+            .cgroup_limits()
+            .map_or(u64::MAX, |limits| limits.total_memory)
+            .min(system.total_memory())
+    });
     let entry = DeviceEntry {
         name: Some("host".to_owned()),
         kind: Some(DeviceKind::Cpu),
@@ -57,16 +68,29 @@ pub fn cpu() -> Device {
 }
 
 fn read_each(folder: &str, file: &str) -> Vec<String> {
-    let mut paths: Vec<_> =
-        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut paths: Vec<_> = std::fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     paths.sort();
-    paths.iter().filter_map(|path| std::fs::read_to_string(path.join(file)).ok()).collect()
+    paths
+        .iter()
+        .filter_map(|path| std::fs::read_to_string(path.join(file)).ok())
+        .collect()
 }
 
 fn gpu_names() -> Vec<String> {
-    let model_of = |text: &String| text.lines().find_map(|line| line.strip_prefix("Model:")).map(str::to_owned);
-    let mut names: Vec<String> =
-        read_each("/proc/driver/nvidia/gpus", "information").iter().filter_map(model_of).collect();
+    let model_of = |text: &String| {
+        text.lines()
+            .find_map(|line| line.strip_prefix("Model:"))
+            .map(str::to_owned)
+    };
+    let mut names: Vec<String> = read_each("/proc/driver/nvidia/gpus", "information")
+        .iter()
+        .filter_map(model_of)
+        .collect();
     // Windows and WSL have no such folder.
     if names.is_empty() && (cfg!(windows) || Path::new("/dev/dxg").exists()) {
         let query = Command::new("nvidia-smi")
@@ -86,21 +110,41 @@ pub fn detect() -> Cluster {
 }
 
 fn with_gpus(cpu: Device, gpu_names: &[String]) -> Cluster {
-    let (peak, bandwidth) = (show::flops(cpu.vector_flops_per_second()), show::byte_rate(cpu.bandwidth));
+    let (peak, bandwidth) = (
+        show::flops(cpu.vector_flops_per_second()),
+        show::byte_rate(cpu.bandwidth),
+    );
     let mut cluster = Cluster::of(cpu);
     for name in gpu_names {
         let reported = name.trim_end_matches(" OAM");
-        let matches = |entry: &&DeviceEntry| entry.reports_as.iter().flatten().any(|ending| reported.ends_with(ending));
-        let Some(device) = catalogue::entries().iter().find(matches).and_then(|entry| entry.clone().into_device().ok())
+        let matches = |entry: &&DeviceEntry| {
+            entry
+                .reports_as
+                .iter()
+                .flatten()
+                .any(|ending| reported.ends_with(ending))
+        };
+        let Some(device) = catalogue::entries()
+            .iter()
+            .find(matches)
+            .and_then(|entry| entry.clone().into_device().ok())
         else {
-            cluster
-                .guesses
-                .add(name, "this local GPU is not in the catalogue, and is skipped; describe it in a cluster file");
+            cluster.guesses.add(
+                name,
+                "this local GPU is not in the catalogue, and is skipped; describe it in a cluster file",
+            );
             continue;
         };
-        match cluster.members.iter_mut().find(|member| member.device.name == device.name) {
+        match cluster
+            .members
+            .iter_mut()
+            .find(|member| member.device.name == device.name)
+        {
             Some(member) => member.count += 1,
-            None => cluster.members.push(Member { device: Arc::new(device), count: 1 }),
+            None => cluster.members.push(Member {
+                device: Arc::new(device),
+                count: 1,
+            }),
         }
     }
     if cluster.members.len() == 1 {

@@ -22,7 +22,14 @@ pub struct Span {
 }
 
 impl Mesh {
-    pub const SINGLE: Self = Self { tensor: 1, context: 1, data: 1, pipeline: 1, expert: 1, per_node: 1 };
+    pub const SINGLE: Self = Self {
+        tensor: 1,
+        context: 1,
+        data: 1,
+        pipeline: 1,
+        expert: 1,
+        per_node: 1,
+    };
 
     pub fn ranks_per_stage(&self) -> u64 {
         self.tensor * self.context * self.data
@@ -57,14 +64,26 @@ impl Mesh {
         let (ranks, stride) = self.size_and_stride(group);
         let extent = ranks * stride;
         let straddles = self.ranks() > self.per_node && extent < self.per_node && !self.per_node.is_multiple_of(extent);
-        Span { ranks, nodes: (extent.div_ceil(self.per_node) + u64::from(straddles)).min(ranks) }
+        Span {
+            ranks,
+            nodes: (extent.div_ceil(self.per_node) + u64::from(straddles)).min(ranks),
+        }
     }
 
     /// The span of the link between two stages.
     pub fn span_between(&self, stage: u64, other: u64) -> Span {
-        let (first, last) =
-            (stage.min(other) * self.ranks_per_stage(), (stage.max(other) + 1) * self.ranks_per_stage() - 1);
-        Span { ranks: 2, nodes: if first / self.per_node == last / self.per_node { 1 } else { 2 } }
+        let (first, last) = (
+            stage.min(other) * self.ranks_per_stage(),
+            (stage.max(other) + 1) * self.ranks_per_stage() - 1,
+        );
+        Span {
+            ranks: 2,
+            nodes: if first / self.per_node == last / self.per_node {
+                1
+            } else {
+                2
+            },
+        }
     }
 
     /// The members of the group that `rank` belongs to.
@@ -81,7 +100,13 @@ mod tests {
 
     #[test]
     fn groups_follow_the_rank_order() {
-        let mesh = Mesh { tensor: 4, data: 4, pipeline: 2, per_node: 8, ..Mesh::SINGLE };
+        let mesh = Mesh {
+            tensor: 4,
+            data: 4,
+            pipeline: 2,
+            per_node: 8,
+            ..Mesh::SINGLE
+        };
         assert_eq!(mesh.span(Group::Tensor), Span { ranks: 4, nodes: 1 });
         assert_eq!(mesh.span(Group::Data), Span { ranks: 4, nodes: 2 });
         assert_eq!(mesh.members(Group::Data, 21).collect::<Vec<_>>(), [17, 21, 25, 29]);

@@ -107,8 +107,15 @@ impl Cluster {
     }
 
     pub fn of(device: Device) -> Self {
-        let members = vec![Member { device: Arc::new(device), count: 1 }];
-        Self { members, network: Network::default(), guesses: Guesses::default() }
+        let members = vec![Member {
+            device: Arc::new(device),
+            count: 1,
+        }];
+        Self {
+            members,
+            network: Network::default(),
+            guesses: Guesses::default(),
+        }
     }
 
     /// The member that gets every node which is placed nowhere else: the first accelerator, or else the first CPU.
@@ -120,7 +127,9 @@ impl Cluster {
             let ordinal = DeviceName::parse(&member.device.name).map_or(0, |name| name.index);
             (member.device.kind == DeviceKind::Cpu, ordinal)
         };
-        (0..self.members.len()).min_by_key(|&index| rank(&self.members[index])).unwrap_or(0)
+        (0..self.members.len())
+            .min_by_key(|&index| rank(&self.members[index]))
+            .unwrap_or(0)
     }
 
     pub fn main(&self) -> &Member {
@@ -128,15 +137,24 @@ impl Cluster {
     }
 
     pub fn per_node(&self) -> u64 {
-        self.network.per_node.or(self.main().device.per_node).unwrap_or(DEFAULT_PER_NODE)
+        self.network
+            .per_node
+            .or(self.main().device.per_node)
+            .unwrap_or(DEFAULT_PER_NODE)
     }
 
     pub fn intra_node(&self) -> f64 {
-        self.network.intra_node.or(self.main().device.link).unwrap_or(DEFAULT_LINK)
+        self.network
+            .intra_node
+            .or(self.main().device.link)
+            .unwrap_or(DEFAULT_LINK)
     }
 
     pub fn inter_node(&self) -> f64 {
-        self.network.inter_node.or(self.main().device.network).unwrap_or(DEFAULT_NETWORK)
+        self.network
+            .inter_node
+            .or(self.main().device.network)
+            .unwrap_or(DEFAULT_NETWORK)
     }
 
     /// The rate between two devices of one node.
@@ -164,7 +182,10 @@ impl Cluster {
         if let Some(topology) = &device.topology {
             guesses.add(
                 "topology",
-                format!("the {topology} of {} is approximated by a two-level switched network", device.name),
+                format!(
+                    "the {topology} of {} is approximated by a two-level switched network",
+                    device.name
+                ),
             );
         }
         if crosses_nodes && self.network.inter_node.is_none() {
@@ -184,7 +205,10 @@ impl Cluster {
         let listed = self.members.iter().find(|member| member.device.kind == DeviceKind::Cpu);
         listed.map(|member| member.device.clone()).unwrap_or_else(|| {
             let help = "add a device with `kind = \"cpu\"` to the cluster file";
-            guesses.add("fallback", format!("unsupported ops are priced on this machine's CPU; {help}"));
+            guesses.add(
+                "fallback",
+                format!("unsupported ops are priced on this machine's CPU; {help}"),
+            );
             Arc::new(host::cpu())
         })
     }

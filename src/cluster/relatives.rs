@@ -31,7 +31,10 @@ impl DeviceEntry {
     }
 
     fn peak_of(&self, dtypes: &[DType]) -> Option<f64> {
-        dtypes.iter().find_map(|dtype| self.peak.as_ref()?.get(dtype)).map(|rate| rate.0)
+        dtypes
+            .iter()
+            .find_map(|dtype| self.peak.as_ref()?.get(dtype))
+            .map(|rate| rate.0)
     }
 
     fn half_peak(&self) -> Option<f64> {
@@ -45,7 +48,10 @@ impl DeviceEntry {
             self.peak_of(&[DType::Fp32]).map(|peak| peak / 0.5e12),
             self.half_peak().map(|peak| peak / 7.5e12),
         ];
-        self.cores.map_or_else(|| needs.into_iter().flatten().fold(1.0, f64::max).round(), |cores| cores as f64)
+        self.cores.map_or_else(
+            || needs.into_iter().flatten().fold(1.0, f64::max).round(),
+            |cores| cores as f64,
+        )
     }
 
     fn has_direct_links(&self) -> bool {
@@ -104,8 +110,9 @@ impl DeviceEntry {
             _ => true,
         };
         let among = |relatives_only: bool| {
-            let donors =
-                donors.iter().filter(|donor| is_alike(donor) && (!relatives_only || self.is_relative_of(donor)));
+            let donors = donors
+                .iter()
+                .filter(|donor| is_alike(donor) && (!relatives_only || self.is_relative_of(donor)));
             median(donors.filter_map(|donor| Some(self.carried_over(constant, donor, donor.fitted_value(constant)?))))
         };
         among(true).or_else(|| among(false))
@@ -163,7 +170,10 @@ mod tests {
 
     #[test]
     fn a_relative_lends_its_constants_by_the_root_of_the_watts() {
-        let (sxm, pcie) = (device("base = 'h100-sxm'").unwrap(), device("base = 'h100-pcie'").unwrap());
+        let (sxm, pcie) = (
+            device("base = 'h100-sxm'").unwrap(),
+            device("base = 'h100-pcie'").unwrap(),
+        );
         let expected = sxm.constants[Constant::HalfFraction] * ((350.0 / 756.0) / (700.0_f64 / 989.0)).sqrt();
         assert!((pcie.constants[Constant::HalfFraction] - expected).abs() < 1e-9);
         assert_eq!(pcie.constants[Constant::Floor], sxm.constants[Constant::Floor]);
@@ -179,8 +189,20 @@ mod tests {
 
     #[test]
     fn another_data_sheet_is_no_longer_the_measured_device() {
-        assert!(device("base = 'h100-sxm'\nmemory = '1 GiB'").unwrap().entry.spread.is_some());
-        assert!(device("base = 'h100-sxm'\nbandwidth = '2 TB/s'").unwrap().entry.spread.is_none());
+        assert!(
+            device("base = 'h100-sxm'\nmemory = '1 GiB'")
+                .unwrap()
+                .entry
+                .spread
+                .is_some()
+        );
+        assert!(
+            device("base = 'h100-sxm'\nbandwidth = '2 TB/s'")
+                .unwrap()
+                .entry
+                .spread
+                .is_none()
+        );
     }
 
     #[test]
@@ -188,7 +210,10 @@ mod tests {
         let own = device("base = 't4'\nfitted = { floor_us = 9 }").unwrap();
         assert_eq!(own.constants[Constant::Floor], 9.0);
         assert!(own.entry.fitted_value(Constant::HalfFraction).is_some());
-        let help = device("base = 't4'\nfitted = { flor_us = 9 }").unwrap_err().help().map(str::to_owned);
+        let help = device("base = 't4'\nfitted = { flor_us = 9 }")
+            .unwrap_err()
+            .help()
+            .map(str::to_owned);
         assert_eq!(help.as_deref(), Some("did you mean `floor_us`?"));
         assert!(device("base = 't4'\nfitted = { memory_fraction = 0 }").is_err());
     }

@@ -43,11 +43,22 @@ pub struct Ratings {
 impl Properties {
     pub fn ratings(&self) -> Result<Ratings> {
         let cycles = (self.num_cores as f64 * self.frequency as f64) * 1e-3;
-        let bandwidth_or = |default: f64| if self.bandwidth > 0 { self.bandwidth as f64 / 1e6 } else { default };
+        let bandwidth_or = |default: f64| {
+            if self.bandwidth > 0 {
+                self.bandwidth as f64 / 1e6
+            } else {
+                default
+            }
+        };
         let is_incomplete = cycles == 0.0 || self.bandwidth == 0;
         let (kind, gigaops, gigabytes, is_default) = match (self.r#type.as_str(), self.environment.get("architecture"))
         {
-            ("CPU", _) => (DeviceKind::Cpu, if cycles > 0.0 { cycles } else { 1.0 }, bandwidth_or(32.0), is_incomplete),
+            ("CPU", _) => (
+                DeviceKind::Cpu,
+                if cycles > 0.0 { cycles } else { 1.0 },
+                bandwidth_or(32.0),
+                is_incomplete,
+            ),
             ("GPU", Some(architecture)) => {
                 ensure!(
                     cycles > 0.0,
@@ -61,12 +72,22 @@ impl Properties {
                     .find(|(next, _)| architecture.as_str() < *next)
                     .map_or(64.0, |(_, lanes)| *lanes);
                 let is_misread = architecture.split('.').next().is_some_and(|major| major.len() > 1);
-                (DeviceKind::Gpu, cycles * lanes * 2.0, bandwidth_or(100.0), is_incomplete || is_misread)
+                (
+                    DeviceKind::Gpu,
+                    cycles * lanes * 2.0,
+                    bandwidth_or(100.0),
+                    is_incomplete || is_misread,
+                )
             }
             ("GPU", None) => (DeviceKind::Gpu, 100.0, 12.0, true),
             _ => (DeviceKind::Accelerator, 1.0, 12.0, true),
         };
-        Ok(Ratings { kind, gigaops, gigabytes, is_default })
+        Ok(Ratings {
+            kind,
+            gigaops,
+            gigabytes,
+            is_default,
+        })
     }
 }
 

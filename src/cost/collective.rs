@@ -50,7 +50,11 @@ impl Leg {
 impl<'a> Fabric<'a> {
     pub fn of(cluster: &'a Cluster) -> Self {
         let constants = &cluster.main().device.constants;
-        Self { constants, intra_node: cluster.intra_node(), inter_node: cluster.inter_node() }
+        Self {
+            constants,
+            intra_node: cluster.intra_node(),
+            inter_node: cluster.inter_node(),
+        }
     }
 
     /// Latencies add up; the two levels move their bytes side by side.
@@ -60,7 +64,11 @@ impl<'a> Fabric<'a> {
         }
         let (ranks, nodes, bytes) = (span.ranks as f64, span.nodes.clamp(1, span.ranks) as f64, bytes as f64);
         let inside = self.inside(kind, bytes, ranks, nodes);
-        let across = if nodes > 1.0 { self.across(kind, bytes, ranks, nodes) } else { Leg::default() };
+        let across = if nodes > 1.0 {
+            self.across(kind, bytes, ranks, nodes)
+        } else {
+            Leg::default()
+        };
         let latency = self.constants.get(LinkLatency) + inside.latency + across.latency;
         Picos::from_seconds(latency + inside.moving().max(across.moving()))
     }
@@ -80,12 +88,16 @@ impl<'a> Fabric<'a> {
         let (steps, moved) = match kind {
             CollectiveKind::SendReceive if nodes > 1.0 => return Leg::default(),
             CollectiveKind::SendReceive => {
-                return Leg { wire: bytes / (self.intra_node * get(SendFraction)), ..Leg::default() };
+                return Leg {
+                    wire: bytes / (self.intra_node * get(SendFraction)),
+                    ..Leg::default()
+                };
             }
             // A switch that adds takes part of the traffic off the links.
-            CollectiveKind::AllReduce => {
-                (2.0 * ring, 2.0 * share / get(SwitchFactor).powf((local.log2() - 2.0).clamp(0.0, 1.0)))
-            }
+            CollectiveKind::AllReduce => (
+                2.0 * ring,
+                2.0 * share / get(SwitchFactor).powf((local.log2() - 2.0).clamp(0.0, 1.0)),
+            ),
             CollectiveKind::AllToAll => (ALL_TO_ALL_STEPS, share / nodes),
             CollectiveKind::AllGather | CollectiveKind::ReduceScatter => (ring, share),
         };
@@ -94,7 +106,11 @@ impl<'a> Fabric<'a> {
             doublings => (QuadFraction, OctetFraction, doublings - 2.0),
         };
         let fraction = get(from) * (get(to) / get(from)).powf(way.clamp(0.0, 1.0));
-        Leg { latency: steps * get(LinkStep), wire: moved * bytes / (self.intra_node * fraction), ramp: get(LinkRamp) }
+        Leg {
+            latency: steps * get(LinkStep),
+            wire: moved * bytes / (self.intra_node * fraction),
+            ramp: get(LinkRamp),
+        }
     }
 
     fn across(&self, kind: CollectiveKind, bytes: f64, ranks: f64, nodes: f64) -> Leg {
@@ -113,7 +129,11 @@ impl<'a> Fabric<'a> {
         Leg {
             latency: rounds * (get(NetworkLatency) + (hops - 1.0) * HOP_SECONDS),
             wire: rounds * moved * bytes / (self.inter_node * get(NetworkFraction)),
-            ramp: if kind == CollectiveKind::SendReceive { 0.0 } else { rounds * get(NetworkRamp) },
+            ramp: if kind == CollectiveKind::SendReceive {
+                0.0
+            } else {
+                rounds * get(NetworkRamp)
+            },
         }
     }
 }
@@ -132,7 +152,11 @@ mod tests {
             LinkRamp | NetworkRamp => 0.0,
             _ => 1.0,
         });
-        let fabric = Fabric { constants: &constants, intra_node: 100e9, inter_node: 10e9 };
+        let fabric = Fabric {
+            constants: &constants,
+            intra_node: 100e9,
+            inter_node: 10e9,
+        };
         (fabric.time(kind, bytes, Span { ranks, nodes }).seconds() * 1e9).round() / 1e3
     }
 
@@ -155,8 +179,17 @@ mod tests {
         let cluster = Cluster::from_spec("h100-sxm").unwrap();
         for kind in [AllReduce, AllGather, ReduceScatter, AllToAll, SendReceive] {
             for per_node in [1, 2, 3, 8] {
-                let time =
-                    |bytes, nodes| collective_time(kind, bytes, Span { ranks: nodes * per_node, nodes }, &cluster);
+                let time = |bytes, nodes| {
+                    collective_time(
+                        kind,
+                        bytes,
+                        Span {
+                            ranks: nodes * per_node,
+                            nodes,
+                        },
+                        &cluster,
+                    )
+                };
                 for (bytes, nodes) in (0..34).flat_map(|size| (0..14).map(move |count| (1 << size, 1 << count))) {
                     assert!(
                         time(bytes, nodes) <= time(2 * bytes, nodes).min(time(bytes, 2 * nodes)),

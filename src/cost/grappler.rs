@@ -22,7 +22,10 @@ const WEIGHTS: [(f64, &str); 12] = [
     (2.0, "SquaredDifference"),
     (3.0, "Sign"),
     (4.0, "Inv Reciprocal QuantizeV2"),
-    (5.0, "Rsqrt Sin Cos Tan Asin Acos Atan QuantizeAndDequantizeV2 QuantizeAndDequantizeV4"),
+    (
+        5.0,
+        "Rsqrt Sin Cos Tan Asin Acos Atan QuantizeAndDequantizeV2 QuantizeAndDequantizeV4",
+    ),
     (8.0, "Sqrt Mod FloorMod TruncateMod"),
     (14.0, "Div RealDiv FloorDiv TruncateDiv"),
     (19.0, "Atan2"),
@@ -42,7 +45,10 @@ static CLASSES: std::sync::LazyLock<rustc_hash::FxHashMap<&str, Class>> = std::s
     let weighted = WEIGHTS
         .iter()
         .flat_map(|&(weight, ops)| ops.split_whitespace().map(move |op| (op, Class::ElementWise(weight))));
-    FLAT.split_whitespace().map(|op| (op, Class::Flat)).chain(weighted).collect()
+    FLAT.split_whitespace()
+        .map(|op| (op, Class::Flat))
+        .chain(weighted)
+        .collect()
 });
 
 #[derive(Debug, Clone, Copy)]
@@ -59,7 +65,11 @@ impl Estimator for Grappler {
                     Some(Class::ElementWise(weight)) => (weight * node.broadcast_elements(), node.io()),
                     _ => node.formula().unwrap_or_else(|| (0.0, node.io())),
                 };
-                let ratings = device.entry.tensorflow.as_ref().and_then(|properties| properties.ratings().ok());
+                let ratings = device
+                    .entry
+                    .tensorflow
+                    .as_ref()
+                    .and_then(|properties| properties.ratings().ok());
                 let sheet = || (device.flops_per_second(DType::Fp32) / 1e9, device.bandwidth / 1e9);
                 let (gigaops, gigabytes) = ratings.map_or_else(sheet, |ratings| (ratings.gigaops, ratings.gigabytes));
                 let nanos = |amount: f64, rate: f64| Picos::from_nanos((amount / rate).ceil() as u64);
@@ -122,7 +132,13 @@ impl View<'_> {
     }
 
     fn io(&self) -> f64 {
-        self.0.node.inputs.iter().chain(&self.0.node.outputs).map(|&value| bytes(&self.0.graph[value])).sum()
+        self.0
+            .node
+            .inputs
+            .iter()
+            .chain(&self.0.node.outputs)
+            .map(|&value| bytes(&self.0.graph[value]))
+            .sum()
     }
 
     /// Grappler takes the largest size along each axis, even of inputs that do not broadcast, such as a list of axes.
@@ -131,10 +147,17 @@ impl View<'_> {
         for input in self.inputs() {
             shape.resize(shape.len().max(input.rank()), 1);
             for (size, &own) in shape.iter_mut().zip(input.shape.iter().rev()) {
-                *size = if *size == 1 || own == 1 { *size * own } else { own.max(*size) };
+                *size = if *size == 1 || own == 1 {
+                    *size * own
+                } else {
+                    own.max(*size)
+                };
             }
         }
-        self.inputs().chain(self.output()).map(elements).fold(crate::graph::product(&shape) as f64, f64::max)
+        self.inputs()
+            .chain(self.output())
+            .map(elements)
+            .fold(crate::graph::product(&shape) as f64, f64::max)
     }
 
     /// Operations and bytes, for an op that has a formula.
@@ -163,17 +186,27 @@ impl View<'_> {
                 let (x, scale) = (self.input(0)?, self.input(1)?);
                 match attributes.int("is_training") {
                     Some(0) => (2.0 * elements(x), 2.0 * bytes(x) + 4.0 * bytes(scale)),
-                    _ => (4.0 * elements(x) + 11.0 * elements(scale), 3.0 * bytes(x) + 6.0 * bytes(scale)),
+                    _ => (
+                        4.0 * elements(x) + 11.0 * elements(scale),
+                        3.0 * bytes(x) + 6.0 * bytes(scale),
+                    ),
                 }
             }
             "FusedBatchNormGrad" => {
                 let (x, scale) = (self.input(1)?, self.input(2)?);
-                (11.0 * elements(x) + 10.0 * elements(scale), 4.0 * bytes(x) + 4.0 * bytes(scale))
+                (
+                    11.0 * elements(x) + 10.0 * elements(scale),
+                    4.0 * bytes(x) + 4.0 * bytes(scale),
+                )
             }
-            "Softmax" => (36.0 * elements(self.input(0)?) + 4.0 * *self.input(0)?.shape.first()? as f64, io),
-            "Gather" | "GatherV2" | "GatherNd" => {
-                (elements(self.output()?), 2.0 * bytes(self.output()?) + elements(self.input(1)?))
-            }
+            "Softmax" => (
+                36.0 * elements(self.input(0)?) + 4.0 * *self.input(0)?.shape.first()? as f64,
+                io,
+            ),
+            "Gather" | "GatherV2" | "GatherNd" => (
+                elements(self.output()?),
+                2.0 * bytes(self.output()?) + elements(self.input(1)?),
+            ),
             "Slice" | "StridedSlice" => (
                 elements(self.output()?),
                 2.0 * bytes(self.output()?) + self.inputs().skip(1).map(elements).sum::<f64>(),
@@ -182,27 +215,44 @@ impl View<'_> {
             | "ScatterUpdate" => {
                 let (target, indices, updates) = (self.input(0)?, self.input(1)?, self.input(2)?);
                 let touched = elements(indices) * crate::graph::product(target.shape.get(1..)?) as f64;
-                (touched, 2.0 * touched * target.dtype.width() + bytes(indices) + bytes(updates))
+                (
+                    touched,
+                    2.0 * touched * target.dtype.width() + bytes(indices) + bytes(updates),
+                )
             }
             "AssignVariableOp" => (0.0, io),
             "AssignAddVariableOp" | "AssignSubVariableOp" => (elements(self.input(1)?), io),
             "ResizeBilinear" => {
                 let [_, height, width, _] = self.output()?.dims().ok()?;
-                let per_line = if attributes.flag("half_pixel_centers") { 12.0 } else { 10.0 };
+                let per_line = if attributes.flag("half_pixel_centers") {
+                    12.0
+                } else {
+                    10.0
+                };
                 (9.0 * elements(self.output()?) + per_line * (height + width) as f64, io)
             }
             "CropAndResize" => {
                 let [boxes, height, width, _] = self.output()?.dims().ok()?.map(|dim| dim as f64);
-                let [row, pixel, element] =
-                    if attributes.text("method") == Some("nearest") { [4.0, 6.0, 1.0] } else { [7.0, 7.0, 13.0] };
-                (boxes * (28.0 + row * height + pixel * height * width) + element * elements(self.output()?), io)
+                let [row, pixel, element] = if attributes.text("method") == Some("nearest") {
+                    [4.0, 6.0, 1.0]
+                } else {
+                    [7.0, 7.0, 13.0]
+                };
+                (
+                    boxes * (28.0 + row * height + pixel * height * width) + element * elements(self.output()?),
+                    io,
+                )
             }
             _ => return None,
         })
     }
 
     fn product(&self) -> Option<f64> {
-        if let Op::Contract(product) = &self.0.node.op { Some(product.flops()) } else { None }
+        if let Op::Contract(product) = &self.0.node.op {
+            Some(product.flops())
+        } else {
+            None
+        }
     }
 
     /// Whether the equation is one that Grappler can turn into a batched product.
@@ -212,7 +262,9 @@ impl View<'_> {
         let is_plain = |term: &str, other: &str| {
             let is_shared = |letter: char| other.contains(letter) || result.contains(letter);
             term.len() >= 2
-                && term.chars().all(|letter| letter != '.' && term.matches(letter).count() == 1 && is_shared(letter))
+                && term
+                    .chars()
+                    .all(|letter| letter != '.' && term.matches(letter).count() == 1 && is_shared(letter))
         };
         Some(is_plain(a, b) && is_plain(b, a))
     }
@@ -228,7 +280,16 @@ impl View<'_> {
     }
 
     fn spatial_attribute(&self, key: &str) -> Option<[f64; 2]> {
-        self.spatial(&self.0.node.attributes().ints(key)?.iter().map(|&size| size as f64).collect::<Vec<_>>())
+        self.spatial(
+            &self
+                .0
+                .node
+                .attributes()
+                .ints(key)?
+                .iter()
+                .map(|&size| size as f64)
+                .collect::<Vec<_>>(),
+        )
     }
 
     fn windowed(&self, image: &Tensor, window: [f64; 2]) -> Option<Windowed> {
@@ -260,18 +321,28 @@ impl View<'_> {
         let image = self.windowed(image, [height, width])?;
         let reads_all = self.0.op().starts_with("Depthwise") || depth == 1.0;
         let depth = if reads_all { image.channels.max(depth) } else { depth };
-        Some((2.0 * image.batch * image.out_pixels * image.taps() * depth * count, self.io()))
+        Some((
+            2.0 * image.batch * image.out_pixels * image.taps() * depth * count,
+            self.io(),
+        ))
     }
 
     fn pool(&self) -> Option<(f64, f64)> {
         let op = self.0.op();
-        let x = if op == "AvgPoolGrad" { self.output()? } else { self.input(0)? };
+        let x = if op == "AvgPoolGrad" {
+            self.output()?
+        } else {
+            self.input(0)?
+        };
         let image = self.windowed(x, self.spatial_attribute("ksize")?)?;
         let (planes, taps) = (image.batch * image.channels, image.taps());
         Some(match op {
             "MaxPoolGrad" => {
                 let scattered = image.pixels * if image.overlaps() { 2.0 } else { 1.0 };
-                (planes * (image.out_pixels * (taps - 1.0) + scattered), 2.0 * bytes(x) + bytes(self.input(2)?))
+                (
+                    planes * (image.out_pixels * (taps - 1.0) + scattered),
+                    2.0 * bytes(x) + bytes(self.input(2)?),
+                )
             }
             "AvgPoolGrad" => (
                 planes * (image.pixels + image.out_pixels * if image.overlaps() { taps + 1.0 } else { 1.0 }),

@@ -48,12 +48,20 @@ pub struct Cost {
 impl Cost {
     /// Arithmetic and traffic run side by side: the slower one decides.
     pub fn overlapped(compute: Picos, memory: Picos) -> Self {
-        Self { compute, memory, total: compute.max(memory) }
+        Self {
+            compute,
+            memory,
+            total: compute.max(memory),
+        }
     }
 
     /// Arithmetic and traffic take turns.
     pub fn sequential(compute: Picos, memory: Picos) -> Self {
-        Self { compute, memory, total: compute + memory }
+        Self {
+            compute,
+            memory,
+            total: compute + memory,
+        }
     }
 
     /// The same parts with another total, for a model that has floors or partial overlap.
@@ -80,7 +88,11 @@ pub struct Kernel<'a> {
 
 impl<'a> Kernel<'a> {
     pub(crate) fn new(graph: &'a Graph, node: &'a Node) -> Self {
-        Self { graph, node, work: graph.work(node) }
+        Self {
+            graph,
+            node,
+            work: graph.work(node),
+        }
     }
 
     /// The node's name.
@@ -116,13 +128,19 @@ impl<'a> Kernel<'a> {
     /// The type and shape of each input.
     pub fn inputs(&self) -> impl Iterator<Item = (DType, &'a [u64])> + use<'a> {
         let graph = self.graph;
-        self.node.inputs.iter().map(move |&value| (graph[value].dtype, &graph[value].shape[..]))
+        self.node
+            .inputs
+            .iter()
+            .map(move |&value| (graph[value].dtype, &graph[value].shape[..]))
     }
 
     /// The type and shape of each output.
     pub fn outputs(&self) -> impl Iterator<Item = (DType, &'a [u64])> + use<'a> {
         let graph = self.graph;
-        self.node.outputs.iter().map(move |&value| (graph[value].dtype, &graph[value].shape[..]))
+        self.node
+            .outputs
+            .iter()
+            .map(move |&value| (graph[value].dtype, &graph[value].shape[..]))
     }
 
     /// Seconds for its arithmetic at the data sheet's peak.
@@ -141,9 +159,16 @@ impl<'a> Kernel<'a> {
         let Some(slow) = device.weight_area.as_ref().and_then(|area| area.bandwidth) else {
             return self.work.bytes as f64 / device.bandwidth;
         };
-        let weights =
-            self.node.inputs.iter().map(|&input| &self.graph[input]).filter(|value| value.kind == MemoryKind::Weights);
-        let weight_bytes = weights.map(|value| value.touched_bytes()).sum::<u64>().min(self.work.bytes);
+        let weights = self
+            .node
+            .inputs
+            .iter()
+            .map(|&input| &self.graph[input])
+            .filter(|value| value.kind == MemoryKind::Weights);
+        let weight_bytes = weights
+            .map(|value| value.touched_bytes())
+            .sum::<u64>()
+            .min(self.work.bytes);
         (self.work.bytes - weight_bytes) as f64 / device.bandwidth + weight_bytes as f64 / slow.0
     }
 }
@@ -171,6 +196,11 @@ impl KernelClass {
 
     /// Its key in a device's record of errors.
     pub fn measured(self) -> Measured {
-        [Measured::Product, Measured::Conv, Measured::Attention, Measured::MemoryBound][self as usize]
+        [
+            Measured::Product,
+            Measured::Conv,
+            Measured::Attention,
+            Measured::MemoryBound,
+        ][self as usize]
     }
 }

@@ -24,16 +24,24 @@ impl KnownCosts {
     pub fn read(path: &Path) -> Result<Self> {
         let table = Table::read(path, &["name", "seconds"])?;
         if table.rows().len() == 0 {
-            return Err(
-                error!("the table has no rows", help("add a node and its time, or drop --costs")).at(table.source())
-            );
+            return Err(error!(
+                "the table has no rows",
+                help("add a node and its time, or drop --costs")
+            )
+            .at(table.source()));
         }
         table.require(&["name", "seconds"])?;
         let mut times = FxHashMap::default();
         for row in table.rows() {
             let (name, time) = (row.text("name")?, Picos::from_seconds(row.number("seconds")?));
-            if times.insert(name.to_owned(), time).is_some_and(|earlier| earlier != time) {
-                return Err(row.blame(error!("`{name}` already has another time", help("keep one row for each node"))));
+            if times
+                .insert(name.to_owned(), time)
+                .is_some_and(|earlier| earlier != time)
+            {
+                return Err(row.blame(error!(
+                    "`{name}` already has another time",
+                    help("keep one row for each node")
+                )));
             }
         }
         Ok(Self(times))
@@ -47,7 +55,11 @@ impl KnownCosts {
     }
 
     pub fn get(&self, node: &Node) -> Option<Picos> {
-        if self.0.is_empty() { None } else { self.0.get(node.name.as_str()).copied() }
+        if self.0.is_empty() {
+            None
+        } else {
+            self.0.get(node.name.as_str()).copied()
+        }
     }
 }
 
@@ -83,9 +95,18 @@ impl Pricer<'_> {
             }
             Op::Collective(collective) => {
                 let (bytes, span) = (graph.work(node).bytes, self.mesh.span(collective.group));
-                return traffic(collective.forward.map_or(Picos::ZERO, |kind| self.collective(kind, bytes, span)));
+                return traffic(
+                    collective
+                        .forward
+                        .map_or(Picos::ZERO, |kind| self.collective(kind, bytes, span)),
+                );
             }
-            Op::Contract(_) if node.inputs.get(1).is_some_and(|&weight| graph[weight].axes[0] == Axis::Experts) => {
+            Op::Contract(_)
+                if node
+                    .inputs
+                    .get(1)
+                    .is_some_and(|&weight| graph[weight].axes[0] == Axis::Experts) =>
+            {
                 runtime.product_speed * runtime.expert_speed
             }
             Op::Contract(_) | Op::Conv(_) | Op::Recurrent(_) => runtime.product_speed,
@@ -96,7 +117,11 @@ impl Pricer<'_> {
         let cost = self.at_speed(&kernel, device, speed);
         let widening = self.widening_time(&kernel, device);
         let bias = self.bias_time(&kernel, device);
-        Cost { compute: cost.compute + widening, memory: cost.memory + bias, total: cost.total + widening + bias }
+        Cost {
+            compute: cost.compute + widening,
+            memory: cost.memory + bias,
+            total: cost.total + widening + bias,
+        }
     }
 
     /// The estimate, as the runtime's own kernels change it. No runtime speeds a kernel up beyond the data sheet.
@@ -122,7 +147,8 @@ impl Pricer<'_> {
         match (&node.op, &node.inputs[..], &node.outputs[..]) {
             (Op::Conv(_), &[_, _, bias], &[result]) if is_separate && graph[bias].rank() == 1 => {
                 let adding = node.derive("", "", Op::Map(Func::Add), &[result, bias], &[result]);
-                self.at_speed(&Kernel::new(graph, &adding), device, runtime.memory_speed).total
+                self.at_speed(&Kernel::new(graph, &adding), device, runtime.memory_speed)
+                    .total
             }
             _ => Picos::ZERO,
         }
@@ -150,7 +176,10 @@ impl Pricer<'_> {
 
     pub fn collective(&self, kind: CollectiveKind, bytes: u64, span: Span) -> Picos {
         let [latency, whole] = [0, bytes].map(|bytes| collective_time(kind, bytes, span, self.cluster));
-        let (usual, direct) = (latency.scaled(self.runtime.collective_latency), self.runtime.direct_reduce_time.0);
+        let (usual, direct) = (
+            latency.scaled(self.runtime.collective_latency),
+            self.runtime.direct_reduce_time.0,
+        );
         let sees_peers = span.nodes == 1 && (span.ranks == 2 || self.cluster.intra_node() > FASTEST_PCIE);
         let is_direct = kind == CollectiveKind::AllReduce && sees_peers && span.ranks > 1 && direct > Picos::ZERO;
         (if is_direct { direct } else { usual }) + (whole - latency).scaled(1.0 / self.runtime.collective_speed)

@@ -41,14 +41,19 @@ pub fn check(prefix: &Path, ranks: u64, used: &[PathBuf]) -> Result<()> {
         !prefix.to_string_lossy().ends_with(std::path::is_separator),
         "{} is a folder",
         prefix.display(),
-        help("give the start of the files' names, as in {}", prefix.join("run").display())
+        help(
+            "give the start of the files' names, as in {}",
+            prefix.join("run").display()
+        )
     );
     ensure!(
         prefix.as_os_str() != "-",
         "Chakra traces are several files, and cannot go to standard output",
         help("give the start of the files' names, as in --chakra run")
     );
-    let mut files = (0..ranks).map(|rank| rank_file(prefix, rank)).chain([groups_file(prefix)]);
+    let mut files = (0..ranks)
+        .map(|rank| rank_file(prefix, rank))
+        .chain([groups_file(prefix)]);
     files.try_for_each(|file| check_writable(&file, used))
 }
 
@@ -62,7 +67,9 @@ fn width_and_ranks(simulation: &Simulation) -> (u64, u64) {
 /// A warning, if an earlier trace with more ranks has files here: a reader that globs would mix the two.
 pub fn stale_files(simulation: &Simulation, prefix: &Path) -> Option<String> {
     let (_, ranks) = width_and_ranks(simulation);
-    let last = (ranks..MOST_RANKS).take_while(|&rank| rank_file(prefix, rank).exists()).last()?;
+    let last = (ranks..MOST_RANKS)
+        .take_while(|&rank| rank_file(prefix, rank).exists())
+        .last()?;
     let [from, to] = [ranks, last].map(|rank| rank_file(prefix, rank).display().to_string());
     Some(match last == ranks {
         true => format!("{from} is left from an earlier trace with more ranks; remove it"),
@@ -109,7 +116,10 @@ struct Writer<'a> {
 }
 
 fn attribute(name: &str, value: Value) -> Attribute {
-    Attribute { name: name.to_owned(), value: Some(value) }
+    Attribute {
+        name: name.to_owned(),
+        value: Some(value),
+    }
 }
 
 /// A span has an even id, and its receiving end the odd one after it.
@@ -135,11 +145,20 @@ impl<'a> Writer<'a> {
                 _ => work[span.place].push(index),
             }
         }
-        Self { step, mesh, width, work, groups: FxHashMap::default() }
+        Self {
+            step,
+            mesh,
+            width,
+            work,
+            groups: FxHashMap::default(),
+        }
     }
 
     fn is_ring(&self, span: &Span) -> bool {
-        matches!(self.step.label(span).activity, Activity::Collective(CollectiveKind::SendReceive, _))
+        matches!(
+            self.step.label(span).activity,
+            Activity::Collective(CollectiveKind::SendReceive, _)
+        )
     }
 
     /// The node of `place` that stands for the end of a span. A control edge from another place has none.
@@ -163,14 +182,23 @@ impl<'a> Writer<'a> {
         let label = self.step.label(span);
         if let Some((from, to)) = span.route().filter(|(from, to)| from != to) {
             let [from, to] = [from, to].map(|place| place as u64 * width + rank % width);
-            let role = if from == rank { NodeType::Send } else { NodeType::Receive };
+            let role = if from == rank {
+                NodeType::Send
+            } else {
+                NodeType::Receive
+            };
             return vec![(role, point_to_point(from, to, index, label.bytes))];
         }
         let Activity::Collective(kind, group) = label.activity else {
             let flops = attribute("num_ops", Value::Int64Val(label.flops as i64));
-            return vec![(NodeType::Compute, vec![flops, attribute("tensor_size", Value::Uint64Val(label.bytes))])];
+            return vec![(
+                NodeType::Compute,
+                vec![flops, attribute("tensor_size", Value::Uint64Val(label.bytes))],
+            )];
         };
-        let members = known.entry(group).or_insert_with(|| self.mesh.members(group, rank).collect());
+        let members = known
+            .entry(group)
+            .or_insert_with(|| self.mesh.members(group, rank).collect());
         let (size, own) = (members.len(), members.partition_point(|&member| member < rank));
         let (number, input_bytes) = match kind {
             CollectiveKind::AllReduce => (0, label.bytes),
@@ -200,7 +228,10 @@ impl<'a> Writer<'a> {
 
     fn write_rank(&mut self, rank: u64, out: &mut dyn Write) -> io::Result<()> {
         let schema = attribute("schema", Value::StringVal("1.0.2-chakra.1.0.0".to_owned()));
-        let metadata = GlobalMetadata { version: "1.0.0".to_owned(), attr: vec![schema] };
+        let metadata = GlobalMetadata {
+            version: "1.0.0".to_owned(),
+            attr: vec![schema],
+        };
         out.write_all(&metadata.encode_length_delimited_to_vec())?;
         let (step, place) = (self.step, (rank / self.width) as usize);
         // The last node of each track and its busy time, from which lengths are rounded so that no remainder is lost.
@@ -211,7 +242,10 @@ impl<'a> Writer<'a> {
             let span = &step.spans[index];
             let (last, busy) = tracks.entry((span.place, span.track)).or_default();
             let before = std::mem::replace(busy, *busy + (span.end - span.start));
-            let parents = span.parents.iter().filter_map(|&parent| self.seen_from(place, parent as usize));
+            let parents = span
+                .parents
+                .iter()
+                .filter_map(|&parent| self.seen_from(place, parent as usize));
             let mut data_deps: Vec<u64> = parents.chain(*last).collect();
             data_deps.sort_unstable();
             data_deps.dedup();

@@ -22,30 +22,57 @@ use crate::schedule::{Lane, Run};
 use crate::units::Picos;
 
 pub fn write_cost_graph(simulation: &Simulation, path: &Path) -> Result<()> {
-    write(&CostGraphDef { node: collect(simulation, path, false)?.nodes }, "CostGraphDef", path)
+    write(
+        &CostGraphDef {
+            node: collect(simulation, path, false)?.nodes,
+        },
+        "CostGraphDef",
+        path,
+    )
 }
 
 pub fn write_run_metadata(simulation: &Simulation, path: &Path) -> Result<()> {
     let Collector { nodes, stats, .. } = collect(simulation, path, true)?;
-    let dev_stats =
-        stats.into_iter().flatten().map(|(device, node_stats)| DeviceStepStats { device, node_stats }).collect();
+    let dev_stats = stats
+        .into_iter()
+        .flatten()
+        .map(|(device, node_stats)| DeviceStepStats { device, node_stats })
+        .collect();
     write(
-        &RunMetadata { step_stats: Some(StepStats { dev_stats }), cost_graph: Some(CostGraphDef { node: nodes }) },
+        &RunMetadata {
+            step_stats: Some(StepStats { dev_stats }),
+            cost_graph: Some(CostGraphDef { node: nodes }),
+        },
         "RunMetadata",
         path,
     )
 }
 
 fn write(message: &impl Message, name: &str, path: &Path) -> Result<()> {
-    let (wire, is_text) =
-        (message.encode_to_vec(), path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("pbtxt")));
-    write_atomically(path, |out| if is_text { wire_to_text(&wire, name, out) } else { out.write_all(&wire) })
+    let (wire, is_text) = (
+        message.encode_to_vec(),
+        path.extension()
+            .is_some_and(|ending| ending.eq_ignore_ascii_case("pbtxt")),
+    );
+    write_atomically(path, |out| {
+        if is_text {
+            wire_to_text(&wire, name, out)
+        } else {
+            out.write_all(&wire)
+        }
+    })
 }
 
 fn collect<'a>(simulation: &'a Simulation, path: &Path, with_stats: bool) -> Result<Collector<'a>> {
     let (nodes, producers, last_on, uses) = Default::default();
-    let mut collector =
-        Collector { simulation, nodes, stats: with_stats.then(BTreeMap::new), producers, last_on, uses };
+    let mut collector = Collector {
+        simulation,
+        nodes,
+        stats: with_stats.then(BTreeMap::new),
+        producers,
+        last_on,
+        uses,
+    };
     let unrolled = simulation.unroll(&mut |event| match event {
         Event::Node { place, run, .. } => collector.add_run(place, &run),
         Event::Traffic(traffic) => collector.add_traffic(&traffic),
@@ -78,23 +105,39 @@ impl Collector<'_> {
         let (level, id) = (std::ptr::from_ref(graph), self.nodes.len() as i32);
         let producer = |value: &ValueId| self.producers.get(&(level, *value)).copied();
         let input_info: Vec<InputInfo> = node.inputs.iter().filter_map(producer).collect();
-        let mut control_input: Vec<i32> =
-            node.after.iter().filter_map(producer).map(|info| info.preceding_node).collect();
+        let mut control_input: Vec<i32> = node
+            .after
+            .iter()
+            .filter_map(producer)
+            .map(|info| info.preceding_node)
+            .collect();
         // What a body or a block is handed comes from whatever ran before it.
         let is_handed = node.role() == Some(Role::Argument) || input_info.len() < node.inputs.len();
         control_input.extend(self.last_on.get(&place).filter(|_| is_handed));
 
         // Grappler reports no size for a reference to a variable, and points the readers of a copy at its origin.
-        let is_reference =
-            parity && matches!(node.op_name.as_str(), "Variable" | "VariableV2" | "Assign" | "AssignAdd" | "AssignSub");
-        let origin = input_info.first().copied().filter(|_| parity && matches!(node.op, Op::Transfer(_)));
+        let is_reference = parity
+            && matches!(
+                node.op_name.as_str(),
+                "Variable" | "VariableV2" | "Assign" | "AssignAdd" | "AssignSub"
+            );
+        let origin = input_info
+            .first()
+            .copied()
+            .filter(|_| parity && matches!(node.op, Op::Transfer(_)));
         for (port, value) in (0..).zip(node.produced()) {
-            self.producers
-                .insert((level, value), origin.unwrap_or(InputInfo { preceding_node: id, preceding_port: port }));
+            self.producers.insert(
+                (level, value),
+                origin.unwrap_or(InputInfo {
+                    preceding_node: id,
+                    preceding_port: port,
+                }),
+            );
         }
         let describe = |(port, &output): (usize, &ValueId)| {
-            let shared =
-                node.shared_input(port).and_then(|shared| node.inputs.iter().position(|&input| input == shared));
+            let shared = node
+                .shared_input(port)
+                .and_then(|shared| node.inputs.iter().position(|&input| input == shared));
             OutputInfo {
                 size: if is_reference { 0 } else { graph[output].bytes() as i64 },
                 alias_input_port: shared.filter(|_| !parity).map_or(-1, |input| input as i64),
@@ -102,7 +145,11 @@ impl Collector<'_> {
                 dtype: dtype_to_tensorflow(graph[output].dtype),
             }
         };
-        let is_persistent = if parity { node.is_persistent_to_grappler() } else { node.is_stored() };
+        let is_persistent = if parity {
+            node.is_persistent_to_grappler()
+        } else {
+            node.is_stored()
+        };
         let name_of = |place: usize| &self.simulation.report.devices[place].name;
         let device = match slot.lane {
             Lane::Link { from } => {
@@ -146,7 +193,9 @@ impl Collector<'_> {
 
     fn device_name(&self, place: usize) -> String {
         let device = &self.simulation.report.devices[place];
-        device.stage.map_or_else(|| device.name.clone(), |stage| format!("{} stage {stage}", device.name))
+        device
+            .stage
+            .map_or_else(|| device.name.clone(), |stage| format!("{} stage {stage}", device.name))
     }
 
     fn push(&mut self, mut node: CostNode, op: &str, start: Picos, end: Picos) {
@@ -157,8 +206,10 @@ impl Collector<'_> {
         *uses += 1;
         if let Some(stats) = &mut self.stats {
             let output = |(slot, info): (i32, &OutputInfo)| {
-                let allocation_description =
-                    Some(AllocationDescription { requested_bytes: info.size, allocated_bytes: info.size });
+                let allocation_description = Some(AllocationDescription {
+                    requested_bytes: info.size,
+                    allocated_bytes: info.size,
+                });
                 NodeOutput {
                     slot,
                     tensor_description: Some(TensorDescription {
@@ -179,7 +230,9 @@ impl Collector<'_> {
                 all_end_rel_nanos: nanos,
                 output: (0..).zip(&node.output_info).map(output).collect(),
                 timeline_label: op.to_owned(),
-                memory_stats: Some(MemoryStats { persistent_memory_size: node.persistent_memory_size }),
+                memory_stats: Some(MemoryStats {
+                    persistent_memory_size: node.persistent_memory_size,
+                }),
             });
         }
         self.nodes.push(node);

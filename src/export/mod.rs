@@ -39,7 +39,11 @@ pub enum Export {
 impl Export {
     /// Fails if this could not be written at `path`, or would overwrite a file in `used`.
     pub(crate) fn check(self, path: &Path, used: &[PathBuf]) -> Result<()> {
-        if self == Self::Chakra { chakra::check(path, 1, used) } else { files::check_writable(path, used) }
+        if self == Self::Chakra {
+            chakra::check(path, 1, used)
+        } else {
+            files::check_writable(path, used)
+        }
     }
 }
 

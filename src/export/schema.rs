@@ -19,17 +19,28 @@ pub const SCHEMAS: &[Entry] = &[
     ("sweep", "What `sweep --json` prints", written::<SweepReport>),
     ("plan", "What `plan --json` prints", written::<SearchReport>),
     ("serving", "What `serving --json` prints", written::<ServingReport>),
-    ("serving-plans", "What `serving --cheapest --json` prints", written::<ServingPlans>),
+    (
+        "serving-plans",
+        "What `serving --cheapest --json` prints",
+        written::<ServingPlans>,
+    ),
     ("cluster", "A cluster file", read::<ClusterFile>),
     ("scenario", "A scenario file", scenario),
 ];
 
 fn written<T: JsonSchema>() -> Value {
-    SchemaSettings::draft2020_12().for_serialize().into_generator().into_root_schema_for::<T>().to_value()
+    SchemaSettings::draft2020_12()
+        .for_serialize()
+        .into_generator()
+        .into_root_schema_for::<T>()
+        .to_value()
 }
 
 fn read<T: JsonSchema>() -> Value {
-    SchemaSettings::draft2020_12().into_generator().into_root_schema_for::<T>().to_value()
+    SchemaSettings::draft2020_12()
+        .into_generator()
+        .into_root_schema_for::<T>()
+        .to_value()
 }
 
 fn scenario() -> Value {
@@ -37,15 +48,22 @@ fn scenario() -> Value {
     let rules = inlined.into_generator().subschema_for::<Rules>();
     let mut keys = Map::from_iter([
         ("$schema".to_owned(), json!({ "type": "string" })),
-        ("format".to_owned(), json!({ "const": FORMAT, "description": "The version of this format" })),
-        ("model".to_owned(), json!({ "type": "string", "description": "A preset, or a path relative to this file" })),
+        (
+            "format".to_owned(),
+            json!({ "const": FORMAT, "description": "The version of this format" }),
+        ),
+        (
+            "model".to_owned(),
+            json!({ "type": "string", "description": "A preset, or a path relative to this file" }),
+        ),
         ("check".to_owned(), rules.to_value()),
     ]);
     for flag in Scenario::FLAGS {
         let mut schema = (flag.schema)();
         schema["description"] = flag.help.into();
         keys.insert(flag.name.to_owned(), schema);
-        keys.entry(flag.name.replace('-', "_")).or_insert(json!({ "$ref": format!("#/properties/{}", flag.name) }));
+        keys.entry(flag.name.replace('-', "_"))
+            .or_insert(json!({ "$ref": format!("#/properties/{}", flag.name) }));
     }
     json!({
         "$schema": "https://json-schema.org/draft/2020-12/schema",

@@ -42,7 +42,14 @@ fn write_events(step: &Step, report: &Report, out: &mut dyn Write) -> io::Result
     write!(out, r#"{{"displayTimeUnit":"ms","otherData":{about},"traceEvents":["#)?;
     for (place, device) in report.devices.iter().enumerate() {
         let ids = format!(r#""pid":{}"#, place + 1);
-        write_name(out, if place == 0 { "\n" } else { ",\n" }, "process", &ids, &device.long_name(), place)?;
+        write_name(
+            out,
+            if place == 0 { "\n" } else { ",\n" },
+            "process",
+            &ids,
+            &device.long_name(),
+            place,
+        )?;
     }
     let rows = step.rows(report);
     let mut row_of = vec![0; step.spans.len()];
@@ -50,8 +57,11 @@ fn write_events(step: &Step, report: &Report, out: &mut dyn Write) -> io::Result
     let ids: Vec<String> = (rows.iter().enumerate())
         .map(|(index, row)| format!(r#""pid":{},"tid":{}"#, row.place + 1, report.devices.len() + 1 + index))
         .collect();
-    let texts: Vec<(Value, String)> =
-        step.labels.iter().map(|label| (label.name.as_str().into(), facts(label))).collect();
+    let texts: Vec<(Value, String)> = step
+        .labels
+        .iter()
+        .map(|label| (label.name.as_str().into(), facts(label)))
+        .collect();
     for (index, Row { title, spans, .. }) in rows.iter().enumerate() {
         write_name(out, ",\n", "thread", &ids[index], title, index)?;
         for &at in spans {
@@ -65,7 +75,10 @@ fn write_events(step: &Step, report: &Report, out: &mut dyn Write) -> io::Result
         // An end binds to the slice around its time, and the middle is in no neighbour.
         for (at, phase) in [(from, r#""s""#), (to, r#""f","bp":"e""#)] {
             let Span { start, end, .. } = step.spans[at];
-            let (ids, time) = (&ids[row_of[at]], Micros(start.whole_nanos().midpoint(end.whole_nanos())));
+            let (ids, time) = (
+                &ids[row_of[at]],
+                Micros(start.whole_nanos().midpoint(end.whole_nanos())),
+            );
             write!(
                 out,
                 ",\n{{\"ph\":{phase},\"name\":\"transfer\",\"cat\":\"transfer\",\"id\":{},{ids},\"ts\":{time}}}",
@@ -78,8 +91,15 @@ fn write_events(step: &Step, report: &Report, out: &mut dyn Write) -> io::Result
 }
 
 fn write_name(out: &mut dyn Write, lead: &str, kind: &str, ids: &str, name: &str, rank: usize) -> io::Result<()> {
-    writeln!(out, r#"{lead}{{"ph":"M","name":"{kind}_name",{ids},"args":{}}},"#, json!({ "name": name }))?;
-    write!(out, r#"{{"ph":"M","name":"{kind}_sort_index",{ids},"args":{{"sort_index":{rank}}}}}"#)
+    writeln!(
+        out,
+        r#"{lead}{{"ph":"M","name":"{kind}_name",{ids},"args":{}}},"#,
+        json!({ "name": name })
+    )?;
+    write!(
+        out,
+        r#"{{"ph":"M","name":"{kind}_sort_index",{ids},"args":{{"sort_index":{rank}}}}}"#
+    )
 }
 
 /// The members of a slice's `args` that all runs of a label share.
@@ -104,7 +124,10 @@ fn write_slice(out: &mut dyn Write, ids: &str, span: &Span, name: &Value, part: 
         _ => part,
     };
     let (time, length) = (Micros(start), Micros(end - start));
-    write!(out, ",\n{{\"ph\":\"X\",\"name\":{name},\"cat\":\"{category}\",{ids},\"ts\":{time},\"dur\":{length}")?;
+    write!(
+        out,
+        ",\n{{\"ph\":\"X\",\"name\":{name},\"cat\":\"{category}\",{ids},\"ts\":{time},\"dur\":{length}"
+    )?;
     if span.track.is_device() {
         write!(out, r#","args":{{{facts}"#)?;
         match span.pass {
@@ -125,7 +148,9 @@ fn arrows(step: &Step) -> impl Iterator<Item = (usize, usize)> {
     edges.filter(|&(parent, child)| {
         let ends = [&step.spans[parent], &step.spans[child]];
         ends.iter().any(|span| span.route().is_some())
-            && ends.iter().all(|span| span.start.whole_nanos() < span.end.whole_nanos())
+            && ends
+                .iter()
+                .all(|span| span.start.whole_nanos() < span.end.whole_nanos())
     })
 }
 

@@ -36,7 +36,9 @@ fn parse_document(text: &str) -> Result<Value> {
 
 /// Also where a comment comes first, so that the comment is what gets the blame.
 pub fn is_json(text: &str) -> bool {
-    ["{", "//", "/*"].iter().any(|start| text.trim_start().starts_with(start))
+    ["{", "//", "/*"]
+        .iter()
+        .any(|start| text.trim_start().starts_with(start))
 }
 
 /// Scripts and spreadsheets write a count as `2.0`.
@@ -45,7 +47,10 @@ fn make_whole(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(make_whole),
         Value::Object(entries) => entries.values_mut().for_each(make_whole),
         _ => {
-            if let Some(whole) = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15) {
+            if let Some(whole) = value
+                .as_f64()
+                .filter(|number| number.fract() == 0.0 && number.abs() < 1e15)
+            {
                 *value = (whole as i64).into();
             }
         }
@@ -56,7 +61,14 @@ pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
     toml::from_str(text).map_err(|cause| {
         let start = cause.span().map_or(0, |span| span.start);
         let line = text.bytes().take(start).filter(|&byte| byte == b'\n').count();
-        let source: String = text.lines().nth(line).unwrap_or_default().trim().chars().take(80).collect();
+        let source: String = text
+            .lines()
+            .nth(line)
+            .unwrap_or_default()
+            .trim()
+            .chars()
+            .take(80)
+            .collect();
         let hint = match source.contains(['“', '”', '‘', '’']) {
             true => "use straight quotes",
             false if source.contains('\\') => "write a path with `/`, or in single quotes",
@@ -80,7 +92,11 @@ pub fn check_format(document: &Value) -> Result<()> {
 pub fn from_json<T: DeserializeOwned>(document: &Value) -> Result<T> {
     serde_path_to_error::deserialize(document).map_err(|failure| {
         let (path, error) = (failure.path().to_string(), explain(&failure.inner().to_string()));
-        if path == "." { error } else { error.at(format!("`{path}`")) }
+        if path == "." {
+            error
+        } else {
+            error.at(format!("`{path}`"))
+        }
     })
 }
 
@@ -90,9 +106,14 @@ fn explain(message: &str) -> Error {
         let mut quoted = message.split('`').skip(1).step_by(2);
         return names::unknown("key", quoted.next().unwrap_or_default(), quoted);
     }
-    for (rust, plain) in [("u64", "a whole number"), ("f64", "a number"), ("a boolean", "true or false")] {
-        if let Some((_, found)) =
-            message.strip_suffix(&format!(", expected {rust}")).and_then(|rest| rest.split_once(": "))
+    for (rust, plain) in [
+        ("u64", "a whole number"),
+        ("f64", "a number"),
+        ("a boolean", "true or false"),
+    ] {
+        if let Some((_, found)) = message
+            .strip_suffix(&format!(", expected {rust}"))
+            .and_then(|rest| rest.split_once(": "))
         {
             return error!("it is the {found}", help("give {plain}, without quotes"));
         }
@@ -122,7 +143,10 @@ mod tests {
 
     #[test]
     fn a_refusal_names_the_cause() {
-        assert_eq!(count("count = '2'").unwrap_err().help(), Some("give a whole number, without quotes"));
+        assert_eq!(
+            count("count = '2'").unwrap_err().help(),
+            Some("give a whole number, without quotes")
+        );
         assert_eq!(count("// mine\n{}").unwrap_err().help(), Some(JSON_HELP));
     }
 }

@@ -31,7 +31,12 @@ pub struct Row<'a> {
 }
 
 fn column_key(title: &str) -> String {
-    title.trim().trim_start_matches(['-', '#']).trim().to_lowercase().replace([' ', '-', '\u{a0}'], "_")
+    title
+        .trim()
+        .trim_start_matches(['-', '#'])
+        .trim()
+        .to_lowercase()
+        .replace([' ', '-', '\u{a0}'], "_")
 }
 
 /// The rows that hold anything, each with its line number.
@@ -48,14 +53,23 @@ fn records(text: &str, separator: u8) -> impl Iterator<Item = (u64, Vec<String>)
             let start = record.position().map_or(0, |position| position.byte() as usize);
             let blank = text.bytes().skip(start).take_while(|&byte| byte == b'\n').count() as u64;
             let line = record.position().map_or(0, csv::Position::line) + blank;
-            (line, record.iter().map(|cell| unquote(cell.trim()).to_owned()).collect::<Vec<_>>())
+            (
+                line,
+                record
+                    .iter()
+                    .map(|cell| unquote(cell.trim()).to_owned())
+                    .collect::<Vec<_>>(),
+            )
         })
         .filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty()))
 }
 
 /// Quotes after a space are not CSV quoting, but people who type `a, "b"` mean them so.
 fn unquote(cell: &str) -> &str {
-    cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).filter(|inner| !inner.contains('"')).unwrap_or(cell)
+    cell.strip_prefix('"')
+        .and_then(|rest| rest.strip_suffix('"'))
+        .filter(|inner| !inner.contains('"'))
+        .unwrap_or(cell)
 }
 
 /// The mark that a column's own numbers show, as `0.5` does and `2.048` does not; or else the usual one for the
@@ -67,7 +81,11 @@ fn decimal_mark<'a>(cells: impl Iterator<Item = &'a String> + Clone, separator: 
             .clone()
             .filter(|cell| !is_grouped_by(cell, mark))
             .filter_map(|cell| cell.split_once(mark))
-            .any(|parts| <[&str; 2]>::from(parts).iter().all(|digits| digits.parse::<u64>().is_ok()))
+            .any(|parts| {
+                <[&str; 2]>::from(parts)
+                    .iter()
+                    .all(|digits| digits.parse::<u64>().is_ok())
+            })
     };
     if shows(other) && !shows(usual) { other } else { usual }
 }
@@ -75,8 +93,16 @@ fn decimal_mark<'a>(cells: impl Iterator<Item = &'a String> + Clone, separator: 
 /// A node or a buffer may be called `total` too, so the numbers have to agree.
 fn is_total(cells: &[String], above: &[(u64, Vec<String>)]) -> bool {
     let number = |cell: &String| cell.replace(',', ".").parse::<f64>().ok();
-    let sum = |index: usize| above.iter().filter_map(|(_, cells)| number(cells.get(index)?)).sum::<f64>();
-    let mut numbers = cells.iter().enumerate().filter_map(|(index, cell)| Some((index, number(cell)?)));
+    let sum = |index: usize| {
+        above
+            .iter()
+            .filter_map(|(_, cells)| number(cells.get(index)?))
+            .sum::<f64>()
+    };
+    let mut numbers = cells
+        .iter()
+        .enumerate()
+        .filter_map(|(index, cell)| Some((index, number(cell)?)));
     above.len() > 1
         && ["total", "totals", "grand_total", "sum"].contains(&column_key(&cells[0]).as_str())
         && numbers.all(|(index, number)| (number - sum(index)).abs() <= 1e-6 * number)
@@ -120,13 +146,20 @@ impl Table {
         let (found, header_index, separator) = best;
         let mut rows = records(text, separator).skip(header_index);
         let (Some((_, mut titles)), 1..) = (rows.next(), found) else {
-            bail!("there is no header row", help("start the table with its column names: {}", expected.join(",")));
+            bail!(
+                "there is no header row",
+                help("start the table with its column names: {}", expected.join(","))
+            );
         };
         while titles.last().is_some_and(String::is_empty) {
             titles.pop();
         }
         let columns: Vec<String> = titles.iter().map(|title| column_key(title)).collect();
-        for (index, column) in columns.iter().enumerate().filter(|(_, column)| expected.contains(column)) {
+        for (index, column) in columns
+            .iter()
+            .enumerate()
+            .filter(|(_, column)| expected.contains(column))
+        {
             ensure!(
                 !columns[..index].contains(column),
                 "the column `{column}` appears twice",
@@ -135,8 +168,9 @@ impl Table {
         }
         // A repeated header comes from files that were joined end to end.
         let rows: Vec<_> = rows.filter(|(_, cells)| !cells.starts_with(&titles)).collect();
-        if let Some((line, cells)) =
-            rows.iter().find(|(_, cells)| cells.iter().skip(columns.len()).any(|cell| !cell.is_empty()))
+        if let Some((line, cells)) = rows
+            .iter()
+            .find(|(_, cells)| cells.iter().skip(columns.len()).any(|cell| !cell.is_empty()))
         {
             let error = error!(
                 "{} cells stand under {} column names",
@@ -154,9 +188,20 @@ impl Table {
             "the table has more than {MOST_COLUMNS} columns",
             help("keep only those that are needed")
         );
-        let mark = |index| decimal_mark(rows.iter().filter_map(move |(_, cells)| cells.get::<usize>(index)), separator);
+        let mark = |index| {
+            decimal_mark(
+                rows.iter().filter_map(move |(_, cells)| cells.get::<usize>(index)),
+                separator,
+            )
+        };
         let decimal_marks = (0..columns.len()).map(mark).collect();
-        Ok(Self { source: source.to_owned(), columns, titles, rows, decimal_marks })
+        Ok(Self {
+            source: source.to_owned(),
+            columns,
+            titles,
+            rows,
+            decimal_marks,
+        })
     }
 
     pub fn source(&self) -> &str {
@@ -183,16 +228,21 @@ impl Table {
 
     pub fn require(&self, columns: &[&str]) -> Result<()> {
         match columns.iter().find(|column| !self.has(column)) {
-            Some(absent) => {
-                Err(error!("there is no column `{absent}`", help("the table needs {}", columns.join(",")))
-                    .at(&self.source))
-            }
+            Some(absent) => Err(error!(
+                "there is no column `{absent}`",
+                help("the table needs {}", columns.join(","))
+            )
+            .at(&self.source)),
             None => Ok(()),
         }
     }
 
     pub fn rows(&self) -> impl ExactSizeIterator<Item = Row<'_>> {
-        self.rows.iter().map(|(line, cells)| Row { table: self, line: *line, cells })
+        self.rows.iter().map(|(line, cells)| Row {
+            table: self,
+            line: *line,
+            cells,
+        })
     }
 }
 
@@ -204,7 +254,10 @@ impl<'a> Row<'a> {
 
     /// The cell, unless it is empty or the table lacks the column.
     pub fn get(self, column: &str) -> Option<&'a str> {
-        self.cells.get(self.table.place(column)?).map(String::as_str).filter(|cell| !cell.is_empty())
+        self.cells
+            .get(self.table.place(column)?)
+            .map(String::as_str)
+            .filter(|cell| !cell.is_empty())
     }
 
     /// Says that `error` is about this row.
@@ -240,8 +293,10 @@ impl<'a> Row<'a> {
             if !is_grouped_by(integer, thousands) {
                 continue;
             }
-            let is_local_decimal_mark =
-                self.table.place(column).is_some_and(|index| self.table.decimal_marks[index] == thousands);
+            let is_local_decimal_mark = self
+                .table
+                .place(column)
+                .is_some_and(|index| self.table.decimal_marks[index] == thousands);
             let is_lone = fraction.is_empty() && integer.matches(thousands).count() == 1;
             match (is_lone, whole, is_local_decimal_mark) {
                 (false, ..) | (_, true, false) => return Ok(format!("{}.{fraction}", integer.replace(thousands, ""))),
@@ -262,7 +317,11 @@ pub fn csv_line<S: AsRef<str>>(cells: impl IntoIterator<Item = S>) -> String {
         let cell = cell.as_ref();
         let is_formula = cell.starts_with(['=', '+', '-', '@', '\t', '\r']) && cell.parse::<f64>().is_err();
         let cell = format!("{}{}", if is_formula { "'" } else { "" }, super::printable(cell));
-        if cell.contains([',', '"', ';']) { format!("\"{}\"", cell.replace('"', "\"\"")) } else { cell }
+        if cell.contains([',', '"', ';']) {
+            format!("\"{}\"", cell.replace('"', "\"\""))
+        } else {
+            cell
+        }
     };
     cells.into_iter().map(quoted).collect::<Vec<_>>().join(",") + "\n"
 }
@@ -273,7 +332,10 @@ mod tests {
 
     fn read(text: &str) -> Result<Vec<(u64, f64)>> {
         let table = Table::parse(text, "t.csv", &["size", "seconds"])?;
-        table.rows().map(|row| Ok((row.count("size")?, row.number("seconds")?))).collect()
+        table
+            .rows()
+            .map(|row| Ok((row.count("size")?, row.number("seconds")?)))
+            .collect()
     }
 
     #[test]
@@ -290,7 +352,10 @@ mod tests {
 
     #[test]
     fn other_rows_settle_the_decimal_mark() {
-        assert_eq!(read("size\tseconds\n1\t12.345\n2\t0.5\n"), Ok(vec![(1, 12.345), (2, 0.5)]));
+        assert_eq!(
+            read("size\tseconds\n1\t12.345\n2\t0.5\n"),
+            Ok(vec![(1, 12.345), (2, 0.5)])
+        );
         assert!(read("size\tseconds\n1\t12.345\n2\t0,5\n").is_err());
     }
 
@@ -307,11 +372,19 @@ mod tests {
     fn an_ambiguous_cell_is_named() {
         let error = read("size,seconds\n\n1,\"1,250\"\n").unwrap_err();
         assert_eq!(error.place(), "t.csv, line 3, column `seconds`");
-        assert!(read("size,seconds\n2,048,0.5\n").unwrap_err().cause().contains("3 cells"));
+        assert!(
+            read("size,seconds\n2,048,0.5\n")
+                .unwrap_err()
+                .cause()
+                .contains("3 cells")
+        );
     }
 
     #[test]
     fn formulas_stay_text() {
-        assert_eq!(csv_line(["=SUM(A1)", "-1.5", "a,\"b\""]), "'=SUM(A1),-1.5,\"a,\"\"b\"\"\"\n");
+        assert_eq!(
+            csv_line(["=SUM(A1)", "-1.5", "a,\"b\""]),
+            "'=SUM(A1),-1.5,\"a,\"\"b\"\"\"\n"
+        );
     }
 }

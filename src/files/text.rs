@@ -60,7 +60,11 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
         "this is a workbook or an archive, not text",
         help("save it as text (CSV for a table)")
     );
-    ensure!(!damaged && !text.contains('\0'), "this is not a text file", help("save it as UTF-8 text"));
+    ensure!(
+        !damaged && !text.contains('\0'),
+        "this is not a text file",
+        help("save it as UTF-8 text")
+    );
     Ok(without_fence(&text).map_or(text, Cow::Owned))
 }
 
@@ -76,7 +80,15 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(is_unsafe) {
         return text.into();
     }
-    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    text.chars()
+        .map(|c| {
+            if is_unsafe(c) {
+                c.escape_default().to_string()
+            } else {
+                c.to_string()
+            }
+        })
+        .collect()
 }
 
 /// Arguments as a shell reads them.
@@ -87,7 +99,10 @@ pub fn command_line(command: &str, args: &[String]) -> String {
         true => word.clone(),
         false => format!("'{}'", word.replace('\'', "'\\''")),
     };
-    format!("dryfit {command} {}", args.iter().map(quoted).collect::<Vec<_>>().join(" "))
+    format!(
+        "dryfit {command} {}",
+        args.iter().map(quoted).collect::<Vec<_>>().join(" ")
+    )
 }
 
 #[cfg(test)]

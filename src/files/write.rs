@@ -20,18 +20,29 @@ fn is_stream(path: &Path) -> bool {
 }
 
 fn sibling(path: &Path) -> io::Result<NamedTempFile> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     // `File::create_new` gives the usual permissions; a temporary file's own are private.
-    tempfile::Builder::new().prefix(".dryfit").make_in(folder, |path| File::create_new(path))
+    tempfile::Builder::new()
+        .prefix(".dryfit")
+        .make_in(folder, |path| File::create_new(path))
 }
 
 /// Fails now, before any work, if `path` cannot be written or is one of the `inputs`.
 pub fn check_writable(path: &Path, inputs: &[PathBuf]) -> Result<()> {
     let resolved = target(path);
     let refusal = if path.as_os_str() == "-" {
-        error!("this would be a file of that name", help("for standard output, write /dev/stdout"))
+        error!(
+            "this would be a file of that name",
+            help("for standard output, write /dev/stdout")
+        )
     } else if inputs.iter().any(|input| target(input) == resolved) {
-        error!("this command also uses that file, and would overwrite it", help("choose another output path"))
+        error!(
+            "this command also uses that file, and would overwrite it",
+            help("choose another output path")
+        )
     } else if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
         error!("this is a folder", help("name a file to write"))
     } else if is_stream(path) {
@@ -42,7 +53,11 @@ pub fn check_writable(path: &Path, inputs: &[PathBuf]) -> Result<()> {
         match sibling(&resolved) {
             Ok(_) => return Ok(()),
             Err(cause) => {
-                error!("cannot write here: {}", cause.kind(), help("choose a folder that exists and is writable"))
+                error!(
+                    "cannot write here: {}",
+                    cause.kind(),
+                    help("choose a folder that exists and is writable")
+                )
             }
         }
     };
@@ -81,7 +96,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("kept");
         fs::write(&path, "old").unwrap();
-        let failed = write_atomically(&path, |out| out.write_all(b"new").and(Err(io::Error::other("disk full"))));
+        let failed = write_atomically(&path, |out| {
+            out.write_all(b"new").and(Err(io::Error::other("disk full")))
+        });
         assert!(failed.is_err());
         assert_eq!(fs::read_to_string(&path).unwrap(), "old");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);

@@ -16,7 +16,11 @@ pub fn mutated_bytes(dice: &mut Dice, sample: &[u8]) -> Vec<u8> {
         match dice.below(12) {
             0 => bytes.truncate(at),
             1 => _ = bytes.drain(at..bytes.len().min(at + 1 + dice.below(8))),
-            2..=5 => bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte = dice.below(256) as u8),
+            2..=5 => bytes
+                .iter_mut()
+                .skip(at)
+                .take(1)
+                .for_each(|byte| *byte = dice.below(256) as u8),
             _ => {
                 let width = *dice.pick(&[2, 4, 4, 8]);
                 change_number(dice, &mut bytes, at - at % width, width);
@@ -28,8 +32,13 @@ pub fn mutated_bytes(dice: &mut Dice, sample: &[u8]) -> Vec<u8> {
 
 /// Changes the little-endian number at a place, if it lies inside.
 pub fn change_number(dice: &mut Dice, bytes: &mut [u8], at: usize, width: usize) {
-    let Some(place) = bytes.get_mut(at..at + width) else { return };
-    let old = place.iter().rev().fold(0, |number, &byte| number << 8 | i64::from(byte));
+    let Some(place) = bytes.get_mut(at..at + width) else {
+        return;
+    };
+    let old = place
+        .iter()
+        .rev()
+        .fold(0, |number, &byte| number << 8 | i64::from(byte));
     place.copy_from_slice(&dice.instead_of(old).to_le_bytes()[..width]);
 }
 
@@ -40,7 +49,10 @@ fn tokens(text: &str) -> Vec<&str> {
             || (a.is_ascii_digit() && b.is_ascii_digit())
             || b >> 6 == 2
     };
-    text.as_bytes().chunk_by(is_joined).map(|token| str::from_utf8(token).unwrap()).collect()
+    text.as_bytes()
+        .chunk_by(is_joined)
+        .map(|token| str::from_utf8(token).unwrap())
+        .collect()
 }
 
 /// One of the samples, with tokens changed, dropped, repeated or taken from another.

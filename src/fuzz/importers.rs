@@ -33,8 +33,9 @@ fn simulate_under(flag_sets: &[&str], input: &[u8], path: &Path) -> Result<()> {
     assert!(simulator.inspect_tensors(&scenario)?.matmul_flops.is_finite());
     let flags = flag_sets[input.iter().map(|&byte| usize::from(byte)).sum::<usize>() % flag_sets.len()];
     let mut settings = flags.split(' ').filter_map(|setting| setting.split_once('='));
-    let scenario =
-        settings.try_fold(scenario.with("cluster", "t4")?, |scenario, (flag, value)| scenario.with(flag, value))?;
+    let scenario = settings.try_fold(scenario.with("cluster", "t4")?, |scenario, (flag, value)| {
+        scenario.with(flag, value)
+    })?;
     let report = simulator.evaluate(&scenario)?.into_verdict().into_report();
     assert!(report.step_seconds.is_finite() && report.step_seconds >= 0.0, "{flags}");
     Ok(())
@@ -47,9 +48,21 @@ pub fn simulate(input: &[u8], path: &Path) -> Result<()> {
 /// The words in the string literals of a folder's code, so that a new op or attribute is tried without being listed.
 pub fn words_in(folder: &str) -> Vec<String> {
     let mut words = std::collections::BTreeSet::new();
-    for code in fs::read_dir(folder).unwrap().flatten().filter_map(|entry| fs::read_to_string(entry.path()).ok()) {
-        let literals = code.split('"').skip(1).step_by(2).filter(|literal| !literal.contains(['{', '`', ',']));
-        words.extend(literals.flat_map(|literal| literal.split([' ', '\n', '\\', '.'])).map(str::to_owned));
+    for code in fs::read_dir(folder)
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| fs::read_to_string(entry.path()).ok())
+    {
+        let literals = code
+            .split('"')
+            .skip(1)
+            .step_by(2)
+            .filter(|literal| !literal.contains(['{', '`', ',']));
+        words.extend(
+            literals
+                .flat_map(|literal| literal.split([' ', '\n', '\\', '.']))
+                .map(str::to_owned),
+        );
     }
     words.into_iter().collect()
 }
@@ -63,7 +76,11 @@ fn fuzz_protobuf(name: &str, samples: &[Vec<u8>], op_kind: &'static str) {
 #[test]
 fn tensorflow() {
     let saved_model = fs::read(Path::new(FIXTURES).join("saved_model/saved_model.pb")).unwrap();
-    fuzz_protobuf("tensorflow", &[samples(FIXTURES, "pb"), vec![saved_model]].concat(), "1.2");
+    fuzz_protobuf(
+        "tensorflow",
+        &[samples(FIXTURES, "pb"), vec![saved_model]].concat(),
+        "1.2",
+    );
 }
 
 #[test]
@@ -74,9 +91,16 @@ fn onnx() {
 #[test]
 fn pytorch() {
     let program = |archive: Vec<u8>| {
-        let config = zip::read::Config { archive_offset: zip::read::ArchiveOffset::Known(0) };
+        let config = zip::read::Config {
+            archive_offset: zip::read::ArchiveOffset::Known(0),
+        };
         let mut archive = zip::ZipArchive::with_config(config, Cursor::new(archive)).unwrap();
-        let name = archive.file_names().flatten().find(|name| name.contains("/models/")).unwrap().to_string();
+        let name = archive
+            .file_names()
+            .flatten()
+            .find(|name| name.contains("/models/"))
+            .unwrap()
+            .to_string();
         let mut json = String::new();
         archive.by_name(&name).unwrap().read_to_string(&mut json).unwrap();
         Tree::from_json(&serde_json::from_str(&json).unwrap())
@@ -84,7 +108,12 @@ fn pytorch() {
     let programs = samples(FIXTURES, "pt2").into_iter().map(program);
     let mutator = Mutator::new(programs, words_in("src/import/pytorch/ops"), "target");
     let archive = |json: String| zipped(&[("m/models/model.json", json.as_bytes())], false).to_vec();
-    run("pytorch", 300, |dice| archive(mutator.mutated(dice).into_json().to_string()), simulate);
+    run(
+        "pytorch",
+        300,
+        |dice| archive(mutator.mutated(dice).into_json().to_string()),
+        simulate,
+    );
 }
 
 #[test]
@@ -98,8 +127,14 @@ fn config() {
         "train=true seq=64 cluster=8xh100-sxm tp=2 pp=2 global-batch=8 sequence-parallel=true",
         "train=true seq=64 cluster=8xh100-sxm ep=2 cp=2",
     ];
-    let more = samples(FIXTURES, "json").into_iter().flat_map(|bytes| serde_json::from_slice(&bytes));
-    let configs = PRESETS.values().cloned().chain(more).map(|config| Tree::from_json(&config));
+    let more = samples(FIXTURES, "json")
+        .into_iter()
+        .flat_map(|bytes| serde_json::from_slice(&bytes));
+    let configs = PRESETS
+        .values()
+        .cloned()
+        .chain(more)
+        .map(|config| Tree::from_json(&config));
     let mutator = Mutator::new(configs, words_in("src/import/transformer"), "model_type");
     let make = |dice: &mut _| mutator.mutated(dice).into_json().to_string().into();
     run("config", 60, make, |input, path| simulate_under(FLAGS, input, path));

@@ -26,8 +26,20 @@ use crate::error::Result;
 const MOST_FAILURES: usize = 300;
 
 /// Sizes at which arithmetic overflows, or a loop over them never ends.
-const EDGES: [i64; 12] =
-    [0, -1, 255, 1025, 65_537, i32::MAX as i64, i32::MIN as i64, 1 << 32, 1 << 45, 1 << 62, i64::MAX, i64::MIN];
+const EDGES: [i64; 12] = [
+    0,
+    -1,
+    255,
+    1025,
+    65_537,
+    i32::MAX as i64,
+    i32::MIN as i64,
+    1 << 32,
+    1 << 45,
+    1 << 62,
+    i64::MAX,
+    i64::MIN,
+];
 
 /// SplitMix64, so that a seed gives the same cases everywhere.
 pub struct Dice(u64);
@@ -60,17 +72,28 @@ impl Dice {
 }
 
 fn variable(name: &str) -> Option<u64> {
-    env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+    env::var(name)
+        .ok()
+        .map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
 }
 
 /// The small files with this ending, from `folder` and from `DRYFIT_FUZZ_SAMPLES`.
 pub fn samples(folder: &str, ending: &str) -> Vec<Vec<u8>> {
-    let folders = [Some(folder.into()), env::var_os("DRYFIT_FUZZ_SAMPLES")].into_iter().flatten();
-    let mut paths: Vec<_> =
-        folders.flat_map(|folder| fs::read_dir(folder).unwrap()).flatten().map(|entry| entry.path()).collect();
+    let folders = [Some(folder.into()), env::var_os("DRYFIT_FUZZ_SAMPLES")]
+        .into_iter()
+        .flatten();
+    let mut paths: Vec<_> = folders
+        .flat_map(|folder| fs::read_dir(folder).unwrap())
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     paths.retain(|path| path.extension().is_some_and(|own| own == ending));
     paths.sort();
-    paths.iter().map(|path| fs::read(path).unwrap()).filter(|bytes| bytes.len() < 28_000).collect()
+    paths
+        .iter()
+        .map(|path| fs::read(path).unwrap())
+        .filter(|bytes| bytes.len() < 28_000)
+        .collect()
 }
 
 /// Gives `read` one input after another from `make`, each also as a file. It may refuse them, but must not panic, and
@@ -81,8 +104,14 @@ pub fn run(
     mut make: impl FnMut(&mut Dice) -> Vec<u8>,
     read: impl Fn(&[u8], &Path) -> Result<()>,
 ) {
-    let (seconds, mut dice) = (variable("DRYFIT_FUZZ_SECONDS"), Dice(variable("DRYFIT_FUZZ_SEED").unwrap_or(0)));
-    let folder = tempfile::Builder::new().prefix(&format!("dryfit-fuzz-{name}-")).tempdir().unwrap();
+    let (seconds, mut dice) = (
+        variable("DRYFIT_FUZZ_SECONDS"),
+        Dice(variable("DRYFIT_FUZZ_SEED").unwrap_or(0)),
+    );
+    let folder = tempfile::Builder::new()
+        .prefix(&format!("dryfit-fuzz-{name}-"))
+        .tempdir()
+        .unwrap();
     let path = folder.path().join("case");
     let watchdog = seconds.map(|_| watchdog::Watchdog::start(path.clone()));
     let (start, mut cases, mut accepted, mut failures) = (Instant::now(), 0, 0, 0);
@@ -104,7 +133,17 @@ pub fn run(
         cases += 1;
         watchdog.iter().for_each(watchdog::Watchdog::feed);
     }
-    println!("{name}: {cases} cases in {:.0?}, {accepted} accepted, {failures} failed", start.elapsed());
-    assert!(failures == 0, "the inputs that failed are in {}", folder.keep().display());
-    assert!(accepted * 100 >= cases, "under 1% of the cases get past the first checks");
+    println!(
+        "{name}: {cases} cases in {:.0?}, {accepted} accepted, {failures} failed",
+        start.elapsed()
+    );
+    assert!(
+        failures == 0,
+        "the inputs that failed are in {}",
+        folder.keep().display()
+    );
+    assert!(
+        accepted * 100 >= cases,
+        "under 1% of the cases get past the first checks"
+    );
 }

@@ -12,7 +12,10 @@ use crate::{Scenario, Simulator};
 
 #[test]
 fn text_protobuf() {
-    let mut texts: Vec<String> = samples(FIXTURES, "pbtxt").into_iter().flat_map(String::from_utf8).collect();
+    let mut texts: Vec<String> = samples(FIXTURES, "pbtxt")
+        .into_iter()
+        .flat_map(String::from_utf8)
+        .collect();
     texts.push(
         r#"# every other spelling
         node: [< name: 'a' "\012\x41\u00e9"; op: 'Const', later { [a.b/c] { d: -1e3f } } attr [{ key: 'value' value {
@@ -31,8 +34,19 @@ fn reads_back<Q: FromStr<Err = Error> + Display>(text: &str) -> Result<()> {
 
 #[test]
 fn quantities() {
-    let texts =
-        ["80GiB", "1.5e3 kB", "3.35 TB/s", "400Gbit/s", "989 TFLOP/s", "2 µs", "50ms", "5%", "1.4T", "1_000", "x=2x3"];
+    let texts = [
+        "80GiB",
+        "1.5e3 kB",
+        "3.35 TB/s",
+        "400Gbit/s",
+        "989 TFLOP/s",
+        "2 µs",
+        "50ms",
+        "5%",
+        "1.4T",
+        "1_000",
+        "x=2x3",
+    ];
     let read = |bytes: &[u8], _: &_| {
         let text = str::from_utf8(bytes).unwrap();
         let typed = [
@@ -42,9 +56,18 @@ fn quantities() {
             reads_back::<Duration>,
             reads_back::<Share>,
         ];
-        let plain = [parse_count(text).map(drop), parse_number(text).map(|number| assert!(number.is_finite()))];
+        let plain = [
+            parse_count(text).map(drop),
+            parse_number(text).map(|number| assert!(number.is_finite())),
+        ];
         let flags = ["batch", "shape", "dim"].map(|flag| Scenario::new("").with(flag, text).map(drop));
-        typed.map(|read| read(text)).into_iter().chain(plain).chain(flags).reduce(Result::or).unwrap()
+        typed
+            .map(|read| read(text))
+            .into_iter()
+            .chain(plain)
+            .chain(flags)
+            .reduce(Result::or)
+            .unwrap()
     };
     run("quantities", 2000, |dice| mutated_text(dice, &texts).into(), read);
 }
@@ -60,19 +83,27 @@ fn tables() {
     let make = |dice: &mut _| {
         let text = mutated_text(dice, &texts);
         match text.len() % 8 {
-            0 => mutated_bytes(dice, &text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()),
+            0 => mutated_bytes(
+                dice,
+                &text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(),
+            ),
             1 => mutated_bytes(dice, text.as_bytes()),
             _ => text.into(),
         }
     };
     let read = |bytes: &[u8], path: &std::path::Path| {
         let table = Table::parse(&files::decode(bytes)?, "table", &[])?;
-        for (row, column) in table.rows().flat_map(|row| table.columns().iter().map(move |column| (row, column))) {
+        for (row, column) in table
+            .rows()
+            .flat_map(|row| table.columns().iter().map(move |column| (row, column)))
+        {
             assert!(row.count(column).is_err() || row.number(column).ok().is_none_or(f64::is_finite));
         }
         let scenario = Scenario::new(format!("{FIXTURES}/diamond.pbtxt")).with("cluster", "t4")?;
         let flag = if table.has("batch") { "inputs" } else { "costs" };
-        Simulator::new().evaluate(&scenario.with(flag, path.display())?).map(drop)
+        Simulator::new()
+            .evaluate(&scenario.with(flag, path.display())?)
+            .map(drop)
     };
     run("tables", 500, make, read);
 }

@@ -76,14 +76,21 @@ impl Tree {
     pub fn from_json(value: &Value) -> Self {
         match value {
             Value::Null | Value::Bool(_) => Self::Truth(value.as_bool()),
-            Value::Number(number) => number.as_i64().map_or(Self::Float(number.as_f64().unwrap_or(0.0)), Self::Int),
+            Value::Number(number) => number
+                .as_i64()
+                .map_or(Self::Float(number.as_f64().unwrap_or(0.0)), Self::Int),
             Value::String(text) => Self::Text(text.clone()),
-            Value::Array(items) => {
-                Self::Array(items.iter().map(|item| (String::new(), Self::from_json(item))).collect())
-            }
-            Value::Object(map) => {
-                Self::Fields(map.iter().map(|(key, item)| (key.clone(), Self::from_json(item))).collect())
-            }
+            Value::Array(items) => Self::Array(
+                items
+                    .iter()
+                    .map(|item| (String::new(), Self::from_json(item)))
+                    .collect(),
+            ),
+            Value::Object(map) => Self::Fields(
+                map.iter()
+                    .map(|(key, item)| (key.clone(), Self::from_json(item)))
+                    .collect(),
+            ),
         }
     }
 
@@ -94,18 +101,27 @@ impl Tree {
             Self::Text(text) => text.into(),
             Self::Bytes(bytes) => bytes.into(),
             Self::Truth(truth) => truth.into(),
-            Self::Fields(fields) => fields.into_iter().map(|(key, value)| (key, value.into_json())).collect(),
+            Self::Fields(fields) => fields
+                .into_iter()
+                .map(|(key, value)| (key, value.into_json()))
+                .collect(),
             Self::Array(items) => items.into_iter().map(|(_, item)| item.into_json()).collect(),
         }
     }
 
     fn members(&self) -> &[(String, Self)] {
-        if let Self::Fields(members) | Self::Array(members) = self { members } else { &[] }
+        if let Self::Fields(members) | Self::Array(members) = self {
+            members
+        } else {
+            &[]
+        }
     }
 
     /// The members of the tree at `path`, unless an earlier change has taken it away.
     fn members_at(&mut self, path: &[usize]) -> Option<&mut Vec<(String, Self)>> {
-        let (Self::Fields(members) | Self::Array(members)) = self else { return None };
+        let (Self::Fields(members) | Self::Array(members)) = self else {
+            return None;
+        };
         match path.split_first() {
             Some((&index, rest)) => members.get_mut(index)?.1.members_at(rest),
             None => Some(members),
@@ -114,14 +130,22 @@ impl Tree {
 
     fn field(&self, path: &[usize]) -> &(String, Self) {
         let field = &self.members()[path[0]];
-        if path.len() == 1 { field } else { field.1.field(&path[1..]) }
+        if path.len() == 1 {
+            field
+        } else {
+            field.1.field(&path[1..])
+        }
     }
 
     fn list_places(&self, parent: &str, path: &mut Vec<usize>, places: &mut Places) {
         for (index, (key, value)) in self.members().iter().enumerate() {
             path.push(index);
             // A number or an empty key means something only with its parent's.
-            let kind = if key.starts_with(char::is_alphabetic) { key.clone() } else { format!("{parent}.{key}") };
+            let kind = if key.starts_with(char::is_alphabetic) {
+                key.clone()
+            } else {
+                format!("{parent}.{key}")
+            };
             places.entry(kind).or_default().push(path.clone());
             value.list_places(key, path, places);
             path.pop();
@@ -148,10 +172,17 @@ impl Mutator {
         for tree in trees {
             let mut places = Places::new();
             tree.list_places("", &mut Vec::new(), &mut places);
-            places.keys().for_each(|kind| donors.entry(kind.clone()).or_default().push(samples.len()));
+            places
+                .keys()
+                .for_each(|kind| donors.entry(kind.clone()).or_default().push(samples.len()));
             samples.push((tree, places));
         }
-        Self { samples, donors, words, op_kind }
+        Self {
+            samples,
+            donors,
+            words,
+            op_kind,
+        }
     }
 
     pub fn mutated(&self, dice: &mut Dice) -> Tree {
@@ -168,7 +199,9 @@ impl Mutator {
                 0 => sample.field(dice.pick(paths).as_slice()),
                 _ => other.field(dice.pick(&other_places[kind]).as_slice()),
             };
-            let Some(members) = tree.members_at(parent).filter(|members| index < members.len()) else { continue };
+            let Some(members) = tree.members_at(parent).filter(|members| index < members.len()) else {
+                continue;
+            };
             match dice.below(8) {
                 0 => _ = members.remove(index),
                 1 => members.insert(index + 1, donor.clone()),
@@ -202,7 +235,10 @@ impl Mutator {
     /// A word in the same case. In a dotted name, it takes the place before the last.
     fn word_like(&self, dice: &mut Dice, text: &str) -> String {
         let is_alike = |word: &&String| word.starts_with(char::is_uppercase) == text.starts_with(char::is_uppercase);
-        let word = (0..20).map(|_| dice.pick(&self.words)).find(is_alike).map_or("", String::as_str);
+        let word = (0..20)
+            .map(|_| dice.pick(&self.words))
+            .find(is_alike)
+            .map_or("", String::as_str);
         match text.rsplitn(3, '.').collect::<Vec<_>>()[..] {
             [last, _, front] => format!("{front}.{word}{}.{last}", dice.pick(&["", "", "_"])),
             _ => word.to_owned(),

@@ -142,7 +142,11 @@ impl<I: Id, T: Copy> Lists<I, T> {
             items[*next as usize] = item;
             *next += 1;
         }
-        Self { starts, items, key: PhantomData }
+        Self {
+            starts,
+            items,
+            key: PhantomData,
+        }
     }
 }
 

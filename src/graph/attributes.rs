@@ -29,7 +29,11 @@ pub struct Attributes(pub Vec<(CompactString, Attribute)>);
 macro_rules! getter {
     ($name:ident -> $result:ty: $pattern:pat => $value:expr) => {
         pub fn $name(&self, key: &str) -> Option<$result> {
-            if let $pattern = self.get(key)? { Some($value) } else { None }
+            if let $pattern = self.get(key)? {
+                Some($value)
+            } else {
+                None
+            }
         }
     };
 }
@@ -38,7 +42,10 @@ impl Attributes {
     pub const NONE: &'static Self = &Self(Vec::new());
 
     pub fn get(&self, key: &str) -> Option<&Attribute> {
-        self.0.iter().find(|(known, _)| known == key).map(|(_, attribute)| attribute)
+        self.0
+            .iter()
+            .find(|(known, _)| known == key)
+            .map(|(_, attribute)| attribute)
     }
 
     getter!(int -> i64: Attribute::Int(int) => *int);

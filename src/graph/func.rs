@@ -88,7 +88,10 @@ impl Func {
 
     pub fn gives_bool(self) -> bool {
         use Func::*;
-        matches!(self, Equal | NotEqual | Less | LessEqual | Greater | GreaterEqual | And | Or | Not | Test)
+        matches!(
+            self,
+            Equal | NotEqual | Less | LessEqual | Greater | GreaterEqual | And | Or | Not | Test
+        )
     }
 
     /// One element of the result, or `None` where no shape computation needs this function. NaN means unknown.

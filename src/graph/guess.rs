@@ -21,7 +21,10 @@ impl Guesses {
     pub fn add(&mut self, subject: impl Into<String>, message: impl Into<String>) {
         let subject = subject.into();
         if !self.has(&subject) {
-            self.0.push(Guess { subject, message: message.into() });
+            self.0.push(Guess {
+                subject,
+                message: message.into(),
+            });
         }
     }
 

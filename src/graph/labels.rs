@@ -18,9 +18,18 @@ impl Labels {
         let chance = self.experts_per_token as f64 / self.experts as f64;
         let visited = 1.0 - (1.0 - chance).powf(rows as f64 / (local as f64 * chance));
         // A divisor keeps the count of FLOPs exact.
-        let batch =
-            (1..=(visited * local as f64).round() as u64).rfind(|&groups| rows.is_multiple_of(groups)).unwrap_or(1);
-        (Product { batch, m: rows / batch, n, k }, visited)
+        let batch = (1..=(visited * local as f64).round() as u64)
+            .rfind(|&groups| rows.is_multiple_of(groups))
+            .unwrap_or(1);
+        (
+            Product {
+                batch,
+                m: rows / batch,
+                n,
+                k,
+            },
+            visited,
+        )
     }
 }
 
@@ -28,10 +37,18 @@ impl Graph {
     /// Works out the product of a linear layer anew from the shapes of its input, weights and results.
     pub fn fit_product(&mut self, id: NodeId, labels: &Labels) {
         let (x, weight) = (&self[self[id].inputs[0]], &self[self[id].inputs[1]]);
-        let (k, n) = (x.last_dim(), self[id].outputs.iter().map(|&output| self[output].last_dim()).sum());
+        let (k, n) = (
+            x.last_dim(),
+            self[id].outputs.iter().map(|&output| self[output].last_dim()).sum(),
+        );
         let rows = x.elements() / k;
         if weight.axes[0] != Axis::Experts {
-            self[id].op = Op::Contract(Product { batch: 1, m: rows, n, k });
+            self[id].op = Op::Contract(Product {
+                batch: 1,
+                m: rows,
+                n,
+                k,
+            });
             return;
         }
         let (product, visited) = labels.expert_product(rows, weight.shape[0], n, k);
@@ -48,8 +65,34 @@ mod tests {
 
     #[test]
     fn one_token_reads_its_own_experts_and_many_read_all() {
-        let labels = Labels { experts: 8, experts_per_token: 2, ..Labels::default() };
-        assert_eq!(labels.expert_product(2, 8, 16, 4), (Product { batch: 2, m: 1, n: 16, k: 4 }, 0.25));
-        assert_eq!(labels.expert_product(8192, 8, 16, 4), (Product { batch: 8, m: 1024, n: 16, k: 4 }, 1.0));
+        let labels = Labels {
+            experts: 8,
+            experts_per_token: 2,
+            ..Labels::default()
+        };
+        assert_eq!(
+            labels.expert_product(2, 8, 16, 4),
+            (
+                Product {
+                    batch: 2,
+                    m: 1,
+                    n: 16,
+                    k: 4
+                },
+                0.25
+            )
+        );
+        assert_eq!(
+            labels.expert_product(8192, 8, 16, 4),
+            (
+                Product {
+                    batch: 8,
+                    m: 1024,
+                    n: 16,
+                    k: 4
+                },
+                1.0
+            )
+        );
     }
 }

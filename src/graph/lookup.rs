@@ -18,7 +18,14 @@ impl Graph {
 
     fn locate(&self, name: &str) -> Option<(NodeId, Option<usize>)> {
         let by_tensor_name = self.nodes.entries().find_map(|(id, node)| {
-            Some((id, Some(node.outputs.iter().position(|&output| self[output].name == name && !name.is_empty())?)))
+            Some((
+                id,
+                Some(
+                    node.outputs
+                        .iter()
+                        .position(|&output| self[output].name == name && !name.is_empty())?,
+                ),
+            ))
         });
         let node_named = |name: &str| self.nodes.entries().find(|(_, node)| node.name == name);
         let by_port = || {
@@ -26,20 +33,27 @@ impl Graph {
             let ((id, node), port) = (node_named(node_name)?, port.parse::<usize>().ok()?);
             (port < node.outputs.len()).then_some((id, Some(port)))
         };
-        by_tensor_name.or_else(|| Some((node_named(name)?.0, None))).or_else(by_port)
+        by_tensor_name
+            .or_else(|| Some((node_named(name)?.0, None)))
+            .or_else(by_port)
     }
 
     /// The loop that holds this name, at any depth.
     fn loop_around(&self, name: &str) -> Option<&Node> {
         let holds = |body: &Self| body.locate(name).is_some() || body.loop_around(name).is_some();
-        self.nodes.iter().find(|node| node.repeat().is_some_and(|repeat| holds(&repeat.body)))
+        self.nodes
+            .iter()
+            .find(|node| node.repeat().is_some_and(|repeat| holds(&repeat.body)))
     }
 
     /// Finds a tensor, as its producer and port, or else a whole node.
     pub fn find(&self, name: &str) -> Result<(NodeId, Option<usize>)> {
         self.locate(name).ok_or_else(|| {
             if let Some(Node { name: outer, .. }) = self.loop_around(name) {
-                return error!("`{name}` is inside the loop `{outer}`", help("name one of the loop's results instead"));
+                return error!(
+                    "`{name}` is inside the loop `{outer}`",
+                    help("name one of the loop's results instead")
+                );
             }
             let known = self.nodes.iter().flat_map(|node| {
                 let tensors = node.outputs.iter().map(|&output| self[output].name.as_str());

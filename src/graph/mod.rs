@@ -52,14 +52,23 @@ impl Graph {
     /// An unnamed value with the type, sizes and axis labels of another.
     pub fn add_value_like(&mut self, model: ValueId) -> ValueId {
         let model = &self[model];
-        let tensor = Tensor { literal: None, ..model.tensor.clone() };
-        self.add_value(Value { touched: model.touched, axes: model.axes, ..tensor.into() })
+        let tensor = Tensor {
+            literal: None,
+            ..model.tensor.clone()
+        };
+        self.add_value(Value {
+            touched: model.touched,
+            axes: model.axes,
+            ..tensor.into()
+        })
     }
 
     /// The value that stands for "this node has finished".
     pub fn token_of(&mut self, node: NodeId) -> ValueId {
         let values = &mut self.values;
-        *self.nodes[node].token.get_or_insert_with(|| values.push(Tensor::new(DType::Resource, []).into()))
+        *self.nodes[node]
+            .token
+            .get_or_insert_with(|| values.push(Tensor::new(DType::Resource, []).into()))
     }
 
     pub fn producers(&self) -> Arena<ValueId, Option<NodeId>> {
@@ -72,7 +81,10 @@ impl Graph {
 
     /// The nodes that wait for each value, in program order, once for each edge.
     pub fn readers(&self) -> Lists<ValueId, NodeId> {
-        let edges = self.nodes.entries().flat_map(|(id, node)| node.awaited().map(move |value| (value, id)));
+        let edges = self
+            .nodes
+            .entries()
+            .flat_map(|(id, node)| node.awaited().map(move |value| (value, id)));
         Lists::group(self.values.len(), &edges.collect::<Vec<_>>())
     }
 
@@ -142,7 +154,11 @@ impl Graph {
             }
         });
         for (op, count) in counts {
-            let nodes = if count == 1 { "1 node is".to_owned() } else { format!("{count} nodes are") };
+            let nodes = if count == 1 {
+                "1 node is".to_owned()
+            } else {
+                format!("{count} nodes are")
+            };
             guesses.add(
                 op,
                 format!(

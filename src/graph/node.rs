@@ -109,7 +109,9 @@ impl Node {
     }
 
     pub fn module(&self) -> &str {
-        self.module.as_deref().unwrap_or_else(|| self.name.rsplit_once('/').map_or("", |(front, _)| front))
+        self.module
+            .as_deref()
+            .unwrap_or_else(|| self.name.rsplit_once('/').map_or("", |(front, _)| front))
     }
 
     pub fn attributes(&self) -> &Attributes {
@@ -117,7 +119,11 @@ impl Node {
     }
 
     pub fn role(&self) -> Option<Role> {
-        if let Op::Source(role) = self.op { Some(role) } else { None }
+        if let Op::Source(role) = self.op {
+            Some(role)
+        } else {
+            None
+        }
     }
 
     /// Its outputs are there before the pass and after it.
@@ -126,7 +132,11 @@ impl Node {
     }
 
     pub fn repeat(&self) -> Option<&Repeat> {
-        if let Op::Repeat(repeat) = &self.op { Some(repeat) } else { None }
+        if let Op::Repeat(repeat) = &self.op {
+            Some(repeat)
+        } else {
+            None
+        }
     }
 
     /// It does no work on a device.
@@ -161,6 +171,10 @@ impl Node {
 
     /// Whether a user who types `name` means this node, or one that was fused into it.
     pub fn answers_to(&self, name: &str) -> bool {
-        self.name == name || self.absorbed.as_ref().is_some_and(|absorbed| absorbed.names.iter().any(|own| own == name))
+        self.name == name
+            || self
+                .absorbed
+                .as_ref()
+                .is_some_and(|absorbed| absorbed.names.iter().any(|own| own == name))
     }
 }

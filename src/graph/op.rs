@@ -215,7 +215,11 @@ impl Attention {
 
     fn flops_of(&self, pairs: impl Fn(&Sequences) -> f64) -> f64 {
         let per_pair = 2.0 * self.heads as f64 * (self.key_size as f64 + self.value_size as f64);
-        self.batch.iter().map(|group| group.count as f64 * pairs(group)).sum::<f64>() * per_pair
+        self.batch
+            .iter()
+            .map(|group| group.count as f64 * pairs(group))
+            .sum::<f64>()
+            * per_pair
     }
 
     /// FLOPs as model utilization counts them: masks save nothing, and each gradient costs one forward product.

@@ -67,9 +67,14 @@ impl Tensor {
     /// Gives a small tensor its elements. `numbers` is not called for a large one, and a wrong count is dropped.
     pub fn holding<N: IntoIterator<Item = f64>>(mut self, numbers: impl FnOnce() -> N) -> Self {
         let count = self.elements();
-        self.literal = (count <= if self.dtype.is_float() { MOST_LITERAL_FLOATS } else { MOST_LITERAL_ELEMENTS })
-            .then(|| numbers().into_iter().take(count as usize).collect::<Arc<[f64]>>())
-            .filter(|numbers| numbers.len() as u64 == count);
+        self.literal = (count
+            <= if self.dtype.is_float() {
+                MOST_LITERAL_FLOATS
+            } else {
+                MOST_LITERAL_ELEMENTS
+            })
+        .then(|| numbers().into_iter().take(count as usize).collect::<Arc<[f64]>>())
+        .filter(|numbers| numbers.len() as u64 == count);
         self
     }
 
@@ -77,7 +82,13 @@ impl Tensor {
     pub fn holding_bytes(self, bytes: &[u8]) -> Self {
         macro_rules! read {
             ($type:ty) => {
-                self.holding(|| bytes.as_chunks().0.iter().map(|&chunk| <$type>::from_le_bytes(chunk) as f64))
+                self.holding(|| {
+                    bytes
+                        .as_chunks()
+                        .0
+                        .iter()
+                        .map(|&chunk| <$type>::from_le_bytes(chunk) as f64)
+                })
             };
         }
         match self.dtype {
@@ -153,7 +164,9 @@ impl Tensor {
 
     /// The only element, when it is known.
     pub fn number(&self) -> Option<f64> {
-        self.numbers().and_then(|numbers| <[f64; 1]>::try_from(numbers).ok()).map(|[number]| number)
+        self.numbers()
+            .and_then(|numbers| <[f64; 1]>::try_from(numbers).ok())
+            .map(|[number]| number)
     }
 }
 
@@ -165,13 +178,18 @@ impl std::fmt::Display for Tensor {
 
 pub fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
     let rank = rank as i64;
-    ensure!((-rank..rank).contains(&axis), "axis {axis} is outside a tensor of {rank} axes");
+    ensure!(
+        (-rank..rank).contains(&axis),
+        "axis {axis} is outside a tensor of {rank} axes"
+    );
     Ok(axis.rem_euclid(rank) as usize)
 }
 
 /// Turns the integers of a file into a shape.
 pub fn shape_from(dims: &[i64]) -> Result<Shape> {
-    dims.iter().map(|&dim| u64::try_from(dim).map_err(|_| error!("the shape {dims:?} has a negative size"))).collect()
+    dims.iter()
+        .map(|&dim| u64::try_from(dim).map_err(|_| error!("the shape {dims:?} has a negative size")))
+        .collect()
 }
 
 choice! {
@@ -244,7 +262,15 @@ impl Value {
 impl From<Tensor> for Value {
     fn from(tensor: Tensor) -> Self {
         let (name, kind, axes) = Default::default();
-        Self { tensor, name, kind, touched: None, companion: None, file_index: None, axes }
+        Self {
+            tensor,
+            name,
+            kind,
+            touched: None,
+            companion: None,
+            file_index: None,
+            axes,
+        }
     }
 }
 

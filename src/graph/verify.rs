@@ -13,11 +13,17 @@ impl Graph {
                 "`{name}` reads a value that nothing before it produces"
             );
             for value in node.produced() {
-                ensure!(!std::mem::replace(&mut produced[value], true), "`{name}` produces a value a second time");
+                ensure!(
+                    !std::mem::replace(&mut produced[value], true),
+                    "`{name}` produces a value a second time"
+                );
             }
             if let Some(repeat) = node.repeat() {
                 let body = &repeat.body;
-                ensure!(body.inputs.len() == node.inputs.len(), "`{name}` and its body differ in their inputs");
+                ensure!(
+                    body.inputs.len() == node.inputs.len(),
+                    "`{name}` and its body differ in their inputs"
+                );
                 ensure!(
                     repeat.carried <= body.inputs.len().min(body.outputs.len()),
                     "`{name}` carries too many values"
@@ -25,7 +31,10 @@ impl Graph {
                 body.verify().at(|| format!("the body of `{name}`"))?;
             }
         }
-        ensure!(self.outputs.iter().all(|&value| produced[value]), "an output is never produced");
+        ensure!(
+            self.outputs.iter().all(|&value| produced[value]),
+            "an output is never produced"
+        );
         Ok(())
     }
 }

@@ -20,10 +20,22 @@ pub struct Work {
 impl Graph {
     /// The work of a node. A `Repeat` has none of its own.
     pub fn work(&self, node: &Node) -> Work {
-        let is_matrix = matches!(node.op, Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_));
-        let dtype = node.compute_type.filter(|_| is_matrix).unwrap_or_else(|| self.arithmetic_type(node));
+        let is_matrix = matches!(
+            node.op,
+            Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_)
+        );
+        let dtype = node
+            .compute_type
+            .filter(|_| is_matrix)
+            .unwrap_or_else(|| self.arithmetic_type(node));
         if node.is_free() || node.repeat().is_some() {
-            return Work { flops: 0.0, matmul_flops: 0.0, bytes: 0, dtype, is_matrix: false };
+            return Work {
+                flops: 0.0,
+                matmul_flops: 0.0,
+                bytes: 0,
+                dtype,
+                is_matrix: false,
+            };
         }
         let matrix_flops = match &node.op {
             Op::Contract(product) => Some((product.flops(), product.flops())),
@@ -49,7 +61,10 @@ impl Graph {
     pub fn matmul_flops(&self) -> f64 {
         let mut total = 0.0;
         self.visit(&mut |graph, node, times| {
-            if matches!(node.op, Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_)) {
+            if matches!(
+                node.op,
+                Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_)
+            ) {
                 total += graph.work(node).matmul_flops * times.runs as f64;
             }
         });
@@ -112,8 +127,13 @@ impl Graph {
     fn traffic(&self, node: &Node) -> u64 {
         let bytes = |values: &[ValueId]| {
             // A tensor that is passed twice in a row, as in `x * x`, is read once.
-            let distinct = values.iter().enumerate().filter(|&(at, value)| at == 0 || values[at - 1] != *value);
-            distinct.fold(0u64, |total, (_, &value)| total.saturating_add(self[value].touched_bytes()))
+            let distinct = values
+                .iter()
+                .enumerate()
+                .filter(|&(at, value)| at == 0 || values[at - 1] != *value);
+            distinct.fold(0u64, |total, (_, &value)| {
+                total.saturating_add(self[value].touched_bytes())
+            })
         };
         let (first, rest) = node.inputs.split_at(node.inputs.len().min(1));
         let written = bytes(&node.outputs);

@@ -84,7 +84,9 @@ pub fn of(declared: &[DeclaredInput]) -> Vec<InputAxis<'_>> {
     let claimed = distinct(places().filter_map(|(_, dims, index)| named_meaning(dims[index].name()?)));
     let mut strongest = rustc_hash::FxHashMap::<&str, (u8, Meaning)>::default();
     for (_, dims, index) in places() {
-        let (Some(name), found) = (dims[index].name(), by_place(dims, index)) else { continue };
+        let (Some(name), found) = (dims[index].name(), by_place(dims, index)) else {
+            continue;
+        };
         let best = strongest.entry(name).or_insert((0, Meaning::Other));
         if found.0 > best.0 && !claimed.contains(&found.1) {
             *best = found;
@@ -95,7 +97,13 @@ pub fn of(declared: &[DeclaredInput]) -> Vec<InputAxis<'_>> {
             Some(name) => named_meaning(name).unwrap_or(strongest[name].1),
             None => by_place(dims, index).1,
         };
-        InputAxis { input, rank: dims.len(), index, dim: &dims[index], meaning }
+        InputAxis {
+            input,
+            rank: dims.len(),
+            index,
+            dim: &dims[index],
+            meaning,
+        }
     });
     axes.collect()
 }

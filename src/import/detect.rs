@@ -21,18 +21,27 @@ pub fn model_file(path: &Path) -> Result<PathBuf> {
     if !path.is_dir() {
         return Ok(path.to_owned());
     }
-    FOLDER_FILES.iter().map(|name| path.join(name)).find(|file| file.is_file()).ok_or_else(|| {
-        error!("this folder has none of {}", FOLDER_FILES.join(", "), help("name the model's file itself"))
+    FOLDER_FILES
+        .iter()
+        .map(|name| path.join(name))
+        .find(|file| file.is_file())
+        .ok_or_else(|| {
+            error!(
+                "this folder has none of {}",
+                FOLDER_FILES.join(", "),
+                help("name the model's file itself")
+            )
             .at(path.display())
-    })
+        })
 }
 
 /// Points a name that is no file at the preset that it resembles, or at the way to fetch a config.
 pub fn explain_absence(spec: &str, error: crate::Error) -> crate::Error {
     let last = spec.rsplit('/').next().unwrap_or(spec).to_lowercase();
     let presets = || super::transformer::presets::PRESETS.keys().map(String::as_str);
-    let is_file_name =
-        Path::new(spec).extension().is_some_and(|ending| ending.to_string_lossy().starts_with(char::is_alphabetic));
+    let is_file_name = Path::new(spec)
+        .extension()
+        .is_some_and(|ending| ending.to_string_lossy().starts_with(char::is_alphabetic));
     match presets()
         .filter(|name| last.contains(name))
         .max_by_key(|name| name.len())
@@ -91,9 +100,10 @@ pub fn parse(bytes: Bytes, path: &Path) -> Result<(Format, Box<dyn Importer>)> {
 fn refuse_checkpoint(bytes: &[u8]) -> Result<()> {
     let is_safetensors = bytes.get(4..9) == Some(b"\0\0\0\0{");
     let (what, help) = match bytes {
-        _ if bytes.starts_with(b"version https://git-lfs") => {
-            ("a Git LFS pointer, not the model itself", "fetch the file with `git lfs pull`")
-        }
+        _ if bytes.starts_with(b"version https://git-lfs") => (
+            "a Git LFS pointer, not the model itself",
+            "fetch the file with `git lfs pull`",
+        ),
         _ if is_safetensors => (
             "a safetensors checkpoint, which has weights and no graph",
             "pass the config.json beside it, or export the model to ONNX or .pt2",
@@ -114,7 +124,9 @@ fn refuse_checkpoint(bytes: &[u8]) -> Result<()> {
 fn is_onnx(bytes: &[u8], path: &Path) -> bool {
     let fields = || protobuf::fields(bytes).take(16);
     let has_version = fields().any(|field| matches!(field, (1, Field::Number(_))));
-    let is_named_so = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("onnx"));
+    let is_named_so = path
+        .extension()
+        .is_some_and(|ending| ending.eq_ignore_ascii_case("onnx"));
     let has_graph = fields().any(|field| matches!(field, (7, Field::Bytes(_))));
     (has_graph && (has_version || is_named_so)) || fields().any(|field| matches!(field, (1, Field::Number(2..))))
 }
@@ -127,8 +139,15 @@ fn unrecognised<T>() -> Result<T> {
 }
 
 fn looks_like_text(bytes: &[u8]) -> bool {
-    let is_wide = matches!(bytes, [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [b' '..=b'~', 0, 1..=255, 0, ..]);
-    is_wide || bytes.iter().take(4096).all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace())
+    let is_wide = matches!(
+        bytes,
+        [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [b' '..=b'~', 0, 1..=255, 0, ..]
+    );
+    is_wide
+        || bytes
+            .iter()
+            .take(4096)
+            .all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace())
 }
 
 fn tensorflow_container(bytes: &[u8]) -> Option<Container> {

@@ -27,11 +27,22 @@ struct Probes {
 pub fn lower(binding: &Binding, lower: impl Fn(Assumptions) -> Result<(Builder, Facts)>) -> Result<(Builder, Facts)> {
     let mut assumptions = binding.assumptions.clone();
     loop {
-        let lower_at = |data_sizes| lower(Assumptions { data_sizes, ..assumptions.clone() });
-        let (mut builder, facts) = lower_at(if binding.parity { DataSizes::One } else { DataSizes::Bound })?;
+        let lower_at = |data_sizes| {
+            lower(Assumptions {
+                data_sizes,
+                ..assumptions.clone()
+            })
+        };
+        let (mut builder, facts) = lower_at(if binding.parity {
+            DataSizes::One
+        } else {
+            DataSizes::Bound
+        })?;
         check_expected(&builder, binding)?;
         if binding.parity && !builder.data_sized.is_empty() {
-            builder.graph.at_every_level(&mut |graph| graph.values.iter_mut().for_each(|value| value.dynamic = false));
+            builder
+                .graph
+                .at_every_level(&mut |graph| graph.values.iter_mut().for_each(|value| value.dynamic = false));
         } else if !builder.data_sized.is_empty() {
             let probes = Probes::take(&builder, binding, |data_sizes| Ok(lower_at(data_sizes)?.0))?;
             let swayed = probes.swayed_branches(&builder);
@@ -47,7 +58,11 @@ pub fn lower(binding: &Binding, lower: impl Fn(Assumptions) -> Result<(Builder, 
 }
 
 fn expected_sizes(binding: &Binding) -> &[(String, u64)] {
-    if let DataSizes::Expected(sizes) = &binding.assumptions.data_sizes { sizes } else { &[] }
+    if let DataSizes::Expected(sizes) = &binding.assumptions.data_sizes {
+        sizes
+    } else {
+        &[]
+    }
 }
 
 fn check_expected(builder: &Builder, binding: &Binding) -> Result<()> {
@@ -58,7 +73,10 @@ fn check_expected(builder: &Builder, binding: &Binding) -> Result<()> {
         "--expect is given, but no size in the model depends on data",
         help("drop the flag")
     );
-    if let Some((name, _)) = expected.iter().find(|(name, _)| !name.is_empty() && !sized().any(|known| known == name)) {
+    if let Some((name, _)) = expected
+        .iter()
+        .find(|(name, _)| !name.is_empty() && !sized().any(|known| known == name))
+    {
         return Err(names::unknown("node with a size that depends on data named", name, sized()).at("--expect"));
     }
     Ok(())
@@ -67,10 +85,17 @@ fn check_expected(builder: &Builder, binding: &Binding) -> Result<()> {
 fn guess_sizes(builder: &mut Builder, binding: &Binding) {
     for (name, bound) in &builder.data_sized {
         if binding.parity {
-            builder.guesses.add(name, "its size depends on data, and is counted as 1, as Grappler does");
-        } else if !expected_sizes(binding).iter().any(|(known, _)| known.is_empty() || known == name) {
+            builder
+                .guesses
+                .add(name, "its size depends on data, and is counted as 1, as Grappler does");
+        } else if !expected_sizes(binding)
+            .iter()
+            .any(|(known, _)| known.is_empty() || known == name)
+        {
             let assumed = format!("its size depends on data, and is timed at its bound of {bound}");
-            builder.guesses.add(name, format!("{assumed}; give the usual size with --expect {name}=N"));
+            builder
+                .guesses
+                .add(name, format!("{assumed}; give the usual size with --expect {name}=N"));
         }
     }
 }
@@ -99,16 +124,26 @@ impl Probes {
 
     /// The branches that go another way than at the bounds. The others only read fixed axes of a dynamic tensor.
     fn swayed_branches(&self, at_bounds: &Builder) -> Vec<String> {
-        let usual: FxHashMap<&str, f64> =
-            at_bounds.sized_branches.iter().map(|(name, way)| (&name[..], *way)).collect();
+        let usual: FxHashMap<&str, f64> = at_bounds
+            .sized_branches
+            .iter()
+            .map(|(name, way)| (&name[..], *way))
+            .collect();
         let branches = self.all().flat_map(|probe| &probe.sized_branches);
         let swayed = branches.filter(|(name, way)| usual.get(&name[..]).is_some_and(|usual| usual != way));
-        names::distinct(swayed.map(|(name, _)| name)).into_iter().cloned().collect()
+        names::distinct(swayed.map(|(name, _)| name))
+            .into_iter()
+            .cloned()
+            .collect()
     }
 
     fn complete(&self, builder: &mut Builder) {
         // The builder marks all that descends from such a size. What is the same at size 1 does not depend on it.
-        if let Some(smallest) = self.one.as_ref().filter(|_| builder.data_sized.iter().all(|&(_, bound)| bound > 1)) {
+        if let Some(smallest) = self
+            .one
+            .as_ref()
+            .filter(|_| builder.data_sized.iter().all(|&(_, bound)| bound > 1))
+        {
             merge(&mut builder.graph, &smallest.graph, &|graph, other| {
                 let pairs = graph.values.iter_mut().zip(other.values.iter());
                 pairs.for_each(|(value, other)| value.dynamic &= value.shape != other.shape);
@@ -121,7 +156,11 @@ impl Probes {
                 "too many sizes depend on data to try each alone, so the difference of two may pass its bound",
             );
         }
-        if self.expected.as_ref().is_some_and(|usual| !merge(&mut builder.graph, &usual.graph, &take_expected)) {
+        if self
+            .expected
+            .as_ref()
+            .is_some_and(|usual| !merge(&mut builder.graph, &usual.graph, &take_expected))
+        {
             builder.guesses.add(
                 "expect",
                 "the expected sizes lead to another branch of the model, which is timed at its bounds instead",
@@ -134,7 +173,10 @@ impl Probes {
 fn widen(graph: &mut Graph, other: &Graph) {
     let twins: FxHashMap<&str, &Node> = other.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
     for id in graph.nodes.ids() {
-        let Some(&twin) = twins.get(graph[id].name.as_str()).filter(|twin| twin.op_name == graph[id].op_name) else {
+        let Some(&twin) = twins
+            .get(graph[id].name.as_str())
+            .filter(|twin| twin.op_name == graph[id].op_name)
+        else {
             continue;
         };
         for (output, &theirs) in graph[id].outputs.clone().into_iter().zip(&twin.outputs) {
@@ -161,12 +203,22 @@ fn widen(graph: &mut Graph, other: &Graph) {
 /// The larger size along each axis, unless `value` has those already. Empty and guessed shapes prove nothing.
 fn covering(value: &Value, other: &Value) -> Option<Shape> {
     let is_comparable = other.dynamic && !other.guessed && other.elements() > 0 && other.rank() == value.rank();
-    let shape: Shape = value.shape.iter().zip(&other.shape).map(|(&own, &theirs)| own.max(theirs)).collect();
+    let shape: Shape = value
+        .shape
+        .iter()
+        .zip(&other.shape)
+        .map(|(&own, &theirs)| own.max(theirs))
+        .collect();
     (is_comparable && shape != value.shape && product(&shape) <= MOST_WIDENED_ELEMENTS).then_some(shape)
 }
 
 fn take_expected(graph: &mut Graph, expected: &Graph) {
-    for (value, usual) in graph.values.iter_mut().zip(expected.values.iter()).filter(|(value, _)| value.dynamic) {
+    for (value, usual) in graph
+        .values
+        .iter_mut()
+        .zip(expected.values.iter())
+        .filter(|(value, _)| value.dynamic)
+    {
         value.touched = Some(usual.touched_elements());
     }
     for (node, usual) in graph.nodes.iter_mut().zip(expected.nodes.iter()) {

@@ -107,13 +107,24 @@ impl Model {
             Some(cached) => cached,
             None => detect::model_file(Path::new(spec))?,
         };
-        let bytes = crate::files::map(&path)
-            .map_err(|error| if exists { error } else { detect::explain_absence(spec, error) })?;
+        let bytes = crate::files::map(&path).map_err(|error| {
+            if exists {
+                error
+            } else {
+                detect::explain_absence(spec, error)
+            }
+        })?;
         if let Some(config) = detect::config(&bytes).at(|| path.display())? {
             return Self::from_config(spec, Some(path.clone()), &config).at(|| path.display());
         }
         let (format, importer) = detect::parse(bytes, &path).at(|| path.display())?;
-        Ok(Self { name: spec.to_owned(), path: Some(path), format, architecture: None, importer })
+        Ok(Self {
+            name: spec.to_owned(),
+            path: Some(path),
+            format,
+            architecture: None,
+            importer,
+        })
     }
 
     fn from_config(name: &str, path: Option<PathBuf>, config: &serde_json::Value) -> Result<Self> {
@@ -145,7 +156,10 @@ impl Model {
 
     fn lower(&self, binding: &Binding, assumptions: Assumptions) -> Result<(Builder, Facts)> {
         let mut builder = Builder::new(assumptions);
-        let facts = self.importer.lower(&mut builder, binding).map_err(|error| self.explain_feed(error, binding))?;
+        let facts = self
+            .importer
+            .lower(&mut builder, binding)
+            .map_err(|error| self.explain_feed(error, binding))?;
         Ok((builder, facts))
     }
 
@@ -176,7 +190,11 @@ impl Model {
         guesses.extend(&facts.inputs.doubts);
         guesses.extend(&builder.guesses);
         debug_assert_eq!(builder.graph.verify(), Ok(()));
-        Ok(Bound { graph: builder.graph, facts, guesses })
+        Ok(Bound {
+            graph: builder.graph,
+            facts,
+            guesses,
+        })
     }
 }
 
@@ -188,11 +206,20 @@ impl Bound {
             let weights = node.outputs.iter().map(|&output| &graph[output]);
             for value in weights.filter(|value| node.role() == Some(Role::Weight) && value.kind == MemoryKind::Weights)
             {
-                let own = self.facts.unusual_weights.get(&value.name).copied().unwrap_or((value.elements(), 0));
+                let own = self
+                    .facts
+                    .unusual_weights
+                    .get(&value.name)
+                    .copied()
+                    .unwrap_or((value.elements(), 0));
                 (parameters, idle) = (parameters.saturating_add(own.0), idle.saturating_add(own.1));
             }
         });
-        (self.facts.parameters, self.facts.idle_parameters, self.facts.stored_bytes) = (Some(parameters), idle, None);
+        (
+            self.facts.parameters,
+            self.facts.idle_parameters,
+            self.facts.stored_bytes,
+        ) = (Some(parameters), idle, None);
     }
 
     /// The parameters, and the bytes of all stored tensors.
@@ -201,11 +228,18 @@ impl Bound {
         self.graph.visit(&mut |graph, node, times| {
             let stored = node.outputs.iter().map(|&output| &graph[output]);
             for value in stored.filter(|value| node.is_stored() && value.kind == MemoryKind::Weights) {
-                let counted = if node.role() == Some(Role::Weight) { value.elements() } else { 0 };
+                let counted = if node.role() == Some(Role::Weight) {
+                    value.elements()
+                } else {
+                    0
+                };
                 parameters = parameters.saturating_add(counted.saturating_mul(times.copies));
                 bytes = bytes.saturating_add(value.bytes().saturating_mul(times.copies));
             }
         });
-        (self.facts.parameters.unwrap_or(parameters), self.facts.stored_bytes.unwrap_or(bytes))
+        (
+            self.facts.parameters.unwrap_or(parameters),
+            self.facts.stored_bytes.unwrap_or(bytes),
+        )
     }
 }

@@ -52,7 +52,9 @@ pub struct Inputs {
 
 /// The first axis with this meaning in the input that has the most axes.
 fn leading<'a, 'b>(axes: &'a [InputAxis<'b>], meaning: Meaning) -> Option<&'a InputAxis<'b>> {
-    axes.iter().filter(|axis| axis.meaning == meaning).min_by_key(|axis| std::cmp::Reverse(axis.rank))
+    axes.iter()
+        .filter(|axis| axis.meaning == meaning)
+        .min_by_key(|axis| std::cmp::Reverse(axis.rank))
 }
 
 impl Sizes {
@@ -66,7 +68,9 @@ impl Sizes {
         // With no open axis for it, a flag replaces the fixed size of the input that has the most axes.
         let fixed_size = |meaning: Meaning| {
             let is_fixed = !axes.iter().any(|axis| axis.meaning == meaning && axis.dim.is_open());
-            leading(&axes, meaning).map(|axis| axis.dim.clone()).filter(|_| is_fixed)
+            leading(&axes, meaning)
+                .map(|axis| axis.dim.clone())
+                .filter(|_| is_fixed)
         };
         let (fixed_batch, fixed_seq) = (fixed_size(Meaning::Batch), fixed_size(Meaning::Sequence));
         let taken: Vec<Meaning> = [Meaning::Batch, Meaning::Sequence]
@@ -76,13 +80,21 @@ impl Sizes {
 
         let mut remaining = axes.iter();
         for input in declared {
-            let given = self.shapes.iter().rev().find(|(name, _)| *name == input.name).map(|(_, shape)| shape);
+            let given = self
+                .shapes
+                .iter()
+                .rev()
+                .find(|(name, _)| *name == input.name)
+                .map(|(_, shape)| shape);
             let Some(dims) = &input.dims else {
                 inputs.is_open = true;
                 if given.is_none() {
                     inputs.guesses.add(
                         &input.name,
-                        format!("its rank is unknown, and it is taken as a scalar; set --shape {}=2x3", input.name),
+                        format!(
+                            "its rank is unknown, and it is taken as a scalar; set --shape {}=2x3",
+                            input.name
+                        ),
                     );
                 }
                 inputs.shapes.push(given.cloned().unwrap_or_default());
@@ -133,10 +145,18 @@ impl Sizes {
 
     /// Whether `--batch` or `--seq` is for this open axis, and no other flag gives it another size.
     fn sets(&self, axis: &InputAxis<'_>) -> bool {
-        let Some(wanted) = self.flag_for(axis.meaning).filter(|_| axis.dim.is_open()) else { return false };
+        let Some(wanted) = self.flag_for(axis.meaning).filter(|_| axis.dim.is_open()) else {
+            return false;
+        };
         let shape = self.shapes.iter().rev().find(|(name, _)| *name == axis.input.name);
-        let named = self.dims.iter().rev().find(|(name, _)| Some(name.as_str()) == axis.dim.name());
-        let given = shape.and_then(|(_, shape)| shape.get(axis.index)).or(named.map(|(_, size)| size));
+        let named = self
+            .dims
+            .iter()
+            .rev()
+            .find(|(name, _)| Some(name.as_str()) == axis.dim.name());
+        let given = shape
+            .and_then(|(_, shape)| shape.get(axis.index))
+            .or(named.map(|(_, size)| size));
         given.is_none_or(|&size| size == wanted)
     }
 
@@ -155,11 +175,19 @@ impl Sizes {
         if let Some(pair) = axes.windows(2).find(may_be_time_major) {
             let name = &pair[0].input.name;
             let assumed = format!("axis 0 of `{name}` is taken as the batch, and axis 1 as the sequence");
-            doubts.add("axis order", format!("{assumed}; if time comes first, set it with --shape {name}=AxBxC"));
+            doubts.add(
+                "axis order",
+                format!("{assumed}; if time comes first, set it with --shape {name}=AxBxC"),
+            );
         }
         for (flag, meaning) in [("--batch", Meaning::Batch), ("--seq", Meaning::Sequence)] {
-            let set: Vec<_> = axes.iter().filter(|axis| axis.meaning == meaning && self.sets(axis)).collect();
-            let (Some(first), Some(main)) = (set.first(), leading(&axes, meaning)) else { continue };
+            let set: Vec<_> = axes
+                .iter()
+                .filter(|axis| axis.meaning == meaning && self.sets(axis))
+                .collect();
+            let (Some(first), Some(main)) = (set.first(), leading(&axes, meaning)) else {
+                continue;
+            };
             if !set.iter().all(|axis| is_placed(axis)) {
                 continue;
             }
@@ -169,9 +197,15 @@ impl Sizes {
                 && set.iter().all(|axis| axis.input.name != *main_name)
             {
                 let done = format!("it sets axis {} of `{name}`, by its place", first.index);
-                doubts.add(flag, format!("{done}, and leaves `{main_name}` at the {size} that the file fixes"));
+                doubts.add(
+                    flag,
+                    format!("{done}, and leaves `{main_name}` at the {size} that the file fixes"),
+                );
             } else if let ([one, other, ..], true) = (&names[..], are_names_real) {
-                doubts.add(flag, format!("it sets both `{one}` and `{other}`, by their places; --dim sets one apart"));
+                doubts.add(
+                    flag,
+                    format!("it sets both `{one}` and `{other}`, by their places; --dim sets one apart"),
+                );
             }
         }
         doubts
@@ -186,14 +220,16 @@ impl Sizes {
         for (name, size) in &self.dims {
             if !known.contains(&name.as_str()) {
                 let error = names::unknown("dimension", name, known.iter().copied());
-                return Err(error.or_help("this model names none; use --batch, --seq or --shape").at("--dim"));
+                return Err(error
+                    .or_help("this model names none; use --batch, --seq or --shape")
+                    .at("--dim"));
             }
             inputs.dims.insert(name.clone(), *size);
         }
         for (name, shape) in &self.shapes {
             let Some(input) = declared.iter().find(|input| input.name == *name) else {
                 return Err(
-                    names::unknown("input", name, declared.iter().map(|input| input.name.as_str())).at("--shape")
+                    names::unknown("input", name, declared.iter().map(|input| input.name.as_str())).at("--shape"),
                 );
             };
             let Some(dims) = &input.dims else { continue };
@@ -228,7 +264,11 @@ fn bind_axis(
     flag: &str,
     inputs: &mut Inputs,
 ) -> Result<u64> {
-    let named = if let Dim::Named(name) = dim { inputs.dims.get(name).copied() } else { None };
+    let named = if let Dim::Named(name) = dim {
+        inputs.dims.get(name).copied()
+    } else {
+        None
+    };
     if let (Some(size), Some(wanted)) = (given.or(named), wanted)
         && size != wanted
     {
@@ -249,15 +289,20 @@ fn bind_axis(
         (Dim::Fixed(0), None) => {
             let message =
                 "the file gives it a size of 0, so it is taken as empty; some exporters mean an open size by that";
-            inputs.guesses.add(input, format!("{message}: set it with --shape {input}=AxBxC"));
+            inputs
+                .guesses
+                .add(input, format!("{message}: set it with --shape {input}=AxBxC"));
             return Ok(0);
         }
         (&Dim::Fixed(fixed), _) => return Ok(fixed),
-        (Dim::Named(name), None) => inputs.guesses.add(name, format!("taken as 1; set it with --dim {name}=N")),
+        (Dim::Named(name), None) => inputs
+            .guesses
+            .add(name, format!("taken as 1; set it with --dim {name}=N")),
         (Dim::Open, None) if !flag.is_empty() => inputs.guesses.add(flag, format!("taken as 1; set it with --{flag}")),
-        (Dim::Open, None) => {
-            inputs.guesses.add(input, format!("an open size is taken as 1; set it with --shape {input}=AxBxC"))
-        }
+        (Dim::Open, None) => inputs.guesses.add(
+            input,
+            format!("an open size is taken as 1; set it with --shape {input}=AxBxC"),
+        ),
         _ => {}
     }
     inputs.is_open |= !matches!(dim, Dim::Fixed(_));
@@ -271,9 +316,17 @@ impl Inputs {
     /// Points a failure of shape inference at its likely cause: a fixed size that was changed, or one that was guessed.
     pub fn explain(&self, error: Error, export_help: &str) -> Error {
         if self.is_overridden {
-            error.or_help(format!("the file is built for fixed sizes, and cannot be rebound: {export_help}"))
+            error.or_help(format!(
+                "the file is built for fixed sizes, and cannot be rebound: {export_help}"
+            ))
         } else if self.guesses != Guesses::default() {
-            let unset: Vec<String> = self.guesses.clone().into_vec().into_iter().map(|guess| guess.subject).collect();
+            let unset: Vec<String> = self
+                .guesses
+                .clone()
+                .into_vec()
+                .into_iter()
+                .map(|guess| guess.subject)
+                .collect();
             let assumed = format!("some input sizes were taken as 1 ({:.200})", unset.join(", "));
             error.or_help(format!("{assumed}; give them with --batch, --seq, --dim or --shape"))
         } else {
@@ -288,34 +341,70 @@ mod tests {
 
     fn input(name: &str, dims: &[&str]) -> DeclaredInput {
         let dim = |text: &&str| {
-            text.parse().map_or_else(|_| if *text == "?" { Dim::Open } else { Dim::Named((*text).into()) }, Dim::Fixed)
+            text.parse().map_or_else(
+                |_| {
+                    if *text == "?" {
+                        Dim::Open
+                    } else {
+                        Dim::Named((*text).into())
+                    }
+                },
+                Dim::Fixed,
+            )
         };
-        DeclaredInput { name: name.into(), dims: Some(dims.iter().map(dim).collect()) }
+        DeclaredInput {
+            name: name.into(),
+            dims: Some(dims.iter().map(dim).collect()),
+        }
     }
 
     #[test]
     fn names_decide_before_places() {
-        let declared = [input("ids", &["sequence", "batch_size"]), input("past", &["batch_size", "past_length", "64"])];
-        let inputs = Sizes { batch: Some(4), seq: Some(9), ..Sizes::default() }.bind(&declared, "").unwrap();
-        assert_eq!((&inputs.shapes[0][..], &inputs.shapes[1][..]), (&[9, 4][..], &[4, 1, 64][..]));
+        let declared = [
+            input("ids", &["sequence", "batch_size"]),
+            input("past", &["batch_size", "past_length", "64"]),
+        ];
+        let inputs = Sizes {
+            batch: Some(4),
+            seq: Some(9),
+            ..Sizes::default()
+        }
+        .bind(&declared, "")
+        .unwrap();
+        assert_eq!(
+            (&inputs.shapes[0][..], &inputs.shapes[1][..]),
+            (&[9, 4][..], &[4, 1, 64][..])
+        );
         assert!(inputs.guesses.has("past_length"));
     }
 
     /// The shapes, and the subjects of the doubts.
     fn bound(sizes: &Sizes, declared: &[DeclaredInput]) -> (Vec<Vec<u64>>, Vec<String>) {
         let inputs = sizes.bind(declared, "").unwrap();
-        let subjects = inputs.doubts.into_vec().into_iter().map(|doubt| doubt.subject).collect();
+        let subjects = inputs
+            .doubts
+            .into_vec()
+            .into_iter()
+            .map(|doubt| doubt.subject)
+            .collect();
         (inputs.shapes.iter().map(|shape| shape.to_vec()).collect(), subjects)
     }
 
     fn both() -> Sizes {
-        Sizes { batch: Some(8), seq: Some(100), ..Sizes::default() }
+        Sizes {
+            batch: Some(8),
+            seq: Some(100),
+            ..Sizes::default()
+        }
     }
 
     #[test]
     fn a_name_has_one_meaning() {
-        let others: [(&[&str], &[u64]); 3] =
-            [(&["1", "N", "64"], &[1, 8, 64]), (&["T", "T"], &[100, 100]), (&["T"], &[100])];
+        let others: [(&[&str], &[u64]); 3] = [
+            (&["1", "N", "64"], &[1, 8, 64]),
+            (&["T", "T"], &[100, 100]),
+            (&["T"], &[100]),
+        ];
         for (dims, expected) in others {
             let (shapes, _) = bound(&both(), &[input("other", dims), input("x", &["N", "T", "32"])]);
             assert_eq!(shapes, [expected, &[8, 100, 32]]);
@@ -324,16 +413,31 @@ mod tests {
 
     #[test]
     fn channels_may_come_before_the_sequence() {
-        assert_eq!(bound(&both(), &[input("mel", &["batch", "80", "frames"])]), (vec![vec![8, 80, 100]], vec![]));
+        assert_eq!(
+            bound(&both(), &[input("mel", &["batch", "80", "frames"])]),
+            (vec![vec![8, 80, 100]], vec![])
+        );
     }
 
     #[test]
     fn a_named_size_wins_only_where_the_flag_has_another() {
-        let sizes = Sizes { dims: vec![("encoder_length".into(), 1500)], ..both() };
-        let declared = [input("audio", &["batch", "encoder_length"]), input("ids", &["batch", "decoder_length"])];
+        let sizes = Sizes {
+            dims: vec![("encoder_length".into(), 1500)],
+            ..both()
+        };
+        let declared = [
+            input("audio", &["batch", "encoder_length"]),
+            input("ids", &["batch", "decoder_length"]),
+        ];
         assert_eq!(bound(&sizes, &declared).0, [[8, 1500], [8, 100]]);
         assert_eq!(sizes.bind(&declared, "").unwrap().seq, Some(100));
-        assert!(sizes.bind(&declared[..1], "").unwrap_err().cause().contains("contradicts"));
+        assert!(
+            sizes
+                .bind(&declared[..1], "")
+                .unwrap_err()
+                .cause()
+                .contains("contradicts")
+        );
     }
 
     #[test]
@@ -342,16 +446,38 @@ mod tests {
         assert!(bound(&both(), &[input("x", &["batch", "T", "32"])]).1.is_empty());
         let (batch, boxes) = (Sizes { seq: None, ..both() }, input("boxes", &["K", "4"]));
         for first in ["1", "N"] {
-            assert_eq!(bound(&batch, &[input("image", &[first, "3", "9", "9"]), boxes.clone()]).1, ["--batch"]);
+            assert_eq!(
+                bound(&batch, &[input("image", &[first, "3", "9", "9"]), boxes.clone()]).1,
+                ["--batch"]
+            );
         }
-        assert!(bound(&batch, &[input("image", &["batch", "3", "9", "9"]), boxes]).1.is_empty());
+        assert!(
+            bound(&batch, &[input("image", &["batch", "3", "9", "9"]), boxes])
+                .1
+                .is_empty()
+        );
     }
 
     #[test]
     fn a_flag_is_never_ignored() {
         let image = [input("image", &["8", "224", "224", "3"]), input("scale", &["3"])];
-        assert!(Sizes { seq: Some(9), ..Sizes::default() }.bind(&image, "").is_err());
-        let rebound = Sizes { batch: Some(2), ..Sizes::default() }.bind(&image, "").unwrap();
-        assert_eq!((rebound.shapes[0][0], rebound.shapes[1][0], rebound.is_overridden), (2, 3, true));
+        assert!(
+            Sizes {
+                seq: Some(9),
+                ..Sizes::default()
+            }
+            .bind(&image, "")
+            .is_err()
+        );
+        let rebound = Sizes {
+            batch: Some(2),
+            ..Sizes::default()
+        }
+        .bind(&image, "")
+        .unwrap();
+        assert_eq!(
+            (rebound.shapes[0][0], rebound.shapes[1][0], rebound.is_overridden),
+            (2, 3, true)
+        );
     }
 }

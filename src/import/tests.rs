@@ -9,7 +9,9 @@ use crate::{Scenario, Simulator};
 /// Inspects a file, which is a fixture unless its path is absolute.
 pub fn inspect(file: impl AsRef<Path>, flags: &[(&str, &str)]) -> Result<Inspection> {
     let scenario = Scenario::new(Path::new("datasets/fixtures").join(file));
-    let scenario = flags.iter().try_fold(scenario, |scenario, (flag, value)| scenario.with(flag, value))?;
+    let scenario = flags
+        .iter()
+        .try_fold(scenario, |scenario, (flag, value)| scenario.with(flag, value))?;
     Simulator::new().inspect_tensors(&scenario)
 }
 
@@ -30,7 +32,11 @@ pub fn subjects(model: &Inspection) -> Vec<&str> {
 #[test]
 fn a_checkpoint_is_named_with_its_fix() {
     let cases: [(&[u8], &str, &str); 5] = [
-        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS", "git lfs pull"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\n",
+            "Git LFS",
+            "git lfs pull",
+        ),
         (b"\x02\0\0\0\0\0\0\0{}", "safetensors", "config.json"),
         (b"GGUF\x03\0\0\0", "GGUF", "llama-cpp"),
         (b"\x89HDF\r\n\x1a\n", "HDF5", ".export("),
@@ -38,6 +44,9 @@ fn a_checkpoint_is_named_with_its_fix() {
     ];
     for (bytes, what, fix) in cases {
         let error = inspect_bytes(bytes, &[]).unwrap_err();
-        assert!(error.cause().contains(what) && error.help().unwrap().contains(fix), "{error}");
+        assert!(
+            error.cause().contains(what) && error.help().unwrap().contains(fix),
+            "{error}"
+        );
     }
 }

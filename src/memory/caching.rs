@@ -70,8 +70,18 @@ impl Tape {
     pub fn of(buffers: impl Iterator<Item = (u32, u32, u64, u16)>) -> Self {
         let mut tape = Self::default();
         for (buffer, (first, last, size, stream)) in (0..).zip(buffers) {
-            tape.events
-                .extend([Event { step: first, is_free: false, buffer }, Event { step: last, is_free: true, buffer }]);
+            tape.events.extend([
+                Event {
+                    step: first,
+                    is_free: false,
+                    buffer,
+                },
+                Event {
+                    step: last,
+                    is_free: true,
+                    buffer,
+                },
+            ]);
             tape.requests.push((size, stream));
         }
         tape.events.sort_by_key(|event| (event.step, event.is_free));
@@ -86,7 +96,11 @@ impl Tape {
 
 impl CachingAllocator {
     pub fn new(limit: Option<u64>, max_split_size: Option<u64>) -> Self {
-        Self { limit, max_split_size, ..Self::default() }
+        Self {
+            limit,
+            max_split_size,
+            ..Self::default()
+        }
     }
 
     pub fn is_over_limit(&self) -> bool {
@@ -123,7 +137,10 @@ impl CachingAllocator {
         let first = tape.events.partition_point(|event| event.step < steps.start);
         let (mut exhausted_at, was_over) = (None, self.is_over_limit());
         for event in tape.events[first..].iter().take_while(|event| event.step < steps.end) {
-            let (handle, (size, stream)) = (&mut handles[event.buffer as usize], tape.requests[event.buffer as usize]);
+            let (handle, (size, stream)) = (
+                &mut handles[event.buffer as usize],
+                tape.requests[event.buffer as usize],
+            );
             if event.is_free {
                 self.free(*handle)
             } else {
@@ -177,9 +194,13 @@ impl CachingAllocator {
 
     fn cached_for(&self, size: u64, pool: Pool) -> Option<u32> {
         let &(found_pool, found, _, id) = self.cached.range((pool, size, 0, 0)..).next()?;
-        let suits = self
-            .max_split_size
-            .is_none_or(|most| if size < most { found < most } else { found < size + SHARED_SEGMENT });
+        let suits = self.max_split_size.is_none_or(|most| {
+            if size < most {
+                found < most
+            } else {
+                found < size + SHARED_SEGMENT
+            }
+        });
         (found_pool == pool && suits).then_some(id)
     }
 
@@ -197,7 +218,11 @@ impl CachingAllocator {
         let block = self.blocks[id as usize];
         let rest = block.size - size;
         let may_split = self.max_split_size.is_none_or(|most| size < most);
-        if if is_small { rest >= GRANULE } else { rest > LARGEST_SMALL && may_split } {
+        if if is_small {
+            rest >= GRANULE
+        } else {
+            rest > LARGEST_SMALL && may_split
+        } {
             let remainder = self.add_block(Block {
                 address: block.address + size,
                 size: rest,
@@ -208,7 +233,11 @@ impl CachingAllocator {
             if let Some(next) = block.after {
                 self.blocks[next as usize].before = Some(remainder);
             }
-            self.blocks[id as usize] = Block { size, after: Some(remainder), ..block };
+            self.blocks[id as usize] = Block {
+                size,
+                after: Some(remainder),
+                ..block
+            };
             self.cached.insert(self.key(remainder));
         }
         self.blocks[id as usize].is_free = false;
@@ -222,8 +251,11 @@ impl CachingAllocator {
             _ if request < LEAST_OWN_SEGMENT => SHARED_SEGMENT,
             _ => request.next_multiple_of(SMALL_SEGMENT),
         };
-        let lacks_room =
-            |allocator: &Self| allocator.limit.is_some_and(|limit| allocator.reserved.saturating_add(size) > limit);
+        let lacks_room = |allocator: &Self| {
+            allocator
+                .limit
+                .is_some_and(|limit| allocator.reserved.saturating_add(size) > limit)
+        };
         if let Some(most) = self.max_split_size.filter(|_| lacks_room(self)) {
             self.release_segments(most);
         }
@@ -234,7 +266,14 @@ impl CachingAllocator {
         self.account(0, size);
         let address = self.next_address;
         self.next_address = address.wrapping_add(size) % (1 << 62);
-        self.add_block(Block { address, size, pool, is_free: true, before: None, after: None })
+        self.add_block(Block {
+            address,
+            size,
+            pool,
+            is_free: true,
+            before: None,
+            after: None,
+        })
     }
 
     /// Returns to the driver every wholly free segment of at least this size.
@@ -252,10 +291,15 @@ impl CachingAllocator {
     }
 
     pub fn free(&mut self, Handle(id): Handle) {
-        let mut block = Block { is_free: true, ..self.blocks[id as usize] };
+        let mut block = Block {
+            is_free: true,
+            ..self.blocks[id as usize]
+        };
         self.allocated = self.allocated.saturating_sub(block.size);
         for (neighbour, is_before) in [(block.before, true), (block.after, false)] {
-            let Some(other_id) = neighbour.filter(|&other| self.blocks[other as usize].is_free) else { continue };
+            let Some(other_id) = neighbour.filter(|&other| self.blocks[other as usize].is_free) else {
+                continue;
+            };
             let other = self.blocks[other_id as usize];
             self.cached.remove(&self.key(other_id));
             self.spare_ids.push(other_id);
@@ -302,7 +346,10 @@ mod tests {
         allocator.free(e);
         assert_eq!(state(&allocator), (2_098_176, 34, 0));
         allocator.allocate(19 * MIB, 0);
-        assert_eq!((state(&allocator), allocator.is_over_limit()), ((23_069_696, 42, 1), false));
+        assert_eq!(
+            (state(&allocator), allocator.is_over_limit()),
+            ((23_069_696, 42, 1), false)
+        );
 
         let mut failing = allocator.clone();
         failing.allocate(19 * MIB, 0);

@@ -18,7 +18,10 @@ pub struct Area {
 
 impl Area {
     pub fn working(device: u16) -> Self {
-        Self { device, holds_weights: false }
+        Self {
+            device,
+            holds_weights: false,
+        }
     }
 }
 

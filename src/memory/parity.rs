@@ -35,7 +35,11 @@ pub fn lifetimes<'a>(graph: &'a Graph, timeline: &'a Timeline) -> Lifetimes<'a> 
             continue;
         }
         for (value, last) in node.produced().filter_map(|value| Some((value, last_readers[value]?))) {
-            let size = if node.token == Some(value) { CONTROL_BYTES } else { grappler_bytes(&graph[value]) };
+            let size = if node.token == Some(value) {
+                CONTROL_BYTES
+            } else {
+                grappler_bytes(&graph[value])
+            };
             let (area, kind, value) = (Area::working(node.device), MemoryKind::Activations, Some(value));
             buffers.push(Buffer {
                 size,
@@ -52,5 +56,9 @@ pub fn lifetimes<'a>(graph: &'a Graph, timeline: &'a Timeline) -> Lifetimes<'a> 
         }
     }
     buffers.retain(|buffer| buffer.size > 0);
-    Lifetimes { steps, buffers, merges: Vec::new() }
+    Lifetimes {
+        steps,
+        buffers,
+        merges: Vec::new(),
+    }
 }

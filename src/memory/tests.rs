@@ -9,7 +9,10 @@ use crate::testing::{KERNEL, Rig, bytes};
 use crate::transform::{add_companions, copy_taps, mark_taps, unroll};
 use crate::units::MIB;
 
-const MAIN: Area = Area { device: 0, holds_weights: false };
+const MAIN: Area = Area {
+    device: 0,
+    holds_weights: false,
+};
 
 /// An NPU with its weights in flash, beside a CPU that shares its SRAM.
 fn on_microcontroller(rig: &Rig, supported_ops: &str) -> Rig {
@@ -17,19 +20,25 @@ fn on_microcontroller(rig: &Rig, supported_ops: &str) -> Rig {
         "device = [{{ base = 'ethos-u55-128', {supported_ops} name = 'npu' }}, \
          {{ name = 'cpu', kind = 'cpu', bandwidth = '1 GB/s', peak = {{ fp32 = '1 GFLOP/s' }} }}]"
     );
-    rig.file("cluster", "toml", &cluster).runtime("allocator = 'greedy'\nalignment = 16")
+    rig.file("cluster", "toml", &cluster)
+        .runtime("allocator = 'greedy'\nalignment = 16")
 }
 
 /// The live bytes at each op that is not a source.
 fn live_by_op(pass: &Pass) -> Vec<u64> {
     let lifetimes = pass.lifetimes();
     let steps = lifetimes.steps.iter().zip(lifetimes.live_bytes(MAIN));
-    steps.filter(|(step, _)| step.node.role().is_none()).map(|(_, live)| live).collect()
+    steps
+        .filter(|(step, _)| step.node.role().is_none())
+        .map(|(_, live)| live)
+        .collect()
 }
 
 fn merged(report: &Report) -> String {
     let made = report.merges.iter().flatten().filter(|merge| merge.refused.is_none());
-    made.map(|merge| format!("{}+{}", merge.input, merge.node)).collect::<Vec<_>>().join(" ")
+    made.map(|merge| format!("{}+{}", merge.input, merge.node))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,12 +52,18 @@ enum Case {
 /// `a = conv(x)`, `b = tanh(a)`, `c = add(b, constant)`, `y = conv(c)`
 fn conv_chain(case: Case) -> Rig {
     let rig = Rig::of(move |graph| {
-        let (x, constant) = (graph.input("x", 300), graph.given("constant", Role::Constant, bytes(1000)));
+        let (x, constant) = (
+            graph.input("x", 300),
+            graph.given("constant", Role::Constant, bytes(1000)),
+        );
         let a = graph.kernel("a", &[x], 1000);
         let dtype = if case == Case::Wider { DType::Int16 } else { DType::Int8 };
         let b = graph.op("b", Op::Map(Func::Tanh), &[a], Tensor::new(dtype, [1000]));
         let c = graph.map("c", &[b, if case == Case::SkipConnection { a } else { constant }]);
-        [graph.kernel("y", &[c], 100)].into_iter().chain((case == Case::InnerOutput).then_some(b)).collect()
+        [graph.kernel("y", &[c], 100)]
+            .into_iter()
+            .chain((case == Case::InnerOutput).then_some(b))
+            .collect()
     });
     on_microcontroller(&rig, "")
 }
@@ -58,16 +73,58 @@ fn element_wise_ops_merge_only_where_it_is_safe() {
     let plain = conv_chain(Case::AsWritten);
     let falling_back = on_microcontroller(&plain, "supported_ops = ['a', 'c', 'y'],");
     for (rig, apart, arena, in_place, merges) in [
-        (plain.clone(), [1312, 2016, 2016, 1120], 2016, [1312, 1008, 1008, 1120], "a+b b+c"),
-        (conv_chain(Case::InnerOutput), [1312, 2016, 2016, 2128], 2128, [1312, 2016, 2016, 2128], ""),
-        (conv_chain(Case::SkipConnection), [1312, 2016, 3024, 1120], 3024, [1312, 2016, 2016, 1120], "b+c"),
-        (falling_back, [1312, 2016, 2016, 1120], 2016, [1312, 2016, 2016, 1120], ""),
-        (conv_chain(Case::Wider), [1312, 3008, 4000, 2112], 4000, [1312, 3008, 2000, 2112], "b+c"),
-        (plain.runtime("alignment = 64"), [1344, 2048, 2048, 1152], 2048, [1344, 1024, 1024, 1152], "a+b b+c"),
+        (
+            plain.clone(),
+            [1312, 2016, 2016, 1120],
+            2016,
+            [1312, 1008, 1008, 1120],
+            "a+b b+c",
+        ),
+        (
+            conv_chain(Case::InnerOutput),
+            [1312, 2016, 2016, 2128],
+            2128,
+            [1312, 2016, 2016, 2128],
+            "",
+        ),
+        (
+            conv_chain(Case::SkipConnection),
+            [1312, 2016, 3024, 1120],
+            3024,
+            [1312, 2016, 2016, 1120],
+            "b+c",
+        ),
+        (
+            falling_back,
+            [1312, 2016, 2016, 1120],
+            2016,
+            [1312, 2016, 2016, 1120],
+            "",
+        ),
+        (
+            conv_chain(Case::Wider),
+            [1312, 3008, 4000, 2112],
+            4000,
+            [1312, 3008, 2000, 2112],
+            "b+c",
+        ),
+        (
+            plain.runtime("alignment = 64"),
+            [1344, 2048, 2048, 1152],
+            2048,
+            [1344, 1024, 1024, 1152],
+            "a+b b+c",
+        ),
     ] {
-        assert_eq!((live_by_op(&rig.pass()), rig.report().devices[0].reserved_bytes), (apart.to_vec(), arena));
+        assert_eq!(
+            (live_by_op(&rig.pass()), rig.report().devices[0].reserved_bytes),
+            (apart.to_vec(), arena)
+        );
         let rig = rig.flag("in-place", true);
-        assert_eq!((live_by_op(&rig.pass()), &*merged(&rig.report())), (in_place.to_vec(), merges));
+        assert_eq!(
+            (live_by_op(&rig.pass()), &*merged(&rig.report())),
+            (in_place.to_vec(), merges)
+        );
     }
 }
 
@@ -97,16 +154,27 @@ fn the_wide_branch_goes_first() {
     assert_eq!(rig.report().devices[0].peak_bytes, 13312);
     let report = rig.flag("order", "min-memory").report();
     let order: Vec<String> = report.nodes.unwrap().into_iter().map(|node| node.name).collect();
-    assert_eq!((report.devices[0].peak_bytes, &*order.join(" ")), (9472, "x p1 p2 q1 q2 y"));
+    assert_eq!(
+        (report.devices[0].peak_bytes, &*order.join(" ")),
+        (9472, "x p1 p2 q1 q2 y")
+    );
 }
 
 /// `kept = select(x)`, `scaled = scale(kept)`, and perhaps `y = sum(scaled)`
 fn selection(graph: &mut Builder, has_sum: bool) -> crate::Result<Vec<ValueId>> {
     let x = graph.given("x", Role::Input, Tensor::new(DType::Fp32, [100, 4]));
     let rows = Tensor::new(DType::Fp32, [graph.data_size("kept", 100)?, 4]);
-    let kept = graph.add(Node::named("kept", "Select"), &[x], Lowered::new(Op::Sort, rows).dynamic())?[0];
+    let kept = graph.add(
+        Node::named("kept", "Select"),
+        &[x],
+        Lowered::new(Op::Sort, rows).dynamic(),
+    )?[0];
     let scaled = graph.map("scaled", &[kept]);
-    Ok(vec![if has_sum { graph.op("y", KERNEL, &[scaled], Tensor::new(DType::Fp32, [4])) } else { scaled }])
+    Ok(vec![if has_sum {
+        graph.op("y", KERNEL, &[scaled], Tensor::new(DType::Fp32, [4]))
+    } else {
+        scaled
+    }])
 }
 
 #[test]
@@ -114,20 +182,36 @@ fn a_tap_costs_one_copy_of_the_data_and_one_of_the_shape() {
     let rig = |has_sum| Rig::new(move |graph, _| selection(graph, has_sum)).runtime("alignment = 16");
     for (rig, copies, live) in [
         (rig(true), &[][..], &[3216, 3216, 1632][..]),
-        (rig(true).flag("tap", "kept"), &["kept@shape", "kept@copy"], &[3216, 1632, 3232, 4832, 3248]),
-        (rig(true).flag("tap", "scaled"), &["scaled@shape", "scaled@copy"], &[3216, 3216, 1632, 3232, 3248]),
+        (
+            rig(true).flag("tap", "kept"),
+            &["kept@shape", "kept@copy"],
+            &[3216, 1632, 3232, 4832, 3248],
+        ),
+        (
+            rig(true).flag("tap", "scaled"),
+            &["scaled@shape", "scaled@copy"],
+            &[3216, 3216, 1632, 3232, 3248],
+        ),
         (rig(false).flag("tap", "scaled"), &["scaled@shape"], &[3216, 3216, 1632]),
     ] {
         for (rows, data_bytes) in [(30, 480), (0, 0)] {
             let pass = rig.flag("expect", rows).pass();
             let graph = &pass.graph;
             let added = graph.nodes.iter().filter(|node| matches!(node.op, Op::Copy(_)));
-            let added: Vec<_> = added.map(|node| (&*node.name, graph[node.outputs[0]].touched_bytes())).collect();
+            let added: Vec<_> = added
+                .map(|node| (&*node.name, graph[node.outputs[0]].touched_bytes()))
+                .collect();
             assert_eq!(added, copies.iter().copied().zip([8, data_bytes]).collect::<Vec<_>>());
             assert_eq!(live_by_op(&pass), live);
         }
         assert_eq!(Some(&rig.report().devices[0].peak_bytes), live.iter().max());
-        assert!(rig.flag("expect", "kept=101").try_report().unwrap_err().cause().contains("at most 100"));
+        assert!(
+            rig.flag("expect", "kept=101")
+                .try_report()
+                .unwrap_err()
+                .cause()
+                .contains("at most 100")
+        );
     }
 }
 
@@ -141,7 +225,11 @@ fn fragmentation_is_named_as_the_cause() {
         vec![graph.kernel("g", &[c, f], 19 * MIB)]
     });
     let cause = |capacity| {
-        let failure = rig.flag("allocator", "caching").flag("capacity", capacity).report().failure;
+        let failure = rig
+            .flag("allocator", "caching")
+            .flag("capacity", capacity)
+            .report()
+            .failure;
         failure.map(|failure| (failure.node, failure.cause))
     };
     assert_eq!(cause("62MiB"), None);
@@ -152,9 +240,17 @@ fn fragmentation_is_named_as_the_cause() {
 /// `count` layers, each with one weight of `size` bytes.
 fn layers(graph: &mut Builder, count: u64, size: u64) -> Vec<ValueId> {
     let (x, mut body) = (graph.input("x", 16), Builder::default());
-    let reads = [body.given("argument", Role::Argument, bytes(16)), body.given("weight", Role::Weight, bytes(size))];
+    let reads = [
+        body.given("argument", Role::Argument, bytes(16)),
+        body.given("weight", Role::Weight, bytes(size)),
+    ];
     body.graph.outputs = vec![body.kernel("layer", &reads, 16)];
-    let repeat = Repeat { count, carried: 1, layers: true, body: body.graph };
+    let repeat = Repeat {
+        count,
+        carried: 1,
+        layers: true,
+        body: body.graph,
+    };
     vec![graph.op("layers", Op::Repeat(Box::new(repeat)), &[x], bytes(16))]
 }
 
@@ -162,7 +258,11 @@ fn layers(graph: &mut Builder, count: u64, size: u64) -> Vec<ValueId> {
 fn absurdly_many_layers_are_added_up_without_walking_them() {
     let device = |count, size| {
         let rig = Rig::of(move |graph| layers(graph, count, size)).costs(&[("layer", 0)]);
-        rig.flag("allocator", "caching").flag("capacity", "80GiB").report().devices.remove(0)
+        rig.flag("allocator", "caching")
+            .flag("capacity", "80GiB")
+            .report()
+            .devices
+            .remove(0)
     };
     // Six blocks of 3 MiB fill a segment of 20.
     let many = device(600_000_000, 3 * MIB);
@@ -172,7 +272,12 @@ fn absurdly_many_layers_are_added_up_without_walking_them() {
 
     let mut graph = Builder::default();
     layers(&mut graph, 1 << 40, 1);
-    assert!(unroll(&mut graph.graph).unwrap_err().cause().contains("unrolling `layers`"));
+    assert!(
+        unroll(&mut graph.graph)
+            .unwrap_err()
+            .cause()
+            .contains("unrolling `layers`")
+    );
 }
 
 fn tap(graph: &mut Graph, names: &[String]) {
@@ -182,7 +287,13 @@ fn tap(graph: &mut Graph, names: &[String]) {
 }
 
 fn folded_and_unrolled(program: &[Instruction], scale: u64, profile: &str) -> [Pass; 2] {
-    let (style, copy) = (Style { scale, ..Style::default() }, program.to_vec());
+    let (style, copy) = (
+        Style {
+            scale,
+            ..Style::default()
+        },
+        program.to_vec(),
+    );
     let unrolled = Rig::new(move |graph, _| {
         graph.graph.outputs = random::build(graph, &copy, style);
         unroll(&mut graph.graph)?;
@@ -200,7 +311,11 @@ fn folded_and_unrolled(program: &[Instruction], scale: u64, profile: &str) -> [P
 }
 
 fn has_loops(graph: &Graph) -> bool {
-    graph.nodes.iter().filter_map(Node::repeat).any(|repeat| !repeat.layers || has_loops(&repeat.body))
+    graph
+        .nodes
+        .iter()
+        .filter_map(Node::repeat)
+        .any(|repeat| !repeat.layers || has_loops(&repeat.body))
 }
 
 proptest! {

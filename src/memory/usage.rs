@@ -41,7 +41,9 @@ impl ByKind {
 impl Add for ByKind {
     type Output = Self;
     fn add(self, other: Self) -> Self {
-        Self(std::array::from_fn(|index| self.0[index].saturating_add(other.0[index])))
+        Self(std::array::from_fn(|index| {
+            self.0[index].saturating_add(other.0[index])
+        }))
     }
 }
 
@@ -70,7 +72,9 @@ pub fn overhead(device: &Device, runtime: &Runtime) -> u64 {
     if runtime.parity {
         0
     } else {
-        device.driver_memory().saturating_add(if has_libraries { runtime.reserve.0 } else { 0 })
+        device
+            .driver_memory()
+            .saturating_add(if has_libraries { runtime.reserve.0 } else { 0 })
     }
 }
 
@@ -117,7 +121,10 @@ impl Lifetimes<'_> {
         let mut curve = vec![ByKind::default(); self.steps.len()];
         for kind in ByKind::KINDS {
             let sums = self.sum_by_step(self.in_area(area).filter(|buffer| buffer.kind == kind));
-            curve.iter_mut().zip(sums).for_each(|(live, bytes)| live[kind] = i64::try_from(bytes).unwrap_or(i64::MAX));
+            curve
+                .iter_mut()
+                .zip(sums)
+                .for_each(|(live, bytes)| live[kind] = i64::try_from(bytes).unwrap_or(i64::MAX));
         }
         curve
     }
@@ -143,7 +150,11 @@ impl Lifetimes<'_> {
     /// The allocations and frees of an area's passing buffers.
     pub fn tape(&self, area: Area) -> Tape {
         Tape::of(self.in_area(area).filter(|buffer| !buffer.is_stored).map(|buffer| {
-            let stream = if let Lane::Compute(stream) = self.steps[buffer.origin as usize].lane { stream } else { 0 };
+            let stream = if let Lane::Compute(stream) = self.steps[buffer.origin as usize].lane {
+                stream
+            } else {
+                0
+            };
             (buffer.first, buffer.last, buffer.size, stream)
         }))
     }
@@ -157,22 +168,48 @@ impl Lifetimes<'_> {
         let peak = alive.map(|buffer| ByKind::of(buffer.kind, buffer.bytes())).sum();
         let stored = self.in_area(area).filter(|buffer| buffer.is_stored);
         let arena = |strategy| {
-            let top = self.plan(area, strategy).iter().map(|(buffer, offset)| offset + buffer.size).max().unwrap_or(0);
+            let top = self
+                .plan(area, strategy)
+                .iter()
+                .map(|(buffer, offset)| offset + buffer.size)
+                .max()
+                .unwrap_or(0);
             stored.clone().map(Buffer::bytes).fold(top, u64::saturating_add)
         };
-        let over_limit =
-            live.iter().position(|&bytes| limit.is_some_and(|limit| bytes > limit)).map(|step| step as u32);
-        let usage = Usage { peak, peak_step, allocated: most, reserved: most, exhausted_at: over_limit };
+        let over_limit = live
+            .iter()
+            .position(|&bytes| limit.is_some_and(|limit| bytes > limit))
+            .map(|step| step as u32);
+        let usage = Usage {
+            peak,
+            peak_step,
+            allocated: most,
+            reserved: most,
+            exhausted_at: over_limit,
+        };
         match runtime.allocator {
             _ if area.holds_weights => usage,
             Allocator::Ideal => usage,
-            Allocator::Greedy => Usage { reserved: arena(Strategy::Greedy), ..usage },
-            Allocator::Best => Usage { reserved: arena(Strategy::Best), ..usage },
+            Allocator::Greedy => Usage {
+                reserved: arena(Strategy::Greedy),
+                ..usage
+            },
+            Allocator::Best => Usage {
+                reserved: arena(Strategy::Best),
+                ..usage
+            },
             Allocator::Caching => {
                 let mut allocator = CachingAllocator::new(limit, runtime.max_split_size.map(|size| size.0));
-                stored.clone().for_each(|buffer| allocator.pin(buffer.size, buffer.copies));
+                stored
+                    .clone()
+                    .for_each(|buffer| allocator.pin(buffer.size, buffer.copies));
                 let exhausted_at = allocator.settle(&self.tape(area));
-                Usage { allocated: allocator.most_allocated, reserved: allocator.most_reserved, exhausted_at, ..usage }
+                Usage {
+                    allocated: allocator.most_allocated,
+                    reserved: allocator.most_reserved,
+                    exhausted_at,
+                    ..usage
+                }
             }
         }
     }

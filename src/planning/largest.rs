@@ -20,8 +20,14 @@ pub enum Size {
 impl Size {
     /// The sizes that a scenario gives as `max`.
     pub fn left_open(scenario: &Scenario) -> impl Iterator<Item = Self> + use<> {
-        let given = [(Self::Batch, scenario.settings.batch), (Self::Seq, scenario.settings.seq)];
-        given.into_iter().filter(|&(_, extent)| extent == Some(Extent::Max)).map(|(size, _)| size)
+        let given = [
+            (Self::Batch, scenario.settings.batch),
+            (Self::Seq, scenario.settings.seq),
+        ];
+        given
+            .into_iter()
+            .filter(|&(_, extent)| extent == Some(Extent::Max))
+            .map(|(size, _)| size)
     }
 
     pub fn flag(self) -> &'static str {
@@ -36,12 +42,24 @@ impl Size {
     pub fn set(self, scenario: &Scenario, size: Option<u64>) -> Scenario {
         let mut scenario = scenario.clone();
         if let Some(size) = size {
-            let Settings { dims, shapes, batch, seq, .. } = &mut scenario.settings;
+            let Settings {
+                dims,
+                shapes,
+                batch,
+                seq,
+                ..
+            } = &mut scenario.settings;
             let given = if self == Self::Batch { *batch } else { *seq };
-            let is_this = if self == Self::Batch { is_batch_name } else { is_sequence_name };
+            let is_this = if self == Self::Batch {
+                is_batch_name
+            } else {
+                is_sequence_name
+            };
             // A dimension that differs from the given flag is another one, such as an encoder's length.
             dims.retain(|(name, own)| !is_this(name) || given.is_some_and(|given| given != Extent::Exactly(*own)));
-            let batched = shapes.iter_mut().filter(|(_, shape)| self == Self::Batch && shape.len() > 1);
+            let batched = shapes
+                .iter_mut()
+                .filter(|(_, shape)| self == Self::Batch && shape.len() > 1);
             batched.for_each(|(_, shape)| shape[0] = size);
         }
         match self {
@@ -104,8 +122,10 @@ struct Probe {
 }
 
 fn fullness(report: &Report) -> Option<f64> {
-    let shares =
-        report.devices.iter().filter_map(|device| Some(device.required_bytes as f64 / device.capacity_bytes? as f64));
+    let shares = report
+        .devices
+        .iter()
+        .filter_map(|device| Some(device.required_bytes as f64 / device.capacity_bytes? as f64));
     shares.reduce(f64::max)
 }
 
@@ -127,18 +147,27 @@ fn climb(ladder: &Ladder, start: Probe, mut probe: impl FnMut(u64) -> Probe) -> 
                 // After a few timid steps, double.
                 let least = if widths[0] == u64::MAX { 1.0 } else { 2.0 };
                 widths = [widths[1], widths[2], 0];
-                crossing.map_or(f64::MAX, f64::ceil).clamp(low as f64 * least, low as f64 * MOST_GROWTH)
+                crossing
+                    .map_or(f64::MAX, f64::ceil)
+                    .clamp(low as f64 * least, low as f64 * MOST_GROWTH)
             }
             Some(high) => {
                 let is_stalled = widths[0] > 0 && high - low > widths[0] / 2;
                 widths = [widths[1], widths[2], high - low];
                 let is_inside = |&size: &f64| !is_stalled && (low as f64..=high as f64).contains(&size);
-                crossing.filter(is_inside).unwrap_or((low as f64 * high as f64).sqrt()).min((high - 1) as f64)
+                crossing
+                    .filter(is_inside)
+                    .unwrap_or((low as f64 * high as f64).sqrt())
+                    .min((high - 1) as f64)
             }
         };
         let tried = probe(ladder.floor(aim as u64).max(next));
         last_two = [b, tried];
-        if tried.fits { low = tried.size } else { high = Some(tried.size) }
+        if tried.fits {
+            low = tried.size
+        } else {
+            high = Some(tried.size)
+        }
     }
     low
 }
@@ -149,7 +178,10 @@ impl Simulator {
         match Size::left_open(scenario).collect::<Vec<_>>()[..] {
             [] => Ok((scenario.clone(), self.evaluate(scenario)?)),
             [size] => self.largest(scenario, size),
-            _ => bail!("--batch and --seq cannot both be max", help("give one of them a number, or sweep over it")),
+            _ => bail!(
+                "--batch and --seq cannot both be max",
+                help("give one of them a number, or sweep over it")
+            ),
         }
     }
 
@@ -158,13 +190,23 @@ impl Simulator {
         let (flag, unsized_scenario) = (size.flag(), size.set(scenario, None));
         let setup = Setup::resolve(self, &unsized_scenario)?;
         let ladder = size.ladder(&setup);
-        let run = |value: u64| self.evaluate(&size.set(scenario, Some(value))).map(|simulation| (value, simulation));
+        let run = |value: u64| {
+            self.evaluate(&size.set(scenario, Some(value)))
+                .map(|simulation| (value, simulation))
+        };
         // A file may refuse the smallest size, and still take its own.
         let (first, mut best) = run(ladder.above(0).unwrap_or(1)).or_else(|error| {
-            let own = self.evaluate(&unsized_scenario).ok().and_then(|simulation| size.of(&simulation.report));
+            let own = self
+                .evaluate(&unsized_scenario)
+                .ok()
+                .and_then(|simulation| size.of(&simulation.report));
             own.and_then(|own| run(own).ok()).ok_or(error)
         })?;
-        let start = Probe { size: first, fits: best.report.fits, fullness: fullness(&best.report) };
+        let start = Probe {
+            size: first,
+            fits: best.report.fits,
+            fullness: fullness(&best.report),
+        };
         ensure!(
             start.fullness.is_some(),
             "--{flag} max needs a device whose memory is known",
@@ -186,22 +228,31 @@ impl Simulator {
             }
             tried
         };
-        let mut found = if start.fits { climb(&ladder, start, &mut probe) } else { first };
-        let limit =
-            match (obstacle, longest_in_positions(&setup, &ladder).filter(|&most| size != Size::Batch && most < found))
-            {
-                _ if !start.fits => "even this does not fit".to_owned(),
-                (Some((next, None)), _) => format!("{next} does not fit"),
-                // A sliding window keeps the cache from growing.
-                (_, Some(most)) => {
-                    (found, best) = run(most)?;
-                    "memory sets no limit, so this is the model's limit on positions".to_owned()
-                }
-                (Some((next, Some(error))), _) => format!("{next} cannot be run: {}", error.cause()),
-                (None, _) if matches!(ladder, Ladder::Listed(_)) => "the global batch allows no more".to_owned(),
-                (None, _) => "memory sets no limit, and the search ends here".to_owned(),
-            };
-        best.report.largest = Some(Largest { flag: flag.to_owned(), size: found, limit });
+        let mut found = if start.fits {
+            climb(&ladder, start, &mut probe)
+        } else {
+            first
+        };
+        let limit = match (
+            obstacle,
+            longest_in_positions(&setup, &ladder).filter(|&most| size != Size::Batch && most < found),
+        ) {
+            _ if !start.fits => "even this does not fit".to_owned(),
+            (Some((next, None)), _) => format!("{next} does not fit"),
+            // A sliding window keeps the cache from growing.
+            (_, Some(most)) => {
+                (found, best) = run(most)?;
+                "memory sets no limit, so this is the model's limit on positions".to_owned()
+            }
+            (Some((next, Some(error))), _) => format!("{next} cannot be run: {}", error.cause()),
+            (None, _) if matches!(ladder, Ladder::Listed(_)) => "the global batch allows no more".to_owned(),
+            (None, _) => "memory sets no limit, and the search ends here".to_owned(),
+        };
+        best.report.largest = Some(Largest {
+            flag: flag.to_owned(),
+            size: found,
+            limit,
+        });
         Ok((size.set(scenario, Some(found)), best))
     }
 }
@@ -218,8 +269,11 @@ mod tests {
 
     /// The size found and the number of tries, for a need of `need(size)` in a room of `room`.
     fn search(ladder: &Ladder, room: f64, need: fn(f64) -> f64) -> (u64, u32) {
-        let probe =
-            |size: u64| Probe { size, fits: need(size as f64) <= room, fullness: Some(need(size as f64) / room) };
+        let probe = |size: u64| Probe {
+            size,
+            fits: need(size as f64) <= room,
+            fullness: Some(need(size as f64) / room),
+        };
         let mut tries = 0;
         let found = climb(ladder, probe(ladder.above(0).unwrap()), |size| {
             tries += 1;

@@ -44,14 +44,33 @@ pub struct Placed<'a> {
 }
 
 /// The plan's buffers are in the order of the table's rows.
-pub fn pack(table: &Table, Options { allocator, capacity_bytes, alignment }: Options) -> Result<Plan<'_>> {
+pub fn pack(
+    table: &Table,
+    Options {
+        allocator,
+        capacity_bytes,
+        alignment,
+    }: Options,
+) -> Result<Plan<'_>> {
     let strategy = Strategy::of(allocator)
         .ok_or_else(|| error!("`{allocator}` gives no offsets", help("choose from greedy, best")).at("--allocator"))?;
     let mut buffers = read_buffers(table, alignment)?;
     let lower_bound_bytes = place_by_device(&mut buffers, strategy);
-    let height_bytes = buffers.iter().map(|buffer| buffer.offset_bytes + buffer.size_bytes).max().unwrap_or(0);
+    let height_bytes = buffers
+        .iter()
+        .map(|buffer| buffer.offset_bytes + buffer.size_bytes)
+        .max()
+        .unwrap_or(0);
     let fits = capacity_bytes.is_none_or(|capacity| height_bytes <= capacity);
-    Ok(Plan { format: FORMAT, allocator, fits, capacity_bytes, height_bytes, lower_bound_bytes, buffers })
+    Ok(Plan {
+        format: FORMAT,
+        allocator,
+        fits,
+        capacity_bytes,
+        height_bytes,
+        lower_bound_bytes,
+        buffers,
+    })
 }
 
 fn read_buffers(table: &Table, alignment: u64) -> Result<Vec<Placed<'_>>> {
@@ -66,21 +85,40 @@ fn read_buffers(table: &Table, alignment: u64) -> Result<Vec<Placed<'_>>> {
     let (mut seen, mut total) = (HashSet::new(), 0u64);
     let mut check = |buffer: &Placed<'_>, is_new: bool| {
         let Placed { id, lower, upper, .. } = buffer;
-        ensure!(is_new, "`{id}` is also the id of an earlier row", help("give each buffer an id of its own"));
+        ensure!(
+            is_new,
+            "`{id}` is also the id of an earlier row",
+            help("give each buffer an id of its own")
+        );
         ensure!(
             lower < upper,
             "`{id}` is never alive: upper {upper} is not above lower {lower}",
             help("a buffer that is last used at step n has upper = n + 1")
         );
         total = total.saturating_add(buffer.size_bytes);
-        ensure!(total < MOST_BYTES, "the sizes add up to more than 4 EiB", help("check that they are in bytes"));
+        ensure!(
+            total < MOST_BYTES,
+            "the sizes add up to more than 4 EiB",
+            help("check that they are in bytes")
+        );
         Ok(())
     };
     let read = |row| {
-        let (id, device, lower, upper) =
-            (Row::text(row, "id")?, row.get("device"), row.count("lower")?, row.count("upper")?);
+        let (id, device, lower, upper) = (
+            Row::text(row, "id")?,
+            row.get("device"),
+            row.count("lower")?,
+            row.count("upper")?,
+        );
         let size_bytes = size(row)?.checked_next_multiple_of(alignment).unwrap_or(u64::MAX);
-        let buffer = Placed { id, device, lower, upper, size_bytes, offset_bytes: 0 };
+        let buffer = Placed {
+            id,
+            device,
+            lower,
+            upper,
+            size_bytes,
+            offset_bytes: 0,
+        };
         check(&buffer, seen.insert((id, device))).map_err(|error| row.blame(error))?;
         Ok(buffer)
     };
@@ -98,14 +136,23 @@ fn size(row: Row<'_>) -> Result<u64> {
 /// Fills in the offsets, and returns the largest lower bound.
 fn place_by_device(buffers: &mut [Placed<'_>], strategy: Strategy) -> u64 {
     let mut arenas = BTreeMap::<_, Vec<_>>::new();
-    buffers.iter_mut().for_each(|buffer| arenas.entry(buffer.device).or_default().push(buffer));
+    buffers
+        .iter_mut()
+        .for_each(|buffer| arenas.entry(buffer.device).or_default().push(buffer));
     let bounds = arenas.into_values().map(|arena| {
         let intervals: Vec<Interval> = arena
             .iter()
-            .map(|buffer| Interval { lower: buffer.lower, upper: buffer.upper, size: buffer.size_bytes })
+            .map(|buffer| Interval {
+                lower: buffer.lower,
+                upper: buffer.upper,
+                size: buffer.size_bytes,
+            })
             .collect();
         let offsets = packing::place(&intervals, strategy);
-        arena.into_iter().zip(offsets).for_each(|(buffer, offset)| buffer.offset_bytes = offset);
+        arena
+            .into_iter()
+            .zip(offsets)
+            .for_each(|(buffer, offset)| buffer.offset_bytes = offset);
         packing::lower_bound(&intervals)
     });
     bounds.max().unwrap_or(0)

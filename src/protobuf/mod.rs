@@ -68,7 +68,10 @@ const TENSORFLOW_TYPES: [(i32, DType); 33] = {
 };
 
 pub fn dtype_from_tensorflow(number: i32) -> Option<DType> {
-    TENSORFLOW_TYPES.iter().find(|(known, _)| *known == number % 100).map(|&(_, dtype)| dtype)
+    TENSORFLOW_TYPES
+        .iter()
+        .find(|(known, _)| *known == number % 100)
+        .map(|&(_, dtype)| dtype)
 }
 
 /// A type that TensorFlow lacks is written as the one that stores it.
@@ -79,11 +82,17 @@ pub fn dtype_to_tensorflow(dtype: DType) -> i32 {
         DType::Nf4 | DType::Q4KM => DType::Uint4,
         other => other,
     };
-    TENSORFLOW_TYPES.iter().find(|(_, known)| *known == stored).map_or(0, |&(number, _)| number)
+    TENSORFLOW_TYPES
+        .iter()
+        .find(|(_, known)| *known == stored)
+        .map_or(0, |&(number, _)| number)
 }
 
 pub fn damaged(what: &str, cause: impl std::fmt::Display) -> Error {
-    error!("this {what} is truncated or damaged ({cause})", help("copy or export it again"))
+    error!(
+        "this {what} is truncated or damaged ({cause})",
+        help("copy or export it again")
+    )
 }
 
 /// One field of an encoded message.

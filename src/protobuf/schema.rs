@@ -15,16 +15,25 @@ pub struct Schema {
 
 pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
     let encoded = include_bytes!(concat!(env!("OUT_DIR"), "/tensorflow.descriptors"));
-    let mut file = FileDescriptorSet::decode(&encoded[..]).expect("the build script wrote it").file.remove(0);
-    let mut pending: Vec<_> =
-        file.message_type.into_iter().map(|message| (".tensorflow".to_owned(), message)).collect();
+    let mut file = FileDescriptorSet::decode(&encoded[..])
+        .expect("the build script wrote it")
+        .file
+        .remove(0);
+    let mut pending: Vec<_> = file
+        .message_type
+        .into_iter()
+        .map(|message| (".tensorflow".to_owned(), message))
+        .collect();
     let mut messages = BTreeMap::new();
     while let Some((scope, mut message)) = pending.pop() {
         let name = format!("{scope}.{}", message.name());
         pending.extend(message.nested_type.drain(..).map(|nested| (name.clone(), nested)));
         messages.insert(name, message);
     }
-    Schema { messages, data_types: file.enum_type.remove(0).value }
+    Schema {
+        messages,
+        data_types: file.enum_type.remove(0).value,
+    }
 });
 
 impl Schema {

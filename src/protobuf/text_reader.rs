@@ -11,17 +11,31 @@ const MOST_NESTING: usize = 100;
 
 /// Encodes the text form of one of TensorFlow's messages, such as `GraphDef`.
 pub fn text_to_wire(text: &str, message: &str) -> Result<Vec<u8>> {
-    let (mut reader, mut wire) = (Reader { text: text.as_bytes(), at: 0 }, Vec::new());
-    reader.message(SCHEMA.message(&format!(".tensorflow.{message}")), None, 0, &mut wire).map_err(|error| {
-        let line = 1 + text.bytes().take(reader.at).filter(|&byte| byte == b'\n').count();
-        error.at(format!("line {line}")).or_help("mend the text there, or export the graph again")
-    })?;
+    let (mut reader, mut wire) = (
+        Reader {
+            text: text.as_bytes(),
+            at: 0,
+        },
+        Vec::new(),
+    );
+    reader
+        .message(SCHEMA.message(&format!(".tensorflow.{message}")), None, 0, &mut wire)
+        .map_err(|error| {
+            let line = 1 + text.bytes().take(reader.at).filter(|&byte| byte == b'\n').count();
+            error
+                .at(format!("line {line}"))
+                .or_help("mend the text there, or export the graph again")
+        })?;
     Ok(wire)
 }
 
 /// The name that the text starts with, which tells what kind of message it is.
 pub fn first_field_name(text: &str) -> &str {
-    Reader { text: text.as_bytes(), at: 0 }.word()
+    Reader {
+        text: text.as_bytes(),
+        at: 0,
+    }
+    .word()
 }
 
 struct Reader<'a> {
@@ -34,7 +48,12 @@ impl<'a> Reader<'a> {
     fn peek(&mut self) -> Option<u8> {
         loop {
             match *self.text.get(self.at)? {
-                b'#' => self.at += self.text[self.at..].iter().take_while(|byte| !b"\r\n".contains(byte)).count(),
+                b'#' => {
+                    self.at += self.text[self.at..]
+                        .iter()
+                        .take_while(|byte| !b"\r\n".contains(byte))
+                        .count()
+                }
                 byte if byte.is_ascii_whitespace() => self.at += 1,
                 byte => return Some(byte),
             }
@@ -51,7 +70,10 @@ impl<'a> Reader<'a> {
     fn word(&mut self) -> &'a str {
         self.peek();
         let rest = &self.text[self.at..];
-        let length = rest.iter().take_while(|byte| byte.is_ascii_alphanumeric() || b"_.+-/".contains(byte)).count();
+        let length = rest
+            .iter()
+            .take_while(|byte| byte.is_ascii_alphanumeric() || b"_.+-/".contains(byte))
+            .count();
         self.at += length;
         str::from_utf8(&rest[..length]).unwrap_or_default()
     }
@@ -59,7 +81,10 @@ impl<'a> Reader<'a> {
     fn unexpected(&mut self, wanted: &str) -> crate::Error {
         match self.peek() {
             Some(byte) => error!("expected {wanted}, but found `{}`", byte.escape_ascii()),
-            None => error!("expected {wanted}, but the file ends", help("it is truncated: copy or export it again")),
+            None => error!(
+                "expected {wanted}, but the file ends",
+                help("it is truncated: copy or export it again")
+            ),
         }
     }
 
@@ -100,7 +125,12 @@ impl<'a> Reader<'a> {
             Some(opener @ (b'{' | b'<')) => {
                 self.at += 1;
                 let schema = field.and_then(|field| SCHEMA.message(field.type_name()));
-                self.message(schema, Some(if opener == b'{' { b'}' } else { b'>' }), depth + 1, &mut payload)?;
+                self.message(
+                    schema,
+                    Some(if opener == b'{' { b'}' } else { b'>' }),
+                    depth + 1,
+                    &mut payload,
+                )?;
                 &[Type::Message]
             }
             Some(b'"' | b'\'') => {
@@ -118,7 +148,11 @@ impl<'a> Reader<'a> {
             }
         };
         if let Some(field) = field {
-            ensure!(suits.contains(&field.r#type()), "`{}` has the wrong kind of value", field.name());
+            ensure!(
+                suits.contains(&field.r#type()),
+                "`{}` has the wrong kind of value",
+                field.name()
+            );
             encode_key(field.number() as u32, WireType::LengthDelimited, wire);
             encode_varint(payload.len() as u64, wire);
             wire.extend(payload);
@@ -142,10 +176,15 @@ impl<'a> Reader<'a> {
     }
 
     fn escape(&mut self, bytes: &mut Vec<u8>) -> Result<()> {
-        let Some(&letter) = self.text.get(self.at) else { bail!("a string is not closed") };
+        let Some(&letter) = self.text.get(self.at) else {
+            bail!("a string is not closed")
+        };
         self.at += usize::from(!letter.is_ascii_digit());
         let mut digits = |radix: u32, most: usize| {
-            let digits = self.text[self.at..].iter().take(most).map_while(|&byte| char::from(byte).to_digit(radix));
+            let digits = self.text[self.at..]
+                .iter()
+                .take(most)
+                .map_while(|&byte| char::from(byte).to_digit(radix));
             digits
                 .inspect(|_| self.at += 1)
                 .reduce(|number, digit| number * radix + digit)
@@ -158,9 +197,12 @@ impl<'a> Reader<'a> {
                 let character = char::from_u32(digits(16, if letter == b'u' { 4 } else { 8 })?);
                 bytes.extend(character.unwrap_or(char::REPLACEMENT_CHARACTER).to_string().bytes());
             }
-            _ => {
-                bytes.push(b"abtnvfr".iter().position(|&known| known == letter).map_or(letter, |index| 7 + index as u8))
-            }
+            _ => bytes.push(
+                b"abtnvfr"
+                    .iter()
+                    .position(|&known| known == letter)
+                    .map_or(letter, |index| 7 + index as u8),
+            ),
         }
         Ok(())
     }
@@ -173,19 +215,29 @@ fn parse_integer(word: &str) -> Option<u64> {
         [b'0', _, ..] => u64::from_str_radix(digits, 8),
         _ => digits.parse(),
     };
-    size.ok().map(|size| if is_negative { size.wrapping_neg() } else { size })
+    size.ok()
+        .map(|size| if is_negative { size.wrapping_neg() } else { size })
 }
 
 fn parse_data_type(word: &str) -> Option<u64> {
     let (base, offset) = word.strip_suffix("_REF").map_or((word, 0), |base| (base, 100));
     let named = SCHEMA.data_types.iter().find(|value| value.name() == base);
-    named.map(|value| value.number() as u64 + offset).or_else(|| parse_integer(word))
+    named
+        .map(|value| value.number() as u64 + offset)
+        .or_else(|| parse_integer(word))
 }
 
 fn encode_scalar(word: &str, field: &FieldDescriptorProto, wire: &mut Vec<u8>) -> Result<()> {
-    let float = || word.parse::<f64>().or_else(|_| word.trim_end_matches(['f', 'F']).parse()).ok();
+    let float = || {
+        word.parse::<f64>()
+            .or_else(|_| word.trim_end_matches(['f', 'F']).parse())
+            .ok()
+    };
     let (wire_type, bits) = match field.r#type() {
-        Type::Float => (WireType::ThirtyTwoBit, float().map(|number| u64::from((number as f32).to_bits()))),
+        Type::Float => (
+            WireType::ThirtyTwoBit,
+            float().map(|number| u64::from((number as f32).to_bits())),
+        ),
         Type::Double => (WireType::SixtyFourBit, float().map(f64::to_bits)),
         Type::Enum => (WireType::Varint, parse_data_type(word)),
         Type::Bool if ["true", "True", "t"].contains(&word) => (WireType::Varint, Some(1)),

@@ -16,7 +16,9 @@ pub fn wire_to_text(wire: &[u8], message: &str, out: &mut dyn Write) -> io::Resu
 fn write_message(wire: &[u8], message: &str, indent: usize, out: &mut dyn Write) -> io::Result<()> {
     let schema = SCHEMA.message(message).map_or(&[][..], |schema| &schema.field);
     for (number, value) in fields(wire) {
-        let Some(field) = schema.iter().find(|field| field.number() as u32 == number) else { continue };
+        let Some(field) = schema.iter().find(|field| field.number() as u32 == number) else {
+            continue;
+        };
         let name = format_args!("{:indent$}{}", "", field.name());
         match (field.r#type(), value) {
             (Type::Message, Field::Bytes(nested)) => {

@@ -20,19 +20,27 @@ pub fn live_tensors<'a>(lifetimes: &Lifetimes<'_>, buffers: impl Iterator<Item =
         largest.truncate(LISTED_TENSORS);
     }
     largest.sort_by_key(rank);
-    largest.into_iter().map(|(_, buffer)| LiveTensor::of(lifetimes, buffer)).collect()
+    largest
+        .into_iter()
+        .map(|(_, buffer)| LiveTensor::of(lifetimes, buffer))
+        .collect()
 }
 
 impl LiveTensor {
     pub(crate) fn of(lifetimes: &Lifetimes<'_>, buffer: &Buffer) -> Self {
         let Step { graph, node, .. } = lifetimes.steps[buffer.origin as usize];
-        let name = match (buffer.value, node.outputs.iter().position(|&output| Some(output) == buffer.value)) {
+        let name = match (
+            buffer.value,
+            node.outputs.iter().position(|&output| Some(output) == buffer.value),
+        ) {
             (_, Some(port)) => graph.output_name(node, port).into_owned(),
             (Some(value), None) if !graph[value].name.is_empty() => graph[value].name.to_string(),
             (Some(_), None) => format!("^{}", node.name),
             (None, None) => format!("{}@scratch", node.name),
         };
-        let last_reader = buffer.last_reader.map(|step| lifetimes.steps[step as usize].node.name.to_string());
+        let last_reader = buffer
+            .last_reader
+            .map(|step| lifetimes.steps[step as usize].node.name.to_string());
         Self {
             name,
             bytes: buffer.bytes(),
@@ -60,7 +68,9 @@ pub fn memory_report(device: &Device, runtime: &Runtime, usage: &Usage) -> Devic
         allocated_bytes: usage.allocated,
         reserved_bytes: usage.reserved,
         required_bytes,
-        excess_bytes: device.memory.map_or(0, |capacity| required_bytes.saturating_sub(capacity)),
+        excess_bytes: device
+            .memory
+            .map_or(0, |capacity| required_bytes.saturating_sub(capacity)),
         memory: MemorySplit {
             weights_bytes: bytes(MemoryKind::Weights),
             gradients_bytes: bytes(MemoryKind::Gradients),
@@ -86,8 +96,18 @@ impl NodeReport {
         for (slot, body) in timeline.levels(graph) {
             let node = &graph[slot.node];
             if let Some((repeat, body)) = node.repeat().zip(body) {
-                let entry = Clocks { host: entry.host + slot.launch.0, device: entry.at(slot.start) };
-                Self::list(&repeat.body, body, entry, runs.saturating_mul(repeat.count), devices, list);
+                let entry = Clocks {
+                    host: entry.host + slot.launch.0,
+                    device: entry.at(slot.start),
+                };
+                Self::list(
+                    &repeat.body,
+                    body,
+                    entry,
+                    runs.saturating_mul(repeat.count),
+                    devices,
+                    list,
+                );
                 continue;
             }
             let work = graph.work(node);
@@ -104,8 +124,17 @@ impl NodeReport {
                 memory_seconds: slot.cost.memory.seconds(),
                 flops: work.flops,
                 bytes: work.bytes,
-                outputs: node.outputs.iter().map(|&output| TensorReport::of(&graph[output])).collect(),
-                fused: node.absorbed.iter().flat_map(|absorbed| &absorbed.names).map(ToString::to_string).collect(),
+                outputs: node
+                    .outputs
+                    .iter()
+                    .map(|&output| TensorReport::of(&graph[output]))
+                    .collect(),
+                fused: node
+                    .absorbed
+                    .iter()
+                    .flat_map(|absorbed| &absorbed.names)
+                    .map(ToString::to_string)
+                    .collect(),
             });
         }
     }
@@ -115,7 +144,11 @@ impl MergeReport {
     pub(crate) fn of(merge: &Merge<'_>) -> Self {
         let producer = merge.input_producer.map(|id| &merge.graph[id]);
         let name = producer.and_then(|node| {
-            Some(merge.graph.output_name(node, node.outputs.iter().position(|&output| output == merge.input)?))
+            Some(
+                merge
+                    .graph
+                    .output_name(node, node.outputs.iter().position(|&output| output == merge.input)?),
+            )
         });
         Self {
             node: merge.node.name.to_string(),
@@ -132,7 +165,9 @@ impl ChainReport {
             submitted_seconds: chain.submitted.seconds(),
             pool_wait_seconds: (chain.taken - chain.submitted).seconds(),
             run_seconds: (chain.released - chain.taken).seconds(),
-            to_scheduled_seconds: chain.is_asynchronous.then(|| (chain.released - chain.submitted).seconds()),
+            to_scheduled_seconds: chain
+                .is_asynchronous
+                .then(|| (chain.released - chain.submitted).seconds()),
             to_succeeded_seconds: (chain.succeeded - chain.submitted).seconds(),
         });
         reports.collect()

@@ -29,7 +29,11 @@ fn deviation(spread: f64) -> f64 {
 
 /// The types of the step's products in which the device was not measured.
 fn unmeasured_types(tally: &Tally, device: &Device) -> Vec<DType> {
-    let mut types: Vec<DType> = tally.product_types.iter().map(|&(_, dtype)| device.nearest_type(dtype)).collect();
+    let mut types: Vec<DType> = tally
+        .product_types
+        .iter()
+        .map(|&(_, dtype)| device.nearest_type(dtype))
+        .collect();
     types.retain(|&dtype| device.entry.fitted_value(Constant::fraction_for(dtype)).is_none());
     types.sort();
     types.dedup();
@@ -41,9 +45,10 @@ fn deviations(kind: Measured, tally: &Tally, device: &Device) -> (f64, f64) {
     let has_types = !matches!(kind, Measured::Product | Measured::Conv) || unmeasured_types(tally, device).is_empty();
     match device.entry.spread_of(kind).filter(|_| has_types) {
         Some(spread) => (deviation(spread), 0.0),
-        None if device.kind == DeviceKind::Gpu => {
-            (deviation(usual_spread(kind).unwrap_or(BORROWED_GPU)), deviation(BORROWED_GPU))
-        }
+        None if device.kind == DeviceKind::Gpu => (
+            deviation(usual_spread(kind).unwrap_or(BORROWED_GPU)),
+            deviation(BORROWED_GPU),
+        ),
         None => (0.0, deviation(UNMEASURED_KIND)),
     }
 }
@@ -59,7 +64,10 @@ pub fn interval(tally: &Tally, time: &TimeSplit, device: &Device, runtime: &Runt
     }
     // A bubble is made of other stages' kernels. Times from `--costs` are in no class, and so count as exact.
     let scale = (time.compute_seconds + time.bubble_seconds) / step / tally.kernel_seconds().max(f64::MIN_POSITIVE);
-    let kernels = tally.seconds_by_class.iter().map(|(&class, seconds)| (class.measured(), seconds * scale));
+    let kernels = tally
+        .seconds_by_class
+        .iter()
+        .map(|(&class, seconds)| (class.measured(), seconds * scale));
     let (communication, host) = (time.communication_seconds / step, time.host_seconds / step);
     let (link, borrowed_link) = deviations(Measured::Collective, tally, device);
     let network = if tally.crosses_nodes { deviation(NETWORK) } else { 0.0 };
@@ -72,15 +80,23 @@ pub fn interval(tally: &Tally, time: &TimeSplit, device: &Device, runtime: &Runt
             total += share * residual.hypot(unmeasured);
             borrowed += share * unmeasured;
         }
-        let total = runtime.spread.map_or(total, |spread| deviation(spread.0).hypot(borrowed));
+        let total = runtime
+            .spread
+            .map_or(total, |spread| deviation(spread.0).hypot(borrowed));
         (total, total)
     } else {
         let off_sheet = kernels.map(|(_, share)| share).sum::<f64>() * deviation(DATA_SHEET);
         let is_lower_bound = runtime.estimator == EstimatorKind::Roofline;
-        (around_kernels + if is_lower_bound { 0.0 } else { off_sheet }, around_kernels + off_sheet)
+        (
+            around_kernels + if is_lower_bound { 0.0 } else { off_sheet },
+            around_kernels + off_sheet,
+        )
     };
     let normal = Normal::standard();
-    ((normal.inverse_cdf(0.05) * below).exp(), (normal.inverse_cdf(0.95) * above).exp())
+    (
+        (normal.inverse_cdf(0.05) * below).exp(),
+        (normal.inverse_cdf(0.95) * above).exp(),
+    )
 }
 
 /// Lists what the step runs that was never timed on its device.
@@ -89,11 +105,19 @@ pub fn guess_calibration(tally: &Tally, time: &TimeSplit, device: &Device, guess
     let communicates = time.communication_seconds > 0.0;
     let kinds = tally.seconds_by_class.keys().map(|class| class.measured());
     let kinds = kinds.chain(communicates.then_some(Measured::Collective));
-    let mut missing: Vec<String> =
-        kinds.filter(|&kind| entry.spread_of(kind).is_none()).map(|kind| kind.name().replace('_', "-")).collect();
-    let multiplies =
-        [KernelClass::Product, KernelClass::Conv].iter().any(|class| tally.seconds_by_class.contains_key(class));
-    missing.extend(unmeasured_types(tally, device).iter().filter(|_| multiplies).map(|dtype| dtype.to_string()));
+    let mut missing: Vec<String> = kinds
+        .filter(|&kind| entry.spread_of(kind).is_none())
+        .map(|kind| kind.name().replace('_', "-"))
+        .collect();
+    let multiplies = [KernelClass::Product, KernelClass::Conv]
+        .iter()
+        .any(|class| tally.seconds_by_class.contains_key(class));
+    missing.extend(
+        unmeasured_types(tally, device)
+            .iter()
+            .filter(|_| multiplies)
+            .map(|dtype| dtype.to_string()),
+    );
     let what = match entry.spread {
         None => format!("{name} is known only by its data sheet"),
         Some(_) => format!("no {} kernels were measured on {name}", missing.join(" or ")),
@@ -101,7 +125,10 @@ pub fn guess_calibration(tally: &Tally, time: &TimeSplit, device: &Device, guess
     if !missing.is_empty() {
         let source = if device.kind == DeviceKind::Gpu {
             let relatives: Vec<&str> = entry.measured_relatives().filter(|relative| relative != name).collect();
-            format!("come from {}", [&relatives[..], &["other measured GPUs"]].concat().join(", then "))
+            format!(
+                "come from {}",
+                [&relatives[..], &["other measured GPUs"]].concat().join(", then ")
+            )
         } else {
             "are typical values".to_owned()
         };
@@ -110,7 +137,10 @@ pub fn guess_calibration(tally: &Tally, time: &TimeSplit, device: &Device, guess
             format!("{what}, so the constants {source}; `dryfit calibrate` fits them"),
         );
     }
-    if communicates && entry.fitted_value(Constant::OctetFraction).is_some_and(|fraction| fraction < SLOW_LINK_FRACTION)
+    if communicates
+        && entry
+            .fitted_value(Constant::OctetFraction)
+            .is_some_and(|fraction| fraction < SLOW_LINK_FRACTION)
     {
         guesses.add(
             format!("{name} collectives"),

@@ -141,11 +141,16 @@ impl Report {
 
     /// The rent for a million of the units of [`Self::rate`].
     pub(crate) fn dollars_per_million(&self) -> Option<f64> {
-        self.dollars_per_hour.map(|dollars| dollars / 3600.0 / self.rate().0 * 1e6)
+        self.dollars_per_hour
+            .map(|dollars| dollars / 3600.0 / self.rate().0 * 1e6)
     }
 
     /// What a user waits for: a whole step, or in training, where the batch may differ, one unit of work.
     pub(crate) fn waiting_seconds(&self) -> f64 {
-        if self.scenario.get("train") == Some(&true.into()) { 1.0 / self.rate().0 } else { self.step_seconds }
+        if self.scenario.get("train") == Some(&true.into()) {
+            1.0 / self.rate().0
+        } else {
+            self.step_seconds
+        }
     }
 }

@@ -309,7 +309,12 @@ impl MemorySplit {
 impl TimeSplit {
     /// Each part with its label. The first is not "compute", which would contradict "bound by memory" beside it.
     pub(crate) fn parts(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
-        let seconds = [self.compute_seconds, self.communication_seconds, self.bubble_seconds, self.host_seconds];
+        let seconds = [
+            self.compute_seconds,
+            self.communication_seconds,
+            self.bubble_seconds,
+            self.host_seconds,
+        ];
         ["kernels", "communication", "bubble", "host"].into_iter().zip(seconds)
     }
 
@@ -325,6 +330,11 @@ impl TimeSplit {
 
 impl TensorReport {
     pub(crate) fn of(tensor: &crate::graph::Tensor) -> Self {
-        Self { dtype: tensor.dtype, shape: tensor.shape.to_vec(), bytes: tensor.bytes(), dynamic: tensor.dynamic }
+        Self {
+            dtype: tensor.dtype,
+            shape: tensor.shape.to_vec(),
+            bytes: tensor.bytes(),
+            dynamic: tensor.dynamic,
+        }
     }
 }

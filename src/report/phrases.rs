@@ -7,12 +7,19 @@ use crate::units::show;
 type Figures = Vec<(String, &'static str)>;
 
 pub fn known_figures<const N: usize>(figures: [(Option<String>, &'static str); N]) -> Figures {
-    figures.into_iter().filter_map(|(value, unit)| Some((value?, unit))).collect()
+    figures
+        .into_iter()
+        .filter_map(|(value, unit)| Some((value?, unit)))
+        .collect()
 }
 
 impl Report {
     pub(crate) fn interval_line(&self) -> String {
-        format!("90% within {} to {}", show::seconds(self.step_low_seconds), show::seconds(self.step_high_seconds))
+        format!(
+            "90% within {} to {}",
+            show::seconds(self.step_low_seconds),
+            show::seconds(self.step_high_seconds)
+        )
     }
 
     /// The headline figures besides the step, by subject.
@@ -29,11 +36,20 @@ impl Report {
         let unit = self.rate().1;
         let (per_million, million) = (
             self.dollars_per_million().filter(|_| unit != "steps"),
-            if unit == "tokens" { "a million tokens" } else { "a million samples" },
+            if unit == "tokens" {
+                "a million tokens"
+            } else {
+                "a million samples"
+            },
         );
         let cost = known_figures([
             (self.dollars_per_hour.map(show::dollars), "an hour"),
-            (self.dollars_per_step.filter(|&dollars| dollars >= 1e-4).map(show::dollars), "a step"),
+            (
+                self.dollars_per_step
+                    .filter(|&dollars| dollars >= 1e-4)
+                    .map(show::dollars),
+                "a step",
+            ),
             (per_million.map(show::dollars), million),
         ]);
         let whole = self.budget.as_ref().map_or_else(Vec::new, |budget| {
@@ -50,35 +66,67 @@ impl Report {
     pub(crate) fn iterations_line(&self) -> Option<String> {
         let seconds = self.iterations.as_ref()?.iter().map(|iteration| iteration.seconds);
         let first: Vec<String> = seconds.clone().take(6).map(show::seconds).collect();
-        let start = if first.is_empty() { String::new() } else { format!(", starting with {}", first.join(", ")) };
-        let end = if self.end_of_input { ", then the input ran out" } else { "" };
-        Some(format!("{} completed in {}{start}{end}", seconds.len(), show::seconds(seconds.sum())))
+        let start = if first.is_empty() {
+            String::new()
+        } else {
+            format!(", starting with {}", first.join(", "))
+        };
+        let end = if self.end_of_input {
+            ", then the input ran out"
+        } else {
+            ""
+        };
+        Some(format!(
+            "{} completed in {}{start}{end}",
+            seconds.len(),
+            show::seconds(seconds.sum())
+        ))
     }
 }
 
 impl DeviceReport {
     /// What tells it from the report's other devices.
     pub(crate) fn short_name(&self) -> String {
-        self.stage.map_or_else(|| self.name.clone(), |stage| format!("stage {stage}"))
+        self.stage
+            .map_or_else(|| self.name.clone(), |stage| format!("stage {stage}"))
     }
 
     pub(crate) fn long_name(&self) -> String {
         let stage = self.stage.map(|stage| format!("stage {stage}, ")).unwrap_or_default();
-        let count = if self.count > 1 { format!("each of {} ", show::grouped(self.count)) } else { String::new() };
+        let count = if self.count > 1 {
+            format!("each of {} ", show::grouped(self.count))
+        } else {
+            String::new()
+        };
         format!("{stage}{count}{}", self.name)
     }
 
     pub(crate) fn peak_line(&self) -> String {
-        let at = self.peak_node.as_ref().map(|node| format!(", at {node}")).unwrap_or_default();
+        let at = self
+            .peak_node
+            .as_ref()
+            .map(|node| format!(", at {node}"))
+            .unwrap_or_default();
         format!("{} of tensors at the peak{at}", show::bytes(self.peak_bytes))
     }
 
     /// The parts of `required_bytes`, each with a key and its name.
     pub(crate) fn needs(&self) -> Vec<(&'static str, String, u64)> {
-        let tensors = self.memory.parts().map(|(kind, bytes)| (kind.name(), kind.name().replace("kv_", "KV "), bytes));
+        let tensors = self
+            .memory
+            .parts()
+            .map(|(kind, bytes)| (kind.name(), kind.name().replace("kv_", "KV "), bytes));
         let overheads = [
-            ("allocator", "allocator".to_owned(), self.reserved_bytes.saturating_sub(self.peak_bytes)),
-            ("driver", "driver and runtime".to_owned(), self.required_bytes - self.reserved_bytes),
+            (
+                "allocator",
+                "allocator".to_owned(),
+                self.reserved_bytes.saturating_sub(self.peak_bytes),
+            ),
+            (
+                "driver",
+                "driver and runtime".to_owned(),
+                self.required_bytes - self.reserved_bytes,
+            ),
         ];
         tensors.chain(overheads).collect()
     }
@@ -86,7 +134,9 @@ impl DeviceReport {
 
 impl AreaReport {
     pub(crate) fn line(&self) -> String {
-        let room = self.capacity_bytes.map_or_else(|| "an unknown size".to_owned(), show::bytes);
+        let room = self
+            .capacity_bytes
+            .map_or_else(|| "an unknown size".to_owned(), show::bytes);
         format!("{} holds {} of {room}", self.name, show::bytes(self.required_bytes))
     }
 }
@@ -113,12 +163,23 @@ impl Fix {
     /// What it does to the figures of the rejected plan.
     pub(crate) fn effect(&self, rejected: &Report) -> String {
         let (old, unit) = rejected.rate();
-        let gain =
-            self.tokens_per_second.or(self.samples_per_second).map(|new| ((new / old - 1.0) * 100.0).round() as i64);
-        let rate = gain.map(|percent| format!(", {unit}/s {percent:+}%")).unwrap_or_default();
-        let room = self.capacity_bytes.map(|bytes| format!(" of {}", show::bytes(bytes))).unwrap_or_default();
-        let rent = self.dollars_per_hour.filter(|&new| Some(new) != rejected.dollars_per_hour);
-        let rent = rent.map(|new| format!(", {} an hour", show::dollars(new))).unwrap_or_default();
+        let gain = self
+            .tokens_per_second
+            .or(self.samples_per_second)
+            .map(|new| ((new / old - 1.0) * 100.0).round() as i64);
+        let rate = gain
+            .map(|percent| format!(", {unit}/s {percent:+}%"))
+            .unwrap_or_default();
+        let room = self
+            .capacity_bytes
+            .map(|bytes| format!(" of {}", show::bytes(bytes)))
+            .unwrap_or_default();
+        let rent = self
+            .dollars_per_hour
+            .filter(|&new| Some(new) != rejected.dollars_per_hour);
+        let rent = rent
+            .map(|new| format!(", {} an hour", show::dollars(new)))
+            .unwrap_or_default();
         format!(
             "needs {}{room}, step {}{rate}{rent}",
             show::bytes(self.required_bytes),

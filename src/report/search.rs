@@ -72,12 +72,21 @@ impl SearchReport {
 
     pub(crate) fn verdict_line(&self) -> String {
         let Some(RankedPlan { report, .. }) = self.plans.first() else {
-            return format!("No plan fits with {} of memory to spare", show::percent(self.memory_margin));
+            return format!(
+                "No plan fits with {} of memory to spare",
+                show::percent(self.memory_margin)
+            );
         };
         let step = show::seconds(report.step_seconds);
-        let word = if self.objective == Objective::Time { "Fastest" } else { "Cheapest" };
-        let rent =
-            report.dollars_per_step.map(|dollars| format!(" and {}", show::dollars(dollars))).unwrap_or_default();
+        let word = if self.objective == Objective::Time {
+            "Fastest"
+        } else {
+            "Cheapest"
+        };
+        let rent = report
+            .dollars_per_step
+            .map(|dollars| format!(" and {}", show::dollars(dollars)))
+            .unwrap_or_default();
         format!("{word}: {step}{rent} a step ({})", report.interval_line())
     }
 
@@ -91,10 +100,20 @@ impl SearchReport {
         } else {
             ""
         };
-        let mut facts = vec![("Searched", format!("{candidates} plans, of which {evaluated} were simulated{rest}"))];
-        facts.extend(self.rejected.iter().map(|unfit| ("Ruled out", format!("{}: {}", unfit.cluster, unfit.reason))));
+        let mut facts = vec![(
+            "Searched",
+            format!("{candidates} plans, of which {evaluated} were simulated{rest}"),
+        )];
+        facts.extend(
+            self.rejected
+                .iter()
+                .map(|unfit| ("Ruled out", format!("{}: {}", unfit.cluster, unfit.reason))),
+        );
         if !self.plans.is_empty() {
-            facts.push(("Margin", format!("each plan leaves {} of memory free", show::percent(self.memory_margin))));
+            facts.push((
+                "Margin",
+                format!("each plan leaves {} of memory free", show::percent(self.memory_margin)),
+            ));
             let ranked = format!("by {} for each sample, as no --global-batch is given", self.objective);
             facts.extend(self.per_sample.then_some(("Ranked", ranked)));
         }
@@ -104,7 +123,10 @@ impl SearchReport {
 
 impl NearestPlan {
     pub(crate) fn line(&self) -> String {
-        let room = self.capacity_bytes.map(|bytes| format!(" of {}", show::bytes(bytes))).unwrap_or_default();
+        let room = self
+            .capacity_bytes
+            .map(|bytes| format!(" of {}", show::bytes(bytes)))
+            .unwrap_or_default();
         let needs = show::bytes(self.required_bytes);
         format!("needs at least {needs}{room}; use more or larger devices, or a shorter --seq")
     }
@@ -128,10 +150,25 @@ impl RankedPlan {
             ("cp", size("cp")),
             ("ep", size("ep")),
         ];
-        words.extend(sizes.into_iter().filter(|&(_, size)| size > 1).map(|(name, size)| format!("{name}{size}")));
+        words.extend(
+            sizes
+                .into_iter()
+                .filter(|&(_, size)| size > 1)
+                .map(|(name, size)| format!("{name}{size}")),
+        );
         words.extend(report.setting("batch").map(|batch| format!("b{batch}")));
-        words.extend(report.setting("zero").filter(|stage| stage != "0").map(|stage| format!("z{stage}")));
-        words.extend(report.setting("sequence-parallel").filter(|on| on == "true").map(|_| "sp".to_owned()));
+        words.extend(
+            report
+                .setting("zero")
+                .filter(|stage| stage != "0")
+                .map(|stage| format!("z{stage}")),
+        );
+        words.extend(
+            report
+                .setting("sequence-parallel")
+                .filter(|on| on == "true")
+                .map(|_| "sp".to_owned()),
+        );
         words.extend(report.setting("recompute").filter(|mode| mode != "none"));
         words.join(" ")
     }

@@ -149,7 +149,10 @@ impl Latency {
         let reached: Vec<f64> = samples.iter().scan(0.0, add).collect();
         let total = *reached.last()?;
         let at = |percentile: f64| {
-            samples[reached.partition_point(|&weight| weight * 100.0 < total * percentile).min(samples.len() - 1)].0
+            samples[reached
+                .partition_point(|&weight| weight * 100.0 < total * percentile)
+                .min(samples.len() - 1)]
+            .0
         };
         let latency = Self {
             mean_seconds: samples.iter().map(|(seconds, weight)| seconds * weight).sum::<f64>() / total,
@@ -164,14 +167,26 @@ impl Latency {
 
 impl Limit {
     pub(crate) fn new(latency: &str, percentile: f64, limit_seconds: f64, seconds: f64) -> Self {
-        Self { latency: latency.to_owned(), percentile, limit_seconds, seconds, is_met: seconds <= limit_seconds }
+        Self {
+            latency: latency.to_owned(),
+            percentile,
+            limit_seconds,
+            seconds,
+            is_met: seconds <= limit_seconds,
+        }
     }
 
     /// As in "p90 first token takes 1.2 s, over the limit of 1 s".
     pub(crate) fn describe(&self) -> String {
         let [seconds, limit] = [self.seconds, self.limit_seconds].map(show::seconds);
-        let (latency, side) = (self.latency.replace('_', " "), if self.is_met { "within" } else { "over" });
-        format!("p{} {latency} is {seconds}, {side} the limit of {limit}", self.percentile)
+        let (latency, side) = (
+            self.latency.replace('_', " "),
+            if self.is_met { "within" } else { "over" },
+        );
+        format!(
+            "p{} {latency} is {seconds}, {side} the limit of {limit}",
+            self.percentile
+        )
     }
 }
 
@@ -194,7 +209,10 @@ impl ServingReport {
         } else if !self.meets_limits {
             format!("Misses the limits: {}", told(false))
         } else if self.limits.is_empty() {
-            format!("Keeps up: {} requests a second, of at most {capacity}", show::rounded(self.requests_per_second))
+            format!(
+                "Keeps up: {} requests a second, of at most {capacity}",
+                show::rounded(self.requests_per_second)
+            )
         } else {
             format!("Meets the limits: {}", told(true))
         }

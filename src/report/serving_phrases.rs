@@ -4,8 +4,15 @@ use super::summary::setting_text;
 use super::{Latency, ServingMemory, ServingPlans, ServingReport};
 use crate::units::show;
 
-const TELLING: [&str; 7] =
-    ["runtime", "precision", "weight-precision", "kv-precision", "step-tokens", "step-sequences", "memory-fraction"];
+const TELLING: [&str; 7] = [
+    "runtime",
+    "precision",
+    "weight-precision",
+    "kv-precision",
+    "step-tokens",
+    "step-sequences",
+    "memory-fraction",
+];
 
 impl ServingReport {
     pub(crate) fn setting(&self, flag: &str) -> String {
@@ -18,7 +25,10 @@ impl ServingReport {
             .iter()
             .map(|flag| (flag, self.setting(flag)))
             .filter(|(_, value)| !value.is_empty() && value != usual);
-        given.map(|(flag, value)| format!("{flag}={value}")).collect::<Vec<_>>().join(" ")
+        given
+            .map(|(flag, value)| format!("{flag}={value}"))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     pub(crate) fn title(&self) -> String {
@@ -37,8 +47,15 @@ impl ServingReport {
 
     pub(crate) fn layout_line(&self) -> String {
         let plural = if self.replicas == 1 { "" } else { "s" };
-        let batch = self.fits.then(|| format!(", with {} sequences in a mean step", show::rounded(self.mean_batch)));
-        format!("{} replica{plural} of {}{}", show::grouped(self.replicas), self.layout(), batch.unwrap_or_default())
+        let batch = self
+            .fits
+            .then(|| format!(", with {} sequences in a mean step", show::rounded(self.mean_batch)));
+        format!(
+            "{} replica{plural} of {}{}",
+            show::grouped(self.replicas),
+            self.layout(),
+            batch.unwrap_or_default()
+        )
     }
 
     pub(crate) fn latencies(&self) -> [(&'static str, Option<&Latency>); 3] {
@@ -57,7 +74,11 @@ impl ServingReport {
     /// The first token and each further one, at that percentile.
     pub(crate) fn limited_latencies(&self) -> [Option<f64>; 2] {
         [("first_token", &self.first_token), ("per_token", &self.per_token)].map(|(name, latency)| {
-            let limited = self.limits.iter().find(|limit| limit.latency == name).map(|limit| limit.seconds);
+            let limited = self
+                .limits
+                .iter()
+                .find(|limit| limit.latency == name)
+                .map(|limit| limit.seconds);
             limited.or(latency
                 .as_ref()
                 .map(|latency| latency.percentiles_seconds[self.limited_percentile().ceil() as usize]))
@@ -84,7 +105,10 @@ impl ServingMemory {
             ("weights", self.weights_bytes),
             ("steps and runtime", self.required_bytes - self.weights_bytes),
             ("cache in use", self.peak_cache_bytes),
-            ("spare cache", self.cache_bytes.unwrap_or(0).saturating_sub(self.peak_cache_bytes)),
+            (
+                "spare cache",
+                self.cache_bytes.unwrap_or(0).saturating_sub(self.peak_cache_bytes),
+            ),
         ]
     }
 }
@@ -95,6 +119,11 @@ impl ServingPlans {
             return "No plan serves this load within the limits".to_owned();
         };
         let rent = show::dollars(report.dollars_per_hour.unwrap_or(0.0));
-        format!("{} as {} x {}, for {rent} an hour", report.setting("cluster"), report.replicas, report.layout())
+        format!(
+            "{} as {} x {}, for {rent} an hour",
+            report.setting("cluster"),
+            report.replicas,
+            report.layout()
+        )
     }
 }

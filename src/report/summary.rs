@@ -46,7 +46,11 @@ impl Report {
     }
 
     pub(crate) fn title(&self) -> String {
-        let verb = if self.setting("train").as_deref() == Some("true") { "Training " } else { "" };
+        let verb = if self.setting("train").as_deref() == Some("true") {
+            "Training "
+        } else {
+            ""
+        };
         format!(
             "{verb}{} on {}",
             self.setting("model").unwrap_or_default(),
@@ -55,7 +59,9 @@ impl Report {
     }
 
     pub(crate) fn verdict_line(&self) -> String {
-        let Some(device) = self.fullest_device() else { return String::new() };
+        let Some(device) = self.fullest_device() else {
+            return String::new();
+        };
         let place = match (device.overfull_area(), device.stage) {
             (Some(area), _) => format!("{} ", area.name),
             (_, Some(stage)) => format!("stage {stage} "),
@@ -67,10 +73,16 @@ impl Report {
         match room.map(|room| (show::bytes(room), show::bytes(room.abs_diff(needed)))) {
             None => format!("Capacity unknown: {place}needs {}", show::bytes(needed)),
             Some((room, spare)) if self.fits => {
-                format!("Fits: {place}needs {} of {room}, with {spare} to spare", show::bytes(needed))
+                format!(
+                    "Fits: {place}needs {} of {room}, with {spare} to spare",
+                    show::bytes(needed)
+                )
             }
             Some((room, excess)) => {
-                format!("Does not fit: {place}needs {} of {room}, which is {excess} too much", show::bytes(needed))
+                format!(
+                    "Does not fit: {place}needs {} of {room}, which is {excess} too much",
+                    show::bytes(needed)
+                )
             }
         }
     }
@@ -78,12 +90,24 @@ impl Report {
     pub(crate) fn settings_line(&self) -> String {
         let telling = TELLING.iter().filter_map(|&(flag, usual)| {
             let value = self.setting(flag).filter(|value| value != usual)?;
-            Some(if value == "true" { flag.to_owned() } else { format!("{flag}={value}") })
+            Some(if value == "true" {
+                flag.to_owned()
+            } else {
+                format!("{flag}={value}")
+            })
         });
-        let dims = self.scenario.get("dim").and_then(Value::as_object).into_iter().flatten();
+        let dims = self
+            .scenario
+            .get("dim")
+            .and_then(Value::as_object)
+            .into_iter()
+            .flatten();
         let is_other = |name: &str| !["batch", "seq"].iter().any(|flag| name.starts_with(flag));
         telling
-            .chain(dims.filter(|(name, _)| is_other(name)).map(|(name, size)| format!("{name}={size}")))
+            .chain(
+                dims.filter(|(name, _)| is_other(name))
+                    .map(|(name, size)| format!("{name}={size}")),
+            )
             .collect::<Vec<_>>()
             .join(" ")
     }

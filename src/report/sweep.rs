@@ -52,7 +52,11 @@ impl SweepReport {
     pub(crate) fn title(&self) -> String {
         let fitting = self.reports().filter(|report| report.fits).count();
         let [done, all, fitting] = [self.results.len() as u64, self.combinations, fitting as u64].map(show::grouped);
-        let part = if self.is_shard() { format!("{done} of ") } else { String::new() };
+        let part = if self.is_shard() {
+            format!("{done} of ")
+        } else {
+            String::new()
+        };
         format!("Sweep of {part}{all} combinations, of which {fitting} fit")
     }
 
@@ -65,19 +69,28 @@ impl SweepReport {
     /// were not varied.
     pub(crate) fn shared_settings(&self) -> String {
         let described = |report: &Report| {
-            let named =
-                ["model", "cluster"].into_iter().filter_map(|flag| Some(format!("{flag}={}", report.setting(flag)?)));
-            named.chain(report.settings_line().split(' ').map(str::to_owned)).collect::<Vec<_>>()
+            let named = ["model", "cluster"]
+                .into_iter()
+                .filter_map(|flag| Some(format!("{flag}={}", report.setting(flag)?)));
+            named
+                .chain(report.settings_line().split(' ').map(str::to_owned))
+                .collect::<Vec<_>>()
         };
         let common = |mut kept: Vec<String>, other: Vec<String>| {
             kept.retain(|setting| other.contains(setting));
             kept
         };
-        let drifting = ["runtime", "precision", "master-weights", "global-batch"].into_iter().filter_map(|flag| {
-            let values = distinct(self.reports().filter_map(|report| report.setting(flag)));
-            let text = if values.len() > 3 { "various".to_owned() } else { values.join("|") };
-            (values.len() > 1 && self.varied.iter().all(|varied| varied != flag)).then(|| format!("{flag}={text}"))
-        });
+        let drifting = ["runtime", "precision", "master-weights", "global-batch"]
+            .into_iter()
+            .filter_map(|flag| {
+                let values = distinct(self.reports().filter_map(|report| report.setting(flag)));
+                let text = if values.len() > 3 {
+                    "various".to_owned()
+                } else {
+                    values.join("|")
+                };
+                (values.len() > 1 && self.varied.iter().all(|varied| varied != flag)).then(|| format!("{flag}={text}"))
+            });
         let shared = self.reports().map(described).reduce(common).unwrap_or_default();
         shared.into_iter().chain(drifting).collect::<Vec<_>>().join(" ")
     }
@@ -105,16 +118,24 @@ impl SweepReport {
             let affordable = frontier().filter(|(_, report)| {
                 dollars.is_none_or(|most| report.dollars_per_million().is_some_and(|own| own <= most))
             });
-            affordable.min_by(|a, b| a.1.waiting_seconds().total_cmp(&b.1.waiting_seconds())).map(|(result, _)| result)
+            affordable
+                .min_by(|a, b| a.1.waiting_seconds().total_cmp(&b.1.waiting_seconds()))
+                .map(|(result, _)| result)
         };
-        let least = frontier().filter_map(|(_, report)| report.dollars_per_million()).reduce(f64::min);
-        let (fastest, cheap) =
-            (fastest_for(None), least.and_then(|least| fastest_for(Some(least * (1.0 + NEARLY_AS_CHEAP)))));
+        let least = frontier()
+            .filter_map(|(_, report)| report.dollars_per_million())
+            .reduce(f64::min);
+        let (fastest, cheap) = (
+            fastest_for(None),
+            least.and_then(|least| fastest_for(Some(least * (1.0 + NEARLY_AS_CHEAP)))),
+        );
         let near = format!("within {:.0}% of the lowest cost", NEARLY_AS_CHEAP * 100.0);
         let ends = match fastest == cheap {
             true => vec![(format!("Fastest, and {near}"), fastest)],
             false => vec![("Fastest".to_owned(), fastest), (format!("Fastest {near}"), cheap)],
         };
-        ends.into_iter().filter_map(|(title, result)| Some((title, result?))).collect()
+        ends.into_iter()
+            .filter_map(|(title, result)| Some((title, result?)))
+            .collect()
     }
 }

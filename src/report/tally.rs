@@ -12,7 +12,13 @@ use crate::schedule::{Slot, Timeline};
 use crate::units::Picos;
 
 pub const LISTED_NODES: usize = 20;
-const BOUNDS: [Bound; 5] = [Bound::Compute, Bound::Memory, Bound::Launch, Bound::Communication, Bound::Bubble];
+const BOUNDS: [Bound; 5] = [
+    Bound::Compute,
+    Bound::Memory,
+    Bound::Launch,
+    Bound::Communication,
+    Bound::Bubble,
+];
 
 #[derive(Debug, Clone, Copy, Default)]
 struct Sum {
@@ -57,7 +63,10 @@ impl Sum {
 
     fn add(&mut self, other: &Self) {
         self.runs += other.runs;
-        self.seconds.iter_mut().zip(other.seconds).for_each(|(own, other)| *own += other);
+        self.seconds
+            .iter_mut()
+            .zip(other.seconds)
+            .for_each(|(own, other)| *own += other);
         self.ideal_seconds += other.ideal_seconds;
         self.flops += other.flops;
         self.bytes += other.bytes;
@@ -84,7 +93,13 @@ impl Sum {
 }
 
 fn largest<const N: usize>(seconds: [f64; N]) -> Bound {
-    BOUNDS.into_iter().zip(seconds).rev().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(bound, _)| bound).unwrap_or_default()
+    BOUNDS
+        .into_iter()
+        .zip(seconds)
+        .rev()
+        .max_by(|a, b| a.1.total_cmp(&b.1))
+        .map(|(bound, _)| bound)
+        .unwrap_or_default()
 }
 
 #[derive(Debug, Clone, Default)]
@@ -126,8 +141,14 @@ impl Tally {
                 let flops = kernel.work.matmul_flops.min(kernel.work.flops);
                 self.seconds_at_peak += flops * runs / pricer.device_of(node).flops_per_second(kernel.dtype());
             }
-            if costliest.get(4 * LISTED_NODES - 1).is_none_or(|(_, least)| least.total() < sum.total()) {
-                costliest.insert(costliest.partition_point(|(_, other)| other.total() >= sum.total()), (node, sum));
+            if costliest
+                .get(4 * LISTED_NODES - 1)
+                .is_none_or(|(_, least)| least.total() < sum.total())
+            {
+                costliest.insert(
+                    costliest.partition_point(|(_, other)| other.total() >= sum.total()),
+                    (node, sum),
+                );
                 costliest.truncate(4 * LISTED_NODES);
             }
         });
@@ -135,7 +156,10 @@ impl Tally {
             self.ops.entry(op.to_owned()).or_default().add(&sum);
         }
         for (node, sum) in costliest {
-            self.nodes.entry((node.name.to_string(), node.op_name.to_string())).or_default().add(&sum);
+            self.nodes
+                .entry((node.name.to_string(), node.op_name.to_string()))
+                .or_default()
+                .add(&sum);
         }
     }
 
@@ -153,9 +177,16 @@ impl Tally {
     /// The op types, and the costliest nodes.
     pub fn lists(&self) -> (Vec<OpTime>, Vec<OpTime>) {
         let all_seconds = self.all().total();
-        let mut ops: Vec<OpTime> = self.ops.iter().map(|(op, sum)| sum.report(op, op, all_seconds)).collect();
-        let mut nodes: Vec<OpTime> =
-            self.nodes.iter().map(|((name, op), sum)| sum.report(name, op, all_seconds)).collect();
+        let mut ops: Vec<OpTime> = self
+            .ops
+            .iter()
+            .map(|(op, sum)| sum.report(op, op, all_seconds))
+            .collect();
+        let mut nodes: Vec<OpTime> = self
+            .nodes
+            .iter()
+            .map(|((name, op), sum)| sum.report(name, op, all_seconds))
+            .collect();
         for list in [&mut ops, &mut nodes] {
             list.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
         }

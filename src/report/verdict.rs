@@ -49,13 +49,18 @@ impl Verdict {
 impl DeviceReport {
     /// The area beside the working memory that lacks room, if any does.
     pub(crate) fn overfull_area(&self) -> Option<&AreaReport> {
-        self.areas.iter().find(|area| area.capacity_bytes.is_some_and(|capacity| area.required_bytes > capacity))
+        self.areas.iter().find(|area| {
+            area.capacity_bytes
+                .is_some_and(|capacity| area.required_bytes > capacity)
+        })
     }
 
     /// What is needed and what is there, in the memory that decides the verdict.
     pub(crate) fn need_and_room(&self) -> (u64, Option<u64>) {
         self.overfull_area()
-            .map_or((self.required_bytes, self.capacity_bytes), |area| (area.required_bytes, area.capacity_bytes))
+            .map_or((self.required_bytes, self.capacity_bytes), |area| {
+                (area.required_bytes, area.capacity_bytes)
+            })
     }
 }
 
@@ -67,7 +72,9 @@ impl Report {
 
     fn fullest_index(&self) -> Option<usize> {
         let need = |device: &DeviceReport| (!device.fits, device.excess_bytes, device.required_bytes);
-        (0..self.devices.len()).rev().max_by_key(|&index| need(&self.devices[index]))
+        (0..self.devices.len())
+            .rev()
+            .max_by_key(|&index| need(&self.devices[index]))
     }
 }
 
@@ -104,7 +111,9 @@ impl Rejection {
 
     /// The largest tensors in that memory at the peak.
     pub fn tensors(&self) -> &[LiveTensor] {
-        self.device().overfull_area().map_or(&self.device().peak_tensors, |area| &area.tensors)
+        self.device()
+            .overfull_area()
+            .map_or(&self.device().peak_tensors, |area| &area.tensors)
     }
 }
 
@@ -112,7 +121,11 @@ impl fmt::Display for Rejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [needed, available, excess] =
             [self.needed_bytes(), self.available_bytes(), self.excess_bytes()].map(show::bytes);
-        write!(f, "{} needs {needed} and has {available}: {excess} too much", self.device().name)
+        write!(
+            f,
+            "{} needs {needed} and has {available}: {excess} too much",
+            self.device().name
+        )
     }
 }
 

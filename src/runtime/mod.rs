@@ -67,7 +67,10 @@ impl Runtime {
             Some(path) => files::read_document(path)?,
             None => files::from_toml(built_in(spec).at(|| "--runtime")?)?,
         };
-        with_base(document).and_then(|document| files::from_json::<Self>(&document)).and_then(Self::checked).at(|| spec)
+        with_base(document)
+            .and_then(|document| files::from_json::<Self>(&document))
+            .and_then(Self::checked)
+            .at(|| spec)
     }
 }
 
@@ -77,9 +80,14 @@ mod tests {
 
     #[test]
     fn the_manual_explains_every_key() {
-        let Ok(Value::Object(keys)) = serde_json::to_value(Runtime::default()) else { panic!("a profile is a table") };
+        let Ok(Value::Object(keys)) = serde_json::to_value(Runtime::default()) else {
+            panic!("a profile is a table")
+        };
         for key in keys.keys() {
-            assert!(include_str!("../../docs/runtimes.md").contains(&format!("`{key}`")), "{key}");
+            assert!(
+                include_str!("../../docs/runtimes.md").contains(&format!("`{key}`")),
+                "{key}"
+            );
         }
     }
 

@@ -235,13 +235,20 @@ impl Runtime {
             "`alignment` is {alignment}",
             help("give a power of two, up to 1 GiB")
         );
-        ensure!(self.reserve.0.max(self.network_reserve.0) < 1 << 50, "a reserve is larger than any device");
+        ensure!(
+            self.reserve.0.max(self.network_reserve.0) < 1 << 50,
+            "a reserve is larger than any device"
+        );
         for (key, count) in [
             ("step_tokens", self.step_tokens),
             ("step_sequences", self.step_sequences),
             ("page_tokens", self.page_tokens),
         ] {
-            ensure!((1..=1 << 30).contains(&count), "`{key}` is {count}", help("give a number from 1 to 2^30"));
+            ensure!(
+                (1..=1 << 30).contains(&count),
+                "`{key}` is {count}",
+                help("give a number from 1 to 2^30")
+            );
         }
         ensure!(
             self.memory_fraction.0 > 0.0 && self.memory_fraction.0 <= 1.0,
@@ -252,16 +259,26 @@ impl Runtime {
             "`dequantize_flops` is out of range",
             help("give a number from 0 up")
         );
-        for (key, factor) in
-            [("kernel_overhead", self.kernel_overhead), ("collective_latency", self.collective_latency)]
-        {
-            ensure!((0.0..=1000.0).contains(&factor), "`{key}` is out of range", help("1 is the calibrated time"));
+        for (key, factor) in [
+            ("kernel_overhead", self.kernel_overhead),
+            ("collective_latency", self.collective_latency),
+        ] {
+            ensure!(
+                (0.0..=1000.0).contains(&factor),
+                "`{key}` is out of range",
+                help("1 is the calibrated time")
+            );
         }
         let decoding = [self.decode_product_speed, self.decode_attention_speed];
-        for speed in
-            [self.product_speed, self.attention_speed, self.memory_speed, self.expert_speed, self.collective_speed]
-                .into_iter()
-                .chain(decoding)
+        for speed in [
+            self.product_speed,
+            self.attention_speed,
+            self.memory_speed,
+            self.expert_speed,
+            self.collective_speed,
+        ]
+        .into_iter()
+        .chain(decoding)
         {
             ensure!(
                 (0.001..=1000.0).contains(&speed),

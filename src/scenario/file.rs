@@ -21,14 +21,23 @@ impl Scenario {
 
     /// A scenario file if `argument` is one, and otherwise a model.
     pub(crate) fn from_argument(argument: &str) -> Result<Self> {
-        let is_toml = Path::new(argument).extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml"));
-        if is_toml { Self::from_file(argument) } else { Ok(Self::new(argument)) }
+        let is_toml = Path::new(argument)
+            .extension()
+            .is_some_and(|ending| ending.eq_ignore_ascii_case("toml"));
+        if is_toml {
+            Self::from_file(argument)
+        } else {
+            Ok(Self::new(argument))
+        }
     }
 
     pub(crate) fn from_document(document: &Value, folder: &Path) -> Result<Self> {
         files::check_format(document)?;
         let model = document["model"].as_str().ok_or_else(|| {
-            error!("the key `model` is missing", help("add one, in lower case, as in model = \"net.onnx\""))
+            error!(
+                "the key `model` is missing",
+                help("add one, in lower case, as in model = \"net.onnx\"")
+            )
         })?;
         let beside = |name: &str| folder.join(name).to_string_lossy().into_owned();
         let is_file = folder.join(model).exists()
@@ -36,8 +45,11 @@ impl Scenario {
                 .extension()
                 .is_some_and(|ending| ending.to_string_lossy().starts_with(char::is_alphabetic));
         let mut scenario = Self::new(if is_file { beside(model) } else { model.to_owned() });
-        for (key, value) in
-            document.as_object().into_iter().flatten().filter(|(key, _)| !OTHER_KEYS.contains(&key.as_str()))
+        for (key, value) in document
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(key, _)| !OTHER_KEYS.contains(&key.as_str()))
         {
             scenario.set_json(key, value)?;
         }
@@ -45,10 +57,18 @@ impl Scenario {
         for table in [&mut settings.costs, &mut settings.inputs].into_iter().flatten() {
             *table = beside(table);
         }
-        if let Some(runtime) = settings.runtime.as_mut().filter(|runtime| crate::runtime::file_in(runtime).is_some()) {
+        if let Some(runtime) = settings
+            .runtime
+            .as_mut()
+            .filter(|runtime| crate::runtime::file_in(runtime).is_some())
+        {
             *runtime = beside(runtime);
         }
-        if let Some(spec) = settings.cluster.as_mut().filter(|spec| Cluster::file_in(spec).is_some()) {
+        if let Some(spec) = settings
+            .cluster
+            .as_mut()
+            .filter(|spec| Cluster::file_in(spec).is_some())
+        {
             let (count, name) = split_count(spec)?;
             *spec = count.map_or_else(|| beside(name), |count| format!("{count}x{}", beside(name)));
         }
@@ -57,8 +77,13 @@ impl Scenario {
 
     /// Sets a flag from a typed value.
     pub(crate) fn set_json(&mut self, flag: &str, value: &Value) -> Result<()> {
-        let is_many = Self::FLAGS.iter().any(|known| known.name == names::fold(flag) && known.arity == Arity::Many);
-        flag_texts(value, is_many).at(|| format!("`{flag}`"))?.iter().try_for_each(|text| self.settings.set(flag, text))
+        let is_many = Self::FLAGS
+            .iter()
+            .any(|known| known.name == names::fold(flag) && known.arity == Arity::Many);
+        flag_texts(value, is_many)
+            .at(|| format!("`{flag}`"))?
+            .iter()
+            .try_for_each(|text| self.settings.set(flag, text))
     }
 }
 
@@ -77,7 +102,10 @@ pub fn flag_texts(value: &Value, is_many: bool) -> Result<Vec<String>> {
             bail!("it takes one value", help("use `dryfit sweep` to try several"))
         }
         Value::Array(items) => items.iter().map(text).collect(),
-        Value::Object(pairs) => pairs.iter().map(|(name, value)| format!("{name}={}", text(value))).collect(),
+        Value::Object(pairs) => pairs
+            .iter()
+            .map(|(name, value)| format!("{name}={}", text(value)))
+            .collect(),
         single => vec![text(single)],
     })
 }

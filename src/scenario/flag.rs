@@ -59,7 +59,11 @@ pub trait Field {
 }
 
 fn push_pair(name: &str, text: String, args: &mut Vec<String>) {
-    if text.starts_with('-') { args.push(format!("--{name}={text}")) } else { args.extend([format!("--{name}"), text]) }
+    if text.starts_with('-') {
+        args.push(format!("--{name}={text}"))
+    } else {
+        args.extend([format!("--{name}"), text])
+    }
 }
 
 impl Field for bool {
@@ -123,7 +127,15 @@ impl<T: FlagValue> Field for Vec<(String, T)> {
     }
     fn push_args(&self, flag: &str, args: &mut Vec<String>) {
         for (name, value) in self {
-            push_pair(flag, if name.is_empty() { value.text() } else { format!("{name}={}", value.text()) }, args);
+            push_pair(
+                flag,
+                if name.is_empty() {
+                    value.text()
+                } else {
+                    format!("{name}={}", value.text())
+                },
+                args,
+            );
         }
     }
     fn json(&self) -> Value {
@@ -184,7 +196,9 @@ impl FlagValue for String {
 impl FlagValue for Shape {
     fn parse(text: &str) -> Result<Self> {
         let sizes = text.trim().trim_matches(['[', ']', '(', ')']);
-        let sizes = sizes.split(['x', 'X', '×', ',']).filter(|_| !["", "scalar"].contains(&sizes));
+        let sizes = sizes
+            .split(['x', 'X', '×', ','])
+            .filter(|_| !["", "scalar"].contains(&sizes));
         sizes
             .map(units::parse_count)
             .collect::<Result<_>>()
@@ -211,7 +225,11 @@ pub enum Extent {
 
 impl Extent {
     pub fn exact(self) -> Option<u64> {
-        if let Self::Exactly(size) = self { Some(size) } else { None }
+        if let Self::Exactly(size) = self {
+            Some(size)
+        } else {
+            None
+        }
     }
 }
 

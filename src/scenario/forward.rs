@@ -35,7 +35,12 @@ impl Setup {
         match node.repeat() {
             Some(repeat) => {
                 repeat.count as f64
-                    * repeat.body.nodes.iter().map(|node| self.seconds_of(&repeat.body, node, placement)).sum::<f64>()
+                    * repeat
+                        .body
+                        .nodes
+                        .iter()
+                        .map(|node| self.seconds_of(&repeat.body, node, placement))
+                        .sum::<f64>()
             }
             None => self.pricer(placement).price(graph, node).total.seconds(),
         }
@@ -45,7 +50,12 @@ impl Setup {
     /// A cost is a time, except that a training runtime may balance by weights.
     pub fn layer_shares(&self, costs: &[f64], ends: (f64, f64), chunks: usize) -> Result<Vec<u64>> {
         // Balancing by cost may give the embedding and the output layer chunks of their own.
-        let most = costs.len() + if self.runtime.stage_balance == Balance::Layers { 0 } else { 2 };
+        let most = costs.len()
+            + if self.runtime.stage_balance == Balance::Layers {
+                0
+            } else {
+                2
+            };
         ensure!(
             chunks <= most,
             "{} layers do not fill a pipeline of {chunks} chunks",
@@ -61,7 +71,11 @@ impl Setup {
             return Ok(vec![graph]);
         }
         let placement = Placement::on(&self.cluster.main().device);
-        let costs: Vec<f64> = graph.nodes.iter().map(|node| self.seconds_of(&graph, node, &placement)).collect();
+        let costs: Vec<f64> = graph
+            .nodes
+            .iter()
+            .map(|node| self.seconds_of(&graph, node, &placement))
+            .collect();
         let edges = if self.model.architecture.is_some() {
             let (mut layers, mut ends) = (Vec::new(), (0.0, 0.0));
             for (node, &cost) in graph.nodes.iter().zip(&costs) {
@@ -83,27 +97,47 @@ impl Setup {
             Splitter::new(&graph).balanced_edges(&costs, parts)
         };
         let splitter = Splitter::new(&graph);
-        Ok(edges.windows(2).map(|edge| splitter.extract(edge[0]..edge[1])).collect())
+        Ok(edges
+            .windows(2)
+            .map(|edge| splitter.extract(edge[0]..edge[1]))
+            .collect())
     }
 
     /// One rank's bytes, and the time, to hand `bytes` of activations from a stage to another.
     pub fn send(&self, bytes: u64, from: usize, to: usize, placement: &Placement) -> (u64, Picos) {
         let (pricer, mesh) = (self.pricer(placement), self.mesh);
         // Tensor-parallel ranks that hold the same activations each send a part, and gather them on arrival.
-        let copies = if self.settings.sequence_parallel { 1 } else { mesh.tensor };
+        let copies = if self.settings.sequence_parallel {
+            1
+        } else {
+            mesh.tensor
+        };
         let gather = if copies > 1 {
             pricer.collective(CollectiveKind::AllGather, bytes, mesh.span(Group::Tensor))
         } else {
             Picos::ZERO
         };
         let part = bytes.div_ceil(copies);
-        (part, pricer.collective(CollectiveKind::SendReceive, part, mesh.span_between(from as u64, to as u64)) + gather)
+        (
+            part,
+            pricer.collective(
+                CollectiveKind::SendReceive,
+                part,
+                mesh.span_between(from as u64, to as u64),
+            ) + gather,
+        )
     }
 }
 
 impl Forward {
     pub fn build(setup: &Arc<Setup>, binding: &Binding) -> Result<Self> {
-        let Prepared { bound, taps, parameters, matmul_flops, dtype } = setup.prepare(binding)?;
+        let Prepared {
+            bound,
+            taps,
+            parameters,
+            matmul_flops,
+            dtype,
+        } = setup.prepare(binding)?;
         let (facts, mut guesses) = (bound.facts, bound.guesses);
         let graphs = setup.split(bound.graph, setup.mesh.pipeline as usize)?;
         let stages = graphs
@@ -118,14 +152,27 @@ impl Forward {
         setup.check_node_names(stages.iter().map(|stage| &stage.graph))?;
         let send = |(index, stage): (usize, &Pass)| {
             setup.send(
-                stage.graph.outputs.iter().map(|&output| stage.graph[output].bytes()).sum(),
+                stage
+                    .graph
+                    .outputs
+                    .iter()
+                    .map(|&output| stage.graph[output].bytes())
+                    .sum(),
                 index,
                 index + 1,
                 &stage.placement,
             )
         };
         let sends = stages[..stages.len() - 1].iter().enumerate().map(send).collect();
-        Ok(Self { stages, sends, facts, guesses, parameters, matmul_flops, dtype })
+        Ok(Self {
+            stages,
+            sends,
+            facts,
+            guesses,
+            parameters,
+            matmul_flops,
+            dtype,
+        })
     }
 
     fn setup(&self) -> &Arc<Setup> {
@@ -134,9 +181,15 @@ impl Forward {
 
     /// A stage's pass, and then its send.
     fn stage_summary(&self, index: usize) -> Summary {
-        let (own, send) =
-            (self.stages[index].timeline.summary, self.sends.get(index).map_or(Picos::ZERO, |&(_, time)| time));
-        Summary { cold: own.cold + send, queued: own.queued + send, ..own }
+        let (own, send) = (
+            self.stages[index].timeline.summary,
+            self.sends.get(index).map_or(Picos::ZERO, |&(_, time)| time),
+        );
+        Summary {
+            cold: own.cold + send,
+            queued: own.queued + send,
+            ..own
+        }
     }
 
     fn slowest_stage(&self) -> Summary {
@@ -165,13 +218,22 @@ impl Forward {
         time.host_seconds += times * own.host_seconds;
         time.bubble_seconds += alone * (self.latency() - slowest.cold).seconds();
         for stage in &self.stages {
-            tally.add(&stage.graph, &stage.timeline, times, &stage.setup.pricer(&stage.placement));
+            tally.add(
+                &stage.graph,
+                &stage.timeline,
+                times,
+                &stage.setup.pricer(&stage.placement),
+            );
         }
         tally.crosses_nodes |= self.stages.len() > 1 && self.setup().mesh.ranks() > self.setup().mesh.per_node;
     }
 
     fn replicas(&self) -> u64 {
-        if self.stages[0].placement.is_spread { 1 } else { self.setup().mesh.data }
+        if self.stages[0].placement.is_spread {
+            1
+        } else {
+            self.setup().mesh.data
+        }
     }
 
     /// Fills in the memory of each device, and with `--nodes` the lists.
@@ -194,10 +256,16 @@ impl Forward {
                     &stage.placement.names,
                     report.nodes.get_or_insert_default(),
                 );
-                report.merges.get_or_insert_default().extend(lifetimes.merges.iter().map(MergeReport::of));
+                report
+                    .merges
+                    .get_or_insert_default()
+                    .extend(lifetimes.merges.iter().map(MergeReport::of));
             }
             if setup.settings.nodes && setup.runtime.executor == Executor::Chains {
-                report.chains.get_or_insert_default().extend(ChainReport::list(&stage.graph, &stage.timeline));
+                report
+                    .chains
+                    .get_or_insert_default()
+                    .extend(ChainReport::list(&stage.graph, &stage.timeline));
             }
             entry += self.stage_summary(index).cold;
         }
@@ -205,7 +273,12 @@ impl Forward {
 
     /// An outcome with the facts of this model, and no times yet.
     pub fn empty_outcome(&self) -> Outcome {
-        let mut outcome = Outcome::new(&self.facts, self.dtype, self.guesses.clone(), self.stages[0].placement.clone());
+        let mut outcome = Outcome::new(
+            &self.facts,
+            self.dtype,
+            self.guesses.clone(),
+            self.stages[0].placement.clone(),
+        );
         outcome.report.parameters = self.parameters;
         outcome
     }
@@ -217,23 +290,35 @@ impl Forward {
         let all_passes = passes as f64 * self.replicas() as f64;
         outcome.step = self.latency() + self.pace() * (passes - 1);
         outcome.samples = self.facts.inputs.batch.map(|batch| batch as f64 * all_passes);
-        outcome.tokens = outcome.samples.zip(self.facts.inputs.seq).map(|(samples, length)| samples * length as f64);
+        outcome.tokens = outcome
+            .samples
+            .zip(self.facts.inputs.seq)
+            .map(|(samples, length)| samples * length as f64);
         outcome.report.matmul_flops = self.matmul_flops * all_passes;
         self.count_into(passes as f64, 1.0, &mut outcome.report.time, &mut outcome.tally);
         self.describe(&mut outcome.report);
         if self.facts.holds_training_step {
-            let replicas = if self.replicas() > 1 { ", and its replicas exchange no gradients" } else { "" };
+            let replicas = if self.replicas() > 1 {
+                ", and its replicas exchange no gradients"
+            } else {
+                ""
+            };
             outcome.guesses.add(
                 "train",
                 format!("the graph holds its own training step, which is simulated as it stands{replicas}"),
             );
         }
-        outcome.replay = Some(Box::new(Passes { forward: self, count: passes }));
+        outcome.replay = Some(Box::new(Passes {
+            forward: self,
+            count: passes,
+        }));
         Ok(outcome)
     }
 
     pub fn event_count(&self) -> u64 {
-        self.stages.iter().fold(0, |total, stage| total.saturating_add(stage.timeline.unrolled_len(&stage.graph) + 1))
+        self.stages.iter().fold(0, |total, stage| {
+            total.saturating_add(stage.timeline.unrolled_len(&stage.graph) + 1)
+        })
     }
 
     /// Gives the events of one pass that arrives at `time`, when the stages are free at `free_at`. Returns its end.
@@ -285,7 +370,11 @@ impl Replay for Passes {
             self.forward.unroll(
                 Picos::ZERO,
                 &mut free_at,
-                if self.count == 1 { PassLabel::Only } else { PassLabel::MicroBatch(index) },
+                if self.count == 1 {
+                    PassLabel::Only
+                } else {
+                    PassLabel::MicroBatch(index)
+                },
                 visitor,
             );
         }
@@ -293,6 +382,10 @@ impl Replay for Passes {
     }
 
     fn offsets(&self) -> Option<Vec<PlacedBuffer>> {
-        if let [only] = &self.forward.stages[..] { only.offsets() } else { None }
+        if let [only] = &self.forward.stages[..] {
+            only.offsets()
+        } else {
+            None
+        }
     }
 }

@@ -33,15 +33,23 @@ struct Steps {
 
 impl Steps {
     fn at(&self, index: u64) -> Sequences {
-        Sequences { context: self.sequences.context + index * self.sequences.queries, ..self.sequences }
+        Sequences {
+            context: self.sequences.context + index * self.sequences.queries,
+            ..self.sequences
+        }
     }
 
     /// The steps to simulate, each with the number of steps that it stands for under linear interpolation.
     fn samples(&self) -> Vec<(u64, f64)> {
         let last = self.count - 1;
         // Kernels change their ways most at short contexts, so a run that grows manyfold is sampled more finely.
-        let intervals =
-            (INTERVALS * if self.at(last).context > 8 * self.sequences.context { 3 } else { 1 }).min(last.max(1));
+        let intervals = (INTERVALS
+            * if self.at(last).context > 8 * self.sequences.context {
+                3
+            } else {
+                1
+            })
+        .min(last.max(1));
         let mut points: Vec<u64> = (0..=intervals)
             .map(|point| (u128::from(last) * u128::from(point) / u128::from(intervals)) as u64)
             .collect();
@@ -51,7 +59,9 @@ impl Steps {
             1.0 + between(at.checked_sub(1).map(|before| &points[before]), points.get(at))
                 + between(points.get(at), points.get(at + 1))
         };
-        (0..points.len()).map(|at| (points[at], weight(at) * self.repeats as f64)).collect()
+        (0..points.len())
+            .map(|at| (points[at], weight(at) * self.repeats as f64))
+            .collect()
     }
 }
 
@@ -73,7 +83,10 @@ impl Generator {
         if setup.runtime.captures_decode && setup.scenario.settings.launch_time.is_none() {
             (decoding.runtime.launch_time, decoding.runtime.view_time) = Default::default();
         }
-        Self { setup: Arc::new(setup), decoding: Arc::new(decoding) }
+        Self {
+            setup: Arc::new(setup),
+            decoding: Arc::new(decoding),
+        }
     }
 
     /// One step over `sequences`, with a cache for `cached.0` sequences of `cached.1` tokens.
@@ -81,8 +94,11 @@ impl Generator {
         let mut binding = self.setup.settings.binding(&self.setup.runtime);
         (binding.sizes.batch, binding.sizes.seq) = (Some(sequences.count), Some(sequences.queries));
         let cached_length = cached.1.next_multiple_of(self.setup.runtime.page_tokens);
-        binding.build.step =
-            Some(GenerationStep { batch: smallvec![sequences], cached_sequences: cached.0, cached_length });
+        binding.build.step = Some(GenerationStep {
+            batch: smallvec![sequences],
+            cached_sequences: cached.0,
+            cached_length,
+        });
         Forward::build(if is_decode { &self.decoding } else { &self.setup }, &binding)
     }
 
@@ -100,7 +116,11 @@ struct Generation {
 
 fn plan_steps(batch: u64, prompt: u64, output: u64, step_tokens: u64) -> Vec<Steps> {
     let steps = |count, queries, context, steps, repeats| Steps {
-        sequences: Sequences { count, queries, context },
+        sequences: Sequences {
+            count,
+            queries,
+            context,
+        },
         count: steps,
         repeats,
         is_decode: false,
@@ -111,10 +131,16 @@ fn plan_steps(batch: u64, prompt: u64, output: u64, step_tokens: u64) -> Vec<Ste
             steps(1, prompt % step_tokens, prompt, 1, batch),
         ],
         together => {
-            vec![steps(together, prompt, prompt, 1, batch / together), steps(batch % together, prompt, prompt, 1, 1)]
+            vec![
+                steps(together, prompt, prompt, 1, batch / together),
+                steps(batch % together, prompt, prompt, 1, 1),
+            ]
         }
     };
-    runs.push(Steps { is_decode: true, ..steps(batch, 1, prompt + 1, output - 1, 1) });
+    runs.push(Steps {
+        is_decode: true,
+        ..steps(batch, 1, prompt + 1, output - 1, 1)
+    });
     runs.retain(|run| run.count > 0 && run.sequences.count > 0 && run.sequences.queries > 0);
     runs
 }
@@ -124,7 +150,11 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     let [batch, prompt, output] =
         [settings.batch.and_then(Extent::exact), settings.prompt, settings.output].map(|size| size.unwrap_or(1));
     let runs = plan_steps(batch, prompt, output, setup.runtime.step_tokens);
-    let generation = Generation { generator: Generator::new(setup), runs, cached: (batch, prompt + output) };
+    let generation = Generation {
+        generator: Generator::new(setup),
+        runs,
+        cached: (batch, prompt + output),
+    };
     let mut outcome: Option<Outcome> = None;
     let mut phases = [setup.runtime.admit_time.0, Picos::ZERO];
     // The chunks of the prompts follow each other through a pipeline, so it fills only once.
@@ -132,9 +162,15 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     for steps in &generation.runs {
         let (samples, host) = (steps.samples(), generation.generator.host_time(steps.sequences.count));
         for (position, &(index, weight)) in samples.iter().enumerate() {
-            let forward = generation.generator.step(steps.at(index), steps.is_decode, generation.cached)?;
+            let forward = generation
+                .generator
+                .step(steps.at(index), steps.is_decode, generation.cached)?;
             let outcome = outcome.get_or_insert_with(|| forward.empty_outcome());
-            let (length, alone) = if steps.is_decode { (forward.latency(), weight) } else { (forward.pace(), 0.0) };
+            let (length, alone) = if steps.is_decode {
+                (forward.latency(), weight)
+            } else {
+                (forward.pace(), 0.0)
+            };
             filling = filling.max(forward.latency() - length);
             phases[usize::from(steps.is_decode)] += (length + host).scaled(weight);
             forward.count_into(weight, alone, &mut outcome.report.time, &mut outcome.tally);
@@ -154,7 +190,10 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
     report.per_token_seconds = (output > 1).then(|| phases[1].seconds() / (output - 1) as f64);
     let fraction = setup.runtime.memory_fraction;
     let is_tight = |device: &crate::report::DeviceReport| {
-        device.fits && device.capacity_bytes.is_some_and(|room| device.required_bytes as f64 > room as f64 * fraction.0)
+        device.fits
+            && device
+                .capacity_bytes
+                .is_some_and(|room| device.required_bytes as f64 > room as f64 * fraction.0)
     };
     if setup.runtime.page_tokens > 1 && report.devices.iter().any(is_tight) {
         report.warnings.push(format!(
@@ -167,15 +206,21 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
         outcome.guesses.add("pp", message);
     }
     let given = &setup.scenario.settings;
-    for (flag, is_given, size) in
-        [("prompt", given.prompt.is_some() || given.seq.is_some(), prompt), ("output", given.output.is_some(), output)]
-    {
+    for (flag, is_given, size) in [
+        ("prompt", given.prompt.is_some() || given.seq.is_some(), prompt),
+        ("output", given.output.is_some(), output),
+    ] {
         if !is_given {
-            outcome.guesses.add(flag, format!("taken as {size} tokens; set it with --{flag}"));
+            outcome
+                .guesses
+                .add(flag, format!("taken as {size} tokens; set it with --{flag}"));
         }
     }
     outcome.step = phases[0] + phases[1];
-    (outcome.samples, outcome.tokens) = (Some(batch as f64 * replicas), Some(batch as f64 * output as f64 * replicas));
+    (outcome.samples, outcome.tokens) = (
+        Some(batch as f64 * replicas),
+        Some(batch as f64 * output as f64 * replicas),
+    );
     (outcome.inputs.seq, outcome.inputs.dims) = Default::default();
     outcome.replay = Some(Box::new(generation));
     Ok(outcome)
@@ -198,7 +243,9 @@ fn keep_fuller(report: &mut Report, forward: &Forward) {
 impl Replay for Generation {
     fn event_count(&self) -> u64 {
         let events = |steps: &Steps| {
-            self.generator.step(steps.at(0), steps.is_decode, self.cached).map_or(0, |forward| forward.event_count())
+            self.generator
+                .step(steps.at(0), steps.is_decode, self.cached)
+                .map_or(0, |forward| forward.event_count())
         };
         self.runs.iter().fold(0, |total, steps| {
             total.saturating_add(events(steps).saturating_mul(steps.count).saturating_mul(steps.repeats))
@@ -207,7 +254,10 @@ impl Replay for Generation {
 
     fn unroll(&self, visitor: &mut dyn FnMut(Event<'_>)) -> Result<()> {
         let setup = &self.generator.setup;
-        let (mut time, mut free_at) = (setup.runtime.admit_time.0, vec![Picos::ZERO; setup.mesh.pipeline as usize]);
+        let (mut time, mut free_at) = (
+            setup.runtime.admit_time.0,
+            vec![Picos::ZERO; setup.mesh.pipeline as usize],
+        );
         let mut end = time;
         for steps in &self.runs {
             for index in (0..steps.repeats).flat_map(|_| 0..steps.count) {
@@ -228,9 +278,12 @@ mod tests {
 
     #[test]
     fn the_steps_cover_every_token_once() {
-        for (batch, prompt, output, budget) in
-            [(5, 100, 1, 256), (3, 1000, 77, 256), (1, 512, 2, 256), (64, 1, 1000, 8192)]
-        {
+        for (batch, prompt, output, budget) in [
+            (5, 100, 1, 256),
+            (3, 1000, 77, 256),
+            (1, 512, 2, 256),
+            (64, 1, 1000, 8192),
+        ] {
             let tokens = |steps: &Steps| {
                 steps
                     .samples()
@@ -239,7 +292,10 @@ mod tests {
                     .sum::<f64>()
             };
             assert_eq!(
-                plan_steps(batch, prompt, output, budget).iter().map(tokens).sum::<f64>(),
+                plan_steps(batch, prompt, output, budget)
+                    .iter()
+                    .map(tokens)
+                    .sum::<f64>(),
                 (batch * (prompt + output - 1)) as f64
             );
         }

@@ -32,14 +32,20 @@ impl Simulator {
             "`max` needs a device",
             help("use `dryfit run`")
         );
-        let runtime = Runtime { fusion: Fusion::Pairs, ..Runtime::default() };
+        let runtime = Runtime {
+            fusion: Fusion::Pairs,
+            ..Runtime::default()
+        };
         let mut bound = lowering::bind(&model, settings, &settings.binding(&runtime))?;
         let (parameters, stored_bytes) = bound.weights();
         let settings = &super::plan::with_config_types(settings.clone(), &model);
         let is_converted = settings.precision.or(settings.weight_precision).is_some();
         lowering::convert(&mut bound, settings)?;
         bound.facts.stored_bytes = None;
-        let (graph, weight_bytes) = (&bound.graph, if is_converted { bound.weights().1 } else { stored_bytes });
+        let (graph, weight_bytes) = (
+            &bound.graph,
+            if is_converted { bound.weights().1 } else { stored_bytes },
+        );
         let mut node_count = 0;
         graph.visit(&mut |_, _, _| node_count += 1);
         let mut ops = work_by(graph, |node| &node.op_name);
@@ -69,7 +75,10 @@ fn named(graph: &Graph, values: &[ValueId]) -> Vec<NamedTensor> {
     let describe = |&value: &ValueId| {
         let node = &graph[producers[value]?];
         let port = node.outputs.iter().position(|&output| output == value)?;
-        Some(NamedTensor { name: graph.output_name(node, port).into_owned(), tensor: TensorReport::of(&graph[value]) })
+        Some(NamedTensor {
+            name: graph.output_name(node, port).into_owned(),
+            tensor: TensorReport::of(&graph[value]),
+        })
     };
     values.iter().filter_map(describe).collect()
 }
@@ -97,16 +106,28 @@ fn work_by<'a>(graph: &'a Graph, key: impl Fn(&'a Node) -> &'a str) -> Vec<WorkS
     let mut unread = FxHashMap::<(*const Graph, ValueId), u64>::default();
     graph.visit(&mut |graph, node, times| {
         let level = std::ptr::from_ref(graph);
-        let mut parameters: u64 = node.inputs.iter().filter_map(|&input| unread.remove(&(level, input))).sum();
+        let mut parameters: u64 = node
+            .inputs
+            .iter()
+            .filter_map(|&input| unread.remove(&(level, input)))
+            .sum();
         if node.role() == Some(Role::Weight) {
             parameters = graph[node.outputs[0]].elements().saturating_mul(times.copies);
         }
         if node.is_free() {
-            unread.extend(node.outputs.first().filter(|_| parameters > 0).map(|&output| ((level, output), parameters)));
+            unread.extend(
+                node.outputs
+                    .first()
+                    .filter(|_| parameters > 0)
+                    .map(|&output| ((level, output), parameters)),
+            );
             return;
         }
         let place = *places.entry(key(node)).or_insert_with(|| {
-            shares.push(WorkShare { name: key(node).to_owned(), ..WorkShare::default() });
+            shares.push(WorkShare {
+                name: key(node).to_owned(),
+                ..WorkShare::default()
+            });
             shares.len() - 1
         });
         let (share, work) = (&mut shares[place], graph.work(node));
@@ -121,7 +142,10 @@ fn work_by<'a>(graph: &'a Graph, key: impl Fn(&'a Node) -> &'a str) -> Vec<WorkS
 fn work_by_module(graph: &Graph) -> Vec<WorkShare> {
     fn front(module: &str, depth: usize) -> &str {
         let module = module.trim_start_matches('/');
-        module.match_indices(['/', '.']).nth(depth).map_or(module, |(at, _)| &module[..at])
+        module
+            .match_indices(['/', '.'])
+            .nth(depth)
+            .map_or(module, |(at, _)| &module[..at])
     }
     let mut best = work_by(graph, |node| front(node.module(), 0));
     for depth in 1..8 {

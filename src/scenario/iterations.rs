@@ -22,22 +22,43 @@ const MOST_DISTINCT_ROWS: usize = 10_000;
 /// One binding for each row of `--inputs`.
 fn read_rows(path: &str, base: &Binding, model: &Model) -> Result<Vec<Binding>> {
     let table = Table::read(Path::new(path), &[])?;
-    ensure!(table.rows().len() > 0, "{path} has no rows", help("give one row for each iteration"));
+    ensure!(
+        table.rows().len() > 0,
+        "{path} has no rows",
+        help("give one row for each iteration")
+    );
     // Binding builds the whole graph, and only a column of a named axis needs it.
-    let named = LazyCell::new(|| model.bind(base).map(|bound| bound.facts.inputs.dims).unwrap_or_default());
+    let named = LazyCell::new(|| {
+        model
+            .bind(base)
+            .map(|bound| bound.facts.inputs.dims)
+            .unwrap_or_default()
+    });
     let spelled = |title: &String| {
-        let own = named.keys().find(|name| !named.contains_key(title) && name.eq_ignore_ascii_case(title));
+        let own = named
+            .keys()
+            .find(|name| !named.contains_key(title) && name.eq_ignore_ascii_case(title));
         own.unwrap_or(title).clone()
     };
     // Pandas writes its index under no name.
-    let columns = || table.columns().iter().zip(table.titles()).filter(|(column, _)| !column.is_empty());
+    let columns = || {
+        table
+            .columns()
+            .iter()
+            .zip(table.titles())
+            .filter(|(column, _)| !column.is_empty())
+    };
     for (column, title) in columns() {
         let is_given = match column.as_str() {
             "batch" => base.sizes.batch.is_some(),
             "seq" => base.sizes.seq.is_some(),
             _ => base.sizes.dims.iter().any(|(name, _)| name.eq_ignore_ascii_case(title)),
         };
-        ensure!(!is_given, "`{title}` is set both by a flag and by {path}", help("drop the flag, or the column"));
+        ensure!(
+            !is_given,
+            "`{title}` is set both by a flag and by {path}",
+            help("drop the flag, or the column")
+        );
     }
     let bind = |row: crate::files::Row<'_>| {
         let mut binding = base.clone();
@@ -58,7 +79,7 @@ fn inject(pass: &Pass, timeline: &Timeline, name: &str) -> Result<Failure> {
     let lifetimes = pass.lifetimes();
     let Some(at) = lifetimes.steps.iter().position(|step| step.node.answers_to(name)) else {
         return Err(
-            names::unknown("node", name, lifetimes.steps.iter().map(|step| step.node.name.as_str())).at("--fail-at")
+            names::unknown("node", name, lifetimes.steps.iter().map(|step| step.node.name.as_str())).at("--fail-at"),
         );
     };
     Ok(pass.dump(
@@ -86,15 +107,26 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
         return Ok(outcome);
     }
 
-    let rows = settings.inputs.as_deref().map(|path| read_rows(path, &base, &setup.model)).transpose()?;
+    let rows = settings
+        .inputs
+        .as_deref()
+        .map(|path| read_rows(path, &base, &setup.model))
+        .transpose()?;
     let fails_in = settings.fail_at.as_ref().map(|_| settings.fail_iteration.unwrap_or(0));
     let available = rows.as_ref().map(|rows| rows.len() as u64);
-    let wanted = settings.iterations.or(available).or(fails_in.map(|index| index.saturating_add(1))).unwrap_or(1);
+    let wanted = settings
+        .iterations
+        .or(available)
+        .or(fails_in.map(|index| index.saturating_add(1)))
+        .unwrap_or(1);
     let count = wanted.min(available.unwrap_or(wanted));
     ensure!(
         count <= MOST_ITERATIONS,
         "{count} iterations are too many",
-        help("give at most {}; later ones take the steady time", show::grouped(MOST_ITERATIONS))
+        help(
+            "give at most {}; later ones take the steady time",
+            show::grouped(MOST_ITERATIONS)
+        )
     );
     ensure!(
         fails_in.is_none_or(|index| index < count),
@@ -131,7 +163,11 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
             steady.insert(binding, pass.timeline.duration());
             time = Some(timeline.duration());
             let required = devices.iter().map(|device| device.required_bytes).max().unwrap_or(0);
-            largest = Some(largest.filter(|&(most, _)| most >= required).unwrap_or((required, forward)));
+            largest = Some(
+                largest
+                    .filter(|&(most, _)| most >= required)
+                    .unwrap_or((required, forward)),
+            );
         }
         if let Some(failure) = &mut failure {
             failure.iteration = index;
@@ -140,9 +176,13 @@ pub fn run(setup: &Arc<Setup>) -> Result<Outcome> {
             break;
         }
         elapsed += time.unwrap_or_default();
-        completed.push(Iteration { seconds: time.unwrap_or_default().seconds() });
+        completed.push(Iteration {
+            seconds: time.unwrap_or_default().seconds(),
+        });
     }
-    let mut outcome = largest.map_or_else(|| Forward::build(setup, &base), |(_, pass)| Ok(pass))?.into_outcome()?;
+    let mut outcome = largest
+        .map_or_else(|| Forward::build(setup, &base), |(_, pass)| Ok(pass))?
+        .into_outcome()?;
     outcome.report.end_of_input = failure.is_none() && count < wanted;
     (outcome.report.iterations, outcome.report.failure) = (Some(completed), failure);
     Ok(outcome)

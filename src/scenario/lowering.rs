@@ -13,8 +13,14 @@ use crate::transform::{self, Placement, Precision, Sharding};
 /// The model with its sizes, cut down to what is asked for.
 pub fn bind(model: &Model, settings: &Settings, binding: &Binding) -> Result<Bound> {
     let mut bound = model.bind(binding)?;
-    transform::prune(&mut bound.graph, &settings.fetches, &settings.feeds, &settings.taps, &bound.facts.back_edges)
-        .at(|| &model.name)?;
+    transform::prune(
+        &mut bound.graph,
+        &settings.fetches,
+        &settings.feeds,
+        &settings.taps,
+        &bound.facts.back_edges,
+    )
+    .at(|| &model.name)?;
     if !settings.fetches.is_empty() || !settings.feeds.is_empty() {
         bound.recount_weights();
     }
@@ -70,14 +76,23 @@ impl Setup {
                 }
             }
             adapted += transform::add_adapters(graph, rank, true);
-            ensure!(adapted > 0, "the model has no inner linear layer for LoRA to adapt", help("drop --lora"));
-            bound
-                .guesses
-                .add("lora", "every linear layer gets an adapter, except for the output layer and any routed experts");
+            ensure!(
+                adapted > 0,
+                "the model has no inner linear layer for LoRA to adapt",
+                help("drop --lora")
+            );
+            bound.guesses.add(
+                "lora",
+                "every linear layer gets an adapter, except for the output layer and any routed experts",
+            );
         }
         let (matmul_flops, dtype) = (graph.matmul_flops(), graph.native_type());
         if let Some(labels) = bound.facts.labels {
-            let sharding = Sharding { labels, mesh: self.mesh, sequence_parallel: settings.sequence_parallel };
+            let sharding = Sharding {
+                labels,
+                mesh: self.mesh,
+                sequence_parallel: settings.sequence_parallel,
+            };
             graph.at_every_level(&mut |graph| sharding.apply(graph));
             if !settings.train && self.mesh.tensor > 1 {
                 sharding.gather_outputs(graph);
@@ -85,35 +100,57 @@ impl Setup {
         }
         self.choose_attention_kernels(&mut bound);
         if !bound.facts.is_literal && !runtime.parity {
-            bound.graph.at_every_level(&mut |graph| transform::apply_views(graph, runtime.views));
+            bound
+                .graph
+                .at_every_level(&mut |graph| transform::apply_views(graph, runtime.views));
         }
-        Ok(Prepared { bound, taps, parameters, matmul_flops, dtype })
+        Ok(Prepared {
+            bound,
+            taps,
+            parameters,
+            matmul_flops,
+            dtype,
+        })
     }
 
     /// `--attention` looks for attention even where the runtime recovers nothing, or the nodes are literal.
     fn recover_idioms(&self, bound: &mut Bound) {
-        let asked = self.scenario.settings.attention.filter(|_| self.model.architecture.is_none());
+        let asked = self
+            .scenario
+            .settings
+            .attention
+            .filter(|_| self.model.architecture.is_none());
         let wants_all = self.runtime.recover_idioms && !bound.facts.is_literal;
         if wants_all || asked.is_some_and(|kernel| kernel == AttentionKernel::Flash || !bound.facts.is_literal) {
             let is_pinned = |node: &Node| self.is_pinned(node);
-            bound.graph.at_every_level(&mut |graph| transform::recover_idioms(graph, !wants_all, &is_pinned));
+            bound
+                .graph
+                .at_every_level(&mut |graph| transform::recover_idioms(graph, !wants_all, &is_pinned));
         }
         let Some(kernel) = asked else { return };
         let mut has_attention = false;
-        bound.graph.visit(&mut |_, node, _| has_attention |= matches!(node.op, Op::Attention(_)));
+        bound
+            .graph
+            .visit(&mut |_, node, _| has_attention |= matches!(node.op, Op::Attention(_)));
         if !has_attention {
-            let lacking =
-                if kernel == AttentionKernel::Flash { "attention that dryfit can fuse" } else { "fused attention" };
-            bound
-                .guesses
-                .add("attention", format!("the graph has no {lacking}, so --attention {kernel} changes nothing"));
+            let lacking = if kernel == AttentionKernel::Flash {
+                "attention that dryfit can fuse"
+            } else {
+                "fused attention"
+            };
+            bound.guesses.add(
+                "attention",
+                format!("the graph has no {lacking}, so --attention {kernel} changes nothing"),
+            );
         }
     }
 
     fn choose_attention_kernels(&self, bound: &mut Bound) {
         let fused_softmax = self.runtime.fusion != Fusion::None;
         if self.settings.attention == Some(AttentionKernel::Unfused) {
-            bound.graph.at_every_level(&mut |graph| transform::unfuse_attention(graph, fused_softmax, |_| true));
+            bound
+                .graph
+                .at_every_level(&mut |graph| transform::unfuse_attention(graph, fused_softmax, |_| true));
         } else if self.settings.train
             && self.scenario.settings.attention.is_none()
             && self.model.format == Format::PyTorch
@@ -151,9 +188,16 @@ impl Setup {
 
     /// Refuses a flag that names a node which none of the run's graphs has.
     pub fn check_node_names<'a>(&self, graphs: impl Iterator<Item = &'a Graph>) -> Result<()> {
-        let timed =
-            self.known.names().into_iter().map(|name| (self.settings.costs.as_deref().unwrap_or_default(), name));
-        let ranked = self.settings.priorities.iter().map(|(name, _)| ("--priority", name.as_str()));
+        let timed = self
+            .known
+            .names()
+            .into_iter()
+            .map(|name| (self.settings.costs.as_deref().unwrap_or_default(), name));
+        let ranked = self
+            .settings
+            .priorities
+            .iter()
+            .map(|(name, _)| ("--priority", name.as_str()));
         let mut wanted = timed.chain(ranked).peekable();
         if wanted.peek().is_none() {
             return Ok(());
@@ -161,7 +205,9 @@ impl Setup {
         let mut known = std::collections::BTreeSet::new();
         graphs.for_each(|graph| graph.visit(&mut |_, node, _| _ = known.insert(node.name.as_str())));
         match wanted.find(|(_, name)| !known.contains(name)) {
-            Some((place, name)) => Err(names::unknown("node", name, known).or_help("--nodes lists them").at(place)),
+            Some((place, name)) => Err(names::unknown("node", name, known)
+                .or_help("--nodes lists them")
+                .at(place)),
             None => Ok(()),
         }
     }

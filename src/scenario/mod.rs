@@ -59,7 +59,10 @@ impl Scenario {
 
     /// A model file or folder, a preset, or a Hugging Face id in the local cache.
     pub fn new(model: impl AsRef<Path>) -> Self {
-        Self { model: model.as_ref().to_string_lossy().into_owned(), settings: Settings::default() }
+        Self {
+            model: model.as_ref().to_string_lossy().into_owned(),
+            settings: Settings::default(),
+        }
     }
 
     /// Sets one flag. A switch takes `true` or `false`; a flag that may be repeated is set once for each value.
@@ -70,17 +73,35 @@ impl Scenario {
 
     /// The arguments for which `dryfit run` gives the same figures.
     pub fn args(&self) -> Vec<String> {
-        let model = if self.model.starts_with('-') { format!("./{}", self.model) } else { self.model.clone() };
+        let model = if self.model.starts_with('-') {
+            format!("./{}", self.model)
+        } else {
+            self.model.clone()
+        };
         std::iter::once(model).chain(self.settings.args()).collect()
     }
 
     /// The files that a run reads, which no export may overwrite.
     pub(crate) fn files(&self) -> Vec<PathBuf> {
-        let Settings { cluster, runtime, costs, inputs, .. } = &self.settings;
-        let named =
-            [cluster.as_deref().and_then(Cluster::file_in), runtime.as_deref().and_then(crate::runtime::file_in)];
+        let Settings {
+            cluster,
+            runtime,
+            costs,
+            inputs,
+            ..
+        } = &self.settings;
+        let named = [
+            cluster.as_deref().and_then(Cluster::file_in),
+            runtime.as_deref().and_then(crate::runtime::file_in),
+        ];
         let tables = [costs, inputs].into_iter().flatten().map(Path::new);
         let model = crate::import::model_file(Path::new(&self.model)).ok();
-        named.into_iter().flatten().chain(tables).map(Path::to_owned).chain(model).collect()
+        named
+            .into_iter()
+            .flatten()
+            .chain(tables)
+            .map(Path::to_owned)
+            .chain(model)
+            .collect()
     }
 }

@@ -66,7 +66,9 @@ impl Outcome {
         let (low, high) = interval(&self.tally, &report.time, &setup.cluster.main().device, &setup.runtime);
         report.scenario = scenario;
         report.warnings.extend_from_slice(&setup.warnings);
-        report.warnings.extend(plan::position_warning(self.inputs.seq, &setup.model));
+        report
+            .warnings
+            .extend(plan::position_warning(self.inputs.seq, &setup.model));
         report.budget = setup
             .settings
             .tokens
@@ -77,8 +79,11 @@ impl Outcome {
             (seconds, seconds * low, seconds * high);
         report.bound = self.tally.bound(&report.time);
         (report.ops, report.costliest) = self.tally.lists();
-        let device_count =
-            if self.placement.is_spread { report.devices.len() as f64 } else { setup.mesh.pipeline as f64 };
+        let device_count = if self.placement.is_spread {
+            report.devices.len() as f64
+        } else {
+            setup.mesh.pipeline as f64
+        };
         report.utilization =
             per_second((report.matmul_flops > 0.0).then_some(self.tally.seconds_at_peak / device_count));
         (report.samples_per_second, report.tokens_per_second) = (per_second(self.samples), per_second(self.tokens));
@@ -86,9 +91,21 @@ impl Outcome {
             (dollars_per_hour, dollars_per_hour.map(|rate| rate * seconds / 3600.0));
         report.guesses = self.guesses.into_vec();
         let replay = self.replay.ok_or_else(|| error!("the run has no timeline"))?;
-        let files = setup.scenario.files().into_iter().chain(setup.model.path.clone()).collect();
+        let files = setup
+            .scenario
+            .files()
+            .into_iter()
+            .chain(setup.model.path.clone())
+            .collect();
         let device = self.placement.devices[0].clone();
-        Ok(Simulation { report, mesh: setup.mesh, device, parity: setup.runtime.parity, files, replay })
+        Ok(Simulation {
+            report,
+            mesh: setup.mesh,
+            device,
+            parity: setup.runtime.parity,
+            files,
+            replay,
+        })
     }
 
     fn resolved_scenario(&self, setup: &Setup) -> serde_json::Map<String, serde_json::Value> {
@@ -96,11 +113,14 @@ impl Outcome {
             batch: setup.settings.batch.or(self.inputs.batch.map(Extent::Exactly)),
             seq: setup.settings.seq.or(self.inputs.seq.map(Extent::Exactly)),
             precision: setup.settings.precision.or(self.dtype),
-            kv_precision: setup.settings.kv_precision.or(self.dtype.filter(|_| setup.workload == Workload::Generate)),
-            global_batch: setup
+            kv_precision: setup
                 .settings
-                .global_batch
-                .or(self.samples.filter(|_| setup.settings.train).map(|samples| samples as u64)),
+                .kv_precision
+                .or(self.dtype.filter(|_| setup.workload == Workload::Generate)),
+            global_batch: setup.settings.global_batch.or(self
+                .samples
+                .filter(|_| setup.settings.train)
+                .map(|samples| samples as u64)),
             dims: self.inputs.dims.clone().into_iter().collect(),
             ..setup.settings.clone()
         };
@@ -117,9 +137,14 @@ impl Outcome {
         guesses.extend(&setup.cluster.guesses);
         for device in &self.placement.devices {
             let name = &device.name;
-            ["memory", "bandwidth"].iter().for_each(|key| device.guess_if_unconfirmed(key, guesses));
+            ["memory", "bandwidth"]
+                .iter()
+                .for_each(|key| device.guess_if_unconfirmed(key, guesses));
             if device.memory.is_none() {
-                guesses.add(format!("{name} capacity"), "unknown, so nothing is rejected; set it with --capacity");
+                guesses.add(
+                    format!("{name} capacity"),
+                    "unknown, so nothing is rejected; set it with --capacity",
+                );
             }
             if device
                 .entry
@@ -128,23 +153,40 @@ impl Outcome {
                 .and_then(|properties| properties.ratings().ok())
                 .is_some_and(|ratings| ratings.is_default)
             {
-                let (peak, bandwidth) =
-                    (show::flops(device.vector_flops_per_second()), show::byte_rate(device.bandwidth));
+                let (peak, bandwidth) = (
+                    show::flops(device.vector_flops_per_second()),
+                    show::byte_rate(device.bandwidth),
+                );
                 let rating = format!("Grappler's rules rate it at {peak}/s and {bandwidth}");
-                guesses.add(name, format!("{rating}, which may be far off; give `peak` and `bandwidth`"));
+                guesses.add(
+                    name,
+                    format!("{rating}, which may be far off; give `peak` and `bandwidth`"),
+                );
             }
         }
-        for &(device, dtype) in self.tally.product_types.iter().filter(|_| runtime.estimator != EstimatorKind::Grappler)
+        for &(device, dtype) in self
+            .tally
+            .product_types
+            .iter()
+            .filter(|_| runtime.estimator != EstimatorKind::Grappler)
         {
             self.placement.devices[usize::from(device)].guess_type(dtype, guesses);
         }
         if runtime.estimator == EstimatorKind::Roofline && setup.custom_estimator.is_none() {
-            guesses.add("roofline", "every kernel is taken to run at the data sheet's limit, so real times are longer");
+            guesses.add(
+                "roofline",
+                "every kernel is taken to run at the data sheet's limit, so real times are longer",
+            );
         }
         if runtime.estimator == EstimatorKind::Calibrated && setup.custom_estimator.is_none() {
             guess_calibration(&self.tally, &self.report.time, &setup.cluster.main().device, guesses);
         }
-        let attention = self.tally.seconds_by_class.get(&KernelClass::Attention).copied().unwrap_or(0.0);
+        let attention = self
+            .tally
+            .seconds_by_class
+            .get(&KernelClass::Attention)
+            .copied()
+            .unwrap_or(0.0);
         if runtime.attention_speed < SLOW_KERNELS && attention > NOTABLE_SHARE * self.tally.kernel_seconds() {
             guesses.add(
                 "attention speed",
@@ -165,7 +207,11 @@ impl Outcome {
             setup.cluster.guess_links(self.tally.crosses_nodes, guesses);
         }
         if setup.settings.tokens.is_some() {
-            let unit = if self.tokens.is_some() { "" } else { "each sample counts as one token, and " };
+            let unit = if self.tokens.is_some() {
+                ""
+            } else {
+                "each sample counts as one token, and "
+            };
             guesses.add(
                 "tokens",
                 format!("{unit}the run is taken to lose no time to data loading, checkpoints, evaluation or failures"),
@@ -189,12 +235,24 @@ fn budget(
     setup: &Setup,
 ) -> Result<Budget> {
     let per_step = per_step.ok_or_else(|| {
-        error!("--tokens needs to know the batch", help("add --batch, and --seq for a sequence model"))
+        error!(
+            "--tokens needs to know the batch",
+            help("add --batch, and --seq for a sequence model")
+        )
     })?;
     let steps = (tokens as f64 / per_step).ceil();
     let hours = steps * step_seconds / 3600.0;
-    let (device_hours, dollars) = (hours * setup.mesh.ranks() as f64, dollars_per_hour.map(|rate| rate * hours));
-    Ok(Budget { tokens, steps: steps as u64, days: hours / 24.0, device_hours, dollars })
+    let (device_hours, dollars) = (
+        hours * setup.mesh.ranks() as f64,
+        dollars_per_hour.map(|rate| rate * hours),
+    );
+    Ok(Budget {
+        tokens,
+        steps: steps as u64,
+        days: hours / 24.0,
+        device_hours,
+        dollars,
+    })
 }
 
 /// The rent of the whole cluster, if every accelerator has a price.
@@ -206,7 +264,11 @@ pub fn rent(setup: &Setup, guesses: &mut Guesses) -> Option<f64> {
         let price = device.price_per_hour.or(is_included.then_some(0.0))?;
         if let Some(date) = &device.entry.price_date {
             guesses.add(
-                if index == cluster.main_index() { "price".to_owned() } else { format!("{} price", device.name) },
+                if index == cluster.main_index() {
+                    "price".to_owned()
+                } else {
+                    format!("{} price", device.name)
+                },
                 format!(
                     "{} an hour for each {} is a median of rates from {date}; set yours with --price",
                     show::dollars(price),

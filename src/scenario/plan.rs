@@ -28,7 +28,12 @@ pub fn divisors(number: u64) -> Vec<u64> {
 }
 
 pub fn listed(values: impl IntoIterator<Item = u64>) -> String {
-    values.into_iter().take(24).map(|value| value.to_string()).collect::<Vec<_>>().join(", ")
+    values
+        .into_iter()
+        .take(24)
+        .map(|value| value.to_string())
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// The sizes of tensor parallelism that a model's heads allow. Too few key/value heads are replicated.
@@ -41,14 +46,22 @@ pub fn tensor_sizes(labels: &Labels) -> Vec<u64> {
 
 /// A quantized checkpoint runs in its own types, unless the user names others.
 pub fn with_config_types(mut settings: Settings, model: &Model) -> Settings {
-    if let Some(architecture) = model.architecture.as_ref().filter(|_| !settings.train || settings.lora.is_some()) {
+    if let Some(architecture) = model
+        .architecture
+        .as_ref()
+        .filter(|_| !settings.train || settings.lora.is_some())
+    {
         let types = architecture.quantization;
         if settings.train {
             settings.weight_precision = settings.weight_precision.or(types.weights).or(types.products);
         } else {
-            settings.precision = settings.precision.or(types.products.filter(|_| settings.weight_precision.is_none()));
+            settings.precision = settings
+                .precision
+                .or(types.products.filter(|_| settings.weight_precision.is_none()));
             settings.weight_precision = settings.weight_precision.or(types.weights);
-            settings.kv_precision = settings.kv_precision.or(types.cache.filter(|_| architecture.is_decoder()));
+            settings.kv_precision = settings
+                .kv_precision
+                .or(types.cache.filter(|_| architecture.is_decoder()));
         }
     }
     settings
@@ -112,9 +125,16 @@ pub fn resolve_workload(settings: &mut Settings, model: &Model) -> Result<(Workl
         )?;
     }
     if architecture.is_some() {
-        let flags =
-            [("fetch", !s.fetches.is_empty()), ("feed", !s.feeds.is_empty()), ("channels-last", s.channels_last)];
-        refuse_given(&flags, "does not apply to a config", "drop it, or export the model as a graph")?;
+        let flags = [
+            ("fetch", !s.fetches.is_empty()),
+            ("feed", !s.feeds.is_empty()),
+            ("channels-last", s.channels_last),
+        ];
+        refuse_given(
+            &flags,
+            "does not apply to a config",
+            "drop it, or export the model as a graph",
+        )?;
         settings.attention.get_or_insert(AttentionKernel::Flash);
     }
     match workload {
@@ -122,14 +142,19 @@ pub fn resolve_workload(settings: &mut Settings, model: &Model) -> Result<(Workl
         Workload::Train => fill_training(settings, model, &mut warnings)?,
         Workload::Pass => {}
     }
-    warnings.extend(position_warning(settings.prompt.map(|prompt| prompt + settings.output.unwrap_or(0)), model));
+    warnings.extend(position_warning(
+        settings.prompt.map(|prompt| prompt + settings.output.unwrap_or(0)),
+        model,
+    ));
     Ok((workload, warnings))
 }
 
 pub fn position_warning(length: Option<u64>, model: &Model) -> Option<String> {
     let limit = model.architecture.as_ref()?.position_limit?;
     let [length, limit] = [length.filter(|&length| length > limit)?, limit].map(show::grouped);
-    Some(format!("{length} tokens are beyond the model's limit of {limit} positions"))
+    Some(format!(
+        "{length} tokens are beyond the model's limit of {limit} positions"
+    ))
 }
 
 fn fill_generation(settings: &mut Settings) -> Result<()> {
@@ -144,7 +169,11 @@ fn fill_generation(settings: &mut Settings) -> Result<()> {
         ("shape", !settings.shapes.is_empty()),
         ("global-batch", settings.global_batch.is_some()),
     ];
-    refuse_given(&flags, "does not apply to generation", "give --batch, --prompt and --output")?;
+    refuse_given(
+        &flags,
+        "does not apply to generation",
+        "give --batch, --prompt and --output",
+    )?;
     settings.prompt = settings.prompt.or(seq).or(Some(DEFAULT_PROMPT));
     settings.output.get_or_insert(DEFAULT_OUTPUT);
     settings.batch.get_or_insert(Extent::Exactly(1));
@@ -164,7 +193,11 @@ fn fill_training(settings: &mut Settings, model: &Model, warnings: &mut Vec<Stri
         help("choose bf16, fp16, fp8, tf32 or fp32")
     );
     let is_mixed = is_config || settings.precision.is_some();
-    settings.master_weights.get_or_insert(if is_mixed { MasterWeights::Fp32 } else { MasterWeights::None });
+    settings.master_weights.get_or_insert(if is_mixed {
+        MasterWeights::Fp32
+    } else {
+        MasterWeights::None
+    });
     settings.optimizer.get_or_insert(Optimizer::AdamW);
     settings.zero.get_or_insert(0);
     settings.virtual_stages.get_or_insert(1);
@@ -188,7 +221,11 @@ pub fn resolve_mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) -
     let [tensor, pipeline, context, expert] =
         [&mut settings.tp, &mut settings.pp, &mut settings.cp, &mut settings.ep].map(|size| *size.get_or_insert(1));
     let devices = cluster.main().count;
-    let others = cluster.members.iter().filter(|member| member.device.kind != crate::DeviceKind::Cpu).count();
+    let others = cluster
+        .members
+        .iter()
+        .filter(|member| member.device.kind != crate::DeviceKind::Cpu)
+        .count();
     ensure!(
         others <= 1 || !(settings.train || tensor > 1 || pipeline > 1),
         "a parallel plan needs one kind of device, and the cluster has {others}",
@@ -204,7 +241,11 @@ pub fn resolve_mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) -
                 labels.kv_heads,
                 help("--tp can be {}", listed(tensor_sizes(labels)))
             );
-            ensure!(expert == 1 || labels.experts > 0, "the model has no experts to spread", help("drop --ep"));
+            ensure!(
+                expert == 1 || labels.experts > 0,
+                "the model has no experts to spread",
+                help("drop --ep")
+            );
         }
         None => {
             let flags = [
@@ -240,12 +281,22 @@ pub fn resolve_mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) -
         "--virtual-stages needs a pipeline",
         help("add --pp 2 or more")
     );
-    let mesh = Mesh { tensor, context, data: devices / needed, pipeline, expert, per_node: cluster.per_node() };
+    let mesh = Mesh {
+        tensor,
+        context,
+        data: devices / needed,
+        pipeline,
+        expert,
+        per_node: cluster.per_node(),
+    };
     if let Some(architecture) = model.architecture.as_ref().filter(|_| expert > 1) {
         let tiles = |&size: &u64| {
             mesh.ranks_per_stage().is_multiple_of(size) && (size.is_multiple_of(tensor) || tensor.is_multiple_of(size))
         };
-        let sizes: Vec<u64> = divisors(architecture.labels.experts).into_iter().filter(tiles).collect();
+        let sizes: Vec<u64> = divisors(architecture.labels.experts)
+            .into_iter()
+            .filter(tiles)
+            .collect();
         ensure!(
             sizes.contains(&expert),
             "{} experts do not spread over ep={expert} of a stage's {} devices",
@@ -260,7 +311,10 @@ pub fn resolve_mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) -
 
 pub fn check_context(length: Option<u64>, context: u64) -> Result<()> {
     if let Some(length) = length.filter(|length| !length.is_multiple_of(context)) {
-        bail!("{length} tokens do not split over cp={context}", help("--cp can be {}", listed(divisors(length))));
+        bail!(
+            "{length} tokens do not split over cp={context}",
+            help("--cp can be {}", listed(divisors(length)))
+        );
     }
     Ok(())
 }
@@ -289,9 +343,14 @@ pub fn check_runtime(settings: &Settings, workload: Workload, model: &Model, run
 
 /// The passes that each replica makes in a step.
 pub fn micro_batches(settings: &Settings, mesh: &Mesh, batch: Option<u64>) -> Result<u64> {
-    let Some(global) = settings.global_batch else { return Ok(1) };
+    let Some(global) = settings.global_batch else {
+        return Ok(1);
+    };
     let Some(batch) = batch.filter(|&batch| batch > 0) else {
-        bail!("--global-batch needs to know the batch of one pass", help("add --batch"))
+        bail!(
+            "--global-batch needs to know the batch of one pass",
+            help("add --batch")
+        )
     };
     let together = batch.saturating_mul(mesh.data);
     ensure!(

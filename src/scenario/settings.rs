@@ -11,7 +11,17 @@ use crate::units::{ByteRate, ByteSize, Duration, Share};
 macro_rules! spelled {
     ($($type:ty),+) => { $(impl Spelled for $type {})+ };
 }
-spelled!(ByteRate, ByteSize, Duration, Share, DType, Allocator, EstimatorKind, Order, FailWhen);
+spelled!(
+    ByteRate,
+    ByteSize,
+    Duration,
+    Share,
+    DType,
+    Allocator,
+    EstimatorKind,
+    Order,
+    FailWhen
+);
 spelled!(AttentionKernel, Optimizer, MasterWeights, Recompute);
 
 choice! {
@@ -197,7 +207,11 @@ impl Settings {
         ];
         for (flag, count) in counts {
             ensure!(count != Some(0), "--{flag} cannot be 0", help("give 1 or more"));
-            ensure!(count.is_none_or(|count| count <= MOST_COUNT), "--{flag} is too large", help("give at most 2^48"));
+            ensure!(
+                count.is_none_or(|count| count <= MOST_COUNT),
+                "--{flag} is too large",
+                help("give at most 2^48")
+            );
         }
         ensure!(
             self.lora.is_none_or(|rank| rank <= MOST_LORA_RANK),
@@ -210,12 +224,23 @@ impl Settings {
             help("give --zero 0, 1, 2 or 3")
         );
         for (flag, dtype, allowed) in [
-            ("precision", self.precision, "fp64 fp32 tf32 fp16 bf16 fp8 fp4 int8 int4"),
-            ("weight-precision", self.weight_precision, "fp32 fp16 bf16 fp8 fp4 int8 uint8 int4 int2 nf4 q4_k_m"),
+            (
+                "precision",
+                self.precision,
+                "fp64 fp32 tf32 fp16 bf16 fp8 fp4 int8 int4",
+            ),
+            (
+                "weight-precision",
+                self.weight_precision,
+                "fp32 fp16 bf16 fp8 fp4 int8 uint8 int4 int2 nf4 q4_k_m",
+            ),
             ("kv-precision", self.kv_precision, "fp32 fp16 bf16 fp8 fp4 int8 int4"),
         ] {
             if let Some(dtype) = dtype.filter(|dtype| !allowed.split(' ').any(|name| name == dtype.name())) {
-                bail!("--{flag} cannot be {dtype}", help("choose from {}", allowed.replace(' ', ", ")));
+                bail!(
+                    "--{flag} cannot be {dtype}",
+                    help("choose from {}", allowed.replace(' ', ", "))
+                );
             }
         }
         let has_bare = [

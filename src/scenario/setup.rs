@@ -59,9 +59,9 @@ impl Setup {
         }
         plan::check_runtime(&settings, workload, &model, &runtime)?;
         let costs = settings.costs.as_deref().map(Path::new);
-        let known = simulator
-            .costs
-            .get(settings.costs.clone(), || costs.map_or_else(|| Ok(KnownCosts::default()), KnownCosts::read))?;
+        let known = simulator.costs.get(settings.costs.clone(), || {
+            costs.map_or_else(|| Ok(KnownCosts::default()), KnownCosts::read)
+        })?;
         let (custom_estimator, custom_order) = (simulator.estimator.clone(), simulator.order.clone());
         Ok(Self {
             scenario: scenario.clone(),
@@ -79,7 +79,10 @@ impl Setup {
     }
 
     pub fn pricer<'a>(&'a self, placement: &'a Placement) -> Pricer<'a> {
-        let estimator = self.custom_estimator.as_deref().unwrap_or_else(|| cost::built_in(self.runtime.estimator));
+        let estimator = self
+            .custom_estimator
+            .as_deref()
+            .unwrap_or_else(|| cost::built_in(self.runtime.estimator));
         Pricer {
             estimator,
             runtime: &self.runtime,
@@ -91,7 +94,11 @@ impl Setup {
     }
 
     pub fn memory_rules<'a>(&'a self, placement: &'a Placement) -> Rules<'a> {
-        Rules { runtime: &self.runtime, homes: &placement.homes, explains: self.settings.nodes }
+        Rules {
+            runtime: &self.runtime,
+            homes: &placement.homes,
+            explains: self.settings.nodes,
+        }
     }
 
     pub fn with_scheduler<T>(&self, placement: &Placement, schedule: impl FnOnce(&Scheduler<'_>) -> T) -> T {
@@ -103,7 +110,12 @@ impl Setup {
             graph
                 .nodes
                 .iter()
-                .map(|node| given.iter().find(|(name, _)| node.answers_to(name)).map_or(0, |&(_, rank)| rank))
+                .map(|node| {
+                    given
+                        .iter()
+                        .find(|(name, _)| node.answers_to(name))
+                        .map_or(0, |&(_, rank)| rank)
+                })
                 .collect()
         };
         schedule(&Scheduler {
@@ -118,7 +130,10 @@ impl Simulator {
     /// The default runtime follows the parallel plan, so plans that are to be compared need a fixed one.
     pub(crate) fn on_one_stack(&self, mut scenario: Scenario) -> Result<Scenario> {
         if scenario.settings.train && self.model(&scenario.model)?.architecture.is_some() {
-            scenario.settings.runtime.get_or_insert_with(|| PARALLEL_RUNTIME.to_owned());
+            scenario
+                .settings
+                .runtime
+                .get_or_insert_with(|| PARALLEL_RUNTIME.to_owned());
         }
         Ok(scenario)
     }
@@ -134,11 +149,16 @@ impl Simulator {
             if let Some(capacity) = settings.capacity {
                 let device = Arc::make_mut(&mut member.device);
                 device.memory = Some(capacity.0).filter(|&bytes| bytes > 0);
-                device.entry.unconfirmed.iter_mut().for_each(|keys| keys.retain(|key| key != "memory"));
+                device
+                    .entry
+                    .unconfirmed
+                    .iter_mut()
+                    .for_each(|keys| keys.retain(|key| key != "memory"));
             }
             // An accelerator's rent includes its host.
-            if let Some(price) =
-                settings.price.filter(|_| index == main || member.device.kind != crate::DeviceKind::Cpu)
+            if let Some(price) = settings
+                .price
+                .filter(|_| index == main || member.device.kind != crate::DeviceKind::Cpu)
             {
                 let device = Arc::make_mut(&mut member.device);
                 (device.price_per_hour, device.entry.price_date) = (Some(price), None);
@@ -182,8 +202,11 @@ impl Simulator {
 impl Settings {
     pub fn binding(&self, runtime: &Runtime) -> Binding {
         let size = |extent: Option<Extent>| extent.and_then(Extent::exact);
-        let data_sizes =
-            if self.expect.is_empty() { DataSizes::Bound } else { DataSizes::Expected(self.expect.clone()) };
+        let data_sizes = if self.expect.is_empty() {
+            DataSizes::Bound
+        } else {
+            DataSizes::Expected(self.expect.clone())
+        };
         // A tap may lie outside what the fetches need.
         let taps = self.taps.iter().filter(|_| !self.fetches.is_empty());
         Binding {
@@ -193,7 +216,11 @@ impl Settings {
                 dims: self.dims.clone(),
                 shapes: self.shapes.clone(),
             },
-            assumptions: Assumptions { data_sizes, trips: self.trips.clone(), ..Assumptions::default() },
+            assumptions: Assumptions {
+                data_sizes,
+                trips: self.trips.clone(),
+                ..Assumptions::default()
+            },
             fetches: self.fetches.iter().chain(taps).cloned().collect(),
             feeds: self.feeds.clone(),
             parity: runtime.parity,

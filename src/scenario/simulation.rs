@@ -22,7 +22,9 @@ pub struct Simulation {
 
 impl std::fmt::Debug for Simulation {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Simulation").field("report", &self.report).finish_non_exhaustive()
+        f.debug_struct("Simulation")
+            .field("report", &self.report)
+            .finish_non_exhaustive()
     }
 }
 

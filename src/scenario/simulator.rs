@@ -81,18 +81,30 @@ impl Simulator {
 
     /// Prices every kernel with `estimator`, whatever the scenario asks for.
     pub fn with_estimator(self, estimator: impl Estimator + 'static) -> Self {
-        Self { estimator: Some(Arc::new(estimator)), order: self.order, ..Self::default() }
+        Self {
+            estimator: Some(Arc::new(estimator)),
+            order: self.order,
+            ..Self::default()
+        }
     }
 
     /// Dispatches the nodes of a pass in this order, whatever the scenario asks for. A training step, and a runtime
     /// with chains or host phases, keep their own order.
     pub fn with_order(self, order: impl ReadyOrder + 'static) -> Self {
-        Self { order: Some(Arc::new(order)), estimator: self.estimator, ..Self::default() }
+        Self {
+            order: Some(Arc::new(order)),
+            estimator: self.estimator,
+            ..Self::default()
+        }
     }
 
     /// A simulator that shares this one's models and clusters, and for which `spec` names `runtime`.
     pub(crate) fn with_profile(&self, spec: &str, runtime: Runtime) -> Result<Self> {
-        let simulator = Self { models: self.models.clone(), clusters: self.clusters.clone(), ..Self::default() };
+        let simulator = Self {
+            models: self.models.clone(),
+            clusters: self.clusters.clone(),
+            ..Self::default()
+        };
         simulator.runtimes.get(spec.to_owned(), || Ok(runtime))?;
         Ok(simulator)
     }

@@ -53,12 +53,19 @@ struct Parts {
 
 impl Parts {
     fn of(forward: &Forward) -> Self {
-        let mut parts = Self { latency: forward.latency().seconds(), ..Self::default() };
+        let mut parts = Self {
+            latency: forward.latency().seconds(),
+            ..Self::default()
+        };
         for stage in &forward.stages {
             let (summary, pricer) = (stage.timeline.summary, stage.setup.pricer(&stage.placement));
             parts.launches += summary.host.seconds();
             parts.device += summary.queued.seconds();
-            let ends = stage.timeline.slots.iter().filter(|slot| stage.graph[slot.node].repeat().is_none());
+            let ends = stage
+                .timeline
+                .slots
+                .iter()
+                .filter(|slot| stage.graph[slot.node].repeat().is_none());
             parts.ends += ends.map(|slot| slot.cost.total.seconds()).sum::<f64>();
             stage.graph.visit(&mut |graph, node, times| {
                 if matches!(node.op, Op::Attention(_)) {
@@ -120,12 +127,26 @@ impl Simulator {
         // Ranks that share experts step together.
         replica.mesh.data = setup.mesh.expert.div_ceil(setup.mesh.tensor);
         replica.mesh.per_node = setup.mesh.per_node.min(replica.mesh.ranks());
-        let device = split_count(setup.settings.cluster.as_deref().unwrap_or_default())?.1.to_owned();
-        let shared =
-            Settings { cluster: Some(device), prompt: None, output: None, price: None, ..setup.settings.clone() };
-        let key = ([vec![setup.scenario.model.clone()], shared.args()].concat(), replica.mesh);
-        self.step_tables
-            .get(key, || Ok(StepTable { generator: Generator::new(&Arc::new(replica)), points: Mutex::default() }))
+        let device = split_count(setup.settings.cluster.as_deref().unwrap_or_default())?
+            .1
+            .to_owned();
+        let shared = Settings {
+            cluster: Some(device),
+            prompt: None,
+            output: None,
+            price: None,
+            ..setup.settings.clone()
+        };
+        let key = (
+            [vec![setup.scenario.model.clone()], shared.args()].concat(),
+            replica.mesh,
+        );
+        self.step_tables.get(key, || {
+            Ok(StepTable {
+                generator: Generator::new(&Arc::new(replica)),
+                points: Mutex::default(),
+            })
+        })
     }
 }
 
@@ -133,20 +154,43 @@ impl StepTable {
     /// The seconds of a step, the engine's own work included.
     pub fn seconds(&self, batch: &Batch) -> Result<f64> {
         let mut points = self.points.lock().unwrap_or_else(PoisonError::into_inner);
-        let Batch { decoding, starting, continuing } = batch;
+        let Batch {
+            decoding,
+            starting,
+            continuing,
+        } = batch;
         let mut parts = |group: &Group, is_decode| self.interpolate(&mut points, group, is_decode);
-        let host =
-            self.generator.host_time((decoding.count + starting.count + continuing.count).round() as u64).seconds();
+        let host = self
+            .generator
+            .host_time((decoding.count + starting.count + continuing.count).round() as u64)
+            .seconds();
         if starting.count + continuing.count == 0.0 {
             return Ok(host + parts(decoding, true)?.latency);
         }
         // Outside attention, a step costs what one prompt of as many tokens does, with more rows in the output layer.
         let tokens = decoding.tokens() + starting.tokens() + continuing.tokens();
-        let whole = parts(&Group { count: 1.0, queries: tokens, past: 0.0 }, false)?;
+        let whole = parts(
+            &Group {
+                count: 1.0,
+                queries: tokens,
+                past: 0.0,
+            },
+            false,
+        )?;
         let mut device = whole.device - whole.attention;
         device += parts(starting, false)?.attention + parts(continuing, false)?.attention;
         if decoding.count > 0.0 {
-            let (all, one) = (parts(decoding, true)?, parts(&Group { count: 1.0, queries: 1.0, past: 0.0 }, true)?);
+            let (all, one) = (
+                parts(decoding, true)?,
+                parts(
+                    &Group {
+                        count: 1.0,
+                        queries: 1.0,
+                        past: 0.0,
+                    },
+                    true,
+                )?,
+            );
             device += all.attention + (all.ends - one.ends).max(0.0);
         }
         let lead_in = (whole.latency - whole.device.max(whole.launches)).max(0.0);
@@ -158,7 +202,11 @@ impl StepTable {
         if group.count == 0.0 {
             return Ok(sum);
         }
-        let axes = [around_count(group.count), around_count(group.queries), around_past(group.past)];
+        let axes = [
+            around_count(group.count),
+            around_count(group.queries),
+            around_past(group.past),
+        ];
         for corner in 0..8 {
             let [(count, a), (queries, b), (past, c)] =
                 [axes[0][corner & 1], axes[1][corner >> 1 & 1], axes[2][corner >> 2]];
@@ -169,7 +217,11 @@ impl StepTable {
             let parts = match points.get(&key) {
                 Some(parts) => *parts,
                 None => {
-                    let sequences = Sequences { count, queries, context: past + queries };
+                    let sequences = Sequences {
+                        count,
+                        queries,
+                        context: past + queries,
+                    };
                     let parts = Parts::of(&self.generator.step(sequences, is_decode, (count, sequences.context))?);
                     points.insert(key, parts);
                     parts
@@ -183,7 +235,9 @@ impl StepTable {
     /// The memory of each stage in a step over `sequences`, beside the cache of one sequence of `cached` tokens.
     pub fn memory(&self, sequences: Sequences, cached: u64) -> Result<Vec<DeviceReport>> {
         let mut report = Report::default();
-        self.generator.step(sequences, false, (1, cached))?.describe(&mut report);
+        self.generator
+            .step(sequences, false, (1, cached))?
+            .describe(&mut report);
         Ok(report.devices)
     }
 }
@@ -203,20 +257,52 @@ mod tests {
 
     #[test]
     fn the_table_is_close_to_the_graph_between_its_points() {
-        let (simulator, scenario) =
-            (Simulator::new(), Scenario::new("llama-3-8b").with("cluster", "h100-sxm").unwrap());
-        let table = simulator.step_table(&Setup::resolve(&simulator, &scenario).unwrap()).unwrap();
-        for (count, queries, past) in
-            [(1, 1, 700), (45, 1, 3000), (1, 1800, 0), (5, 700, 0), (1, 3500, 5000), (50, 20, 0)]
-        {
-            let group = Group { count: count as f64, queries: queries as f64, past: past as f64 };
+        let (simulator, scenario) = (
+            Simulator::new(),
+            Scenario::new("llama-3-8b").with("cluster", "h100-sxm").unwrap(),
+        );
+        let table = simulator
+            .step_table(&Setup::resolve(&simulator, &scenario).unwrap())
+            .unwrap();
+        for (count, queries, past) in [
+            (1, 1, 700),
+            (45, 1, 3000),
+            (1, 1800, 0),
+            (5, 700, 0),
+            (1, 3500, 5000),
+            (50, 20, 0),
+        ] {
+            let group = Group {
+                count: count as f64,
+                queries: queries as f64,
+                past: past as f64,
+            };
             let batch = match (queries, past) {
-                (1, _) => Batch { decoding: group, ..Batch::default() },
-                (_, 0) => Batch { starting: group, ..Batch::default() },
-                _ => Batch { continuing: group, ..Batch::default() },
+                (1, _) => Batch {
+                    decoding: group,
+                    ..Batch::default()
+                },
+                (_, 0) => Batch {
+                    starting: group,
+                    ..Batch::default()
+                },
+                _ => Batch {
+                    continuing: group,
+                    ..Batch::default()
+                },
             };
             let (generator, context) = (&table.generator, past + queries);
-            let step = generator.step(Sequences { count, queries, context }, queries == 1, (count, context)).unwrap();
+            let step = generator
+                .step(
+                    Sequences {
+                        count,
+                        queries,
+                        context,
+                    },
+                    queries == 1,
+                    (count, context),
+                )
+                .unwrap();
             let ratio = table.seconds(&batch).unwrap() / (step.latency() + generator.host_time(count)).seconds();
             assert!((ratio - 1.0).abs() < 0.05, "{group:?}: {ratio}");
         }

@@ -19,23 +19,35 @@ pub struct Moment {
 impl Moment {
     /// A time in a pass that is only ever run from an idle machine.
     pub fn fixed(time: Picos) -> Self {
-        Self { cold: time, queued: time }
+        Self {
+            cold: time,
+            queued: time,
+        }
     }
 
     pub fn later(self, other: Self) -> Self {
-        Self { cold: self.cold.max(other.cold), queued: self.queued.max(other.queued) }
+        Self {
+            cold: self.cold.max(other.cold),
+            queued: self.queued.max(other.queued),
+        }
     }
 
     /// No earlier than a launch that ends at `host`.
     pub fn after_launch(self, host: Picos) -> Self {
-        Self { cold: self.cold.max(host), ..self }
+        Self {
+            cold: self.cold.max(host),
+            ..self
+        }
     }
 }
 
 impl Add<Picos> for Moment {
     type Output = Self;
     fn add(self, time: Picos) -> Self {
-        Self { cold: self.cold + time, queued: self.queued + time }
+        Self {
+            cold: self.cold + time,
+            queued: self.queued + time,
+        }
     }
 }
 
@@ -49,7 +61,10 @@ pub struct Clocks {
 impl Clocks {
     /// Both idle at `time`.
     pub fn idle_at(time: Picos) -> Self {
-        Self { host: time, device: time }
+        Self {
+            host: time,
+            device: time,
+        }
     }
 
     /// When a moment falls, in a block that is entered with these clocks.
@@ -75,12 +90,25 @@ impl Summary {
     /// The clocks after `count` runs of the block, back to back.
     pub fn advance(&self, clocks: Clocks, count: u64) -> Clocks {
         let all = self.repeated(count);
-        Clocks { host: clocks.host + all.host, device: clocks.at(Moment { cold: all.cold, queued: all.queued }) }
+        Clocks {
+            host: clocks.host + all.host,
+            device: clocks.at(Moment {
+                cold: all.cold,
+                queued: all.queued,
+            }),
+        }
     }
 
     pub fn repeated(&self, count: u64) -> Self {
-        let Some(later) = count.checked_sub(1) else { return Self::default() };
+        let Some(later) = count.checked_sub(1) else {
+            return Self::default();
+        };
         let cold = self.cold + self.queued.max(self.host) * later;
-        Self { host: self.host * count, cold, queued: self.queued * count, compute: self.compute * count }
+        Self {
+            host: self.host * count,
+            cold,
+            queued: self.queued * count,
+            compute: self.compute * count,
+        }
     }
 }

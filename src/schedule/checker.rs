@@ -28,24 +28,42 @@ pub fn check_timeline(graph: &Graph, timeline: &Timeline) {
     for (position, slot) in timeline.slots.iter().enumerate() {
         let (node, (start, end)) = (&graph[slot.node], span(slot));
         let name = &node.name;
-        assert!(start <= end && end <= timeline.summary.cold, "{name} runs within the pass");
+        assert!(
+            start <= end && end <= timeline.summary.cold,
+            "{name} runs within the pass"
+        );
         match &node.op {
             Op::Repeat(repeat) => check_timeline(&repeat.body, bodies.next().expect("a timeline for each body")),
             _ => assert_eq!(end - start, slot.cost.total, "{name} takes its cost"),
         }
         assert!(start == end || slot.launch.0 <= start, "{name} starts after its launch");
-        for (other_position, other) in timeline.slots.iter().enumerate().filter(|&(other, _)| other != position) {
+        for (other_position, other) in timeline
+            .slots
+            .iter()
+            .enumerate()
+            .filter(|&(other, _)| other != position)
+        {
             let earlier = &graph[other.node];
             let gives = |value: &ValueId| earlier.outputs.contains(value) || earlier.token == Some(*value);
             if node.inputs.iter().chain(&node.after).any(gives) {
-                assert!(other_position < position && other.end.cold <= start, "{name} waits for {}", earlier.name);
+                assert!(
+                    other_position < position && other.end.cold <= start,
+                    "{name} waits for {}",
+                    earlier.name
+                );
             }
             let shares_lane = (earlier.device, other.lane) == (node.device, slot.lane);
-            assert!(!(shares_lane && intersect(span(slot), span(other))), "{name} and {} share a lane", earlier.name);
+            assert!(
+                !(shares_lane && intersect(span(slot), span(other))),
+                "{name} and {} share a lane",
+                earlier.name
+            );
             // Chains have a pool of workers for each device.
             let is_pooled_apart = !timeline.chains.is_empty()
                 && (earlier.device != node.device
-                    || [slot.lane, other.lane].iter().any(|lane| matches!(lane, Lane::Link { .. })));
+                    || [slot.lane, other.lane]
+                        .iter()
+                        .any(|lane| matches!(lane, Lane::Link { .. })));
             let shares_worker = other.worker == slot.worker && !is_pooled_apart;
             assert!(
                 !(shares_worker && intersect(slot.launch, other.launch)),
@@ -55,8 +73,9 @@ pub fn check_timeline(graph: &Graph, timeline: &Timeline) {
         }
     }
     for (index, one) in timeline.host_spans.iter().enumerate() {
-        for other in
-            timeline.host_spans[..index].iter().filter(|other| (other.phase, other.thread) == (one.phase, one.thread))
+        for other in timeline.host_spans[..index]
+            .iter()
+            .filter(|other| (other.phase, other.thread) == (one.phase, one.thread))
         {
             let is_direct_callback = matches!(graph[one.node].op, Op::Collective(_));
             assert!(
@@ -66,7 +85,10 @@ pub fn check_timeline(graph: &Graph, timeline: &Timeline) {
         }
     }
     let summary = timeline.summary;
-    assert!(summary.compute <= summary.queued && summary.queued <= summary.cold, "the parts of the step add up");
+    assert!(
+        summary.compute <= summary.queued && summary.queued <= summary.cold,
+        "the parts of the step add up"
+    );
 }
 
 fn touches_data(node: &Node) -> bool {
@@ -89,7 +111,14 @@ impl<'a> Audit<'a> {
     /// Also checks every overwrite.
     pub fn new(graph: &'a Graph, timeline: &'a Timeline, runtime: &'a Runtime, tracked: &Lifetimes<'_>) -> Self {
         let (file_owners, owners, makers) = Default::default();
-        let mut audit = Self { graph, timeline, runtime, file_owners, owners, makers };
+        let mut audit = Self {
+            graph,
+            timeline,
+            runtime,
+            file_owners,
+            owners,
+            makers,
+        };
         let merge_of = |node: &Node| {
             tracked
                 .merges
@@ -104,8 +133,13 @@ impl<'a> Audit<'a> {
                     _ if node.op == Op::View || (node.in_place && port == 0) => Some(node.inputs[0]),
                     _ => None,
                 };
-                audit.file_owners.insert(output, shared.map_or(output, |input| audit.file_owners[&input]));
-                audit.owners.insert(output, shared.or(merge_of(node)).map_or(output, |input| audit.owners[&input]));
+                audit
+                    .file_owners
+                    .insert(output, shared.map_or(output, |input| audit.file_owners[&input]));
+                audit.owners.insert(
+                    output,
+                    shared.or(merge_of(node)).map_or(output, |input| audit.owners[&input]),
+                );
                 audit.makers.insert(output, node);
                 if let Some(companion) = graph[output].companion {
                     audit.owners.insert(companion, companion);
@@ -116,7 +150,9 @@ impl<'a> Audit<'a> {
         for slot in &timeline.slots {
             let node = &graph[slot.node];
             node.in_place.then(|| audit.check_overwrite(slot));
-            merge_of(node).into_iter().for_each(|input| audit.check_merge(slot, input));
+            merge_of(node)
+                .into_iter()
+                .for_each(|input| audit.check_merge(slot, input));
         }
         audit
     }
@@ -136,8 +172,17 @@ impl<'a> Audit<'a> {
     fn check_overwrite(&self, slot: &Slot) {
         let node = &self.graph[slot.node];
         for reader in self.other_readers(slot, node.inputs[0]) {
-            let (first, second) = if reader.node < slot.node { (reader, slot) } else { (slot, reader) };
-            assert!(first.end.cold <= second.start.cold, "{} races with {}", node.name, self.graph[reader.node].name);
+            let (first, second) = if reader.node < slot.node {
+                (reader, slot)
+            } else {
+                (slot, reader)
+            };
+            assert!(
+                first.end.cold <= second.start.cold,
+                "{} races with {}",
+                node.name,
+                self.graph[reader.node].name
+            );
         }
     }
 
@@ -145,25 +190,46 @@ impl<'a> Audit<'a> {
         let (node, owner) = (&self.graph[slot.node], self.file_owners[&input]);
         let name = &node.name;
         assert!(
-            self.other_readers(slot, input).all(|reader| reader.end.cold <= slot.start.cold),
+            self.other_readers(slot, input)
+                .all(|reader| reader.end.cold <= slot.start.cold),
             "{name} destroys an operand"
         );
         assert!(
-            node.inputs.iter().all(|other| *other == input || self.file_owners[other] != owner),
+            node.inputs
+                .iter()
+                .all(|other| *other == input || self.file_owners[other] != owner),
             "{name} destroys its own operand"
         );
         assert!(
-            !self.graph.outputs.iter().any(|output| self.file_owners.get(output) == Some(&owner)),
+            !self
+                .graph
+                .outputs
+                .iter()
+                .any(|output| self.file_owners.get(output) == Some(&owner)),
             "{name} destroys an output"
         );
-        assert!(!matches!(self.makers[&owner].op, Op::Source(_)), "{name} destroys an input or a weight");
-        assert_eq!(self.graph[owner].bytes(), self.graph[node.outputs[0]].bytes(), "{name} fits its input");
-        assert_eq!(self.makers[&owner].device, node.device, "{name} writes on its own device");
+        assert!(
+            !matches!(self.makers[&owner].op, Op::Source(_)),
+            "{name} destroys an input or a weight"
+        );
+        assert_eq!(
+            self.graph[owner].bytes(),
+            self.graph[node.outputs[0]].bytes(),
+            "{name} fits its input"
+        );
+        assert_eq!(
+            self.makers[&owner].device, node.device,
+            "{name} writes on its own device"
+        );
     }
 
     fn owners_of(&self, values: impl Iterator<Item = ValueId>) -> BTreeSet<ValueId> {
-        let with_companions = values.flat_map(|value| [Some(value), self.graph[value].companion]).flatten();
-        with_companions.filter_map(|value| self.owners.get(&value).copied()).collect()
+        let with_companions = values
+            .flat_map(|value| [Some(value), self.graph[value].companion])
+            .flatten();
+        with_companions
+            .filter_map(|value| self.owners.get(&value).copied())
+            .collect()
     }
 
     fn size(&self, owner: ValueId) -> u64 {
@@ -200,7 +266,9 @@ impl<'a> Audit<'a> {
 
     /// From the first kernel that touches each buffer to the last.
     fn needs_in_time(&self) -> BTreeMap<ValueId, Span> {
-        self.needs((Picos::ZERO, Picos::MAX), |_, slot| Some(span(slot)).filter(|(start, end)| start < end))
+        self.needs((Picos::ZERO, Picos::MAX), |_, slot| {
+            Some(span(slot)).filter(|(start, end)| start < end)
+        })
     }
 
     fn live_at<T: Ord + Copy>(&self, needs: &BTreeMap<ValueId, (T, T)>, device: u16, moment: T) -> u64 {
@@ -214,10 +282,19 @@ impl<'a> Audit<'a> {
     /// each step is exact.
     pub fn check_live_bytes(&self, device: u16, live: &[u64], peak: u64) {
         assert_eq!(live.iter().max(), Some(&peak));
-        let kernels: Vec<Span> = self.timeline.slots.iter().map(span).filter(|(start, end)| start < end).collect();
+        let kernels: Vec<Span> = self
+            .timeline
+            .slots
+            .iter()
+            .map(span)
+            .filter(|(start, end)| start < end)
+            .collect();
         let needs = self.needs_in_time();
         for &(start, _) in &kernels {
-            assert!(self.live_at(&needs, device, start) <= peak, "more than the peak is needed at {start:?}");
+            assert!(
+                self.live_at(&needs, device, start) <= peak,
+                "more than the peak is needed at {start:?}"
+            );
         }
         if kernels.windows(2).all(|pair| pair[0].1 <= pair[1].0) {
             let needs = self.needs((0, live.len()), |position, _| Some((position, position + 1)));
@@ -242,15 +319,23 @@ impl<'a> Audit<'a> {
             maker.device == area.device && self.size(*owner) > 0 && matches!(maker.role(), None | Some(Role::Input))
         };
         let place = |(owner, need): (ValueId, Span)| {
-            let &(_, offset) =
-                plan.iter().find(|(buffer, _)| buffer.value == Some(owner)).expect("a place for each buffer");
+            let &(_, offset) = plan
+                .iter()
+                .find(|(buffer, _)| buffer.value == Some(owner))
+                .expect("a place for each buffer");
             assert!(offset % self.runtime.alignment.0 == 0 && offset + self.size(owner) <= arena);
             (need, (offset, offset + self.size(owner)))
         };
-        let boxes: Vec<_> =
-            self.needs_in_time().into_iter().filter(|(owner, _)| is_planned(owner)).map(place).collect();
+        let boxes: Vec<_> = self
+            .needs_in_time()
+            .into_iter()
+            .filter(|(owner, _)| is_planned(owner))
+            .map(place)
+            .collect();
         for (index, one) in boxes.iter().enumerate() {
-            let clash = boxes[..index].iter().find(|other| intersect(one.0, other.0) && intersect(one.1, other.1));
+            let clash = boxes[..index]
+                .iter()
+                .find(|other| intersect(one.0, other.0) && intersect(one.1, other.1));
             assert_eq!(clash, None, "it overlaps {one:?}");
         }
     }

@@ -20,7 +20,13 @@ choice! {
 pub fn cut_at(graph: &Graph, timeline: &Timeline, index: usize, when: FailWhen) -> (Picos, Picos) {
     let failing = &timeline.slots[index];
     // With free launches, a kernel is launched at the moment that it starts.
-    let launched = |slot: &super::Slot| if slot.launch.0 == slot.launch.1 { slot.start.cold } else { slot.launch.1 };
+    let launched = |slot: &super::Slot| {
+        if slot.launch.0 == slot.launch.1 {
+            slot.start.cold
+        } else {
+            slot.launch.1
+        }
+    };
     let failed = match when {
         _ if graph[failing.node].repeat().is_some() => failing.start.cold,
         FailWhen::Launch => launched(failing),

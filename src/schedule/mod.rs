@@ -101,7 +101,13 @@ impl Scheduler<'_> {
         };
         let is_ranked = self.custom_order.is_some() || matches!(runtime.order, Order::Priority | Order::MinMemory);
         let by_discovery = matches!(runtime.order, Order::Fifo | Order::Lifo | Order::Composite);
-        Some(Walk::new(graph, queue, is_ranked.then(|| (self.ranking)(graph)), by_discovery, runtime.parity))
+        Some(Walk::new(
+            graph,
+            queue,
+            is_ranked.then(|| (self.ranking)(graph)),
+            by_discovery,
+            runtime.parity,
+        ))
     }
 
     /// One trip of a `Repeat`.
@@ -111,7 +117,9 @@ impl Scheduler<'_> {
 
     /// The cost of a node, for an executor that treats a `Repeat` as one long kernel.
     fn whole_cost(&self, graph: &Graph, node: &Node, bodies: &mut Vec<(NodeId, Timeline)>, id: NodeId) -> Result<Cost> {
-        let Some(repeat) = node.repeat() else { return Ok(self.pricer.price(graph, node)) };
+        let Some(repeat) = node.repeat() else {
+            return Ok(self.pricer.price(graph, node));
+        };
         let body = self.body(&repeat.body)?;
         let all = body.summary.repeated(repeat.count);
         bodies.push((id, body));

@@ -92,7 +92,12 @@ pub struct Smallest<'a, K> {
 
 impl<'a, K: Ord> Smallest<'a, K> {
     pub fn by(key: fn(&Ready<'a>) -> K) -> Self {
-        Self { initial: Vec::new(), has_started: false, heap: BinaryHeap::new(), key }
+        Self {
+            initial: Vec::new(),
+            has_started: false,
+            heap: BinaryHeap::new(),
+            key,
+        }
     }
 
     fn is_next_initial(&mut self) -> bool {
@@ -103,18 +108,32 @@ impl<'a, K: Ord> Smallest<'a, K> {
     }
 
     fn peek(&mut self) -> Option<&Ready<'a>> {
-        if self.is_next_initial() { self.initial.last() } else { self.heap.peek() }.map(|top| &top.0.1)
+        if self.is_next_initial() {
+            self.initial.last()
+        } else {
+            self.heap.peek()
+        }
+        .map(|top| &top.0.1)
     }
 }
 
 impl<'a, K: Ord> ReadyQueue<'a> for Smallest<'a, K> {
     fn push(&mut self, node: Ready<'a>) {
         let keyed = Reverse(Keyed((self.key)(&node), node));
-        if self.has_started { self.heap.push(keyed) } else { self.initial.push(keyed) }
+        if self.has_started {
+            self.heap.push(keyed)
+        } else {
+            self.initial.push(keyed)
+        }
     }
 
     fn pop(&mut self, _: &[Picos]) -> Option<Ready<'a>> {
-        if self.is_next_initial() { self.initial.pop() } else { self.heap.pop() }.map(|top| top.0.1)
+        if self.is_next_initial() {
+            self.initial.pop()
+        } else {
+            self.heap.pop()
+        }
+        .map(|top| top.0.1)
     }
 }
 
@@ -137,7 +156,11 @@ struct Waiting<'a> {
 
 impl<'a> ReadyQueue<'a> for FirstReady<'a> {
     fn push(&mut self, node: Ready<'a>) {
-        let index = if matches!(node.node.op, Op::Transfer(_)) { 0 } else { node.device() + 1 };
+        let index = if matches!(node.node.op, Op::Transfer(_)) {
+            0
+        } else {
+            node.device() + 1
+        };
         let empty = || Waiting {
             for_inputs: Smallest::by(|node| (node.at, node.id)),
             for_device: Smallest::by(|node| node.id),
@@ -154,7 +177,11 @@ impl<'a> ReadyQueue<'a> for FirstReady<'a> {
                 queue.for_device.push(queue.for_inputs.pop(free_at)?);
             }
             let next = queue.for_device.peek().or(queue.for_inputs.peek());
-            best = next.map(|node| (node.at.max(free), node.id, index)).into_iter().chain(best).min();
+            best = next
+                .map(|node| (node.at.max(free), node.id, index))
+                .into_iter()
+                .chain(best)
+                .min();
         }
         let queue = &mut self.queues[best?.2];
         queue.for_device.pop(free_at).or_else(|| queue.for_inputs.pop(free_at))
@@ -180,7 +207,11 @@ pub struct Lifo<'a>(VecDeque<Ready<'a>>);
 impl<'a> ReadyQueue<'a> for Lifo<'a> {
     fn push(&mut self, node: Ready<'a>) {
         // As in Grappler, so that a `Merge` sees as many of its inputs as it can.
-        if node.op() == "Merge" { self.0.push_front(node) } else { self.0.push_back(node) }
+        if node.op() == "Merge" {
+            self.0.push_front(node)
+        } else {
+            self.0.push_back(node)
+        }
     }
 
     fn pop(&mut self, _: &[Picos]) -> Option<Ready<'a>> {
@@ -210,8 +241,11 @@ impl<'a> ReadyQueue<'a> for Composite<'a> {
             _ => FIRST_DEVICE + node.device(),
         };
         while self.0.len() <= index {
-            let queue: Box<dyn ReadyQueue<'a>> =
-                if self.0.len() < FIRST_DEVICE { Box::new(by_input_time()) } else { Box::<Lifo>::default() };
+            let queue: Box<dyn ReadyQueue<'a>> = if self.0.len() < FIRST_DEVICE {
+                Box::new(by_input_time())
+            } else {
+                Box::<Lifo>::default()
+            };
             self.0.push(Committed { queue, next: None });
         }
         self.0[index].queue.push(node);
@@ -220,7 +254,9 @@ impl<'a> ReadyQueue<'a> for Composite<'a> {
     fn pop(&mut self, free_at: &[Picos]) -> Option<Ready<'a>> {
         let candidates = self.0.iter_mut().enumerate().filter_map(|(index, committed)| {
             committed.next = committed.next.or_else(|| committed.queue.pop(free_at));
-            committed.next.map(|node| (node.at, index.min(FIRST_DEVICE), node.name(), index))
+            committed
+                .next
+                .map(|node| (node.at, index.min(FIRST_DEVICE), node.name(), index))
         });
         let (.., index) = candidates.min()?;
         self.0[index].next.take()

@@ -59,7 +59,11 @@ impl Pipeline {
     /// The forward passes that a stage runs ahead of its backward ones, as Megatron-LM counts them.
     pub fn warm_up(&self, stage: usize) -> usize {
         let later = self.stages - stage - 1;
-        if self.chunks == 1 { later } else { 2 * later + (self.chunks - 1) * self.stages }
+        if self.chunks == 1 {
+            later
+        } else {
+            2 * later + (self.chunks - 1) * self.stages
+        }
     }
 
     fn is_backward_next(&self, done: [usize; 2], warm_up: usize) -> bool {
@@ -69,7 +73,11 @@ impl Pipeline {
     /// Micro-batches go through the chunks in groups of one for each stage.
     fn task(&self, stage: usize, index: usize, is_backward: bool) -> Task {
         let (group, within) = (index / self.stages, index % self.stages);
-        let chunk = if is_backward { self.chunks - 1 - group % self.chunks } else { group % self.chunks };
+        let chunk = if is_backward {
+            self.chunks - 1 - group % self.chunks
+        } else {
+            group % self.chunks
+        };
         Task {
             stage,
             position: chunk * self.stages + stage,
@@ -91,7 +99,10 @@ impl Pipeline {
 
     /// The same pipeline with just enough micro-batches to reach its steady state.
     pub fn shortened(self, rounds: u64) -> Self {
-        Self { micro_batches: self.micro_batches.min(rounds * self.stages as u64), ..self }
+        Self {
+            micro_batches: self.micro_batches.min(rounds * self.stages as u64),
+            ..self
+        }
     }
 
     /// Runs every task, parents first. With `blocking` sends, a stage waits until its result has arrived.
@@ -109,10 +120,21 @@ impl Pipeline {
                 while state.done[1] < passes {
                     let is_backward = self.is_backward_next(state.done, warm_up);
                     let (way, index) = (usize::from(is_backward), state.done[usize::from(is_backward)]);
-                    let position =
-                        stage + stages * if is_backward { self.chunks - 1 - chunk_of[index] } else { chunk_of[index] };
-                    let (own, (first_stage, first, final_position)) =
-                        (&times[position], if is_backward { (stages - 1, last, 0) } else { (0, 0, last) });
+                    let position = stage
+                        + stages
+                            * if is_backward {
+                                self.chunks - 1 - chunk_of[index]
+                            } else {
+                                chunk_of[index]
+                            };
+                    let (own, (first_stage, first, final_position)) = (
+                        &times[position],
+                        if is_backward {
+                            (stages - 1, last, 0)
+                        } else {
+                            (0, 0, last)
+                        },
+                    );
                     let mut start = state.free_at;
                     if position != first {
                         // Between chunks, the work comes round from the other end of the pipeline, one group later.
@@ -127,13 +149,30 @@ impl Pipeline {
                         start = start.max(arrivals[from * ring + (sent & (ring - 1))][way]);
                     }
                     let end = start + if is_backward { own.backward } else { own.forward };
-                    let send = if position == final_position { Picos::ZERO } else { times[position - way].send };
-                    let leaves = if send == Picos::ZERO { end } else { end.max(state.links_free_at[way]) };
+                    let send = if position == final_position {
+                        Picos::ZERO
+                    } else {
+                        times[position - way].send
+                    };
+                    let leaves = if send == Picos::ZERO {
+                        end
+                    } else {
+                        end.max(state.links_free_at[way])
+                    };
                     state.links_free_at[way] = state.links_free_at[way].max(leaves + send);
                     state.free_at = if blocking { leaves + send } else { end };
                     state.done[way] += 1;
                     arrivals[stage * ring + (index & (ring - 1))][way] = leaves + send;
-                    record(stage, index, is_backward, Timing { start, end, sent: (leaves, leaves + send) });
+                    record(
+                        stage,
+                        index,
+                        is_backward,
+                        Timing {
+                            start,
+                            end,
+                            sent: (leaves, leaves + send),
+                        },
+                    );
                 }
                 states[stage] = state;
             }
@@ -150,8 +189,11 @@ impl Pipeline {
     /// When each chunk starts its last backward pass, from which the end of the step follows.
     pub fn last_backward_starts(&self, times: &[ChunkTimes], blocking: bool) -> Vec<Picos> {
         let tasks_per_round = 2 * (times.len() * self.stages) as u64;
-        let period =
-            if self.stages == 1 { 1 } else { self.stages as u64 * (MOST_SIMULATED_TASKS / 8 / tasks_per_round).max(2) };
+        let period = if self.stages == 1 {
+            1
+        } else {
+            self.stages as u64 * (MOST_SIMULATED_TASKS / 8 / tasks_per_round).max(2)
+        };
         let exactly = |micro_batches| {
             let (pipeline, mut starts) = (Self { micro_batches, ..*self }, vec![Picos::ZERO; times.len()]);
             let last_group = pipeline.passes().saturating_sub(times.len());
@@ -191,10 +233,27 @@ mod tests {
     #[test]
     fn even_stages_have_the_bubble_of_the_megatron_paper() {
         for (stages, chunks, micro_batches) in [(1, 1, 5), (4, 1, 1), (4, 1, 8), (4, 3, 8), (8, 2, 8_000_000)] {
-            let times =
-                vec![ChunkTimes { forward: Picos(10), backward: Picos(20), send: Picos::ZERO }; stages * chunks];
+            let times = vec![
+                ChunkTimes {
+                    forward: Picos(10),
+                    backward: Picos(20),
+                    send: Picos::ZERO
+                };
+                stages * chunks
+            ];
             let slots = micro_batches * chunks as u64 + stages as u64 - 1;
-            assert_eq!(end(Pipeline { stages, chunks, micro_batches }, &times, true), Picos(30 * slots));
+            assert_eq!(
+                end(
+                    Pipeline {
+                        stages,
+                        chunks,
+                        micro_batches
+                    },
+                    &times,
+                    true
+                ),
+                Picos(30 * slots)
+            );
         }
     }
 

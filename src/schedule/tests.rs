@@ -34,7 +34,20 @@ fn fork_and_join() -> Rig {
     });
     let transfers = [("Send_load_0_from_cpu_to_gpu", 0), ("Send_join_0_from_gpu_to_cpu", 0)];
     rig.runtime("executor = 'chains'\nstreams = 2\nlaunch_time = '2us'")
-        .costs(&[&[("load", 10), ("a1", 20), ("a2", 20), ("b", 30), ("join", 5), ("save", 4)], &transfers[..]].concat())
+        .costs(
+            &[
+                &[
+                    ("load", 10),
+                    ("a1", 20),
+                    ("a2", 20),
+                    ("b", 30),
+                    ("join", 5),
+                    ("save", 4),
+                ],
+                &transfers[..],
+            ]
+            .concat(),
+        )
 }
 
 #[test]
@@ -42,9 +55,17 @@ fn chains_overlap_on_two_streams() {
     let report = fork_and_join().report();
     let chains: Vec<_> = (report.chains.unwrap().iter())
         .map(|chain| {
-            let times =
-                [chain.submitted_seconds, chain.pool_wait_seconds, chain.run_seconds, chain.to_succeeded_seconds];
-            (chain.nodes.join(" "), times.map(micros), chain.to_scheduled_seconds.map(micros))
+            let times = [
+                chain.submitted_seconds,
+                chain.pool_wait_seconds,
+                chain.run_seconds,
+                chain.to_succeeded_seconds,
+            ];
+            (
+                chain.nodes.join(" "),
+                times.map(micros),
+                chain.to_scheduled_seconds.map(micros),
+            )
         })
         .collect();
     let expected = [
@@ -54,10 +75,20 @@ fn chains_overlap_on_two_streams() {
         ("join", [16., 0., 2., 41.], Some(2.)),
         ("save", [57., 0., 4., 4.], None),
     ];
-    assert_eq!(chains, expected.map(|(nodes, times, scheduled)| (nodes.to_owned(), times, scheduled)));
+    assert_eq!(
+        chains,
+        expected.map(|(nodes, times, scheduled)| (nodes.to_owned(), times, scheduled))
+    );
     let nodes = report.nodes.unwrap();
     let kernels: Vec<_> = (nodes.iter().filter(|node| node.seconds > 0.0))
-        .map(|node| (&*node.name, micros(node.start_seconds), micros(node.start_seconds + node.seconds), &*node.stream))
+        .map(|node| {
+            (
+                &*node.name,
+                micros(node.start_seconds),
+                micros(node.start_seconds + node.seconds),
+                &*node.stream,
+            )
+        })
         .collect();
     let expected = [
         ("load", 0., 10., "compute"),
@@ -73,13 +104,23 @@ fn chains_overlap_on_two_streams() {
 #[test]
 fn chains_are_slower_on_one_stream_or_without_launching_ahead() {
     assert_eq!(micros(fork_and_join().flag("streams", 1).report().step_seconds), 91.);
-    assert_eq!(micros(fork_and_join().runtime("launch_ahead = false").report().step_seconds), 63.);
+    assert_eq!(
+        micros(fork_and_join().runtime("launch_ahead = false").report().step_seconds),
+        63.
+    );
 }
 
 #[test]
 fn a_failed_launch_drains_the_other_chain() {
     let failure = fork_and_join().flag("fail-at", "b").report().failure.unwrap();
-    assert_eq!((&*failure.node, micros(failure.failed_seconds), micros(failure.ended_seconds)), ("b", 16., 52.));
+    assert_eq!(
+        (
+            &*failure.node,
+            micros(failure.failed_seconds),
+            micros(failure.ended_seconds)
+        ),
+        ("b", 16., 52.)
+    );
 }
 
 /// `grad` has a shape of its own for each batch, and feeds `allreduce` and `other`, which `update` reads.
@@ -87,7 +128,11 @@ fn gradient_step() -> Rig {
     let rig = Rig::new(|graph, binding| {
         let x = graph.input("x", binding.sizes.batch.unwrap_or(1));
         let grad = graph.kernel("grad", &[x], 64);
-        let collective = Collective { forward: Some(CollectiveKind::AllReduce), backward: None, group: Group::Data };
+        let collective = Collective {
+            forward: Some(CollectiveKind::AllReduce),
+            backward: None,
+            group: Group::Data,
+        };
         let reduced = graph.op("allreduce", Op::Collective(collective), &[grad], bytes(64));
         let other = graph.kernel("other", &[grad], 64);
         Ok(vec![graph.kernel("update", &[reduced, other], 64)])
@@ -104,7 +149,11 @@ fn with_host_work(pass: &Pass, edit: impl Fn(&mut [HostWork; 5])) -> Timeline {
     work[1].infers_shape = true;
     edit(&mut work);
     let work = work.into_iter().collect();
-    pass.setup.with_scheduler(&pass.placement, |scheduler| phases::schedule(scheduler, &pass.graph, &work)).unwrap()
+    pass.setup
+        .with_scheduler(&pass.placement, |scheduler| {
+            phases::schedule(scheduler, &pass.graph, &work)
+        })
+        .unwrap()
 }
 
 #[test]
@@ -113,7 +162,10 @@ fn host_phases_hide_most_of_a_collective() {
     let rows: Vec<_> = (timeline.slots[1..].iter())
         .map(|slot| {
             let phase = |phase| {
-                let span = timeline.host_spans.iter().find(|span| (span.node, span.phase) == (slot.node, phase));
+                let span = timeline
+                    .host_spans
+                    .iter()
+                    .find(|span| (span.node, span.phase) == (slot.node, phase));
                 span.map(|span| [span.start, span.end].map(whole))
             };
             let (launch, device) = ([slot.launch.0, slot.launch.1], [slot.start.cold, slot.end.cold]);
@@ -133,14 +185,19 @@ fn host_phases_hide_most_of_a_collective() {
     ];
     assert_eq!(rows, expected);
     assert_eq!(timeline.slots[2].lane, super::Lane::Collective);
-    let Summary { cold, queued, compute, .. } = timeline.summary;
+    let Summary {
+        cold, queued, compute, ..
+    } = timeline.summary;
     assert_eq!((whole(cold), whole(queued - compute)), (94, 30 - 25));
 }
 
 #[test]
 fn compiling_a_shared_stream_and_a_late_shape_each_cost_time() {
     let pass = gradient_step().pass();
-    assert_eq!(whole(with_host_work(&pass, |work| work[1].compiles = true).duration()), 144);
+    assert_eq!(
+        whole(with_host_work(&pass, |work| work[1].compiles = true).duration()),
+        144
+    );
     let late_shape = |work: &mut [HostWork; 5]| (work[3].publishes_shape, work[4].infers_shape) = (true, true);
     assert_eq!(whole(with_host_work(&pass, late_shape).duration()), 96);
     let one_stream = gradient_step().runtime("collective_stream = false").pass();
@@ -148,44 +205,78 @@ fn compiling_a_shared_stream_and_a_late_shape_each_cost_time() {
 }
 
 fn five_iterations() -> Rig {
-    gradient_step().file("inputs", "csv", "batch\n8\n8\n16\n").flag("iterations", 5)
+    gradient_step()
+        .file("inputs", "csv", "batch\n8\n8\n16\n")
+        .flag("iterations", 5)
 }
 
 #[test]
 fn the_input_runs_out_after_two_compilations() {
     let report = five_iterations().report();
-    let times: Vec<f64> = report.iterations.unwrap().iter().map(|iteration| micros(iteration.seconds)).collect();
-    assert_eq!((times, report.end_of_input, report.failure), (vec![144., 94., 144.], true, None));
+    let times: Vec<f64> = report
+        .iterations
+        .unwrap()
+        .iter()
+        .map(|iteration| micros(iteration.seconds))
+        .collect();
+    assert_eq!(
+        (times, report.end_of_input, report.failure),
+        (vec![144., 94., 144.], true, None)
+    );
 }
 
 #[test]
 fn a_fault_names_its_node_stream_and_iteration() {
-    let rig = five_iterations().flag("fail-at", "allreduce").flag("fail-iteration", 1).flag("fail-when", "end");
+    let rig = five_iterations()
+        .flag("fail-at", "allreduce")
+        .flag("fail-iteration", 1)
+        .flag("fail-when", "end");
     let report = rig.report();
     let failure = report.failure.unwrap();
-    assert_eq!((&*failure.node, &*failure.stream, failure.iteration), ("allreduce", "collective", 1));
+    assert_eq!(
+        (&*failure.node, &*failure.stream, failure.iteration),
+        ("allreduce", "collective", 1)
+    );
     // Had `update` been launched, the run would have drained at 237.
-    assert_eq!((micros(failure.failed_seconds), micros(failure.ended_seconds)), (224., 224.));
+    assert_eq!(
+        (micros(failure.failed_seconds), micros(failure.ended_seconds)),
+        (224., 224.)
+    );
     assert_eq!((report.iterations.unwrap().len(), report.end_of_input), (1, false));
 }
 
 /// Every executor, and every order of the direct one, with streams, workers and host costs.
 fn profiles() -> impl Strategy<Value = String> {
-    let orders = ["first-ready", "fifo", "lifo", "composite", "priority", "program", "min-memory"];
+    let orders = [
+        "first-ready",
+        "fifo",
+        "lifo",
+        "composite",
+        "priority",
+        "program",
+        "min-memory",
+    ];
     let dispatch = orders.map(|order| format!("order = '{order}'")).into_iter();
     let dispatch = dispatch.chain(["chains", "chains", "phases"].map(|executor| format!("executor = '{executor}'")));
-    (select(dispatch.collect::<Vec<_>>()), 1..4u8, 1..3u8, select(&[0, 1, 5][..]), any::<[bool; 4]>()).prop_map(
-        |(dispatch, streams, workers, launch, [in_place, holds_inputs, collective_stream, is_aligned])| {
-            let alignment = if is_aligned { 64 } else { 1 };
-            format!(
-                "{dispatch}\nstreams = {streams}\nworkers = {workers}\n\
+    (
+        select(dispatch.collect::<Vec<_>>()),
+        1..4u8,
+        1..3u8,
+        select(&[0, 1, 5][..]),
+        any::<[bool; 4]>(),
+    )
+        .prop_map(
+            |(dispatch, streams, workers, launch, [in_place, holds_inputs, collective_stream, is_aligned])| {
+                let alignment = if is_aligned { 64 } else { 1 };
+                format!(
+                    "{dispatch}\nstreams = {streams}\nworkers = {workers}\n\
                  launch_time = '{launch}us'\nview_time = '{launch}00ns'\n\
                  shape_time = '{launch}us'\ncallback_time = '{launch}00ns'\n\
                  in_place = {in_place}\nholds_inputs = {holds_inputs}\n\
                  collective_stream = {collective_stream}\nalignment = {alignment}"
-            )
-        },
-    )
+                )
+            },
+        )
 }
 
 fn audit(pass: &Pass) {
@@ -196,7 +287,14 @@ fn audit(pass: &Pass) {
         let peak = tracked.usage(area, runtime, None).peak.total() as u64;
         audit.check_live_bytes(area.device, &tracked.live_bytes(area), peak);
         for plan in [Packing::Greedy, Packing::Best].map(|strategy| tracked.plan(area, strategy)) {
-            audit.check_plan(area, &plan, plan.iter().map(|(buffer, offset)| offset + buffer.size).max().unwrap_or(0));
+            audit.check_plan(
+                area,
+                &plan,
+                plan.iter()
+                    .map(|(buffer, offset)| offset + buffer.size)
+                    .max()
+                    .unwrap_or(0),
+            );
         }
     }
 }
@@ -204,7 +302,12 @@ fn audit(pass: &Pass) {
 fn summaries() -> impl Strategy<Value = Summary> {
     (0..50u64, 0..50u64, 0..50u64).prop_map(|(host, queued, part)| {
         let cold = Picos(host.max(queued) + part.min(host).min(queued));
-        Summary { host: Picos(host), cold, queued: Picos(queued), compute: Picos(queued / 2) }
+        Summary {
+            host: Picos(host),
+            cold,
+            queued: Picos(queued),
+            compute: Picos(queued / 2),
+        }
     })
 }
 

@@ -109,7 +109,9 @@ impl Timeline {
     /// Each slot, with the timeline of its body if it is a `Repeat`.
     pub fn levels<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = (&'a Slot, Option<&'a Self>)> {
         let mut bodies = self.bodies.iter();
-        self.slots.iter().map(move |slot| (slot, graph[slot.node].repeat().and_then(|_| bodies.next())))
+        self.slots
+            .iter()
+            .map(move |slot| (slot, graph[slot.node].repeat().and_then(|_| bodies.next())))
     }
 
     /// Visits each slot that is not a `Repeat` once, with the number of times that it runs.
@@ -136,10 +138,21 @@ impl Timeline {
             let (start, end) = (entry.at(slot.start), entry.at(slot.end));
             let launch = (entry.host + slot.launch.0, entry.host + slot.launch.1);
             let Some((repeat, body)) = node.repeat().zip(body) else {
-                visitor(Run { graph, node, slot, launch, start, end, trip });
+                visitor(Run {
+                    graph,
+                    node,
+                    slot,
+                    launch,
+                    start,
+                    end,
+                    trip,
+                });
                 continue;
             };
-            let mut clocks = Clocks { host: launch.0, device: start };
+            let mut clocks = Clocks {
+                host: launch.0,
+                device: start,
+            };
             for trip in 0..if body.slots.is_empty() { 0 } else { repeat.count } {
                 body.unroll(&repeat.body, clocks, Some(trip), visitor);
                 clocks = body.summary.advance(clocks, 1);

@@ -20,8 +20,11 @@ fn discovery_order(graph: &Graph) -> Vec<NodeId> {
     let producers = graph.producers();
     let mut seen = Arena::<NodeId, bool>::filled(graph.nodes.len(), false);
     let mut order = Vec::with_capacity(graph.nodes.len());
-    let mut stack: Vec<NodeId> =
-        graph.nodes.ids().chain(graph.outputs.iter().filter_map(|&value| producers[value])).collect();
+    let mut stack: Vec<NodeId> = graph
+        .nodes
+        .ids()
+        .chain(graph.outputs.iter().filter_map(|&value| producers[value]))
+        .collect();
     while let Some(id) = stack.pop() {
         if !std::mem::replace(&mut seen[id], true) {
             order.push(id);
@@ -40,14 +43,25 @@ impl<'a> Walk<'a> {
         by_discovery: bool,
         last_input_decides: bool,
     ) -> Self {
-        let order = if by_discovery { discovery_order(graph) } else { graph.nodes.ids().collect() };
-        let edges: Vec<_> = order.iter().flat_map(|&id| graph[id].awaited().map(move |value| (value, id))).collect();
+        let order = if by_discovery {
+            discovery_order(graph)
+        } else {
+            graph.nodes.ids().collect()
+        };
+        let edges: Vec<_> = order
+            .iter()
+            .flat_map(|&id| graph[id].awaited().map(move |value| (value, id)))
+            .collect();
         let mut walk = Self {
             graph,
             queue,
             priorities,
             readers: Lists::group(graph.values.len(), &edges),
-            missing: graph.nodes.iter().map(|node| (node.inputs.len() + node.after.len()) as u32).collect(),
+            missing: graph
+                .nodes
+                .iter()
+                .map(|node| (node.inputs.len() + node.after.len()) as u32)
+                .collect(),
             ready_at: Arena::filled(graph.nodes.len(), Picos::ZERO),
             last_input_decides,
         };
@@ -61,7 +75,12 @@ impl<'a> Walk<'a> {
 
     fn ready(&self, id: NodeId) -> Ready<'a> {
         let priority = self.priorities.as_ref().map_or(0, |priorities| priorities[id]);
-        Ready { id, node: &self.graph[id], at: self.ready_at[id], priority }
+        Ready {
+            id,
+            node: &self.graph[id],
+            at: self.ready_at[id],
+            priority,
+        }
     }
 
     /// The next node to dispatch, and when its inputs are there.
@@ -73,7 +92,11 @@ impl<'a> Walk<'a> {
     pub fn dispatched(&mut self, id: NodeId, end: Picos) {
         for value in self.graph[id].produced().rev() {
             for &reader in &self.readers[value] {
-                self.ready_at[reader] = if self.last_input_decides { end } else { end.max(self.ready_at[reader]) };
+                self.ready_at[reader] = if self.last_input_decides {
+                    end
+                } else {
+                    end.max(self.ready_at[reader])
+                };
                 self.missing[reader] = self.missing[reader].wrapping_sub(1);
                 if self.missing[reader] == 0 {
                     self.queue.push(self.ready(reader));

@@ -35,7 +35,8 @@ pub fn micros(seconds: f64) -> f64 {
 impl Builder {
     /// A node with one output, whose op in the file is its name.
     pub fn op(&mut self, name: &str, op: Op, inputs: &[ValueId], output: Tensor) -> ValueId {
-        self.add(Node::named(name, name), inputs, Lowered::new(op, output)).unwrap()[0]
+        self.add(Node::named(name, name), inputs, Lowered::new(op, output))
+            .unwrap()[0]
     }
 
     pub fn given(&mut self, name: &str, role: Role, tensor: Tensor) -> ValueId {
@@ -68,7 +69,13 @@ struct Sketch(Arc<Recipe>);
 impl Importer for Sketch {
     fn lower(&self, builder: &mut Builder, binding: &Binding) -> Result<Facts> {
         builder.graph.outputs = self.0(builder, binding)?;
-        Ok(Facts { inputs: Inputs { is_open: true, ..Inputs::default() }, ..Facts::default() })
+        Ok(Facts {
+            inputs: Inputs {
+                is_open: true,
+                ..Inputs::default()
+            },
+            ..Facts::default()
+        })
     }
 }
 
@@ -85,8 +92,14 @@ impl Rig {
     /// `recipe` builds the graph, and returns its outputs.
     pub fn new(recipe: impl Fn(&mut Builder, &Binding) -> Result<Vec<ValueId>> + Send + Sync + 'static) -> Self {
         let (scenario, folder) = (Scenario::new("sketch"), Arc::new(TempDir::new().unwrap()));
-        let rig = Self { recipe: Arc::new(recipe), scenario, profile: toml::Table::new(), folder };
-        rig.file("cluster", "toml", CLUSTER).runtime("order = 'program'\nestimator = 'roofline'")
+        let rig = Self {
+            recipe: Arc::new(recipe),
+            scenario,
+            profile: toml::Table::new(),
+            folder,
+        };
+        rig.file("cluster", "toml", CLUSTER)
+            .runtime("order = 'program'\nestimator = 'roofline'")
     }
 
     pub fn of(recipe: impl Fn(&mut Builder) -> Vec<ValueId> + Send + Sync + 'static) -> Self {
@@ -94,7 +107,10 @@ impl Rig {
     }
 
     pub fn flag(&self, flag: &str, value: impl std::fmt::Display) -> Self {
-        Self { scenario: self.scenario.clone().with(flag, value).unwrap(), ..self.clone() }
+        Self {
+            scenario: self.scenario.clone().with(flag, value).unwrap(),
+            ..self.clone()
+        }
     }
 
     /// Sets a flag to a new file with this text.
@@ -109,7 +125,10 @@ impl Rig {
     pub fn runtime(&self, keys: &str) -> Self {
         let mut profile = self.profile.clone();
         profile.extend(keys.parse::<toml::Table>().unwrap());
-        Self { profile: profile.clone(), ..self.file("runtime", "toml", &profile.to_string()) }
+        Self {
+            profile: profile.clone(),
+            ..self.file("runtime", "toml", &profile.to_string())
+        }
     }
 
     /// Gives nodes their times, in microseconds.
@@ -122,7 +141,9 @@ impl Rig {
     }
 
     fn simulator(&self) -> Simulator {
-        Simulator::new().with_model(Model::built_by("sketch", Sketch(self.recipe.clone()))).unwrap()
+        Simulator::new()
+            .with_model(Model::built_by("sketch", Sketch(self.recipe.clone())))
+            .unwrap()
     }
 
     pub fn try_report(&self) -> Result<Report> {
@@ -135,6 +156,9 @@ impl Rig {
 
     pub fn pass(&self) -> Pass {
         let setup = Arc::new(Setup::resolve(&self.simulator(), &self.flag("nodes", true).scenario).unwrap());
-        crate::scenario::Forward::build(&setup, &setup.settings.binding(&setup.runtime)).unwrap().stages.remove(0)
+        crate::scenario::Forward::build(&setup, &setup.settings.binding(&setup.runtime))
+            .unwrap()
+            .stages
+            .remove(0)
     }
 }

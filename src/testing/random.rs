@@ -10,8 +10,16 @@ use crate::graph::{
 
 pub fn seeded(cases: u32) -> ProptestConfig {
     // For a longer search.
-    let cases = std::env::var("PROPTEST_CASES").ok().and_then(|cases| cases.parse().ok()).unwrap_or(cases);
-    ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
+    let cases = std::env::var("PROPTEST_CASES")
+        .ok()
+        .and_then(|cases| cases.parse().ok())
+        .unwrap_or(cases);
+    ProptestConfig {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -66,7 +74,9 @@ fn instruction(kind: impl Strategy<Value = Kind>) -> impl Strategy<Value = Instr
 
 fn plain(has_everything: bool) -> BoxedStrategy<Kind> {
     use Kind::*;
-    let kinds = [Kernel, Kernel, Kernel, Map, Map, Map, Map, Split, View, Measure, Overwrite, After];
+    let kinds = [
+        Kernel, Kernel, Kernel, Map, Map, Map, Map, Split, View, Measure, Overwrite, After,
+    ];
     let kinds = kinds
         .into_iter()
         .chain([Role::Input, Role::Weight].map(Source))
@@ -83,9 +93,21 @@ pub fn flat(most: usize) -> impl Strategy<Value = Vec<Instruction>> {
 pub fn nested(has_everything: bool) -> impl Strategy<Value = Vec<Instruction>> {
     let with_loops = move |inner: BoxedStrategy<Kind>| {
         let body = prop::collection::vec(instruction(inner), 0..8);
-        let repeat = (0..9u64, any::<bool>(), body, any::<[u8; 2]>(), prop::option::weighted(0.3, any::<u8>()))
+        let repeat = (
+            0..9u64,
+            any::<bool>(),
+            body,
+            any::<[u8; 2]>(),
+            prop::option::weighted(0.3, any::<u8>()),
+        )
             .prop_map(|(count, layers, body, next, stacked)| {
-                Kind::Repeat(Box::new(Loop { count, layers, body, next, stacked }))
+                Kind::Repeat(Box::new(Loop {
+                    count,
+                    layers,
+                    body,
+                    next,
+                    stacked,
+                }))
             });
         prop_oneof![4 => plain(has_everything), 1 => repeat].boxed()
     };
@@ -102,7 +124,10 @@ pub struct Style {
 
 impl Default for Style {
     fn default() -> Self {
-        Self { is_spread: false, scale: 1 }
+        Self {
+            is_spread: false,
+            scale: 1,
+        }
     }
 }
 
@@ -123,7 +148,16 @@ fn pick(values: &[ValueId], choice: u8) -> ValueId {
 }
 
 fn extend(builder: &mut Builder, values: &mut Vec<ValueId>, prefix: &str, program: &[Instruction], style: Style) {
-    for (number, Instruction { kind, reads, size, device }) in program.iter().enumerate() {
+    for (
+        number,
+        Instruction {
+            kind,
+            reads,
+            size,
+            device,
+        },
+    ) in program.iter().enumerate()
+    {
         let name = format!("{prefix}{number}");
         // The first operand is a recent value, so that there are chains.
         let a = pick(&values[values.len().saturating_sub(3)..], reads[0]);
@@ -131,17 +165,24 @@ fn extend(builder: &mut Builder, values: &mut Vec<ValueId>, prefix: &str, progra
         let (fresh, like_a) = (bytes(size * style.scale), builder.tensor(a).like());
         let mut node = Node::named(&name, "Op");
         let devices = ["/device:GPU:1", "/device:CPU:0"];
-        node.placement = devices.get(*device).filter(|_| style.is_spread).map(|&name| name.into());
+        node.placement = devices
+            .get(*device)
+            .filter(|_| style.is_spread)
+            .map(|&name| name.into());
         let all_reduce = Some(CollectiveKind::AllReduce);
         let (inputs, lowered) = match kind {
             // Only the outermost graph has inputs.
-            &Kind::Source(role) => {
-                (vec![], Lowered::new(Op::Source(if prefix == "n" { role } else { Role::Weight }), fresh))
-            }
+            &Kind::Source(role) => (
+                vec![],
+                Lowered::new(Op::Source(if prefix == "n" { role } else { Role::Weight }), fresh),
+            ),
             Kind::Kernel => (vec![a, b], Lowered::new(KERNEL, fresh)),
             Kind::Split => (vec![b], Lowered::many(KERNEL, [fresh, like_a])),
             Kind::Select => (vec![a], Lowered::new(Op::Sort, fresh).dynamic()),
-            Kind::Map => (if size % 8 == 0 { vec![a] } else { vec![a, b] }, Lowered::new(Op::Map(Func::Add), like_a)),
+            Kind::Map => (
+                if size % 8 == 0 { vec![a] } else { vec![a, b] },
+                Lowered::new(Op::Map(Func::Add), like_a),
+            ),
             Kind::View => (vec![a], Lowered::new(Op::View, like_a)),
             Kind::Measure => (vec![b], Lowered::new(Op::Control, bytes(8))),
             Kind::Overwrite => (vec![a, b], Lowered::new(Op::Map(Func::Add), like_a).overwriting()),
@@ -151,7 +192,11 @@ fn extend(builder: &mut Builder, values: &mut Vec<ValueId>, prefix: &str, progra
                 (vec![b], Lowered::new(KERNEL, fresh))
             }
             Kind::Collective => {
-                let collective = Collective { forward: all_reduce, backward: None, group: Group::Data };
+                let collective = Collective {
+                    forward: all_reduce,
+                    backward: None,
+                    group: Group::Data,
+                };
                 (vec![a], Lowered::new(Op::Collective(collective), like_a))
             }
             Kind::Repeat(spec) => (vec![a, b, c], repeat(builder, &name, spec, [a, b, c], style)),
@@ -164,7 +209,11 @@ fn extend(builder: &mut Builder, values: &mut Vec<ValueId>, prefix: &str, progra
 fn repeat(outer: &Builder, name: &str, spec: &Loop, inputs: [ValueId; 3], style: Style) -> Lowered {
     let mut body = outer.child().unwrap();
     let argument = |(index, &input): (usize, &ValueId)| {
-        body.given(&format!("{name}/argument{index}"), Role::Argument, outer.tensor(input).clone())
+        body.given(
+            &format!("{name}/argument{index}"),
+            Role::Argument,
+            outer.tensor(input).clone(),
+        )
     };
     let mut values: Vec<ValueId> = inputs.iter().enumerate().map(argument).collect();
     extend(&mut body, &mut values, &format!("{name}/n"), &spec.body, style);
@@ -181,6 +230,11 @@ fn repeat(outer: &Builder, name: &str, spec: &Loop, inputs: [ValueId; 3], style:
         body.graph.outputs.push(slice);
         results.push(bytes(body.tensor(slice).bytes() * spec.count));
     }
-    let repeat = Repeat { count: spec.count, carried: 2, layers: spec.layers, body: body.graph };
+    let repeat = Repeat {
+        count: spec.count,
+        carried: 2,
+        layers: spec.layers,
+        body: body.graph,
+    };
     Lowered::many(Op::Repeat(Box::new(repeat)), results)
 }

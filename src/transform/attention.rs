@@ -18,19 +18,38 @@ pub fn unfuse_attention(graph: &mut Graph, fused_softmax: bool, applies: impl Fn
 }
 
 fn spell(graph: &mut Graph, node: &Node, attention: &Attention, fused_softmax: bool) {
-    let Sequences { count, queries, context } = attention.batch[0];
+    let Sequences {
+        count,
+        queries,
+        context,
+    } = attention.batch[0];
     let (query, key, value) = (node.inputs[0], node.inputs[1], node.inputs[2]);
-    let (caches, masks): (Vec<ValueId>, Vec<ValueId>) =
-        node.inputs[3..].iter().partition(|&&input| graph[input].kind == MemoryKind::KvCache);
-    let product = |n, k| Op::Contract(Product { batch: count.saturating_mul(attention.heads), m: queries, n, k });
+    let (caches, masks): (Vec<ValueId>, Vec<ValueId>) = node.inputs[3..]
+        .iter()
+        .partition(|&&input| graph[input].kind == MemoryKind::KvCache);
+    let product = |n, k| {
+        Op::Contract(Product {
+            batch: count.saturating_mul(attention.heads),
+            m: queries,
+            n,
+            k,
+        })
+    };
     let scores = graph[query].with_shape([count, attention.heads, queries, context]);
     let mut step = |suffix: &str, op_name: &str, op: Op, inputs: &[ValueId]| {
         let output = graph.add_value(scores.clone());
-        graph.nodes.push(Node { after: node.after.clone(), ..node.derive(suffix, op_name, op, inputs, &[output]) });
+        graph.nodes.push(Node {
+            after: node.after.clone(),
+            ..node.derive(suffix, op_name, op, inputs, &[output])
+        });
         output
     };
-    let mut x =
-        step("/query_key", "MatMul", product(context, attention.key_size), &[&[query, key], &caches[..]].concat());
+    let mut x = step(
+        "/query_key",
+        "MatMul",
+        product(context, attention.key_size),
+        &[&[query, key], &caches[..]].concat(),
+    );
     if !fused_softmax {
         x = step("/scale", "Mul", Op::Map(Func::Mul), &[x]);
     }
@@ -42,9 +61,24 @@ fn spell(graph: &mut Graph, node: &Node, attention: &Attention, fused_softmax: b
         x = step("/dropout", "Dropout", Op::Map(Func::Dropout), &[x]);
     }
     let by_head = graph.add_value_like(node.outputs[0]);
-    graph.nodes.push(node.derive("/mix", "MatMul", product(attention.value_size, context), &[x, value], &[by_head]));
+    graph.nodes.push(node.derive(
+        "/mix",
+        "MatMul",
+        product(attention.value_size, context),
+        &[x, value],
+        &[by_head],
+    ));
     // The last piece keeps the name, so that flags which name the node still find it.
-    let merge =
-        node.derive("", "Transpose", Op::Copy(Movement::Transpose { innermost: false }), &[by_head], &node.outputs);
-    graph.nodes.push(Node { token: node.token, region: 0, ..merge });
+    let merge = node.derive(
+        "",
+        "Transpose",
+        Op::Copy(Movement::Transpose { innermost: false }),
+        &[by_head],
+        &node.outputs,
+    );
+    graph.nodes.push(Node {
+        token: node.token,
+        region: 0,
+        ..merge
+    });
 }

@@ -15,8 +15,11 @@ enum Part {
 }
 
 fn part(node: &Node, graph: &Graph, fusion: Fusion) -> Option<Part> {
-    let changes_state =
-        node.in_place && node.inputs.first().is_some_and(|&target| graph[target].kind != MemoryKind::Activations);
+    let changes_state = node.in_place
+        && node
+            .inputs
+            .first()
+            .is_some_and(|&target| graph[target].kind != MemoryKind::Activations);
     if node.folded || node.token.is_some() || !node.after.is_empty() || node.outputs.is_empty() || changes_state {
         return None;
     }
@@ -49,11 +52,17 @@ impl Groups<'_> {
         let (from, to) = (&graph[group], &graph[reader]);
         let both = || members.iter().chain(&self.members[reader]);
         let is_private = self.readers[input].len() == 1 && !self.is_output[input];
-        let keeps_size = to.outputs.iter().all(|&output| graph[output].elements() == graph[input].elements());
+        let keeps_size = to
+            .outputs
+            .iter()
+            .all(|&output| graph[output].elements() == graph[input].elements());
         let results = || members.iter().flat_map(|&member| &graph[member].outputs);
         (from.phase, from.region, &from.placement) == (to.phase, to.region, &to.placement)
             && both().count() <= MOST_MEMBERS
-            && both().filter(|&&member| self.parts[member] == Some(Part::Reduction)).count() <= 1
+            && both()
+                .filter(|&&member| self.parts[member] == Some(Part::Reduction))
+                .count()
+                <= 1
             && members.iter().any(|&member| self.parts[member] > Some(Part::View))
             && (self.parts[reader] != Some(Part::View) || (is_private && keeps_size))
             && results()
@@ -65,12 +74,21 @@ impl Groups<'_> {
     fn kernel(&self, leader: NodeId) -> Node {
         let (graph, mut members) = (self.graph, self.members[leader].clone());
         members.sort_unstable();
-        let results: Vec<ValueId> = members.iter().flat_map(|&member| graph[member].outputs.iter().copied()).collect();
+        let results: Vec<ValueId> = members
+            .iter()
+            .flat_map(|&member| graph[member].outputs.iter().copied())
+            .collect();
         let is_needed = |&result: &ValueId| {
-            self.is_output[result] || self.readers[result].iter().any(|&reader| self.leaders[reader] != leader)
+            self.is_output[result]
+                || self.readers[result]
+                    .iter()
+                    .any(|&reader| self.leaders[reader] != leader)
         };
         let mut inputs = Values::new();
-        for &input in members.iter().flat_map(|&member| &graph[member].inputs).filter(|input| !results.contains(input))
+        for &input in members
+            .iter()
+            .flat_map(|&member| &graph[member].inputs)
+            .filter(|input| !results.contains(input))
         {
             inputs.extend((!inputs.contains(&input)).then_some(input));
         }
@@ -95,9 +113,22 @@ impl Groups<'_> {
             Op::Copy(Movement::Fill) => Op::Copy(Movement::Plain),
             op => op.clone(),
         };
-        let kernel = Node { op, inputs, outputs, in_place: false, absorbed: None, ..graph[anchor].clone() };
+        let kernel = Node {
+            op,
+            inputs,
+            outputs,
+            in_place: false,
+            absorbed: None,
+            ..graph[anchor].clone()
+        };
         let uncounted = members.iter().map(|&member| flops(member)).sum::<f64>() - graph.work(&kernel).flops;
-        Node { absorbed: Some(Box::new(Absorbed { names: names.collect(), flops: uncounted.max(0.0) })), ..kernel }
+        Node {
+            absorbed: Some(Box::new(Absorbed {
+                names: names.collect(),
+                flops: uncounted.max(0.0),
+            })),
+            ..kernel
+        }
     }
 }
 
@@ -107,20 +138,28 @@ pub fn fuse(graph: &mut Graph, fusion: Fusion, is_pinned: &dyn Fn(&Node) -> bool
         return;
     }
     // A node that only holds tensors must not force them into memory.
-    graph.nodes.retain(|_, node| !(node.folded && node.op == Op::Control && node.produced().next().is_none()));
+    graph
+        .nodes
+        .retain(|_, node| !(node.folded && node.op == Op::Control && node.produced().next().is_none()));
     let producers = graph.producers();
     let mut groups = Groups {
         graph,
         readers: graph.readers(),
         is_output: graph.marking(graph.outputs.iter().copied()),
-        parts: graph.nodes.iter().map(|node| part(node, graph, fusion).filter(|_| !is_pinned(node))).collect(),
+        parts: graph
+            .nodes
+            .iter()
+            .map(|node| part(node, graph, fusion).filter(|_| !is_pinned(node)))
+            .collect(),
         leaders: graph.nodes.ids().collect(),
         members: Arena::filled(graph.nodes.len(), Vec::new()),
     };
     for (id, node) in graph.nodes.entries() {
         groups.members[id].extend(groups.parts[id].map(|_| id));
         for &input in &node.inputs {
-            let Some(group) = producers[input].map(|producer| groups.leaders[producer]) else { continue };
+            let Some(group) = producers[input].map(|producer| groups.leaders[producer]) else {
+                continue;
+            };
             if groups.parts[id].and(groups.parts[group]).is_some() && group != id && groups.can_join(group, id, input) {
                 let joining = std::mem::take(&mut groups.members[group]);
                 joining.iter().for_each(|&member| groups.leaders[member] = id);
@@ -129,11 +168,18 @@ pub fn fuse(graph: &mut Graph, fusion: Fusion, is_pinned: &dyn Fn(&Node) -> bool
         }
     }
     let works = |leader: NodeId| {
-        groups.members[leader].iter().filter(|&&member| groups.parts[member] > Some(Part::View)).count()
+        groups.members[leader]
+            .iter()
+            .filter(|&&member| groups.parts[member] > Some(Part::View))
+            .count()
     };
     let is_fused: Arena<NodeId, bool> = graph.nodes.ids().map(|id| works(id) > 1).collect();
-    let kernels: Vec<(NodeId, Node)> =
-        graph.nodes.ids().filter(|&id| is_fused[id]).map(|id| (id, groups.kernel(id))).collect();
+    let kernels: Vec<(NodeId, Node)> = graph
+        .nodes
+        .ids()
+        .filter(|&id| is_fused[id])
+        .map(|id| (id, groups.kernel(id)))
+        .collect();
     let leaders = groups.leaders;
     let mut kernels = kernels.into_iter().peekable();
     // A group with a single kernel stays as it is, but it too moves down to its last member.
@@ -142,7 +188,12 @@ pub fn fuse(graph: &mut Graph, fusion: Fusion, is_pinned: &dyn Fn(&Node) -> bool
         if let Some((_, kernel)) = kernels.next_if(|(leader, _)| *leader == id) {
             graph.nodes.push(kernel);
         } else if leaders[id] == id {
-            waiting.remove(&id).into_iter().flatten().chain([node]).for_each(|node| _ = graph.nodes.push(node));
+            waiting
+                .remove(&id)
+                .into_iter()
+                .flatten()
+                .chain([node])
+                .for_each(|node| _ = graph.nodes.push(node));
         } else if !is_fused[leaders[id]] {
             waiting.entry(leaders[id]).or_default().push(node);
         }

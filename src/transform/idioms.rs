@@ -30,7 +30,11 @@ struct Finder<'a> {
 /// `only_attention` leaves the other idioms alone. Nodes that `is_pinned` picks keep their identity.
 pub fn recover_idioms(graph: &mut Graph, only_attention: bool, is_pinned: &dyn Fn(&Node) -> bool) {
     // What follows from shapes needs no data, and must not count as a second reader.
-    graph.nodes.iter_mut().filter(|node| node.folded && node.op == Op::Control).for_each(|node| node.inputs.clear());
+    graph
+        .nodes
+        .iter_mut()
+        .filter(|node| node.folded && node.op == Op::Control)
+        .for_each(|node| node.inputs.clear());
     let mut is_constant = graph.marking([]);
     for node in graph.nodes.iter() {
         let holds = node.is_stored()
@@ -50,8 +54,11 @@ pub fn recover_idioms(graph: &mut Graph, only_attention: bool, is_pinned: &dyn F
         is_taken: graph.nodes.iter().map(is_fixed).collect(),
     };
     let mut found = Vec::new();
-    let searches: [fn(&Finder<'_>, NodeId) -> Option<Idiom>; 3] =
-        [|f, id| f.attention(id), |f, id| f.function_of(id), |f, id| f.biased_product(id)];
+    let searches: [fn(&Finder<'_>, NodeId) -> Option<Idiom>; 3] = [
+        |f, id| f.attention(id),
+        |f, id| f.function_of(id),
+        |f, id| f.biased_product(id),
+    ];
     for search in searches.into_iter().take(if only_attention { 1 } else { usize::MAX }) {
         for id in graph.nodes.ids() {
             if let Some(mut idiom) = search(&finder, id) {
@@ -61,14 +68,24 @@ pub fn recover_idioms(graph: &mut Graph, only_attention: bool, is_pinned: &dyn F
             }
         }
     }
-    let fillers: Vec<NodeId> = graph.nodes.ids().filter(|&id| !only_attention && finder.has_filler_bias(id)).collect();
+    let fillers: Vec<NodeId> = graph
+        .nodes
+        .ids()
+        .filter(|&id| !only_attention && finder.has_filler_bias(id))
+        .collect();
     fillers.into_iter().for_each(|id| graph[id].inputs.truncate(2));
     replace(graph, found);
 }
 
 fn replace(graph: &mut Graph, idioms: Vec<Idiom>) {
     let mut is_dropped = Arena::<NodeId, bool>::filled(graph.nodes.len(), false);
-    for Idiom { nodes, op, op_name, operands: mut inputs } in idioms {
+    for Idiom {
+        nodes,
+        op,
+        op_name,
+        operands: mut inputs,
+    } in idioms
+    {
         let is_inside = |value: &ValueId| nodes.iter().any(|&member| graph[member].outputs.contains(value));
         for &input in nodes.iter().flat_map(|&member| &graph[member].inputs) {
             let is_setting =
@@ -79,8 +96,15 @@ fn replace(graph: &mut Graph, idioms: Vec<Idiom>) {
         }
         let (first, last) = (nodes[0], nodes[nodes.len() - 1]);
         let named = if matches!(op, Op::Contract(_)) { first } else { last };
-        let absorbed = Absorbed { names: nodes.iter().map(|&member| graph[member].name.clone()).collect(), flops: 0.0 };
-        let op_name = if op_name.is_empty() { graph[named].op_name.clone() } else { op_name.into() };
+        let absorbed = Absorbed {
+            names: nodes.iter().map(|&member| graph[member].name.clone()).collect(),
+            flops: 0.0,
+        };
+        let op_name = if op_name.is_empty() {
+            graph[named].op_name.clone()
+        } else {
+            op_name.into()
+        };
         nodes.iter().for_each(|&member| is_dropped[member] = member != last);
         graph[last] = Node {
             op,
@@ -113,16 +137,24 @@ impl Finder<'_> {
     /// A product, any scaling and masking, a softmax, and a second product.
     fn attention(&self, softmax: NodeId) -> Option<Idiom> {
         let graph = self.graph;
-        let (Op::Softmax { columns }, false) = (&graph[softmax].op, self.is_taken[softmax]) else { return None };
+        let (Op::Softmax { columns }, false) = (&graph[softmax].op, self.is_taken[softmax]) else {
+            return None;
+        };
         let elements = graph[graph[softmax].outputs[0]].elements();
         let (mut nodes, mut scores) = (vec![softmax], *graph[softmax].inputs.first()?);
         let (mut weights, mut guarded) = (graph[softmax].outputs[0], None);
         if let Some(guard) = self.empty_row_guard(softmax) {
-            (weights, guarded) = (graph[guard[0]].outputs[0], self.producers[scores].filter(|&id| !self.is_taken[id]));
+            (weights, guarded) = (
+                graph[guard[0]].outputs[0],
+                self.producers[scores].filter(|&id| !self.is_taken[id]),
+            );
             nodes.extend(guard);
         }
         let (first, sizes) = loop {
-            let id = guarded.take().or_else(|| self.private_producer(scores)).filter(|_| nodes.len() < LONGEST)?;
+            let id = guarded
+                .take()
+                .or_else(|| self.private_producer(scores))
+                .filter(|_| nodes.len() < LONGEST)?;
             nodes.push(id);
             match graph[id].op {
                 Op::Contract(sizes) => break (id, sizes),
@@ -143,7 +175,9 @@ impl Finder<'_> {
             {
                 nodes.push(users.remove(0));
             }
-            let ([id], false) = (&users[..], self.is_output[weights]) else { return None };
+            let ([id], false) = (&users[..], self.is_output[weights]) else {
+                return None;
+            };
             nodes.push(Some(*id).filter(|&id| !self.is_taken[id] && nodes.len() < 2 * LONGEST)?);
             match graph[*id].op {
                 Op::Contract(sizes) if graph[*id].inputs[0] == weights => break (*id, sizes),
@@ -166,14 +200,21 @@ impl Finder<'_> {
             .filter(|&heads| heads > 0 && graph[scores].rank() > 3 && sizes.batch.is_multiple_of(heads))
             .unwrap_or(1);
         let plain = Attention::new(
-            Sequences { count: sizes.batch / heads, queries: sizes.m, context: sizes.n },
+            Sequences {
+                count: sizes.batch / heads,
+                queries: sizes.m,
+                context: sizes.n,
+            },
             heads,
             heads,
             sizes.k,
         );
         Some(Idiom {
             nodes,
-            op: Op::Attention(Box::new(Attention { value_size: mixing.n, ..plain })),
+            op: Op::Attention(Box::new(Attention {
+                value_size: mixing.n,
+                ..plain
+            })),
             op_name: "Attention",
             operands,
         })
@@ -184,7 +225,10 @@ impl Finder<'_> {
         let graph = self.graph;
         let other_user = |value: ValueId, known: NodeId| {
             let others: Vec<NodeId> = self.users(value).filter(|&user| user != known).collect();
-            <[NodeId; 1]>::try_from(others).ok().filter(|_| !self.is_output[value]).map(|[other]| other)
+            <[NodeId; 1]>::try_from(others)
+                .ok()
+                .filter(|_| !self.is_output[value])
+                .map(|[other]| other)
         };
         let test = other_user(graph[softmax].inputs[0], softmax);
         let mut guard = vec![test.filter(|&id| graph[id].op == Op::Map(Func::Equal) && !self.is_taken[id])?];
@@ -204,9 +248,15 @@ impl Finder<'_> {
     fn unscaled(&self, mut value: ValueId, nodes: &mut Vec<NodeId>) -> ValueId {
         let graph = self.graph;
         for _ in 0..4 {
-            let Some(id) = self.private_producer(value).filter(|id| !nodes.contains(id)) else { break };
+            let Some(id) = self.private_producer(value).filter(|id| !nodes.contains(id)) else {
+                break;
+            };
             let is_scaling = matches!(graph[id].op, Op::Map(Func::Mul | Func::Div))
-                && graph[id].inputs.iter().skip(1).all(|&input| graph[input].elements() == 1);
+                && graph[id]
+                    .inputs
+                    .iter()
+                    .skip(1)
+                    .all(|&input| graph[input].elements() == 1);
             if !is_scaling && !matches!(graph[id].op, Op::View | Op::Copy(Movement::Transpose { .. })) {
                 break;
             }
@@ -219,7 +269,10 @@ impl Finder<'_> {
     /// An activation or a norm: a knot of small ops that reads one tensor twice, and gives one of the same shape.
     fn function_of(&self, producer: NodeId) -> Option<Idiom> {
         let graph = self.graph;
-        let x = *graph[producer].outputs.first().filter(|&&x| !self.is_constant[x] && self.readers[x].len() >= 2)?;
+        let x = *graph[producer]
+            .outputs
+            .first()
+            .filter(|&&x| !self.is_constant[x] && self.readers[x].len() >= 2)?;
         let (mut nodes, mut values) = (Vec::new(), vec![x]);
         while nodes.len() < LONGEST {
             let can_join = |&id: &NodeId| {
@@ -228,9 +281,16 @@ impl Finder<'_> {
                 is_small
                     && !self.is_taken[id]
                     && !nodes.contains(&id)
-                    && graph[id].inputs.iter().all(|input| values.contains(input) || self.is_constant[*input])
+                    && graph[id]
+                        .inputs
+                        .iter()
+                        .all(|input| values.contains(input) || self.is_constant[*input])
             };
-            let id = values.iter().flat_map(|&value| self.users(value).take(LONGEST)).filter(can_join).min()?;
+            let id = values
+                .iter()
+                .flat_map(|&value| self.users(value).take(LONGEST))
+                .filter(can_join)
+                .min()?;
             nodes.push(id);
             values.push(graph[id].outputs[0]);
             let inner = &values[1..values.len() - 1];
@@ -239,7 +299,12 @@ impl Finder<'_> {
                 .all(|&value| !self.is_output[value] && self.users(value).all(|user| nodes.contains(&user)));
             if let Some((op, op_name)) = self.recognise(x, &nodes).filter(|_| is_closed) {
                 self.take_trailing_factors(&mut nodes, matches!(op, Op::Norm(_)));
-                return Some(Idiom { nodes, op, op_name, operands: Values::from_slice(&[x]) });
+                return Some(Idiom {
+                    nodes,
+                    op,
+                    op_name,
+                    operands: Values::from_slice(&[x]),
+                });
             }
         }
         None
@@ -298,14 +363,22 @@ impl Finder<'_> {
             return false;
         };
         let is_batch_norm = |user: NodeId| {
-            matches!(graph[user].op, Op::Norm(Norm { kind: NormKind::Batch | NormKind::StoredBatch, .. }))
+            matches!(
+                graph[user].op,
+                Op::Norm(Norm {
+                    kind: NormKind::Batch | NormKind::StoredBatch,
+                    ..
+                })
+            )
         };
         self.only_user(result).is_some_and(is_batch_norm)
     }
 
     fn biased_product(&self, id: NodeId) -> Option<Idiom> {
         let (graph, node) = (self.graph, &self.graph[id]);
-        let (Op::Contract(_), false, &[_, _]) = (&node.op, self.is_taken[id], &node.inputs[..]) else { return None };
+        let (Op::Contract(_), false, &[_, _]) = (&node.op, self.is_taken[id], &node.inputs[..]) else {
+            return None;
+        };
         let (result, sum) = (node.outputs[0], self.only_user(node.outputs[0])?);
         let is_bias = |&input: &ValueId| {
             input == result || (graph[input].kind == MemoryKind::Weights && graph[input].rank() == 1)

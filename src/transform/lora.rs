@@ -11,8 +11,12 @@ pub fn add_adapters(graph: &mut Graph, rank: u64, is_top_level: bool) -> usize {
             && graph[x].kind != MemoryKind::Weights;
         matches!(node.op, Op::Contract(_)) && is_matrix && graph[x].rank() > 0
     };
-    let last =
-        graph.nodes.entries().rfind(|(_, node)| is_linear(graph, node)).map(|(id, _)| id).filter(|_| is_top_level);
+    let last = graph
+        .nodes
+        .entries()
+        .rfind(|(_, node)| is_linear(graph, node))
+        .map(|(id, _)| id)
+        .filter(|_| is_top_level);
     let mut adapted = 0;
     graph.rewrite(|graph, id, mut node| {
         node.no_gradient |= node.role() == Some(Role::Weight);
@@ -32,7 +36,11 @@ pub fn add_adapters(graph: &mut Graph, rank: u64, is_top_level: bool) -> usize {
 }
 
 fn last_label(value: &Value) -> Axis {
-    value.axes.get(value.rank().saturating_sub(1)).copied().unwrap_or_default()
+    value
+        .axes
+        .get(value.rank().saturating_sub(1))
+        .copied()
+        .unwrap_or_default()
 }
 
 fn add_adapter(graph: &mut Graph, base: &Node, port: usize, sum: ValueId, rank: u64) {
@@ -41,20 +49,62 @@ fn add_adapter(graph: &mut Graph, base: &Node, port: usize, sum: ValueId, rank: 
     let m = graph[x].elements() / k.max(1);
     let push = |graph: &mut Graph, suffix: &str, op_name: &str, op: Op, inputs: &[ValueId], output: ValueId| {
         let node = base.derive(&format!("/lora_{port}_{suffix}"), op_name, op, inputs, &[output]);
-        graph.nodes.push(Node { compute_type: None, ..node });
+        graph.nodes.push(Node {
+            compute_type: None,
+            ..node
+        });
         output
     };
     let matrix = |graph: &mut Graph, suffix: &str, shape: [u64; 2], [rows, columns]: [Axis; 2]| {
         let axes = [rows, columns, Axis::Whole, Axis::Whole];
-        let value = graph.add_value(Value { kind: MemoryKind::Weights, axes, ..Tensor::new(dtype, shape).into() });
+        let value = graph.add_value(Value {
+            kind: MemoryKind::Weights,
+            axes,
+            ..Tensor::new(dtype, shape).into()
+        });
         push(graph, suffix, "Weight", Op::Source(Role::Weight), &[], value)
     };
     let down = matrix(graph, "a.weight", [k, rank], [last_label(&graph[x]), Axis::Whole]);
     let up = matrix(graph, "b.weight", [rank, n], [Axis::Whole, last_label(&graph[sum])]);
     let (thin, change, last) = (graph.add_value_like(x), graph.add_value_like(sum), graph[x].rank() - 1);
     (graph[thin].dtype, graph[thin].shape[last], graph[thin].touched) = (dtype, rank, None);
-    graph[thin].axes.iter_mut().skip(last).for_each(|label| *label = Axis::Whole);
-    push(graph, "a", "Adapter", Op::Contract(Product { batch: 1, m, n: rank, k }), &[x, down], thin);
-    push(graph, "b", "Adapter", Op::Contract(Product { batch: 1, m, n, k: rank }), &[thin, up], change);
-    push(graph, "add", "Add", Op::Map(Func::Add), &[base.outputs[port], change], sum);
+    graph[thin]
+        .axes
+        .iter_mut()
+        .skip(last)
+        .for_each(|label| *label = Axis::Whole);
+    push(
+        graph,
+        "a",
+        "Adapter",
+        Op::Contract(Product {
+            batch: 1,
+            m,
+            n: rank,
+            k,
+        }),
+        &[x, down],
+        thin,
+    );
+    push(
+        graph,
+        "b",
+        "Adapter",
+        Op::Contract(Product {
+            batch: 1,
+            m,
+            n,
+            k: rank,
+        }),
+        &[thin, up],
+        change,
+    );
+    push(
+        graph,
+        "add",
+        "Add",
+        Op::Map(Func::Add),
+        &[base.outputs[port], change],
+        sum,
+    );
 }

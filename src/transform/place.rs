@@ -26,13 +26,22 @@ pub struct Placement {
 
 impl Placement {
     pub fn on(device: &Arc<Device>) -> Self {
-        let mut placement = Self { devices: Vec::new(), names: Vec::new(), homes: Vec::new(), is_spread: false };
+        let mut placement = Self {
+            devices: Vec::new(),
+            names: Vec::new(),
+            homes: Vec::new(),
+            is_spread: false,
+        };
         placement.index_of(device, 0);
         placement
     }
 
     fn index_of(&mut self, device: &Arc<Device>, ordinal: u64) -> u16 {
-        let name = if ordinal == 0 { device.name.clone() } else { format!("{} #{ordinal}", device.name) };
+        let name = if ordinal == 0 {
+            device.name.clone()
+        } else {
+            format!("{} #{ordinal}", device.name)
+        };
         let index = self.names.iter().position(|known| *known == name).unwrap_or_else(|| {
             self.homes.push((self.names.len() as u16, device.weight_area.is_some()));
             self.devices.push(device.clone());
@@ -122,7 +131,10 @@ fn list_fallbacks(graph: &Graph, device: &Device, refused: &BTreeSet<CompactStri
     let mut in_use = BTreeSet::new();
     graph.visit(&mut |_, node, _| _ = in_use.insert(node.op_name.as_str()));
     let refused: Vec<&str> = refused.iter().map(CompactString::as_str).collect();
-    let mut message = format!("these ops are not listed, and fall back to the CPU: {}", refused.join(", "));
+    let mut message = format!(
+        "these ops are not listed, and fall back to the CPU: {}",
+        refused.join(", ")
+    );
     let listed = device.entry.supported_ops.iter().flatten();
     for unused in listed.filter(|listed| !in_use.iter().any(|op| op.eq_ignore_ascii_case(listed))) {
         if let Some(near) = names::nearest(unused, refused.iter().copied()) {
@@ -137,23 +149,29 @@ fn keep_free_nodes_near(graph: &mut Graph) {
     let (producers, readers) = (graph.producers(), graph.readers());
     let is_loose = |node: &Node| node.placement.is_none() && node.is_free();
     for id in graph.nodes.ids() {
-        if let Some(producer) =
-            graph[id].inputs.first().and_then(|&input| producers[input]).filter(|_| is_loose(&graph[id]))
+        if let Some(producer) = graph[id]
+            .inputs
+            .first()
+            .and_then(|&input| producers[input])
+            .filter(|_| is_loose(&graph[id]))
         {
             graph[id].device = graph[producer].device;
         }
     }
     for id in graph.nodes.ids().rev() {
         let node = &graph[id];
-        let holds_weights =
-            node.outputs.first().filter(|&&output| graph[output].kind == crate::graph::MemoryKind::Weights);
+        let holds_weights = node
+            .outputs
+            .first()
+            .filter(|&&output| graph[output].kind == crate::graph::MemoryKind::Weights);
         let has_fixed_source = node
             .inputs
             .first()
             .and_then(|&input| producers[input])
             .is_some_and(|producer| graph[producer].placement.is_some());
-        if let Some(&reader) =
-            holds_weights.and_then(|&output| readers[output].first()).filter(|_| is_loose(node) && !has_fixed_source)
+        if let Some(&reader) = holds_weights
+            .and_then(|&output| readers[output].first())
+            .filter(|_| is_loose(node) && !has_fixed_source)
         {
             graph[id].device = graph[reader].device;
         }
@@ -179,7 +197,11 @@ fn add_transfers(graph: &mut Graph, placement: &Placement, parity: bool) {
                 let mut hop = |name, op_name: &str, transfer, input| {
                     let output = graph.add_value_like(input);
                     let node = graph[producer].derive("", op_name, Op::Transfer(transfer), &[input], &[output]);
-                    graph.nodes.push(Node { name, device: to, ..node });
+                    graph.nodes.push(Node {
+                        name,
+                        device: to,
+                        ..node
+                    });
                     output
                 };
                 let sent = hop(
@@ -189,14 +211,23 @@ fn add_transfers(graph: &mut Graph, placement: &Placement, parity: bool) {
                     *input,
                 );
                 if parity {
-                    hop(format_compact!("Recv_{name}_{port}_on_{}", label(to)), "_Recv", Transfer::Receive, sent)
+                    hop(
+                        format_compact!("Recv_{name}_{port}_on_{}", label(to)),
+                        "_Recv",
+                        Transfer::Receive,
+                        sent,
+                    )
                 } else {
                     sent
                 }
             });
         }
         let id = graph.nodes.push(node);
-        graph[id].outputs.iter().enumerate().for_each(|(port, &output)| origins[output] = Some((id, port)));
+        graph[id]
+            .outputs
+            .iter()
+            .enumerate()
+            .for_each(|(port, &output)| origins[output] = Some((id, port)));
     });
 }
 
@@ -208,11 +239,22 @@ mod tests {
     fn ops_that_fall_back_are_listed_with_a_likely_slip() {
         let rig = Rig::of(|builder| {
             let x = builder.input("x", 8);
-            vec![["CONV_2D", "ADD", "SOFTMAX"].iter().fold(x, |x, op| builder.kernel(op, &[x], 8))]
+            vec![
+                ["CONV_2D", "ADD", "SOFTMAX"]
+                    .iter()
+                    .fold(x, |x, op| builder.kernel(op, &[x], 8)),
+            ]
         });
         let cluster = "[[device]]\nname = 'npu'\nbase = 't4'\nsupported_ops = ['CONV2D', 'ADD', 'MUL']";
         let guesses = rig.file("cluster", "toml", cluster).report().guesses;
-        let message = &guesses.iter().find(|guess| guess.subject == "npu supported_ops").unwrap().message;
-        assert!(message.ends_with("CONV_2D, SOFTMAX; the model has no `CONV2D`: did you mean `CONV_2D`?"), "{message}");
+        let message = &guesses
+            .iter()
+            .find(|guess| guess.subject == "npu supported_ops")
+            .unwrap()
+            .message;
+        assert!(
+            message.ends_with("CONV_2D, SOFTMAX; the model has no `CONV2D`: did you mean `CONV_2D`?"),
+            "{message}"
+        );
     }
 }

@@ -32,10 +32,17 @@ impl Graph {
                 .filter(|value| value.dtype.is_float() && !is_narrow(value.dtype))
             {
                 let (stored, computed) = bytes.entry(value.dtype).or_default();
-                *if node.role() == Some(Role::Weight) { stored } else { computed } += value.bytes();
+                *if node.role() == Some(Role::Weight) {
+                    stored
+                } else {
+                    computed
+                } += value.bytes();
             }
         });
-        bytes.into_iter().max_by_key(|&(_, bytes)| bytes).map(|(dtype, _)| dtype)
+        bytes
+            .into_iter()
+            .max_by_key(|&(_, bytes)| bytes)
+            .map(|(dtype, _)| dtype)
     }
 }
 
@@ -83,8 +90,11 @@ pub fn apply_precision(graph: &mut Graph, precision: Precision, guesses: &mut Gu
     graph.at_every_level(&mut |graph| {
         for value in graph.values.iter_mut() {
             let converted = stored_as.filter(|_| Some(value.dtype) == native);
-            value.dtype =
-                precision.cache.filter(|_| value.kind == MemoryKind::KvCache).or(converted).unwrap_or(value.dtype);
+            value.dtype = precision
+                .cache
+                .filter(|_| value.kind == MemoryKind::KvCache)
+                .or(converted)
+                .unwrap_or(value.dtype);
         }
         for node in graph.nodes.iter_mut() {
             let same_type = |(a, b): (&ValueId, &ValueId)| graph.values[*a].dtype == graph.values[*b].dtype;
@@ -92,12 +102,19 @@ pub fn apply_precision(graph: &mut Graph, precision: Precision, guesses: &mut Gu
                 node.op = Op::View;
             }
             if precision.compute == Some(DType::Tf32)
-                && matches!(node.op, Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_))
+                && matches!(
+                    node.op,
+                    Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_)
+                )
             {
                 node.compute_type = precision.compute;
             }
         }
-        quantized += quantize(graph, narrow, precision.weights.or(narrow.filter(|_| !precision.training)));
+        quantized += quantize(
+            graph,
+            narrow,
+            precision.weights.or(narrow.filter(|_| !precision.training)),
+        );
     });
     ensure!(
         quantized > 0 || precision.weights.is_none(),
@@ -114,9 +131,16 @@ fn untied_output_layer(
     tables: &Arena<ValueId, bool>,
 ) -> Option<ValueId> {
     let is_matrix = |&id: &ValueId| graph[id].kind == MemoryKind::Weights && graph[id].rank() == 2;
-    let table = roots.ids().filter(|&id| tables[id]).filter(is_matrix).max_by_key(|&id| graph[id].elements())?;
+    let table = roots
+        .ids()
+        .filter(|&id| tables[id])
+        .filter(is_matrix)
+        .max_by_key(|&id| graph[id].elements())?;
     let products = graph.nodes.iter().filter(|node| matches!(node.op, Op::Contract(_)));
-    let last = products.flat_map(|node| &node.inputs).map(|&input| roots[input]).rfind(is_matrix)?;
+    let last = products
+        .flat_map(|node| &node.inputs)
+        .map(|&input| roots[input])
+        .rfind(is_matrix)?;
     let (embedding, weight) = (&graph[table].shape, &graph[last].shape);
     (weight == embedding || weight.iter().rev().eq(embedding)).then_some(last)
 }
@@ -128,7 +152,11 @@ fn quantize(graph: &mut Graph, products: Option<DType>, weights: Option<DType>) 
     }
     let roots = graph.storage_roots();
     let tables = graph.marking(
-        graph.nodes.iter().filter(|node| node.op == Op::Gather).filter_map(|node| Some(roots[*node.inputs.first()?])),
+        graph
+            .nodes
+            .iter()
+            .filter(|node| node.op == Op::Gather)
+            .filter_map(|node| Some(roots[*node.inputs.first()?])),
     );
     let output_layer = untied_output_layer(graph, &roots, &tables);
     // Quantizers leave the embeddings and the output layer alone, except for llama.cpp's.
@@ -144,7 +172,12 @@ fn quantize(graph: &mut Graph, products: Option<DType>, weights: Option<DType>) 
                 && !(is_vocabulary && spares_vocabulary)
         };
         let reads_weights = matches!(node.op, Op::Contract(_) | Op::Conv(_) | Op::Recurrent(_) | Op::Gather);
-        node.inputs.iter().filter(|_| reads_weights).filter(is_matrix).map(|&input| roots[input]).collect()
+        node.inputs
+            .iter()
+            .filter(|_| reads_weights)
+            .filter(is_matrix)
+            .map(|&input| roots[input])
+            .collect()
     };
     let (mut narrowed, mut casts, mut count) = (graph.marking([]), FxHashMap::<ValueId, ValueId>::default(), 0);
     graph.rewrite(|graph, _, mut node| {
@@ -157,8 +190,11 @@ fn quantize(graph: &mut Graph, products: Option<DType>, weights: Option<DType>) 
             .sum();
         if fresh > 0 && matches!(weights, Some(DType::Int4 | DType::Int2 | DType::Uint4)) {
             let like = &graph[own[0]];
-            let mut scales =
-                Value { kind: MemoryKind::Weights, axes: like.axes, ..Tensor::new(DType::Uint8, &like.shape).into() };
+            let mut scales = Value {
+                kind: MemoryKind::Weights,
+                axes: like.axes,
+                ..Tensor::new(DType::Uint8, &like.shape).into()
+            };
             // Along an axis that sharding leaves whole, so that the scales are split as the weights are.
             let axis = (0..scales.rank())
                 .rfind(|&axis| scales.axes.get(axis).is_none_or(|&label| label == Axis::Whole))
@@ -166,7 +202,9 @@ fn quantize(graph: &mut Graph, products: Option<DType>, weights: Option<DType>) 
             let others = (like.elements() / like.shape[axis].max(1)).max(1);
             scales.shape[axis] = (fresh / GROUP_ELEMENTS * GROUP_BYTES).div_ceil(others);
             let scales = graph.add_value(scales);
-            graph.nodes.push(node.derive("/scales", "Scales", Op::Source(Role::Constant), &[], &[scales]));
+            graph
+                .nodes
+                .push(node.derive("/scales", "Scales", Op::Source(Role::Constant), &[], &[scales]));
             node.inputs.push(scales);
         }
         if let Some(dtype) = products.filter(|_| !own.is_empty() && graph[node.inputs[0]].kind != MemoryKind::Weights) {
@@ -174,7 +212,9 @@ fn quantize(graph: &mut Graph, products: Option<DType>, weights: Option<DType>) 
             node.inputs[0] = *casts.entry(x).or_insert_with(|| {
                 let cast = graph.add_value_like(x);
                 graph[cast].dtype = dtype;
-                graph.nodes.push(node.derive("/quantize", "Quantize", Op::Map(Func::Cast), &[x], &[cast]));
+                graph
+                    .nodes
+                    .push(node.derive("/quantize", "Quantize", Op::Map(Func::Cast), &[x], &[cast]));
                 cast
             });
             node.compute_type = products;

@@ -54,7 +54,11 @@ fn cut_at(graph: &mut Graph, fed: &[ValueId]) {
                 ..Node::named(name, "Feed")
             };
             // The source also stands in for the node in control edges.
-            graph.nodes.push(Node { placement: node.placement.clone(), token: node.token.take(), ..source });
+            graph.nodes.push(Node {
+                placement: node.placement.clone(),
+                token: node.token.take(),
+                ..source
+            });
             graph.inputs.push(value);
             graph[value].kind = MemoryKind::Activations;
             node.outputs[port] = graph.add_value_like(value);
@@ -66,8 +70,10 @@ fn cut_at(graph: &mut Graph, fed: &[ValueId]) {
 /// Drops every node that `roots` do not depend on. An in-place write to storage that is needed counts as needed.
 pub fn keep_ancestors(graph: &mut Graph, roots: Vec<ValueId>) {
     let storage = graph.storage_roots();
-    let (mut needed, mut needed_storage) =
-        (graph.marking(roots.iter().copied()), graph.marking(roots.iter().map(|&root| storage[root])));
+    let (mut needed, mut needed_storage) = (
+        graph.marking(roots.iter().copied()),
+        graph.marking(roots.iter().map(|&root| storage[root])),
+    );
     let mut is_kept = crate::graph::Arena::<NodeId, bool>::filled(graph.nodes.len(), false);
     for (id, node) in graph.nodes.entries().rev() {
         let writes_needed = node.in_place

@@ -6,7 +6,10 @@ use crate::graph::{Graph, Node, Phase, ValueId};
 
 /// Makes the whole graph one region, or with `false` none.
 pub fn mark_whole(graph: &mut Graph, is_recomputed: bool) {
-    graph.nodes.iter_mut().for_each(|node| node.region = is_recomputed.into());
+    graph
+        .nodes
+        .iter_mut()
+        .for_each(|node| node.region = is_recomputed.into());
 }
 
 /// The front of a module path up to its first number, as in `encoder.layers.3`.
@@ -25,8 +28,11 @@ fn numbered_block(module: &str) -> Option<&str> {
 /// length, and then this returns `false`.
 pub fn mark_blocks(graph: &mut Graph) -> bool {
     let working = graph.nodes.iter().filter(|node| !node.is_free()).count();
-    let in_blocks =
-        graph.nodes.iter().filter(|node| !node.is_free() && numbered_block(node.module()).is_some()).count();
+    let in_blocks = graph
+        .nodes
+        .iter()
+        .filter(|node| !node.is_free() && numbered_block(node.module()).is_some())
+        .count();
     let has_blocks = 2 * in_blocks > working;
     let (mut region, mut current, mut seen) = (0, String::new(), 0);
     for node in graph.nodes.iter_mut() {
@@ -46,8 +52,10 @@ pub fn mark_blocks(graph: &mut Graph) -> bool {
 
 pub fn recompute(graph: &mut Graph) {
     let mut regions = FxHashMap::<u32, Vec<Node>>::default();
-    for node in
-        graph.nodes.iter().filter(|node| node.region > 0 && node.phase == Phase::Forward && node.role().is_none())
+    for node in graph
+        .nodes
+        .iter()
+        .filter(|node| node.region > 0 && node.phase == Phase::Forward && node.role().is_none())
     {
         regions.entry(node.region).or_default().push(node.clone());
     }
@@ -57,16 +65,38 @@ pub fn recompute(graph: &mut Graph) {
     let mut copies = FxHashMap::<(u32, ValueId), ValueId>::default();
     graph.rewrite(|graph, _, mut node| {
         let region = node.region;
-        for original in (node.phase == Phase::Backward).then(|| regions.remove(&region)).flatten().into_iter().flatten()
+        for original in (node.phase == Phase::Backward)
+            .then(|| regions.remove(&region))
+            .flatten()
+            .into_iter()
+            .flatten()
         {
-            let inputs: Vec<ValueId> =
-                original.inputs.iter().map(|&input| copies.get(&(region, input)).copied().unwrap_or(input)).collect();
-            let outputs: Vec<ValueId> = original.outputs.iter().map(|&output| graph.add_value_like(output)).collect();
-            copies.extend(original.outputs.iter().map(|&output| (region, output)).zip(outputs.iter().copied()));
+            let inputs: Vec<ValueId> = original
+                .inputs
+                .iter()
+                .map(|&input| copies.get(&(region, input)).copied().unwrap_or(input))
+                .collect();
+            let outputs: Vec<ValueId> = original
+                .outputs
+                .iter()
+                .map(|&output| graph.add_value_like(output))
+                .collect();
+            copies.extend(
+                original
+                    .outputs
+                    .iter()
+                    .map(|&output| (region, output))
+                    .zip(outputs.iter().copied()),
+            );
             // It must not overwrite the checkpoint that it starts from.
             let in_place = original.in_place && inputs.first() != original.inputs.first();
             let again = original.derive("/again", &original.op_name, original.op.clone(), &inputs, &outputs);
-            graph.nodes.push(Node { phase: Phase::Recompute, in_place, folded: original.folded, ..again });
+            graph.nodes.push(Node {
+                phase: Phase::Recompute,
+                in_place,
+                folded: original.folded,
+                ..again
+            });
         }
         for input in node.inputs.iter_mut().filter(|_| region > 0) {
             *input = copies.get(&(region, *input)).copied().unwrap_or(*input);
@@ -83,7 +113,10 @@ mod tests {
     fn blocks_end_at_their_number() {
         assert_eq!(numbered_block("model.layers.12.mlp"), Some("model.layers.12"));
         assert_eq!(numbered_block("/layer1/layer1.0/conv1"), Some("/layer1/layer1.0"));
-        assert_eq!(numbered_block("encoder.layers.encoder_layer_3.ln_1"), Some("encoder.layers.encoder_layer_3"));
+        assert_eq!(
+            numbered_block("encoder.layers.encoder_layer_3.ln_1"),
+            Some("encoder.layers.encoder_layer_3")
+        );
         assert_eq!(numbered_block("conv1"), None);
     }
 }

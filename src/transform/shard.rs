@@ -24,7 +24,10 @@ impl Sharding {
     /// Whether tensor-parallel ranks hold different parts of this value's features.
     fn is_split(&self, value: &Value) -> bool {
         let splits = |axis: &Axis| {
-            matches!(axis, Axis::Heads | Axis::KeyValueHeads | Axis::Width | Axis::Vocabulary | Axis::Routed)
+            matches!(
+                axis,
+                Axis::Heads | Axis::KeyValueHeads | Axis::Width | Axis::Vocabulary | Axis::Routed
+            )
         };
         self.mesh.tensor > 1 && value.axes.iter().any(splits)
     }
@@ -34,7 +37,15 @@ impl Sharding {
     }
 
     fn resize(&self, value: &mut Value, splits_sequence: bool) {
-        let (Mesh { tensor, context, expert, .. }, before) = (self.mesh, value.elements());
+        let (
+            Mesh {
+                tensor,
+                context,
+                expert,
+                ..
+            },
+            before,
+        ) = (self.mesh, value.elements());
         for (size, axis) in value.tensor.shape.iter_mut().zip(value.axes) {
             *size = match axis {
                 Axis::Whole => *size,
@@ -48,7 +59,9 @@ impl Sharding {
                 Axis::Routed => size.div_ceil(context * tensor / self.mesh.expert_tensor()),
             };
         }
-        value.touched = value.touched.map(|touched| (touched as f64 * value.elements() as f64 / before as f64) as u64);
+        value.touched = value
+            .touched
+            .map(|touched| (touched as f64 * value.elements() as f64 / before as f64) as u64);
     }
 
     /// A new value like `model`, with one labelled axis `factor` times as long.
@@ -75,7 +88,10 @@ impl Sharding {
             return;
         }
         for value in graph.values.iter_mut() {
-            self.resize(value, self.sequence_parallel && !self.is_split(value) && !is_index(value));
+            self.resize(
+                value,
+                self.sequence_parallel && !self.is_split(value) && !is_index(value),
+            );
         }
         let mut entered = FxHashMap::<ValueId, ValueId>::default();
         graph.rewrite(|graph, _, mut node| {
@@ -107,7 +123,9 @@ impl Sharding {
         } else {
             (Some(AllGather), Some(ReduceScatter))
         };
-        graph.nodes.push(collective(reader, "/enter", kinds, Group::Tensor, input, whole));
+        graph
+            .nodes
+            .push(collective(reader, "/enter", kinds, Group::Tensor, input, whole));
         whole
     }
 
@@ -116,8 +134,15 @@ impl Sharding {
         let sum = node.outputs[0];
         node.outputs[0] = Self::gathered(graph, sum, Axis::Sequence, self.sequence_factor());
         let is_whole = graph[node.outputs[0]].shape == graph[sum].shape;
-        let kinds = if is_whole { (Some(AllReduce), None) } else { (Some(ReduceScatter), Some(AllGather)) };
-        Node { in_place: is_whole, ..collective(node, "/sum", kinds, Group::Tensor, node.outputs[0], sum) }
+        let kinds = if is_whole {
+            (Some(AllReduce), None)
+        } else {
+            (Some(ReduceScatter), Some(AllGather))
+        };
+        Node {
+            in_place: is_whole,
+            ..collective(node, "/sum", kinds, Group::Tensor, node.outputs[0], sum)
+        }
     }
 
     /// Under context parallelism, attention needs the keys and values of the whole sequence.
@@ -145,7 +170,14 @@ impl Sharding {
             return None;
         }
         let exchange = |node: &Node, from, to| {
-            collective(node, "/exchange", (Some(AllToAll), Some(AllToAll)), Group::Expert, from, to)
+            collective(
+                node,
+                "/exchange",
+                (Some(AllToAll), Some(AllToAll)),
+                Group::Expert,
+                from,
+                to,
+            )
         };
         if graph[node.outputs[0]].axes[0] == Axis::Routed {
             let arrived = node.outputs[0];
@@ -214,6 +246,16 @@ fn collective(
     input: ValueId,
     output: ValueId,
 ) -> Node {
-    let op = Op::Collective(Collective { forward, backward, group });
-    origin.derive(suffix, forward.map_or("Identity", CollectiveKind::name), op, &[input], &[output])
+    let op = Op::Collective(Collective {
+        forward,
+        backward,
+        group,
+    });
+    origin.derive(
+        suffix,
+        forward.map_or("Identity", CollectiveKind::name),
+        op,
+        &[input],
+        &[output],
+    )
 }

@@ -23,19 +23,31 @@ impl<'a> Splitter<'a> {
         for (id, node) in graph.nodes.entries() {
             node.inputs.iter().for_each(|&input| last_readers[input] = id.index());
         }
-        graph.outputs.iter().for_each(|&output| last_readers[output] = graph.nodes.len());
-        let mut splitter = Self { graph, producers: graph.producers(), spans: Vec::new() };
+        graph
+            .outputs
+            .iter()
+            .for_each(|&output| last_readers[output] = graph.nodes.len());
+        let mut splitter = Self {
+            graph,
+            producers: graph.producers(),
+            spans: Vec::new(),
+        };
         for (id, node) in graph.nodes.entries().filter(|(_, node)| !is_anywhere(graph, node)) {
-            splitter
-                .spans
-                .extend(node.outputs.iter().map(|&output| (output, id.index() + 1..last_readers[output] + 1)));
+            splitter.spans.extend(
+                node.outputs
+                    .iter()
+                    .map(|&output| (output, id.index() + 1..last_readers[output] + 1)),
+            );
         }
         splitter
     }
 
     /// The values that cross a cut made before node `position`.
     fn crossing(&self, position: usize) -> impl Iterator<Item = ValueId> + '_ {
-        self.spans.iter().filter(move |(_, span)| span.contains(&position)).map(|&(value, _)| value)
+        self.spans
+            .iter()
+            .filter(move |(_, span)| span.contains(&position))
+            .map(|&(value, _)| value)
     }
 
     /// Some nodes as a graph of their own. What crosses its edges becomes its arguments and outputs, and it gets its
@@ -54,11 +66,18 @@ impl<'a> Splitter<'a> {
             part.inputs.push(own);
             ids.insert(value, own);
         }
-        for node in nodes.clone().map(|index| &graph[NodeId::new(index)]).filter(|node| !is_anywhere(graph, node)) {
+        for node in nodes
+            .clone()
+            .map(|index| &graph[NodeId::new(index)])
+            .filter(|node| !is_anywhere(graph, node))
+        {
             self.copy(node, &mut part, &mut ids);
         }
-        let outputs =
-            if nodes.end == graph.nodes.len() { graph.outputs.clone() } else { self.crossing(nodes.end).collect() };
+        let outputs = if nodes.end == graph.nodes.len() {
+            graph.outputs.clone()
+        } else {
+            self.crossing(nodes.end).collect()
+        };
         part.outputs = outputs.iter().filter_map(|output| ids.get(output).copied()).collect();
         part
     }
@@ -66,8 +85,11 @@ impl<'a> Splitter<'a> {
     fn copy(&self, node: &Node, part: &mut Graph, ids: &mut FxHashMap<ValueId, ValueId>) {
         let mut pending = vec![node];
         while let Some(&node) = pending.last() {
-            if let Some(producer) =
-                node.inputs.iter().find(|input| !ids.contains_key(input)).and_then(|&input| self.producers[input])
+            if let Some(producer) = node
+                .inputs
+                .iter()
+                .find(|input| !ids.contains_key(input))
+                .and_then(|&input| self.producers[input])
             {
                 pending.push(&self.graph[producer]);
                 continue;
@@ -97,12 +119,21 @@ impl<'a> Splitter<'a> {
         }
         (1..crossing.len()).for_each(|position| crossing[position] += crossing[position - 1]);
         let mut reached = vec![0.0];
-        costs.iter().enumerate().for_each(|(index, cost)| reached.push(reached[index] + cost));
+        costs
+            .iter()
+            .enumerate()
+            .for_each(|(index, cost)| reached.push(reached[index] + cost));
         let share = reached[costs.len()] / parts as f64;
         let mut edges = vec![0];
         for part in 1..parts {
             let miss = |position: usize| (reached[position] - share * part as f64).abs();
-            let key = |position: usize| (miss(position).max(CUT_SLACK * share), crossing[position], miss(position));
+            let key = |position: usize| {
+                (
+                    miss(position).max(CUT_SLACK * share),
+                    crossing[position],
+                    miss(position),
+                )
+            };
             let candidates = edges[part - 1] + 1..=costs.len() - (parts - part);
             edges.extend(candidates.min_by(|&a, &b| key(a).partial_cmp(&key(b)).unwrap_or(std::cmp::Ordering::Equal)));
         }
@@ -132,10 +163,14 @@ pub fn split_layers(graph: &mut Graph, shares: &[u64]) -> Vec<usize> {
                 break;
             }
             repeat.count -= room;
-            let front =
-                Op::Repeat(Box::new(crate::graph::Repeat { count: std::mem::take(&mut room), ..(**repeat).clone() }));
+            let front = Op::Repeat(Box::new(crate::graph::Repeat {
+                count: std::mem::take(&mut room),
+                ..(**repeat).clone()
+            }));
             let between = graph.add_value_like(node.outputs[0]);
-            graph.nodes.push(node.derive("", &node.op_name, front, &node.inputs, &[between]));
+            graph
+                .nodes
+                .push(node.derive("", &node.op_name, front, &node.inputs, &[between]));
             node.inputs[0] = between;
         }
         let is_last_layers =
@@ -162,7 +197,9 @@ pub fn deal_layers(costs: &[f64], ends: (f64, f64), stages: usize, balance: Bala
 fn deal_evenly(layers: usize, stages: usize) -> Vec<u64> {
     let (each, extra) = (layers / stages, layers % stages);
     let first = (stages - extra).div_ceil(2);
-    (0..stages).map(|stage| (each + usize::from((first..first + extra).contains(&stage))) as u64).collect()
+    (0..stages)
+        .map(|stage| (each + usize::from((first..first + extra).contains(&stage))) as u64)
+        .collect()
 }
 
 fn deal_in_turn(costs: &[f64], back: f64, stages: usize) -> Vec<u64> {
@@ -187,7 +224,10 @@ fn deal_for_least_maximum(costs: &[f64], (front, back): (f64, f64), stages: usiz
                 load = 0.0;
             }
             load += cost;
-            shares.last_mut().into_iter().for_each(|share| *share += u64::from(index < costs.len()));
+            shares
+                .last_mut()
+                .into_iter()
+                .for_each(|share| *share += u64::from(index < costs.len()));
         }
         shares
     };
@@ -195,7 +235,11 @@ fn deal_for_least_maximum(costs: &[f64], (front, back): (f64, f64), stages: usiz
     let (mut low, mut high) = (largest, (costs.iter().sum::<f64>() + front + back) * 1.001);
     for _ in 0..24 {
         let middle = (low + high) / 2.0;
-        *if fill(middle).len() <= stages { &mut high } else { &mut low } = middle;
+        *if fill(middle).len() <= stages {
+            &mut high
+        } else {
+            &mut low
+        } = middle;
     }
     let mut shares = fill(high);
     shares.resize(stages, 0);

@@ -12,7 +12,10 @@ const DATA_COPY: Op = Op::Copy(Movement::Plain);
 const SHAPE_COPY: Op = Op::Copy(Movement::Fill);
 
 fn copied_by(graph: &Graph, op: Op) -> Arena<ValueId, bool> {
-    let copies = graph.nodes.iter().filter(|node| node.op_name == TAP_COPY && node.op == op);
+    let copies = graph
+        .nodes
+        .iter()
+        .filter(|node| node.op_name == TAP_COPY && node.op == op);
     graph.marking(copies.map(|node| node.inputs[0]))
 }
 
@@ -27,14 +30,22 @@ pub fn mark_taps(graph: &mut Graph, names: &[String]) -> Result<Vec<ValueId>> {
     // A twin answers to its producer's name, but its copy is the output.
     let is_twin = copied_by(graph, DATA_COPY);
     taps.retain(|&tap| !is_twin[tap]);
-    let new: Vec<ValueId> = taps.iter().copied().filter(|tap| !graph.outputs.contains(tap)).collect();
+    let new: Vec<ValueId> = taps
+        .iter()
+        .copied()
+        .filter(|tap| !graph.outputs.contains(tap))
+        .collect();
     graph.outputs.extend(new);
     Ok(taps)
 }
 
 fn shape_vector(graph: &Graph, of: ValueId, suffix: &str, name: &str) -> Value {
     let vector = Tensor::new(DType::Int32, [graph[of].rank() as u64]);
-    Value { name: format_compact!("{name}{suffix}"), kind: MemoryKind::Other, ..vector.into() }
+    Value {
+        name: format_compact!("{name}{suffix}"),
+        kind: MemoryKind::Other,
+        ..vector.into()
+    }
 }
 
 /// Gives each dynamic tensor a companion: that of an input with the same shape, or else a new one.
@@ -48,8 +59,10 @@ pub fn add_companions(graph: &mut Graph) {
             if !graph[output].dynamic || graph[output].companion.is_some() || node.op_name == TAP_COPY {
                 continue;
             }
-            let alike =
-                node.inputs.iter().filter(|&&input| graph[input].shape == graph[output].shape && node.op != Op::Sort);
+            let alike = node
+                .inputs
+                .iter()
+                .filter(|&&input| graph[input].shape == graph[output].shape && node.op != Op::Sort);
             let shared = alike.filter_map(|&input| graph[input].companion).next();
             let own = shape_vector(graph, output, "@companion", &graph.output_name(node, port));
             graph[output].companion = Some(shared.unwrap_or_else(|| graph.add_value(own)));
@@ -65,7 +78,11 @@ pub fn copy_taps(graph: &mut Graph, taps: &[ValueId]) {
     }
     let is_output = graph.marking(graph.outputs.iter().copied());
     let is_read = graph.marking(
-        graph.nodes.iter().filter(|node| node.op_name != TAP_COPY).flat_map(|node| node.inputs.iter().copied()),
+        graph
+            .nodes
+            .iter()
+            .filter(|node| node.op_name != TAP_COPY)
+            .flat_map(|node| node.inputs.iter().copied()),
     );
     let has_shape_copy = copied_by(graph, SHAPE_COPY);
     graph.rewrite(|graph, _, node| {
@@ -85,7 +102,11 @@ pub fn copy_taps(graph: &mut Graph, taps: &[ValueId]) {
                 let output = graph.add_value_like(value);
                 (graph[output].name, graph[value].name) = (name.as_str().into(), format_compact!("{name}@twin"));
                 copies.push(copy("@copy", DATA_COPY, output));
-                graph.outputs.iter_mut().filter(|listed| **listed == value).for_each(|listed| *listed = output);
+                graph
+                    .outputs
+                    .iter_mut()
+                    .filter(|listed| **listed == value)
+                    .for_each(|listed| *listed = output);
             }
         }
         graph.nodes.push(node);

@@ -24,7 +24,13 @@ impl Sketch<'_> {
 
     fn add(&mut self, op: &str, inputs: &[ValueId], rule: impl Fn(&[&Tensor]) -> crate::Result<Lowered>) -> ValueId {
         let lowered = rule(&inputs.iter().map(|&input| self.0.tensor(input)).collect::<Vec<_>>()).unwrap();
-        self.0.add(Node::named(format!("{op}{}", self.0.graph.nodes.len()), op), inputs, lowered).unwrap()[0]
+        self.0
+            .add(
+                Node::named(format!("{op}{}", self.0.graph.nodes.len()), op),
+                inputs,
+                lowered,
+            )
+            .unwrap()[0]
     }
 
     fn map(&mut self, func: Func, inputs: &[ValueId]) -> ValueId {
@@ -37,7 +43,9 @@ impl Sketch<'_> {
     }
 
     fn mean(&mut self, x: ValueId) -> ValueId {
-        self.add("Mean", &[x], |x| rules::reduce(Reduction::Mean, x[0], Some(&[-1]), true))
+        self.add("Mean", &[x], |x| {
+            rules::reduce(Reduction::Mean, x[0], Some(&[-1]), true)
+        })
     }
 
     fn matmul(&mut self, a: ValueId, b: ValueId) -> ValueId {
@@ -67,7 +75,11 @@ fn rig(profile: &str, recipe: fn(&mut Sketch<'_>) -> Vec<ValueId>) -> Rig {
 /// Each kernel's op and traffic.
 fn kernels(rig: &Rig) -> Vec<(String, u64)> {
     let nodes = rig.report().nodes.unwrap();
-    nodes.into_iter().filter(|node| node.bytes > 0).map(|node| (node.op, node.bytes)).collect()
+    nodes
+        .into_iter()
+        .filter(|node| node.bytes > 0)
+        .map(|node| (node.op, node.bytes))
+        .collect()
 }
 
 fn ops(rig: &Rig) -> Vec<String> {
@@ -87,7 +99,10 @@ fn spelled_activations_become_one_kernel() {
         vec![s.with_scalar(Func::Mul, gated)]
     });
     assert_eq!(kernels(&gelu), [("Gelu".into(), 2 * X)]);
-    assert_eq!(ops(&gelu.runtime("recover_idioms = false")), ["Div", "Erf", "Add", "Mul", "Mul"]);
+    assert_eq!(
+        ops(&gelu.runtime("recover_idioms = false")),
+        ["Div", "Erf", "Add", "Mul", "Mul"]
+    );
     let silu = rig(IDIOMS, |s| {
         let x = s.x();
         let gate = s.map(Func::Sigmoid, &[x]);
@@ -124,14 +139,22 @@ fn attention_never_writes_its_scores_unless_they_are_wanted() {
     for rig in [&fused, &unfused] {
         assert_eq!(rig.report().matmul_flops, f64::from(2 * 2 * 2 * 8 * 256 * 8));
     }
-    assert_eq!(ops(&rig(IDIOMS, |s| s.attention().to_vec())), ["Transpose", "MatMul", "Div", "Softmax", "MatMul"]);
+    assert_eq!(
+        ops(&rig(IDIOMS, |s| s.attention().to_vec())),
+        ["Transpose", "MatMul", "Div", "Softmax", "MatMul"]
+    );
 }
 
 #[test]
 fn only_a_real_bias_costs_a_second_kernel() {
     fn conv(s: &mut Sketch<'_>) -> ValueId {
         let inputs = [s.x(), s.given(Role::Weight, &[4, 4, 1, 1]), s.given(Role::Weight, &[4])];
-        let window = Window { size: vec![1, 1], strides: vec![1, 1], dilations: vec![1, 1], ..Window::default() };
+        let window = Window {
+            size: vec![1, 1],
+            strides: vec![1, 1],
+            dilations: vec![1, 1],
+            ..Window::default()
+        };
         s.add("Conv", &inputs, |x| rules::conv(x[0], &window, 4, 4))
     }
     let extra_seconds = |rig: Rig| {
@@ -160,7 +183,10 @@ fn fusion_stops_at_products_and_keeps_what_others_read() {
     let product = || ("MatMul".to_owned(), 2 * X + 8 * 8 * 4);
     // It reads two tensors, and writes the sum and the norm.
     assert_eq!(kernels(&block), [product(), ("Norm".into(), 4 * X), product()]);
-    assert_eq!(ops(&block.costs(&[("Add4", 1)])), ["MatMul", "Relu", "Add", "Norm", "MatMul"]);
+    assert_eq!(
+        ops(&block.costs(&[("Add4", 1)])),
+        ["MatMul", "Relu", "Add", "Norm", "MatMul"]
+    );
 }
 
 #[test]
@@ -169,17 +195,35 @@ fn precision_narrows_everything_or_only_the_weights() {
         let x = s.x();
         vec![s.linear(x)]
     });
-    assert_eq!(kernels(&layer.flag("precision", "fp16")), [("MatMul".into(), X + 8 * 8 * 2)]);
-    assert_eq!(kernels(&layer.flag("precision", "tf32")), [("MatMul".into(), 2 * X + 8 * 8 * 4)]);
-    assert_eq!(kernels(&layer.flag("weight-precision", "int8")), [("MatMul".into(), 2 * X + 8 * 8)]);
+    assert_eq!(
+        kernels(&layer.flag("precision", "fp16")),
+        [("MatMul".into(), X + 8 * 8 * 2)]
+    );
+    assert_eq!(
+        kernels(&layer.flag("precision", "tf32")),
+        [("MatMul".into(), 2 * X + 8 * 8 * 4)]
+    );
+    assert_eq!(
+        kernels(&layer.flag("weight-precision", "int8")),
+        [("MatMul".into(), 2 * X + 8 * 8)]
+    );
     // From bf16 to fp8, and back in the product.
     let narrow = kernels(&layer.flag("precision", "fp8"));
-    assert_eq!(narrow, [("Quantize".into(), X / 2 + X / 4), ("MatMul".into(), X / 4 + 8 * 8 + X / 2)]);
+    assert_eq!(
+        narrow,
+        [
+            ("Quantize".into(), X / 2 + X / 4),
+            ("MatMul".into(), X / 4 + 8 * 8 + X / 2)
+        ]
+    );
 }
 
 /// The activations at the peak of a training step, in whole [`X`].
 fn training_peak(rig: &Rig) -> u64 {
-    rig.flag("train", true).flag("optimizer", "sgd").report().devices[0].memory.activations_bytes / X
+    rig.flag("train", true).flag("optimizer", "sgd").report().devices[0]
+        .memory
+        .activations_bytes
+        / X
 }
 
 impl Sketch<'_> {
@@ -209,7 +253,14 @@ fn the_gradient_of_a_mean_is_a_view() {
     });
     let nodes = pooled.flag("train", true).report().nodes.unwrap();
     // One number is read, divided and written.
-    assert_eq!(nodes.iter().filter(|node| node.op == "MeanBackward").map(|node| node.bytes).sum::<u64>(), 2 * 4);
+    assert_eq!(
+        nodes
+            .iter()
+            .filter(|node| node.op == "MeanBackward")
+            .map(|node| node.bytes)
+            .sum::<u64>(),
+        2 * 4
+    );
 }
 
 #[test]
@@ -229,8 +280,11 @@ fn gathering_elements_saves_the_data() {
     let gathered = rig("", |s| {
         let x = s.x();
         let y = s.linear(x);
-        let indices = s.0.given("indices", Role::Input, Tensor::new(DType::Int64, [2, 4, 16, 1]));
-        let picked = s.add("Gather", &[y, indices], |x| Ok(Lowered::new(Op::Gather, x[1].with_dtype(DType::Fp32))));
+        let indices =
+            s.0.given("indices", Role::Input, Tensor::new(DType::Int64, [2, 4, 16, 1]));
+        let picked = s.add("Gather", &[y, indices], |x| {
+            Ok(Lowered::new(Op::Gather, x[1].with_dtype(DType::Fp32)))
+        });
         s.total(picked)
     });
     // The input, the data and its gradient.

@@ -11,9 +11,14 @@ const MOST_UNROLLED_NODES: u64 = 1 << 20;
 /// The outer values keep their ids, and each trip's nodes keep the body's names, so that `--costs` still finds them.
 /// On an error the graph is as it was.
 pub fn unroll(graph: &mut Graph) -> Result<()> {
-    let repeats = graph.nodes.iter().filter_map(|node| Some((inlined_len(node.repeat()?), &node.name)));
+    let repeats = graph
+        .nodes
+        .iter()
+        .filter_map(|node| Some((inlined_len(node.repeat()?), &node.name)));
     let total = repeats.clone().fold(0u64, |total, (len, _)| total.saturating_add(len));
-    let Some((_, longest)) = repeats.max() else { return Ok(()) };
+    let Some((_, longest)) = repeats.max() else {
+        return Ok(());
+    };
     ensure!(
         total <= MOST_UNROLLED_NODES,
         "unrolling `{longest}` takes the model past {} nodes",
@@ -25,18 +30,24 @@ pub fn unroll(graph: &mut Graph) -> Result<()> {
 }
 
 fn inlined_len(repeat: &Repeat) -> u64 {
-    let lens = repeat.body.nodes.iter().map(|node| node.repeat().map_or(1, inlined_len));
+    let lens = repeat
+        .body
+        .nodes
+        .iter()
+        .map(|node| node.repeat().map_or(1, inlined_len));
     lens.fold(1, u64::saturating_add).saturating_mul(repeat.count.max(1))
 }
 
 fn inline_all(graph: &mut Graph) {
-    graph.rewrite(|graph, _, mut node| match std::mem::replace(&mut node.op, Op::Forward) {
-        Op::Repeat(mut repeat) => {
-            inline_all(&mut repeat.body);
-            inline(graph, node, &repeat);
-        }
-        op => _ = graph.nodes.push(Node { op, ..node }),
-    });
+    graph.rewrite(
+        |graph, _, mut node| match std::mem::replace(&mut node.op, Op::Forward) {
+            Op::Repeat(mut repeat) => {
+                inline_all(&mut repeat.body);
+                inline(graph, node, &repeat);
+            }
+            op => _ = graph.nodes.push(Node { op, ..node }),
+        },
+    );
 }
 
 /// Copies a body into a graph, again and again.
@@ -58,7 +69,13 @@ impl Copier<'_> {
 
     fn node(&mut self, graph: &mut Graph, node: &Node) -> Node {
         let mut copy = node.clone();
-        for value in copy.inputs.iter_mut().chain(&mut copy.after).chain(&mut copy.outputs).chain(&mut copy.token) {
+        for value in copy
+            .inputs
+            .iter_mut()
+            .chain(&mut copy.after)
+            .chain(&mut copy.outputs)
+            .chain(&mut copy.token)
+        {
             *value = self.value(graph, *value);
         }
         copy
@@ -79,16 +96,27 @@ impl Copier<'_> {
 fn inline(graph: &mut Graph, mut node: Node, repeat: &Repeat) {
     let body = &repeat.body;
     // A loop holds its inputs until it starts, and starts after its control inputs.
-    let entry =
-        Node { after: node.after.clone(), ..node.derive("@entry", "LoopEntry", Op::Control, &node.inputs, &[]) };
+    let entry = Node {
+        after: node.after.clone(),
+        ..node.derive("@entry", "LoopEntry", Op::Control, &node.inputs, &[])
+    };
     let entry = graph.nodes.push(entry);
     let started = (!node.after.is_empty()).then(|| graph.token_of(entry));
 
     let is_shared = |node: &Node| node.is_stored() && !repeat.layers;
-    let mut copier = Copier { body, copies: Arena::filled(body.values.len(), None) };
+    let mut copier = Copier {
+        body,
+        copies: Arena::filled(body.values.len(), None),
+    };
     for stored in body.nodes.iter().filter(|node| is_shared(node)) {
         // What it waits for belongs to one trip, and must not be shared with it.
-        let copy = copier.node(graph, &Node { after: Values::new(), ..stored.clone() });
+        let copy = copier.node(
+            graph,
+            &Node {
+                after: Values::new(),
+                ..stored.clone()
+            },
+        );
         graph.nodes.push(copy);
     }
     let shared = copier.copies.clone();
@@ -97,7 +125,9 @@ fn inline(graph: &mut Graph, mut node: Node, repeat: &Repeat) {
         copier.copies.clone_from(&shared);
         copier.bind(graph, &node.inputs);
         for inner in body.nodes.iter().filter(|node| !is_shared(node)) {
-            let Some(mut copy) = copy_for_trip(&mut copier, graph, inner) else { continue };
+            let Some(mut copy) = copy_for_trip(&mut copier, graph, inner) else {
+                continue;
+            };
             copy.after.extend(started.filter(|_| !copy.is_free()));
             let is_awaited_write = copy.in_place && node.token.is_some();
             let id = graph.nodes.push(copy);
@@ -114,7 +144,9 @@ fn inline(graph: &mut Graph, mut node: Node, repeat: &Repeat) {
     for (index, (slices, &stacked)) in stacks.iter().zip(&node.outputs[repeat.carried..]).enumerate() {
         graph[stacked].name = graph.output_name(&node, repeat.carried + index).into();
         let concat = Op::Copy(Movement::Concat);
-        graph.nodes.push(node.derive(&format!("@stack{index}"), "Concat", concat, slices, &[stacked]));
+        graph
+            .nodes
+            .push(node.derive(&format!("@stack{index}"), "Concat", concat, slices, &[stacked]));
     }
     node.inputs.truncate(repeat.carried);
     node.outputs.truncate(repeat.carried);
@@ -129,8 +161,16 @@ fn copy_for_trip(copier: &mut Copier<'_>, graph: &mut Graph, node: &Node) -> Opt
     let (given, wanted) = (copier.value(graph, argument), &copier.body[argument]);
     let is_alike = graph[given].like() == wanted.like() && graph[given].touched == wanted.touched;
     if is_alike {
-        return node.token.map(|_| Node { op: Op::Control, outputs: Values::new(), ..copier.node(graph, node) });
+        return node.token.map(|_| Node {
+            op: Op::Control,
+            outputs: Values::new(),
+            ..copier.node(graph, node)
+        });
     }
     copier.copies[argument] = None;
-    Some(Node { op: Op::Forward, inputs: Values::from_slice(&[given]), ..copier.node(graph, node) })
+    Some(Node {
+        op: Op::Forward,
+        inputs: Values::from_slice(&[given]),
+        ..copier.node(graph, node)
+    })
 }

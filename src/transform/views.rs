@@ -13,7 +13,10 @@ pub fn apply_views(graph: &mut Graph, views: Views) {
 
 fn copy_every_view(graph: &mut Graph) {
     for node in graph.nodes.iter_mut() {
-        let moves_data = node.inputs.first().is_some_and(|&input| graph.values[input].kind == MemoryKind::Activations);
+        let moves_data = node
+            .inputs
+            .first()
+            .is_some_and(|&input| graph.values[input].kind == MemoryKind::Activations);
         if matches!(node.op, Op::View) && moves_data && node.outputs.len() == 1 {
             node.op = Op::Copy(Movement::Plain);
         }
@@ -26,7 +29,9 @@ fn use_strides(graph: &mut Graph) {
     let attention = graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention(_)));
     let is_attended = graph.marking(attention.flat_map(|node| node.outputs.first().copied()));
     for node in graph.nodes.iter_mut().filter(|node| !node.folded) {
-        let (Some(&input), Some(&output)) = (node.inputs.first(), node.outputs.first()) else { continue };
+        let (Some(&input), Some(&output)) = (node.inputs.first(), node.outputs.first()) else {
+            continue;
+        };
         let values = &mut graph.values;
         match (&node.op, pending[input]) {
             // Fused attention writes each token's heads side by side, which is the order that follows it.
@@ -56,7 +61,9 @@ fn merges_axes(from: &[u64], to: &[u64]) -> bool {
     let edges = |shape: &[u64]| {
         shape
             .iter()
-            .scan(1u64, |size, &dim| Some(std::mem::replace(size, size.saturating_mul(dim))))
+            .scan(1u64, |size, &dim| {
+                Some(std::mem::replace(size, size.saturating_mul(dim)))
+            })
             .collect::<Vec<_>>()
     };
     let (total, kept) = (crate::graph::product(from), edges(to));

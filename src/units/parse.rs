@@ -15,7 +15,9 @@ fn split(text: &str) -> Result<(f64, &str)> {
     let bytes = text.as_bytes();
     let is_exponent = |at: usize| {
         matches!(bytes.get(at), Some(b'e' | b'E'))
-            && bytes.get(at + 1).is_some_and(|next| next.is_ascii_digit() || b"+-".contains(next))
+            && bytes
+                .get(at + 1)
+                .is_some_and(|next| next.is_ascii_digit() || b"+-".contains(next))
     };
     let end = (0..bytes.len())
         .find(|&at| !(bytes[at].is_ascii_digit() || b".,_+-".contains(&bytes[at]) || is_exponent(at)))
@@ -26,7 +28,10 @@ fn split(text: &str) -> Result<(f64, &str)> {
         "`{text}` has a comma, which could mark decimals or thousands",
         help("write a point for decimals and no separator for thousands, as in 1234.5")
     );
-    let number: f64 = digits.replace('_', "").parse().map_err(|_| error!("`{text}` is not a number"))?;
+    let number: f64 = digits
+        .replace('_', "")
+        .parse()
+        .map_err(|_| error!("`{text}` is not a number"))?;
     ensure!(number.is_finite(), "`{text}` is too large");
     ensure!(number >= 0.0, "`{text}` is negative");
     Ok((number, unit.trim()))
@@ -51,12 +56,20 @@ pub fn parse_count(text: &str) -> Result<u64> {
         "B" | "G" => 1e9,
         "T" => 1e12,
         "k" | "K" => {
-            bail!("`{text}` could mean {} or {}", number * 1e3, number * 1024.0, help("write the number in full"))
+            bail!(
+                "`{text}` could mean {} or {}",
+                number * 1e3,
+                number * 1024.0,
+                help("write the number in full")
+            )
         }
         _ => bail!("`{text}` is not a whole number"),
     };
     let count = number * scale;
-    ensure!((count - count.round()).abs() <= count * 1e-15, "`{text}` is not a whole number");
+    ensure!(
+        (count - count.round()).abs() <= count * 1e-15,
+        "`{text}` is not a whole number"
+    );
     ensure!(count < u64::MAX as f64, "`{text}` is too large");
     Ok(count.round() as u64)
 }
@@ -64,8 +77,13 @@ pub fn parse_count(text: &str) -> Result<u64> {
 /// The factor of `k`, `Mi`, `G` and so on, in any case.
 fn prefix(text: &str) -> Option<f64> {
     let text = text.trim().to_ascii_lowercase();
-    let (letter, base) = text.strip_suffix('i').map_or((text.as_str(), 1000f64), |letter| (letter, 1024.0));
-    ["", "k", "m", "g", "t", "p"].iter().position(|&known| known == letter).map(|power| base.powi(power as i32))
+    let (letter, base) = text
+        .strip_suffix('i')
+        .map_or((text.as_str(), 1000f64), |letter| (letter, 1024.0));
+    ["", "k", "m", "g", "t", "p"]
+        .iter()
+        .position(|&known| known == letter)
+        .map(|power| base.powi(power as i32))
 }
 
 fn strip_any<'a>(text: &'a str, suffixes: &[&str]) -> Option<&'a str> {
@@ -87,15 +105,27 @@ fn parse_size(text: &str) -> Result<u64> {
         return Ok(bytes);
     }
     let (number, unit) = split(text)?;
-    let scale = if unit.is_empty() { Some(1.0) } else { bytes_per_unit(unit) };
-    let scale =
-        scale.ok_or_else(|| error!("`{text}` is not a size", help("write it like `80 GiB`, `512 MB` or in bytes")))?;
+    let scale = if unit.is_empty() {
+        Some(1.0)
+    } else {
+        bytes_per_unit(unit)
+    };
+    let scale = scale.ok_or_else(|| {
+        error!(
+            "`{text}` is not a size",
+            help("write it like `80 GiB`, `512 MB` or in bytes")
+        )
+    })?;
     ensure!(number * scale < u64::MAX as f64, "`{text}` is too large");
     Ok((number * scale).round() as u64)
 }
 
 fn positive_rate(text: &str, rate: f64) -> Result<f64> {
-    ensure!(rate >= 1.0 && rate.is_finite(), "a rate of `{text}` would never finish", help("give a rate above zero"));
+    ensure!(
+        rate >= 1.0 && rate.is_finite(),
+        "a rate of `{text}` would never finish",
+        help("give a rate above zero")
+    );
     Ok(rate)
 }
 
@@ -111,8 +141,12 @@ fn parse_byte_rate(text: &str) -> Result<f64> {
         "`{text}` could be bits or bytes",
         help("write `GB/s` for bytes or `Gbit/s` for bits")
     );
-    let scale = scale
-        .ok_or_else(|| error!("`{text}` is not a bandwidth", help("write it like `3.35 TB/s` or `400 Gbit/s`")))?;
+    let scale = scale.ok_or_else(|| {
+        error!(
+            "`{text}` is not a bandwidth",
+            help("write it like `3.35 TB/s` or `400 Gbit/s`")
+        )
+    })?;
     positive_rate(text, number * scale)
 }
 
@@ -134,7 +168,10 @@ fn parse_duration(text: &str) -> Result<Picos> {
         "s" | "sec" => 1.0,
         "min" => 60.0,
         "h" => 3600.0,
-        _ => bail!("`{text}` is not a time", help("give a unit, as in `50ms`, `2us` or `1s`")),
+        _ => bail!(
+            "`{text}` is not a time",
+            help("give a unit, as in `50ms`, `2us` or `1s`")
+        ),
     };
     let time = Picos::from_seconds(number * scale);
     ensure!(time < Picos::MAX, "`{text}` is too long");
@@ -145,7 +182,10 @@ fn parse_share(text: &str) -> Result<f64> {
     match split(text)? {
         (percent, "%") => Ok(percent / 100.0),
         (fraction, "") if fraction < 1.0 => Ok(fraction),
-        _ => bail!("`{text}` is not a share", help("write it like `5%`, or as a fraction below 1")),
+        _ => bail!(
+            "`{text}` is not a share",
+            help("write it like `5%`, or as a fraction below 1")
+        ),
     }
 }
 
@@ -155,15 +195,24 @@ fn tidy(number: f64) -> f64 {
 }
 
 fn exact_size(bytes: u64) -> String {
-    [(1 << 30, "GiB"), (1_000_000_000, "GB"), (1 << 20, "MiB"), (1_000_000, "MB"), (1 << 10, "KiB")]
-        .into_iter()
-        .find(|(unit, _)| bytes > 0 && bytes.is_multiple_of(*unit))
-        .map_or_else(|| bytes.to_string(), |(unit, name)| format!("{}{name}", bytes / unit))
+    [
+        (1 << 30, "GiB"),
+        (1_000_000_000, "GB"),
+        (1 << 20, "MiB"),
+        (1_000_000, "MB"),
+        (1 << 10, "KiB"),
+    ]
+    .into_iter()
+    .find(|(unit, _)| bytes > 0 && bytes.is_multiple_of(*unit))
+    .map_or_else(|| bytes.to_string(), |(unit, name)| format!("{}{name}", bytes / unit))
 }
 
 fn exact_duration(time: Picos) -> String {
     let units = [(1e12, "s"), (1e9, "ms"), (1e6, "us")];
-    let (scale, name) = units.into_iter().find(|(scale, _)| time.0 as f64 >= *scale).unwrap_or((1e3, "ns"));
+    let (scale, name) = units
+        .into_iter()
+        .find(|(scale, _)| time.0 as f64 >= *scale)
+        .unwrap_or((1e3, "ns"));
     format!("{}{name}", time.0 as f64 / scale)
 }
 

@@ -3,7 +3,11 @@
 /// Three significant digits.
 pub fn rounded(number: f64) -> String {
     let size = number.abs();
-    let decimals = if size == 0.0 { 0.0 } else { (2.0 - (size * 1.0005).log10().floor()).clamp(0.0, 12.0) };
+    let decimals = if size == 0.0 {
+        0.0
+    } else {
+        (2.0 - (size * 1.0005).log10().floor()).clamp(0.0, 12.0)
+    };
     format!("{number:.*}", decimals as usize)
 }
 
@@ -25,7 +29,11 @@ pub fn bytes(bytes: u64) -> String {
 }
 
 pub fn flops(flops: f64) -> String {
-    scaled(flops, 1000.0, &[" FLOP", " kFLOP", " MFLOP", " GFLOP", " TFLOP", " PFLOP", " EFLOP"])
+    scaled(
+        flops,
+        1000.0,
+        &[" FLOP", " kFLOP", " MFLOP", " GFLOP", " TFLOP", " PFLOP", " EFLOP"],
+    )
 }
 
 pub fn byte_rate(rate: f64) -> String {

@@ -35,7 +35,11 @@ impl Picos {
     }
 
     pub(crate) fn scaled(self, factor: f64) -> Self {
-        if factor == 1.0 { self } else { Self((self.0 as f64 * factor + 0.5) as u64) }
+        if factor == 1.0 {
+            self
+        } else {
+            Self((self.0 as f64 * factor + 0.5) as u64)
+        }
     }
 }
 

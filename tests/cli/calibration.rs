@@ -31,16 +31,26 @@ fn fitted_rate(folder: &Folder, arguments: &str, dtype: &str) -> f64 {
     let device = folder.path("fitted.toml").display().to_string();
     json(&format!("calibrate {arguments} -o {device}"));
     let unseen = folder.write("unseen.csv", format!("{HEADER}{dtype},1,20000,20000,20000,\n"));
-    16e12 / number(&json(&format!("kernels {unseen} --cluster {device}")), "/rows/0/predicted_seconds")
+    16e12
+        / number(
+            &json(&format!("kernels {unseen} --cluster {device}")),
+            "/rows/0/predicted_seconds",
+        )
 }
 
 #[test]
 fn kernels_keeps_the_table_and_adds_a_column() {
     let folder = Folder::new();
-    let path = folder.write("t.csv", "note,device,dtype,op,rows,cols,seconds\n\"a, b\",t4,fp32,add,8000,10000,6e-3\n");
+    let path = folder.write(
+        "t.csv",
+        "note,device,dtype,op,rows,cols,seconds\n\"a, b\",t4,fp32,add,8000,10000,6e-3\n",
+    );
     let ran = run(&format!("kernels {path} --estimator roofline"));
     // Three tensors of 320 MB at 320 GB/s.
-    assert_eq!(ran.stdout.lines().nth(1), Some("\"a, b\",t4,fp32,add,8000,10000,6e-3,3.00000e-3"));
+    assert_eq!(
+        ran.stdout.lines().nth(1),
+        Some("\"a, b\",t4,fp32,add,8000,10000,6e-3,3.00000e-3")
+    );
     assert!(ran.stderr.contains("bias -50.0%"), "{}", ran.stderr);
     let predicted = |flags| number(&json(&format!("kernels {path} {flags}")), "/rows/0/predicted_seconds");
     assert!(predicted("--runtime eager") > predicted("--runtime compiled") + 5e-6);
@@ -49,38 +59,67 @@ fn kernels_keeps_the_table_and_adds_a_column() {
 #[test]
 fn bad_rows_are_refused_by_line() {
     let folder = Folder::new();
-    for (row, naming) in [("fp16,1,0,8,8,1", "size of 0"), ("fp61,1,8,8,8,1", "fp61"), ("fp16,1,8,8,8,0", "seconds")] {
-        refuses(&format!("kernels {} --cluster t4", folder.write("t.csv", format!("{HEADER}{row}\n"))), naming);
+    for (row, naming) in [
+        ("fp16,1,0,8,8,1", "size of 0"),
+        ("fp61,1,8,8,8,1", "fp61"),
+        ("fp16,1,8,8,8,0", "seconds"),
+    ] {
+        refuses(
+            &format!(
+                "kernels {} --cluster t4",
+                folder.write("t.csv", format!("{HEADER}{row}\n"))
+            ),
+            naming,
+        );
     }
-    refuses(&format!("kernels {}", folder.write("t.csv", format!("{HEADER}fp16,1,8,8,8,1\n"))), "--cluster");
-    refuses(&format!("kernels {}", folder.write("t.csv", "dtype,batch,m,n\nfp16,1,8,8\n")), "`k`");
+    refuses(
+        &format!("kernels {}", folder.write("t.csv", format!("{HEADER}fp16,1,8,8,8,1\n"))),
+        "--cluster",
+    );
+    refuses(
+        &format!("kernels {}", folder.write("t.csv", "dtype,batch,m,n\nfp16,1,8,8\n")),
+        "`k`",
+    );
 }
 
 #[test]
 fn a_table_teaches_a_slower_rate() {
     let folder = Folder::new();
     let path = folder.write("t.csv", table("fp16", |side| seconds(side, 100e12)));
-    assert_close(fitted_rate(&folder, &format!("{path} --cluster a100-sxm-80gb"), "fp16"), 100e12, 0.05);
+    assert_close(
+        fitted_rate(&folder, &format!("{path} --cluster a100-sxm-80gb"), "fp16"),
+        100e12,
+        0.05,
+    );
 }
 
 #[test]
 fn nonsense_is_refused_and_no_file_is_touched() {
     let folder = Folder::new();
-    let (good, output) = (table("fp16", |side| seconds(side, 30e12)), folder.path("out.toml").display().to_string());
+    let (good, output) = (
+        table("fp16", |side| seconds(side, 30e12)),
+        folder.path("out.toml").display().to_string(),
+    );
     for (text, naming) in [
         (good.lines().take(4).collect::<Vec<_>>().join("\n"), "too few"),
         (table("fp16", |side| 1e3 * seconds(side, 30e12)), "milliseconds"),
         (table("fp16", |_| 1e-3), "do not grow"),
         ("[1, 2".to_owned(), "profile"),
     ] {
-        refuses(&format!("calibrate {} --cluster t4 -o {output}", folder.write("t.csv", text)), naming);
+        refuses(
+            &format!("calibrate {} --cluster t4 -o {output}", folder.write("t.csv", text)),
+            naming,
+        );
         assert!(!folder.path("out.toml").exists());
     }
     let path = folder.write("t.csv", &good);
     folder.write("out.toml", "mine");
     refuses(&format!("calibrate {path} --cluster t4 -o {output}"), "--force");
     assert_eq!(run(&format!("calibrate {path} --cluster t4 --force -o {path}")).code, 2);
-    assert_eq!([&output, &path].map(|file| std::fs::read_to_string(file).unwrap()), ["mine", &good]);
+    assert_eq!(
+        [&output, &path].map(|file| std::fs::read_to_string(file).unwrap()),
+        ["mine", &good]
+    );
 }
 
 #[test]
@@ -96,7 +135,13 @@ fn a_pytorch_trace_gives_kernel_times_to_the_ops_that_launched_them() {
         [
             event("cpu_op", "aten::matmul", side, 30.0, shapes.clone()),
             event("cpu_op", "aten::mm", side + 1, 20.0, shapes),
-            event("cuda_runtime", "cudaLaunchKernel", side + 5, 4.0, serde_json::json!({ "correlation": side })),
+            event(
+                "cuda_runtime",
+                "cudaLaunchKernel",
+                side + 5,
+                4.0,
+                serde_json::json!({ "correlation": side }),
+            ),
             event(
                 "kernel",
                 "gemm",
@@ -107,8 +152,15 @@ fn a_pytorch_trace_gives_kernel_times_to_the_ops_that_launched_them() {
         ]
     });
     let folder = Folder::new();
-    let trace = folder.write("trace.json", serde_json::json!({ "traceEvents": events.collect::<Value>() }).to_string());
-    assert_close(fitted_rate(&folder, &format!("{trace} --cluster t4"), "fp16"), 20e12, 0.05);
+    let trace = folder.write(
+        "trace.json",
+        serde_json::json!({ "traceEvents": events.collect::<Value>() }).to_string(),
+    );
+    assert_close(
+        fitted_rate(&folder, &format!("{trace} --cluster t4"), "fp16"),
+        20e12,
+        0.05,
+    );
     let cpu = folder.write("cpu.toml", CPU);
     refuses(&format!("calibrate {trace} --cluster {cpu} -o {cpu}.new"), "GPU");
 }
@@ -128,18 +180,34 @@ fn an_onnxruntime_profile_is_read_without_its_first_run() {
         })
     });
     let folder = Folder::new();
-    let (profile, cpu) = (folder.write("p.json", events.collect::<Value>().to_string()), folder.write("cpu.toml", CPU));
-    assert_close(fitted_rate(&folder, &format!("{profile} --cluster {cpu}"), "fp32"), 0.3e12, 0.05);
+    let (profile, cpu) = (
+        folder.write("p.json", events.collect::<Value>().to_string()),
+        folder.write("cpu.toml", CPU),
+    );
+    assert_close(
+        fitted_rate(&folder, &format!("{profile} --cluster {cpu}"), "fp32"),
+        0.3e12,
+        0.05,
+    );
     let other = "datasets/fixtures/resnet50.onnx";
-    refuses(&format!("calibrate {profile} --model {other} --cluster {cpu} -o {cpu}.new"), "none of its nodes");
+    refuses(
+        &format!("calibrate {profile} --model {other} --cluster {cpu} -o {cpu}.new"),
+        "none of its nodes",
+    );
 }
 
 #[test]
 fn a_kernel_table_is_echoed_in_plain_numbers_and_a_slip_in_a_column_is_named() {
     let folder = Folder::new();
-    let table = folder.write("local.csv", "dtype;batch;m;n;k;seconds\ntorch.float16;1;4.096;64;64;0,00021\n");
+    let table = folder.write(
+        "local.csv",
+        "dtype;batch;m;n;k;seconds\ntorch.float16;1;4.096;64;64;0,00021\n",
+    );
     let priced = json(&format!("kernels {table} --cluster t4"));
-    assert_eq!([number(&priced, "/rows/0/m"), number(&priced, "/rows/0/seconds")], [4096.0, 0.00021]);
+    assert_eq!(
+        [number(&priced, "/rows/0/m"), number(&priced, "/rows/0/seconds")],
+        [4096.0, 0.00021]
+    );
     let table = folder.write("slip.csv", "dtype,weights_dtype,batch,m,n,k\nfp16,int4,1,1,64,64\n");
     refuses(&format!("kernels {table} --cluster t4"), "`weight_dtype`");
 }

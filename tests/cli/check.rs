@@ -29,7 +29,9 @@ fn recorded(rules: &str) -> (Folder, String) {
 
 fn change<'a>(comparison: &'a Value, kind: &str, name: &str) -> &'a Value {
     let mut changes = comparison["changes"].as_array().unwrap().iter();
-    changes.find(|change| change["kind"] == kind && change["name"] == name).unwrap_or_else(|| panic!("{comparison}"))
+    changes
+        .find(|change| change["kind"] == kind && change["name"] == name)
+        .unwrap_or_else(|| panic!("{comparison}"))
 }
 
 fn edit_baseline(folder: &Folder, edit: impl FnOnce(&mut Value)) {
@@ -41,9 +43,12 @@ fn edit_baseline(folder: &Folder, edit: impl FnOnce(&mut Value)) {
 #[test]
 fn our_own_scenarios_pass() {
     let paths = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/datasets/scenarios")).unwrap();
-    let names =
-        paths.map(|entry| entry.unwrap().file_name().into_string().unwrap()).filter(|name| name.ends_with(".toml"));
-    let ran = run(&names.fold("check".to_owned(), |line, name| format!("{line} datasets/scenarios/{name}")));
+    let names = paths
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .filter(|name| name.ends_with(".toml"));
+    let ran = run(&names.fold("check".to_owned(), |line, name| {
+        format!("{line} datasets/scenarios/{name}")
+    }));
     assert_eq!(
         ran.code, 0,
         "{}{}\nTo accept: cargo run -- check datasets/scenarios/*.toml --update",
@@ -55,15 +60,24 @@ fn our_own_scenarios_pass() {
 fn growth_beyond_the_tolerance_fails_and_names_what_grew() {
     let (folder, scenario) = recorded("tolerance = '10%'");
     let baseline = fs::read(folder.path("net.baseline.json")).unwrap();
-    assert_eq!(json(&format!("check {scenario}"))["scenarios"][0]["changes"], serde_json::json!([]));
+    assert_eq!(
+        json(&format!("check {scenario}"))["scenarios"][0]["changes"],
+        serde_json::json!([])
+    );
     for (width, flags, code) in [(1080, "", 0), (1080, "--tolerance 5%", 1), (500, "", 0), (1200, "", 1)] {
         folder.write("net.pbtxt", product("gram", width));
         assert_eq!(run(&format!("check {scenario} {flags}")).code, code, "{width} {flags}");
     }
     let checked = &json(&format!("check {scenario}"))["scenarios"][0];
     assert_close(number(change(checked, "node", "gram"), "/relative"), 0.2, 1e-6);
-    assert_eq!(number(change(checked, "tensor", "x"), "/after/bytes"), 1024.0 * 1200.0 * 4.0);
-    assert_eq!(checked["causes"], serde_json::json!([{ "is_dryfit": false, "message": "the model file changed" }]));
+    assert_eq!(
+        number(change(checked, "tensor", "x"), "/after/bytes"),
+        1024.0 * 1200.0 * 4.0
+    );
+    assert_eq!(
+        checked["causes"],
+        serde_json::json!([{ "is_dryfit": false, "message": "the model file changed" }])
+    );
     assert_eq!(fs::read(folder.path("net.baseline.json")).unwrap(), baseline);
 }
 
@@ -113,7 +127,11 @@ fn a_change_in_dryfit_is_not_blamed_on_the_model() {
     });
     let ran = run(&format!("check {scenario} --markdown"));
     assert_eq!(ran.code, 1);
-    for said in ["model and the scenario are unchanged", "catalogue changed this device: t4.peak.fp32", "from 0.0.1"] {
+    for said in [
+        "model and the scenario are unchanged",
+        "catalogue changed this device: t4.peak.fp32",
+        "from 0.0.1",
+    ] {
         assert!(ran.stdout.contains(said), "{}", ran.stdout);
     }
 }
@@ -123,7 +141,10 @@ fn a_user_s_file_is_blamed_only_for_its_own_keys() {
     let (folder, scenario) = recorded("");
     let stated = std::fs::read_to_string(&scenario).unwrap();
     let model = stated.lines().find(|line| line.starts_with("model")).unwrap();
-    folder.write("net.toml", format!("{model}\ncluster = 'gpu.toml'\nruntime = 'stack.toml'"));
+    folder.write(
+        "net.toml",
+        format!("{model}\ncluster = 'gpu.toml'\nruntime = 'stack.toml'"),
+    );
     let check = |flags: &str| json(&format!("check {scenario} {flags}"))["scenarios"][0]["causes"].to_string();
     folder.write("gpu.toml", "[[device]]\nbase = 't4'");
     folder.write("stack.toml", "base = 'graph'\nreserve = '1GiB'");
@@ -162,7 +183,11 @@ fn a_baseline_does_not_depend_on_its_folder() {
 fn names_stay_text_in_markdown() {
     let (folder, scenario) = recorded("");
     folder.write("net.pbtxt", product("<img>|[a](b)", 2000));
-    assert!(run(&format!("check {scenario} --markdown")).stdout.contains(r"| &lt;img&gt;\|\[a\](b) |"));
+    assert!(
+        run(&format!("check {scenario} --markdown"))
+            .stdout
+            .contains(r"| &lt;img&gt;\|\[a\](b) |")
+    );
 }
 
 #[test]
@@ -193,7 +218,11 @@ fn diff_compares_reports_and_baselines() {
     let (wide, narrow) = (save("wide.json", ""), save("narrow.json", "--precision fp16"));
     let comparison = json(&format!("diff {wide} {narrow}"));
     assert_eq!(change(&comparison, "setting", "precision")["after"]["text"], "fp16");
-    assert_close(number(change(&comparison, "figure", "peak of tensors"), "/relative"), -0.5, 1e-9);
+    assert_close(
+        number(change(&comparison, "figure", "peak of tensors"), "/relative"),
+        -0.5,
+        1e-9,
+    );
     assert_eq!(json(&format!("diff {wide} {wide}"))["changes"], serde_json::json!([]));
     let baseline = folder.path("net.baseline.json").display().to_string();
     for (files, code) in [

@@ -11,8 +11,13 @@ fn bash_offers_what_each_argument_takes() {
         let press_tab = r#"source "$0"; COMP_WORDS=(dryfit "$@"); COMP_CWORD=$#
             _dryfit dryfit "${COMP_WORDS[$#]}" "${COMP_WORDS[$# - 1]}"; echo "${COMPREPLY[*]}""#;
         let mut bash = std::process::Command::new("bash");
-        bash.args(["-c", press_tab, &script]).args(line.split(' ')).current_dir(folder.path(""));
-        String::from_utf8(bash.output().unwrap().stdout).unwrap().trim().to_owned()
+        bash.args(["-c", press_tab, &script])
+            .args(line.split(' '))
+            .current_dir(folder.path(""));
+        String::from_utf8(bash.output().unwrap().stdout)
+            .unwrap()
+            .trim()
+            .to_owned()
     };
     for (line, name) in [
         ("run lla", "llama-3-8b"),
@@ -23,7 +28,11 @@ fn bash_offers_what_each_argument_takes() {
         ("run m --order m", "min-memory"),
         ("run m --costs s", "script"),
     ] {
-        assert!(offers(line).split(' ').any(|offer| offer == name), "{line}: {}", offers(line));
+        assert!(
+            offers(line).split(' ').any(|offer| offer == name),
+            "{line}: {}",
+            offers(line)
+        );
     }
     assert_eq!(offers("pack t --allocator "), "greedy best");
     assert_eq!(offers("plan m --objective "), "time cost");

@@ -12,7 +12,10 @@ fn fixes(line: &str) -> Vec<String> {
     assert!(report["fits"] == false && (1..=3).contains(&fixes.len()), "{line}");
     for fix in fixes {
         let again = json(&format!("run {}", words(&fix["args"])));
-        assert!(again["fits"] == true && again["step_seconds"] == fix["step_seconds"], "{fix}");
+        assert!(
+            again["fits"] == true && again["step_seconds"] == fix["step_seconds"],
+            "{fix}"
+        );
     }
     fixes.iter().map(|fix| words(&fix["args"])).collect()
 }
@@ -26,9 +29,18 @@ fn every_kind_of_rejection_has_a_fix_of_its_kind() {
         ("run llama-3.1-70b --cluster 4xh100-sxm", "--tp 2"),
         ("run llama-3.1-405b --cluster 8xl4", "64xl4"),
         ("run llama-3.1-8b --cluster l4 --prompt 100000", "--prompt"),
-        ("run llama-3.2-1b --train --cluster l40s --batch 64 --global-batch 64", "--global-batch 64"),
-        ("run datasets/fixtures/resnet50.onnx --cluster t4 --shape image=4096x3x224x224", "--batch"),
-        ("run datasets/fixtures/cnn.tflite --cluster ethos-u55-128 --capacity 64", "--capacity"),
+        (
+            "run llama-3.2-1b --train --cluster l40s --batch 64 --global-batch 64",
+            "--global-batch 64",
+        ),
+        (
+            "run datasets/fixtures/resnet50.onnx --cluster t4 --shape image=4096x3x224x224",
+            "--batch",
+        ),
+        (
+            "run datasets/fixtures/cnn.tflite --cluster ethos-u55-128 --capacity 64",
+            "--capacity",
+        ),
     ] {
         let fixes = fixes(line);
         assert!(fixes.iter().any(|args| args.contains(expected)), "{line}: {fixes:?}");
@@ -50,8 +62,14 @@ fn the_largest_size_fits_and_the_next_does_not() {
     ] {
         let largest = json(&format!("{line} --{flag} max"));
         let size = number(&largest, "/largest/size");
-        assert_eq!(largest["step_seconds"], json(&format!("{line} --{flag} {size}"))["step_seconds"]);
-        assert!(largest["fits"] == true && json(&format!("{line} --{flag} {}", size + 1.0))["fits"] == false, "{line}");
+        assert_eq!(
+            largest["step_seconds"],
+            json(&format!("{line} --{flag} {size}"))["step_seconds"]
+        );
+        assert!(
+            largest["fits"] == true && json(&format!("{line} --{flag} {}", size + 1.0))["fits"] == false,
+            "{line}"
+        );
     }
 }
 
@@ -63,8 +81,14 @@ fn the_fix_of_a_batch_is_the_largest() {
 
 #[test]
 fn the_largest_size_keeps_to_the_global_batch_and_to_a_sliding_window_s_positions() {
-    assert_eq!(json("run gpt2 --train --seq 64 --cluster 2xl4 --global-batch 12 --batch max")["scenario"]["batch"], 6);
-    assert_eq!(json("run mistral-7b --cluster l40s --output 8 --seq max")["scenario"]["prompt"], 32_768 - 8);
+    assert_eq!(
+        json("run gpt2 --train --seq 64 --cluster 2xl4 --global-batch 12 --batch max")["scenario"]["batch"],
+        6
+    );
+    assert_eq!(
+        json("run mistral-7b --cluster l40s --output 8 --seq max")["scenario"]["prompt"],
+        32_768 - 8
+    );
 }
 
 #[test]

@@ -21,13 +21,24 @@ fn run_session(folder: &Folder, block: &str) -> usize {
     let steps: Vec<&str> = block.split("\n$ ").skip(1).collect();
     for step in &steps {
         let (line, shown) = step.split_once('\n').unwrap_or((step, ""));
-        let output =
-            Command::new("sh").args(["-c", line]).current_dir(folder.path("")).env("PATH", &path).output().unwrap();
+        let output = Command::new("sh")
+            .args(["-c", line])
+            .current_dir(folder.path(""))
+            .env("PATH", &path)
+            .output()
+            .unwrap();
         let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        assert_eq!(output.status.code(), Some(line.ends_with("# exits 1").into()), "{line}\n{printed}");
+        assert_eq!(
+            output.status.code(),
+            Some(line.ends_with("# exits 1").into()),
+            "{line}\n{printed}"
+        );
         let mut rest = &*squeezed(&printed);
         for piece in shown.split(['\n', '…']).map(squeezed) {
-            rest = rest.split_once(&piece).unwrap_or_else(|| panic!("{line}\ndoes not print `{piece}`:\n{printed}")).1;
+            rest = rest
+                .split_once(&piece)
+                .unwrap_or_else(|| panic!("{line}\ndoes not print `{piece}`:\n{printed}"))
+                .1;
         }
     }
     steps.len()

@@ -9,13 +9,20 @@ const COLUMNS: usize = 80;
 /// Of one command, or of the program if `name` is empty.
 fn help(name: &str) -> String {
     let mut command = Command::new(env!("CARGO_BIN_EXE_dryfit"));
-    command.args(name.split_whitespace()).arg("--help").env("COLUMNS", COLUMNS.to_string());
+    command
+        .args(name.split_whitespace())
+        .arg("--help")
+        .env("COLUMNS", COLUMNS.to_string());
     String::from_utf8(command.output().unwrap().stdout).unwrap()
 }
 
 fn every_help() -> Vec<(String, String)> {
     let listing = help("");
-    let listed = listing.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let listed = listing
+        .lines()
+        .skip_while(|line| *line != "Commands:")
+        .skip(1)
+        .take_while(|line| !line.is_empty());
     let names = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
     let names: Vec<&str> = names.filter(|name| !["", "help"].contains(name)).chain([""]).collect();
     assert!(names.contains(&"run"));
@@ -25,7 +32,9 @@ fn every_help() -> Vec<(String, String)> {
 #[test]
 fn every_command_has_examples_that_can_be_pasted() {
     for (name, text) in every_help() {
-        let (_, examples) = text.split_once("\n\nExample").unwrap_or_else(|| panic!("{name} has no example"));
+        let (_, examples) = text
+            .split_once("\n\nExample")
+            .unwrap_or_else(|| panic!("{name} has no example"));
         assert!(examples.contains(&format!("\n  dryfit {name}")), "{name}");
         for line in examples.replace(" \\\n", " ").lines().skip(1) {
             assert!(line.starts_with("  dryfit "), "an example of {name} is wrapped: {line}");
@@ -40,7 +49,11 @@ fn prose_fills_its_lines() {
         let is_prose = |line: &str| line.starts_with(|first: char| first != ' ');
         for pair in lines.windows(2).filter(|pair| is_prose(pair[0]) && is_prose(pair[1])) {
             let next_word = pair[1].split(' ').next().unwrap();
-            assert!(pair[0].len() + 1 + next_word.len() > COLUMNS, "{name} breaks early: {}", pair[0]);
+            assert!(
+                pair[0].len() + 1 + next_word.len() > COLUMNS,
+                "{name} breaks early: {}",
+                pair[0]
+            );
         }
     }
 }
@@ -50,7 +63,13 @@ fn the_precision_flags_list_every_type_that_they_take() {
     let text = help("run");
     for flag in ["precision", "weight-precision", "kv-precision"] {
         let refusal = run(&format!("run llama-3-8b --cluster t4 --{flag} bool")).stderr;
-        let described = text.split_once(&format!("--{flag} <TYPE>")).unwrap().1.split(" --").next().unwrap();
+        let described = text
+            .split_once(&format!("--{flag} <TYPE>"))
+            .unwrap()
+            .1
+            .split(" --")
+            .next()
+            .unwrap();
         let words: Vec<&str> = described.split([' ', ',', '\n']).collect();
         for name in refusal.split_once("choose from ").unwrap().1.trim().split(", ") {
             assert!(words.contains(&name), "--{flag} takes {name}");

@@ -12,13 +12,18 @@ fn pruning_changes_the_work_and_not_the_answer() {
         assert_eq!(pruned["plans"], whole["plans"]);
         assert_eq!(whole["evaluated"], whole["candidates"]);
         assert!(number(&pruned, "/evaluated") < number(&whole, "/evaluated"));
-        assert_eq!(json(&format!("run {}", words(&pruned["plans"][0]["args"]))), pruned["plans"][0]["report"]);
+        assert_eq!(
+            json(&format!("run {}", words(&pruned["plans"][0]["args"]))),
+            pruned["plans"][0]["report"]
+        );
     }
 }
 
 #[test]
 fn every_cluster_shows_its_best_plan_or_why_it_has_none() {
-    let found = json(&format!("{GPT2} --tp 2 --top 1 --cluster 2xh100-sxm --cluster 2xt4 --cluster 3xl4"));
+    let found = json(&format!(
+        "{GPT2} --tp 2 --top 1 --cluster 2xh100-sxm --cluster 2xt4 --cluster 3xl4"
+    ));
     let alone = json(&format!("{GPT2} --tp 2 --top 1 --cluster 2xt4"));
     assert_eq!(found["plans"][0]["report"]["scenario"]["cluster"], "2xh100-sxm");
     assert_eq!(found["other_clusters"][0]["args"], alone["plans"][0]["args"]);
@@ -36,8 +41,9 @@ fn no_plan_is_a_verdict_that_names_the_nearest() {
 #[test]
 fn the_objective_decides_between_clusters() {
     let best = |objective: &str| {
-        let found =
-            json(&format!("{GPT2_XL} --cluster 1xh100-sxm --cluster 4xh100-sxm --top 1 --objective {objective}"));
+        let found = json(&format!(
+            "{GPT2_XL} --cluster 1xh100-sxm --cluster 4xh100-sxm --top 1 --objective {objective}"
+        ));
         found["plans"][0]["report"]["scenario"]["cluster"].clone()
     };
     assert_eq!([best("time"), best("cost")], ["4xh100-sxm", "1xh100-sxm"]);

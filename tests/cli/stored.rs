@@ -6,10 +6,21 @@ const FORMAT_1: &str = "tests/stored/format-1";
 
 #[test]
 fn a_cluster_file_of_format_1_opens() {
-    let report = json(&format!("run datasets/fixtures/diamond.pbtxt --cluster {FORMAT_1}/cluster.toml"));
+    let report = json(&format!(
+        "run datasets/fixtures/diamond.pbtxt --cluster {FORMAT_1}/cluster.toml"
+    ));
     assert_eq!(number(&report, "/devices/0/capacity_bytes"), 12.0 * 1024f64.powi(3));
-    assert_eq!(number(&report, "/devices/0/areas/0/capacity_bytes"), 2.0 * 1024f64.powi(3));
-    assert_eq!([number(&report, "/dollars_per_hour"), number(&report, "/scenario/per-node")], [4.0 * 0.5, 2.0]);
+    assert_eq!(
+        number(&report, "/devices/0/areas/0/capacity_bytes"),
+        2.0 * 1024f64.powi(3)
+    );
+    assert_eq!(
+        [
+            number(&report, "/dollars_per_hour"),
+            number(&report, "/scenario/per-node")
+        ],
+        [4.0 * 0.5, 2.0]
+    );
 }
 
 #[test]

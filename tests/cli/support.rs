@@ -17,9 +17,17 @@ pub fn run(line: &str) -> Ran {
 
 pub fn run_args<'a>(args: impl IntoIterator<Item = &'a str>) -> Ran {
     let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_dryfit"));
-    let output = command.current_dir(env!("CARGO_MANIFEST_DIR")).args(args).output().unwrap();
+    let output = command
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .args(args)
+        .output()
+        .unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Ran { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    Ran {
+        code: output.status.code().unwrap(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
 }
 
 /// The JSON of a command that gives a verdict, either way.
@@ -41,12 +49,18 @@ pub fn refuses(line: &str, naming: &str) {
 /// The number at a JSON pointer, such as `/devices/0/peak_bytes`.
 #[track_caller]
 pub fn number(document: &Value, pointer: &str) -> f64 {
-    document.pointer(pointer).and_then(Value::as_f64).unwrap_or_else(|| panic!("no number at {pointer}"))
+    document
+        .pointer(pointer)
+        .and_then(Value::as_f64)
+        .unwrap_or_else(|| panic!("no number at {pointer}"))
 }
 
 #[track_caller]
 pub fn assert_close(actual: f64, expected: f64, tolerance: f64) {
-    assert!((actual - expected).abs() <= tolerance * expected.abs(), "{actual} is not {expected}");
+    assert!(
+        (actual - expected).abs() <= tolerance * expected.abs(),
+        "{actual} is not {expected}"
+    );
 }
 
 /// A folder that is removed after the test.
@@ -71,5 +85,10 @@ impl Folder {
 /// A list of strings, such as `args`, as one line.
 #[track_caller]
 pub fn words(list: &Value) -> String {
-    list.as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect::<Vec<_>>().join(" ")
+    list.as_array()
+        .unwrap()
+        .iter()
+        .map(|word| word.as_str().unwrap())
+        .collect::<Vec<_>>()
+        .join(" ")
 }

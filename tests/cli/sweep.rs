@@ -22,7 +22,9 @@ fn each_result_is_the_run_of_its_arguments_and_the_last_flag_changes_fastest() {
 
 #[test]
 fn the_frontier_leaves_out_what_is_dearer_and_what_does_not_fit() {
-    let results = results(&format!("{RESNET} --cluster t4 --vary price=1,2 --vary batch=1,64,65536"));
+    let results = results(&format!(
+        "{RESNET} --cluster t4 --vary price=1,2 --vary batch=1,64,65536"
+    ));
     let marks: Vec<bool> = results.iter().map(|result| result["frontier"] == true).collect();
     assert_eq!(marks, [true, true, false, false, false, false]);
 }
@@ -30,14 +32,19 @@ fn the_frontier_leaves_out_what_is_dearer_and_what_does_not_fit() {
 #[test]
 fn different_work_has_a_frontier_of_its_own() {
     let results = results("sweep bert-base --cluster t4 --vary seq=64,128 --vary price=1,2");
-    let marks: Vec<_> = results.iter().map(|result| (number(result, "/group"), result["frontier"] == true)).collect();
+    let marks: Vec<_> = results
+        .iter()
+        .map(|result| (number(result, "/group"), result["frontier"] == true))
+        .collect();
     assert_eq!(marks, [(0.0, true), (0.0, false), (1.0, true), (1.0, false)]);
 }
 
 #[test]
 fn shards_make_the_whole() {
     let sweep = "sweep datasets/fixtures/diamond.pbtxt --cluster t4 --vary price=1..5";
-    let mut parts: Vec<Value> = (1..=7).flat_map(|shard| results(&format!("{sweep} --shard {shard}/7"))).collect();
+    let mut parts: Vec<Value> = (1..=7)
+        .flat_map(|shard| results(&format!("{sweep} --shard {shard}/7")))
+        .collect();
     parts.sort_by_key(|result| result["index"].as_u64());
     let args = |results: &[Value]| results.iter().map(|result| words(&result["args"])).collect::<Vec<_>>();
     assert_eq!(args(&parts), args(&results(sweep)));
@@ -49,8 +56,10 @@ fn an_impossible_combination_is_a_row() {
     let results = results(sweep);
     assert!(results[0]["error"].is_null() && results[1]["error"].as_str().unwrap().contains("does not divide"));
     let table = run(&format!("{sweep} --csv"));
-    let rows: Vec<csv::StringRecord> =
-        csv::Reader::from_reader(table.stdout.as_bytes()).records().map(Result::unwrap).collect();
+    let rows: Vec<csv::StringRecord> = csv::Reader::from_reader(table.stdout.as_bytes())
+        .records()
+        .map(Result::unwrap)
+        .collect();
     assert_eq!((table.code, &rows[0][2], &rows[1][2]), (0, "true", ""));
 }
 

@@ -19,12 +19,21 @@ fn node(name: &str, op: &str, inputs: &[&str]) -> String {
 fn a_broken_graph_is_refused_with_its_place_and_cause() {
     let (folder, x) = (Folder::new(), placeholder("x", [4, 8]));
     for (rest, naming) in [
-        (node("a", "AddV2", &["x", "b"]) + &node("b", "Relu", &["a"]), "are on a cycle"),
+        (
+            node("a", "AddV2", &["x", "b"]) + &node("b", "Relu", &["a"]),
+            "are on a cycle",
+        ),
         (node("y", "Relu", &["xx"]), "node `y`: there is no input `xx`"),
         (node("y", "Relu", &["x:1"]), "output 1"),
         (node("x", "Relu", &[]), "two nodes are named `x`"),
-        (placeholder("w", [7, 8]) + &node("y", "MatMul", &["x", "w"]), "node `y` (MatMul)"),
-        (placeholder("w", [3, 8]) + &node("y", "AddV2", &["x", "w"]), "node `y` (AddV2)"),
+        (
+            placeholder("w", [7, 8]) + &node("y", "MatMul", &["x", "w"]),
+            "node `y` (MatMul)",
+        ),
+        (
+            placeholder("w", [3, 8]) + &node("y", "AddV2", &["x", "w"]),
+            "node `y` (AddV2)",
+        ),
         (node("y", "PartitionedCall", &["x"]), "the attribute `f`"),
         ("node { name: 'y' op: ".to_owned(), "line 2"),
     ] {
@@ -40,10 +49,16 @@ fn a_truncated_file_is_refused() {
     for name in ["mlp.pb", "saved_model/saved_model.pb"] {
         let whole = std::fs::read(format!("{}/datasets/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
         for length in [whole.len() / 2, whole.len() - 1] {
-            refuses(&format!("run {} --cluster t4", folder.write("cut.pb", &whole[..length])), "truncated or damaged");
+            refuses(
+                &format!("run {} --cluster t4", folder.write("cut.pb", &whole[..length])),
+                "truncated or damaged",
+            );
         }
     }
-    refuses(&format!("run {} --cluster t4", folder.write("empty.pb", "")), "empty.pb: the file is empty");
+    refuses(
+        &format!("run {} --cluster t4", folder.write("empty.pb", "")),
+        "empty.pb: the file is empty",
+    );
 }
 
 #[test]
@@ -52,8 +67,10 @@ fn names_and_devices_that_do_not_exist_are_refused() {
     refuses(&format!("{run} --cluster t4 --fetch jion"), "did you mean `join`?");
     refuses(&format!("{run} --cluster t4 --feed lefft"), "did you mean `left`?");
     refuses(&format!("{run} --cluster h100-smx"), "did you mean `h100-sxm`?");
-    for (keys, naming) in [("bandwidth = '0 GB/s'", "bandwidth"), ("bandwith = '1 GB/s'", "did you mean `bandwidth`?")]
-    {
+    for (keys, naming) in [
+        ("bandwidth = '0 GB/s'", "bandwidth"),
+        ("bandwith = '1 GB/s'", "did you mean `bandwidth`?"),
+    ] {
         let cluster = folder.write("cluster.toml", format!("[[device]]\nbase = 't4'\n{keys}\n"));
         refuses(&format!("{run} --cluster {cluster}"), naming);
     }
@@ -63,7 +80,10 @@ fn names_and_devices_that_do_not_exist_are_refused() {
 fn an_unknown_op_is_one_guess_and_is_priced_by_its_bytes() {
     let folder = Folder::new();
     let graph = placeholder("x", [4, 8]) + &node("a", "Mystery", &["x"]) + &node("b", "Mystery", &["a"]);
-    let report = json(&format!("run {} --cluster t4 --nodes", folder.write("custom.pbtxt", graph)));
+    let report = json(&format!(
+        "run {} --cluster t4 --nodes",
+        folder.write("custom.pbtxt", graph)
+    ));
     let guesses = report["guesses"].as_array().unwrap();
     assert_eq!(guesses.iter().filter(|guess| guess["subject"] == "Mystery").count(), 1);
     assert_eq!(number(&report, "/nodes/2/bytes"), 2.0 * 4.0 * 8.0 * 4.0);
@@ -81,10 +101,20 @@ fn grappler_takes_the_largest_size_of_each_axis_and_gives_a_list_no_bytes() {
     let device = "[[device]]\nname = 'cpu'\ntensorflow = { type = 'CPU', num_cores = 1, frequency = 1000 }";
     let cluster = folder.write("cluster.toml", device);
     let report = json(&format!("run {graph} --cluster {cluster} --runtime grappler --nodes"));
-    let named = |name: &str| report["nodes"].as_array().unwrap().iter().find(|node| node["name"] == name).unwrap();
+    let named = |name: &str| {
+        report["nodes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|node| node["name"] == name)
+            .unwrap()
+    };
     // [8] and [8, 3] count as [8, 8], at one operation a nanosecond.
     assert_eq!((number(named("y"), "/compute_seconds") * 1e9).round(), 64.0);
-    assert_eq!(["zeros", "sum"].map(|name| number(named(name), "/outputs/0/bytes")), [0.0; 2]);
+    assert_eq!(
+        ["zeros", "sum"].map(|name| number(named(name), "/outputs/0/bytes")),
+        [0.0; 2]
+    );
 }
 
 /// Whole reports, under estimators that have no fitted constants.
@@ -126,9 +156,10 @@ fn rounded(document: Value) -> Value {
     match document {
         Value::Array(items) => items.into_iter().map(rounded).collect(),
         Value::Object(fields) => fields.into_iter().map(|(key, value)| (key, rounded(value))).collect(),
-        Value::Number(number) if number.is_f64() => {
-            format!("{:.8e}", number.as_f64().unwrap()).parse::<f64>().unwrap().into()
-        }
+        Value::Number(number) if number.is_f64() => format!("{:.8e}", number.as_f64().unwrap())
+            .parse::<f64>()
+            .unwrap()
+            .into(),
         other => other,
     }
 }

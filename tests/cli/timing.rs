@@ -13,7 +13,11 @@ fn step(line: &str) -> f64 {
 fn a_small_eager_batch_waits_for_the_host_and_a_large_one_does_not() {
     let host_share = |flags: &str| {
         let report = json(&format!("{RESNET} --cluster h100-sxm {flags}"));
-        let parts = report["time"].as_object().unwrap().values().filter_map(|part| part.as_f64());
+        let parts = report["time"]
+            .as_object()
+            .unwrap()
+            .values()
+            .filter_map(|part| part.as_f64());
         assert_close(parts.sum(), number(&report, "/step_seconds"), 1e-9);
         number(&report, "/time/host_seconds") / number(&report, "/step_seconds")
     };
@@ -37,7 +41,14 @@ fn each_better_kernel_choice_is_faster() {
 #[test]
 fn an_exported_transformer_gets_its_fused_kernels_back() {
     let [graph, eager] = ["graph", "eager"].map(|runtime| json(&format!("{WHISPER} --runtime {runtime} --nodes")));
-    let count = |op: &str| eager["nodes"].as_array().unwrap().iter().filter(|node| node["op"] == op).count();
+    let count = |op: &str| {
+        eager["nodes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|node| node["op"] == op)
+            .count()
+    };
     // Four layers, after two convolutions that each have a GELU.
     assert_eq!([count("Attention"), count("Gelu"), count("Softmax")], [4, 6, 0]);
     assert_eq!(graph["matmul_flops"], eager["matmul_flops"]);
@@ -66,7 +77,10 @@ fn known_costs_overlap_on_a_second_stream() {
 
 #[test]
 fn precision_needs_something_to_convert() {
-    refuses("run datasets/fixtures/diamond.pbtxt --cluster t4 --precision bool", "fp16");
+    refuses(
+        "run datasets/fixtures/diamond.pbtxt --cluster t4 --precision bool",
+        "fp16",
+    );
     let [wide, narrow] = ["fp32", "fp16"].map(|dtype| json(&format!("{RESNET} --cluster t4 --precision {dtype}")));
     let weights = |report| number(report, "/devices/0/memory/weights_bytes");
     assert_close(weights(&narrow), weights(&wide) / 2.0, 1e-4);
@@ -76,7 +90,10 @@ fn precision_needs_something_to_convert() {
 fn a_table_of_inputs_may_be_untidy_but_not_contradict_a_flag() {
     let folder = Folder::new();
     let line = |table: &str| {
-        format!("run datasets/fixtures/lstm_tagger.onnx --cluster t4 --inputs {}", folder.write("inputs.csv", table))
+        format!(
+            "run datasets/fixtures/lstm_tagger.onnx --cluster t4 --inputs {}",
+            folder.write("inputs.csv", table)
+        )
     };
     let clean = json(&line("batch,sequence\n2,8\n"))["iterations"].clone();
     assert_eq!(json(&line(",Batch,Sequence\n0,2,8\n"))["iterations"], clean);

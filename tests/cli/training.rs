@@ -24,8 +24,12 @@ fn mixed_precision_adam_takes_eighteen_bytes_a_parameter() {
 #[test]
 fn each_optimizer_has_its_own_state() {
     let state = |name: &str| {
-        held(&json(&format!("{LLAMA} --cluster h100-sxm --runtime megatron --optimizer {name}")), "optimizer")
-            / PARAMETERS
+        held(
+            &json(&format!(
+                "{LLAMA} --cluster h100-sxm --runtime megatron --optimizer {name}"
+            )),
+            "optimizer",
+        ) / PARAMETERS
             - 4.0
     };
     assert_eq!([state("sgd"), state("momentum"), state("adam")], [0.0, 4.0, 8.0]);
@@ -37,7 +41,12 @@ fn each_optimizer_has_its_own_state() {
 fn a_step_is_three_forward_passes_of_flops() {
     let (tokens, embedding, norms) = (4096.0, 128_256.0 * 4096.0, 65.0 * 4096.0);
     let forward = 2.0 * tokens * (PARAMETERS - embedding - norms) + 32.0 * 4.0 * tokens * tokens * 4096.0;
-    for plan in ["", "--tp 8 --sequence-parallel", "--pp 4 --recompute full", "--cp 2 --zero 3"] {
+    for plan in [
+        "",
+        "--tp 8 --sequence-parallel",
+        "--pp 4 --recompute full",
+        "--cp 2 --zero 3",
+    ] {
         let report = json(&format!("{LLAMA} --cluster 8xh100-sxm --global-batch 16 {plan}"));
         assert_close(number(&report, "/matmul_flops"), 16.0 * 3.0 * forward, 1e-9);
     }
@@ -80,8 +89,9 @@ fn lora_trains_only_its_adapters() {
 
 #[test]
 fn a_token_budget_becomes_days_and_dollars() {
-    let report =
-        json(&format!("{LLAMA} --cluster 64xh100-sxm --zero 3 --global-batch 1024 --tokens 4194304000 --price 2"));
+    let report = json(&format!(
+        "{LLAMA} --cluster 64xh100-sxm --zero 3 --global-batch 1024 --tokens 4194304000 --price 2"
+    ));
     let hours = 1000.0 * number(&report, "/step_seconds") / 3600.0;
     assert_close(number(&report, "/budget/days"), hours / 24.0, 1e-9);
     assert_close(number(&report, "/budget/dollars"), hours * 128.0, 1e-9);
@@ -89,11 +99,23 @@ fn a_token_budget_becomes_days_and_dollars() {
 
 #[test]
 fn a_plan_that_cannot_be_built_lists_values_that_can() {
-    refuses(&format!("{LLAMA} --cluster 6xh100-sxm --tp 3"), "--tp can be 1, 2, 4, 8, 16, 32");
-    refuses(&format!("{LLAMA} --cluster 8xh100-sxm --global-batch 12"), "can be 8, 16");
-    refuses(&format!("{LLAMA} --cluster 4xh100-sxm --pp 4 --virtual-stages 2 --global-batch 6"), "multiple of 4");
+    refuses(
+        &format!("{LLAMA} --cluster 6xh100-sxm --tp 3"),
+        "--tp can be 1, 2, 4, 8, 16, 32",
+    );
+    refuses(
+        &format!("{LLAMA} --cluster 8xh100-sxm --global-batch 12"),
+        "can be 8, 16",
+    );
+    refuses(
+        &format!("{LLAMA} --cluster 4xh100-sxm --pp 4 --virtual-stages 2 --global-batch 6"),
+        "multiple of 4",
+    );
     refuses(&format!("{LLAMA} --cluster 64xh100-sxm --pp 64"), "up to 32");
-    refuses("run datasets/fixtures/resnet50.pb --train --cluster 2xt4 --tp 2", "config.json");
+    refuses(
+        "run datasets/fixtures/resnet50.pb --train --cluster 2xt4 --tp 2",
+        "config.json",
+    );
 }
 
 #[test]
@@ -104,16 +126,25 @@ fn fsdp_keeps_only_its_narrow_weights_whole_at_stage_2() {
 
 #[test]
 fn quantized_weights_save_memory_and_cost_time() {
-    let [plain, quantized] = ["", "--weight-precision nf4"]
-        .map(|flag| json(&format!("run llama-2-7b --train --cluster a100-sxm-80gb --seq 2048 --lora 16 {flag}")));
+    let [plain, quantized] = ["", "--weight-precision nf4"].map(|flag| {
+        json(&format!(
+            "run llama-2-7b --train --cluster a100-sxm-80gb --seq 2048 --lora 16 {flag}"
+        ))
+    });
     assert!(held(&quantized, "weights") < held(&plain, "weights") / 3.0);
     assert!(number(&quantized, "/step_seconds") > number(&plain, "/step_seconds"));
 }
 
 #[test]
 fn a_length_is_checked_however_it_is_given() {
-    refuses("run llama-3-8b --train --cluster 3xa100-sxm-80gb --cp 3", "do not split");
-    refuses("run gpt2 --train --cluster 2xl4 --dim sequence=1001 --cp 2", "do not split");
+    refuses(
+        "run llama-3-8b --train --cluster 3xa100-sxm-80gb --cp 3",
+        "do not split",
+    );
+    refuses(
+        "run gpt2 --train --cluster 2xl4 --dim sequence=1001 --cp 2",
+        "do not split",
+    );
     assert!(words(&json("run gpt2 --train --cluster l4 --dim sequence=1030")["warnings"]).contains("1,024 positions"));
 }
 
@@ -131,8 +162,14 @@ fn sends_that_overlap_shorten_a_pipeline() {
 #[test]
 fn slow_attention_kernels_are_a_guess_where_they_matter() {
     let is_listed = |seq: u64| {
-        let report = json(&format!("run llama-3-8b --train --cluster 8xh100-sxm --zero 3 --seq {seq}"));
-        report["guesses"].as_array().unwrap().iter().any(|guess| guess["subject"] == "attention speed")
+        let report = json(&format!(
+            "run llama-3-8b --train --cluster 8xh100-sxm --zero 3 --seq {seq}"
+        ));
+        report["guesses"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|guess| guess["subject"] == "attention speed")
     };
     assert_eq!([is_listed(256), is_listed(16384)], [false, true]);
 }

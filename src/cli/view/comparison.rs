@@ -13,16 +13,28 @@ pub fn diff<S: Sheet>(title: &str, comparison: &Comparison) -> String {
     if comparison.changes.is_empty() {
         sheet.note("The settings and the figures are the same.");
     }
-    table(&mut sheet, "Setting", of_kind(comparison, Kind::Setting).collect(), false);
+    table(
+        &mut sheet,
+        "Setting",
+        of_kind(comparison, Kind::Setting).collect(),
+        false,
+    );
     changes(&mut sheet, comparison);
     sheet.finish()
 }
 
 pub fn check<S: Sheet>(report: &CheckReport) -> String {
     let mut sheet = S::default();
-    let (count, failed) = (report.scenarios.len(), report.scenarios.iter().filter(|checked| !checked.passed).count());
+    let (count, failed) = (
+        report.scenarios.len(),
+        report.scenarios.iter().filter(|checked| !checked.passed).count(),
+    );
     let plural = if count == 1 { "" } else { "s" };
-    let written = if report.updated { format!("Wrote {count} baseline{plural}. ") } else { String::new() };
+    let written = if report.updated {
+        format!("Wrote {count} baseline{plural}. ")
+    } else {
+        String::new()
+    };
     match failed {
         0 => sheet.headline(GOOD, &format!("{written}{count} scenario{plural} passed")),
         _ => sheet.headline(BAD, &format!("{written}{failed} of {count} scenario{plural} failed")),
@@ -40,14 +52,28 @@ pub fn check<S: Sheet>(report: &CheckReport) -> String {
         sheet.headline(BAD, &format!("{} failed", checked.name));
         sheet.bullets(&checked.comparison.failures);
         if !checked.causes.is_empty() {
-            let messages = checked.causes.iter().map(|cause| cause.message.as_str()).collect::<Vec<_>>().join("; ");
+            let messages = checked
+                .causes
+                .iter()
+                .map(|cause| cause.message.as_str())
+                .collect::<Vec<_>>()
+                .join("; ");
             let is_dryfit = checked.causes.iter().all(|cause| cause.is_dryfit);
-            let acquittal = if is_dryfit { "The model and the scenario are unchanged. " } else { "" };
+            let acquittal = if is_dryfit {
+                "The model and the scenario are unchanged. "
+            } else {
+                ""
+            };
             sheet.note(&format!("{acquittal}Why: {messages}."));
         }
         changes(&mut sheet, &checked.comparison);
     }
-    let has = |judgement| report.scenarios.iter().any(|checked| is_judged(&checked.comparison, judgement));
+    let has = |judgement| {
+        report
+            .scenarios
+            .iter()
+            .any(|checked| is_judged(&checked.comparison, judgement))
+    };
     if !report.updated && has(Judgement::Worse) {
         sheet.note("If this is intended, accept it with --update and commit the baselines.");
     } else if !report.updated && has(Judgement::Better) {
@@ -57,7 +83,10 @@ pub fn check<S: Sheet>(report: &CheckReport) -> String {
 }
 
 fn is_judged(comparison: &Comparison, judgement: Judgement) -> bool {
-    comparison.changes.iter().any(|change| change.verdict == Some(judgement))
+    comparison
+        .changes
+        .iter()
+        .any(|change| change.verdict == Some(judgement))
 }
 
 fn of_kind(comparison: &Comparison, kind: Kind) -> impl Iterator<Item = &Change> {
@@ -110,7 +139,10 @@ fn changes(sheet: &mut impl Sheet, comparison: &Comparison) {
 fn table(sheet: &mut impl Sheet, title: &str, changes: Vec<&Change>, is_part: bool) {
     let absent = if is_part { "unlisted" } else { "-" };
     let row = |change: &Change| {
-        let verdict = change.verdict.map_or("", |verdict| if verdict == Judgement::Worse { "WORSE" } else { "better" });
+        let verdict = change.verdict.map_or(
+            "",
+            |verdict| if verdict == Judgement::Worse { "WORSE" } else { "better" },
+        );
         vec![
             change.name.clone(),
             text(&change.before, absent),
@@ -121,10 +153,25 @@ fn table(sheet: &mut impl Sheet, title: &str, changes: Vec<&Change>, is_part: bo
     };
     let is_text = changes.iter().all(|change| change.kind == Kind::Setting);
     let align = if is_text { Align::Name } else { Align::Right };
-    let columns =
-        [(title, Align::Name), ("Before", align), ("After", align), ("Change", Align::Right), ("Verdict", Align::Left)];
-    let width = if is_text { 3 } else { 4 + usize::from(changes.iter().any(|change| change.verdict.is_some())) };
-    sheet.table(&columns[..width], changes.into_iter().map(|change| row(change)[..width].to_vec()).collect());
+    let columns = [
+        (title, Align::Name),
+        ("Before", align),
+        ("After", align),
+        ("Change", Align::Right),
+        ("Verdict", Align::Left),
+    ];
+    let width = if is_text {
+        3
+    } else {
+        4 + usize::from(changes.iter().any(|change| change.verdict.is_some()))
+    };
+    sheet.table(
+        &columns[..width],
+        changes
+            .into_iter()
+            .map(|change| row(change)[..width].to_vec())
+            .collect(),
+    );
 }
 
 fn text(amount: &Option<Amount>, absent: &str) -> String {
@@ -132,5 +179,7 @@ fn text(amount: &Option<Amount>, absent: &str) -> String {
 }
 
 fn relative(change: &Change) -> String {
-    change.relative.map_or_else(|| "-".to_owned(), |share| format!("{:+.1}%", share * 100.0))
+    change
+        .relative
+        .map_or_else(|| "-".to_owned(), |share| format!("{:+.1}%", share * 100.0))
 }

@@ -35,7 +35,10 @@ const NOTICE: Style = AnsiColor::Yellow.on_default().bold();
 
 /// The terminal's width within reason; 80 when the output is not a terminal.
 fn width() -> usize {
-    comfy_table::Table::new().width().filter(|&width| width > 0).map_or(80, |width| usize::from(width).clamp(60, 120))
+    comfy_table::Table::new()
+        .width()
+        .filter(|&width| width > 0)
+        .map_or(80, |width| usize::from(width).clamp(60, 120))
 }
 
 /// A line for people, where stdout is for programs.
@@ -48,7 +51,18 @@ pub fn warn(warning: &str) {
 }
 
 pub fn complain(error: &Error) {
-    let place = if error.place().is_empty() { String::new() } else { format!("{}: ", printable(error.place())) };
-    let help = error.help().map(|help| format!("  {BOLD}help:{BOLD:#} {}\n", printable(help))).unwrap_or_default();
-    let _ = write!(anstream::stderr(), "{BAD}error:{BAD:#} {place}{}\n{help}", printable(error.cause()));
+    let place = if error.place().is_empty() {
+        String::new()
+    } else {
+        format!("{}: ", printable(error.place()))
+    };
+    let help = error
+        .help()
+        .map(|help| format!("  {BOLD}help:{BOLD:#} {}\n", printable(help)))
+        .unwrap_or_default();
+    let _ = write!(
+        anstream::stderr(),
+        "{BAD}error:{BAD:#} {place}{}\n{help}",
+        printable(error.cause())
+    );
 }

@@ -48,7 +48,11 @@ impl Page {
     }
 
     fn wrap(&mut self, lead: &str, indent: usize, text: &str) {
-        self.flow(lead, indent, printable(text).split(' ').map(|word| (word, word.chars().count())));
+        self.flow(
+            lead,
+            indent,
+            printable(text).split(' ').map(|word| (word, word.chars().count())),
+        );
     }
 
     pub fn title(&mut self, text: &str) {
@@ -92,8 +96,11 @@ impl Page {
         let total: f64 = parts.iter().map(|(_, amount)| amount).sum();
         let cell_of = |amount: f64| (amount / total.max(limit.unwrap_or(0.0)) * BAR_WIDTH as f64).round() as usize;
         let (mut cells, mut legend, mut reached) = (Vec::new(), Vec::new(), 0.0);
-        for (((label, amount), colour), fill) in
-            parts.iter().zip(COLOURS).filter(|((_, amount), _)| *amount > 0.0).zip(FILLS)
+        for (((label, amount), colour), fill) in parts
+            .iter()
+            .zip(COLOURS)
+            .filter(|((_, amount), _)| *amount > 0.0)
+            .zip(FILLS)
         {
             let style = colour.on_default();
             reached += amount;
@@ -109,7 +116,11 @@ impl Page {
         }
         let margin = " ".repeat(LABEL_WIDTH);
         self.0.push_str(&format!("{margin}{}\n", cells.concat()));
-        self.flow(&margin, LABEL_WIDTH, legend.iter().map(|(text, length)| (text.as_str(), *length)));
+        self.flow(
+            &margin,
+            LABEL_WIDTH,
+            legend.iter().map(|(text, length)| (text.as_str(), *length)),
+        );
     }
 
     pub fn table(&mut self, table: Table) {
@@ -123,7 +134,9 @@ impl Page {
         if !guesses.is_empty() {
             self.headline(NOTICE, "Guesses");
         }
-        guesses.iter().for_each(|guess| self.bullet(&format!("{}: {}", guess.subject, guess.message)));
+        guesses
+            .iter()
+            .for_each(|guess| self.bullet(&format!("{}: {}", guess.subject, guess.message)));
     }
 
     pub fn finish(self) -> String {

@@ -25,8 +25,17 @@ struct State {
 
 impl Progress {
     pub fn new(what: &'static str) -> Self {
-        let state = || Mutex::new(State { done: 0, next_draw: Instant::now() + FIRST_DRAW, is_drawn: false });
-        Self { what, state: std::io::stderr().is_terminal().then(state) }
+        let state = || {
+            Mutex::new(State {
+                done: 0,
+                next_draw: Instant::now() + FIRST_DRAW,
+                is_drawn: false,
+            })
+        };
+        Self {
+            what,
+            state: std::io::stderr().is_terminal().then(state),
+        }
     }
 
     /// Counts one more of `total` as done.
@@ -38,14 +47,22 @@ impl Progress {
             (state.next_draw, state.is_drawn) = (Instant::now() + REDRAW, true);
             let bar = "█".repeat(BAR_WIDTH * state.done.min(total) / total.max(1));
             let [done, total] = [state.done, total].map(|count| show::grouped(count as u64));
-            let _ = write!(std::io::stderr(), "{CLEAR_LINE}{bar:·<BAR_WIDTH$} {done} of {total} {}", self.what);
+            let _ = write!(
+                std::io::stderr(),
+                "{CLEAR_LINE}{bar:·<BAR_WIDTH$} {done} of {total} {}",
+                self.what
+            );
         }
     }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        if self.state.as_mut().is_some_and(|state| state.get_mut().is_ok_and(|state| state.is_drawn)) {
+        if self
+            .state
+            .as_mut()
+            .is_some_and(|state| state.get_mut().is_ok_and(|state| state.is_drawn))
+        {
             let _ = write!(std::io::stderr(), "{CLEAR_LINE}");
         }
     }

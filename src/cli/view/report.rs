@@ -13,7 +13,10 @@ pub fn report(report: &Report) -> String {
     page.title(&report.title());
     page.headline(if report.fits { GOOD } else { BAD }, &report.verdict_line());
     if let Some(largest) = &report.largest {
-        page.fact("Largest", &format!("--{} {}; {}", largest.flag, largest.size, largest.limit));
+        page.fact(
+            "Largest",
+            &format!("--{} {}; {}", largest.flag, largest.size, largest.limit),
+        );
     }
     page.fact("Assuming", &report.settings_line());
     if let Some(device) = report.fullest_device() {
@@ -30,7 +33,9 @@ pub fn report(report: &Report) -> String {
     page.table(op_table(report));
     let stages = report.devices.iter().filter(|device| device.stage.is_some()).count();
     if stages > 1 {
-        page.note(&format!("These times add up all {stages} stages, counting one device of each."));
+        page.note(&format!(
+            "These times add up all {stages} stages, counting one device of each."
+        ));
     }
     match (&report.failure, report.fullest_device()) {
         (Some(failure), _) if failure.cause == FailureCause::Injected => {
@@ -59,14 +64,27 @@ fn memory(page: &mut Page, device: &DeviceReport) {
 
 fn time(page: &mut Page, report: &Report) {
     let step = show::seconds(report.step_seconds);
-    page.fact("Step", &format!("{step} ({}), bound by {}", report.interval_line(), report.bound));
-    let parts: Vec<_> =
-        report.time.parts().map(|(name, seconds)| (format!("{name} {}", show::seconds(seconds)), seconds)).collect();
+    page.fact(
+        "Step",
+        &format!("{step} ({}), bound by {}", report.interval_line(), report.bound),
+    );
+    let parts: Vec<_> = report
+        .time
+        .parts()
+        .map(|(name, seconds)| (format!("{name} {}", show::seconds(seconds)), seconds))
+        .collect();
     if parts.iter().filter(|(_, seconds)| *seconds > 0.0).count() > 1 {
         page.bar(&parts, None);
     }
     for (label, figures) in report.figures() {
-        page.fact(label, &figures.iter().map(|(value, unit)| format!("{value} {unit}")).collect::<Vec<_>>().join(", "));
+        page.fact(
+            label,
+            &figures
+                .iter()
+                .map(|(value, unit)| format!("{value} {unit}"))
+                .collect::<Vec<_>>()
+                .join(", "),
+        );
     }
     page.fact("Iterations", &report.iterations_line().unwrap_or_default());
 }
@@ -89,7 +107,11 @@ fn right(titles: &[&'static str]) -> Vec<(&'static str, Align)> {
 
 fn device_table(devices: &[DeviceReport]) -> Table {
     let mut table = Table::new(
-        &[vec![("Device", Align::Name)], right(&["Count", "Weights", "Activations", "Needs", "Has", "Fits"])].concat(),
+        &[
+            vec![("Device", Align::Name)],
+            right(&["Count", "Weights", "Activations", "Needs", "Has", "Fits"]),
+        ]
+        .concat(),
     );
     for device in devices {
         table.row([
@@ -114,7 +136,9 @@ fn op_table(report: &Report) -> Table {
     ];
     let mut table = Table::new(&columns.concat());
     for op in report.costliest.iter().take(LISTED_OPS) {
-        let efficiency = op.efficiency.map_or_else(|| "-".to_owned(), |share| format!("{:.0}%", share * 100.0));
+        let efficiency = op
+            .efficiency
+            .map_or_else(|| "-".to_owned(), |share| format!("{:.0}%", share * 100.0));
         table.row([
             op.name.clone(),
             op.op.clone(),
@@ -135,7 +159,11 @@ fn tensor_table(title: &str, tensors: &[LiveTensor]) -> Table {
         ("Last read by", Align::Name),
     ]);
     for tensor in tensors.iter().take(LISTED_TENSORS) {
-        let name = if tensor.copies > 1 { format!("{} x{}", tensor.name, tensor.copies) } else { tensor.name.clone() };
+        let name = if tensor.copies > 1 {
+            format!("{} x{}", tensor.name, tensor.copies)
+        } else {
+            tensor.name.clone()
+        };
         table.row([
             name,
             show::bytes(tensor.bytes),
@@ -172,13 +200,25 @@ fn listings(page: &mut Page, report: &Report) {
         ]);
     }
     page.table(nodes.with_whole_names());
-    let mut merges = Table::new(&[("In place", Align::Name), ("Over", Align::Name), ("Refused because", Align::Left)]);
+    let mut merges = Table::new(&[
+        ("In place", Align::Name),
+        ("Over", Align::Name),
+        ("Refused because", Align::Left),
+    ]);
     for merge in report.merges.iter().flatten() {
-        merges.row([merge.node.clone(), merge.input.clone(), merge.refused.clone().unwrap_or_else(|| "-".to_owned())]);
+        merges.row([
+            merge.node.clone(),
+            merge.input.clone(),
+            merge.refused.clone().unwrap_or_else(|| "-".to_owned()),
+        ]);
     }
     page.table(merges);
     let mut chains = Table::new(
-        &[vec![("Chain", Align::Name)], right(&["Submitted", "Pool wait", "Run", "Scheduled", "Succeeded"])].concat(),
+        &[
+            vec![("Chain", Align::Name)],
+            right(&["Submitted", "Pool wait", "Run", "Scheduled", "Succeeded"]),
+        ]
+        .concat(),
     );
     for chain in report.chains.iter().flatten() {
         let times = [

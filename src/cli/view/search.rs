@@ -15,7 +15,9 @@ pub fn search(found: &SearchReport) -> String {
         page.command(&command_line("run", &nearest.args));
     }
     found.facts().iter().for_each(|(label, text)| page.fact(label, text));
-    let Some(best) = found.plans.first() else { return page.finish() };
+    let Some(best) = found.plans.first() else {
+        return page.finish();
+    };
     page.table(table(&found.listed()));
     let ties = if found.listed().iter().any(|plan| plan.near_tie) {
         "~: a near tie, within 3% of the best; measure to choose. "
@@ -33,7 +35,10 @@ fn describe_best(page: &mut Page, best: &RankedPlan, verdict: &str) {
     page.headline(GOOD, verdict);
     page.command(&command_line("run", &best.args));
     if let Some(budget) = &report.budget {
-        let rent = budget.dollars.map(|dollars| format!(", {}", show::dollars(dollars))).unwrap_or_default();
+        let rent = budget
+            .dollars
+            .map(|dollars| format!(", {}", show::dollars(dollars)))
+            .unwrap_or_default();
         page.fact("Whole run", &format!("{} days{rent}", show::rounded(budget.days)));
     }
 }
@@ -59,7 +64,12 @@ fn table(plans: &[&RankedPlan]) -> Table {
             report.fullest_device().map(|device| show::bytes(device.required_bytes)),
             (place > 0).then(|| format!("{}{}", if plan.near_tie { "~" } else { "" }, show::percent(plan.behind))),
         ];
-        table.row(has_several.then(|| cluster(plan)).into_iter().chain(cells.map(Option::unwrap_or_default)));
+        table.row(
+            has_several
+                .then(|| cluster(plan))
+                .into_iter()
+                .chain(cells.map(Option::unwrap_or_default)),
+        );
     }
     table
 }

@@ -16,7 +16,10 @@ pub fn report(report: &ServingReport) -> String {
         .longest_request_tokens
         .filter(|_| report.fits)
         .map(|tokens| format!("; the cache holds {} tokens", show::grouped(tokens)));
-    page.fact("Memory", &format!("of each device, at the peak{}", longest.unwrap_or_default()));
+    page.fact(
+        "Memory",
+        &format!("of each device, at the peak{}", longest.unwrap_or_default()),
+    );
     page.bar(
         &parts.map(|(name, bytes)| (format!("{name} {}", show::bytes(bytes)), bytes as f64)),
         memory.allowed_bytes.map(|bytes| bytes as f64),
@@ -35,7 +38,10 @@ fn service(page: &mut Page, report: &ServingReport) {
     if report.preemptions_per_request > 0.0 {
         page.fact(
             "Preempted",
-            &format!("{} times for each request, as the cache ran out", show::rounded(report.preemptions_per_request)),
+            &format!(
+                "{} times for each request, as the cache ran out",
+                show::rounded(report.preemptions_per_request)
+            ),
         );
     }
     let (rate, capacity) = (report.requests_per_second, report.capacity_requests_per_second);
@@ -48,9 +54,11 @@ fn service(page: &mut Page, report: &ServingReport) {
             show::count(report.output_tokens_per_second.round())
         ),
     );
-    if let (Some(hour), Some(output), Some(all)) =
-        (report.dollars_per_hour, report.dollars_per_million_output_tokens, report.dollars_per_million_tokens)
-    {
+    if let (Some(hour), Some(output), Some(all)) = (
+        report.dollars_per_hour,
+        report.dollars_per_million_output_tokens,
+        report.dollars_per_million_tokens,
+    ) {
         let [hour, output, all] = [hour, output, all].map(show::dollars);
         page.fact(
             "Cost",
@@ -60,14 +68,29 @@ fn service(page: &mut Page, report: &ServingReport) {
     let titles = ["Mean", "p50", "p90", "p99"].map(|title| (title, Align::Right));
     let mut table = Table::new(&[&[("Latency", Align::Left)], &titles[..]].concat());
     for (name, latency) in report.latencies() {
-        let Some(Latency { mean_seconds, p50_seconds, p90_seconds, p99_seconds, .. }) = latency.cloned() else {
+        let Some(Latency {
+            mean_seconds,
+            p50_seconds,
+            p90_seconds,
+            p99_seconds,
+            ..
+        }) = latency.cloned()
+        else {
             continue;
         };
         // In an overload, waiting times only tell how long the simulation ran.
         let cell = |seconds| {
-            if report.overloaded && name != "Per token" { "unbounded".to_owned() } else { show::seconds(seconds) }
+            if report.overloaded && name != "Per token" {
+                "unbounded".to_owned()
+            } else {
+                show::seconds(seconds)
+            }
         };
-        table.row([name.to_owned()].into_iter().chain([mean_seconds, p50_seconds, p90_seconds, p99_seconds].map(cell)));
+        table.row(
+            [name.to_owned()]
+                .into_iter()
+                .chain([mean_seconds, p50_seconds, p90_seconds, p99_seconds].map(cell)),
+        );
     }
     page.table(table);
     page.note(&report.latency_note());
@@ -81,18 +104,38 @@ pub fn plans(answer: &ServingPlans) -> String {
     page.fact("Load", &answer.load);
     if let Some(plan) = best {
         let report = &plan.report;
-        page.fact("Limits", &report.limits.iter().map(|limit| limit.describe()).collect::<Vec<_>>().join("; "));
+        page.fact(
+            "Limits",
+            &report
+                .limits
+                .iter()
+                .map(|limit| limit.describe())
+                .collect::<Vec<_>>()
+                .join("; "),
+        );
         page.fact("Assuming", &report.settings_line());
         let figures = ["$/hour", "$/M out", "First", "Per token", "Load"].map(|title| (title, Align::Right));
         let mut table = Table::new(&[&[("Cluster", Align::Name), ("Layout", Align::Left)], &figures[..]].concat());
         let percentile = report.limited_percentile();
         for report in answer.plans.iter().map(|plan| &plan.report) {
-            let [first, further] =
-                report.limited_latencies().map(|seconds| seconds.map_or_else(String::new, show::seconds));
+            let [first, further] = report
+                .limited_latencies()
+                .map(|seconds| seconds.map_or_else(String::new, show::seconds));
             let [hour, million] = [report.dollars_per_hour, report.dollars_per_million_output_tokens]
                 .map(|dollars| dollars.map_or_else(String::new, show::dollars));
-            let load = format!("{:.0}%", 100.0 * report.requests_per_second / report.capacity_requests_per_second);
-            table.row([report.setting("cluster"), report.layout(), hour, million, first, further, load]);
+            let load = format!(
+                "{:.0}%",
+                100.0 * report.requests_per_second / report.capacity_requests_per_second
+            );
+            table.row([
+                report.setting("cluster"),
+                report.layout(),
+                hour,
+                million,
+                first,
+                further,
+                load,
+            ]);
         }
         page.table(table);
         page.note(&format!(
@@ -104,7 +147,10 @@ pub fn plans(answer: &ServingPlans) -> String {
     }
     if !answer.rejected.is_empty() {
         page.heading("Ruled out");
-        answer.rejected.iter().for_each(|device| page.bullet(&format!("{}: {}", device.cluster, device.reason)));
+        answer
+            .rejected
+            .iter()
+            .for_each(|device| page.bullet(&format!("{}: {}", device.cluster, device.reason)));
     }
     page.guesses(best.map_or(&[], |plan| &plan.report.guesses));
     page.finish()

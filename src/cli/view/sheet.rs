@@ -66,7 +66,8 @@ impl Sheet for Markdown {
     }
 
     fn bullets(&mut self, items: &[String]) {
-        self.0.extend((!items.is_empty()).then(|| items.iter().map(|item| format!("- {}\n", escaped(item))).collect()));
+        self.0
+            .extend((!items.is_empty()).then(|| items.iter().map(|item| format!("- {}\n", escaped(item))).collect()));
     }
 
     fn note(&mut self, text: &str) {
@@ -77,9 +78,15 @@ impl Sheet for Markdown {
         let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
         let titles = line(columns.iter().map(|(title, _)| escaped(title)).collect());
         let rule = line(
-            columns.iter().map(|&(_, align)| (if align == Align::Right { "--:" } else { "---" }).to_owned()).collect(),
+            columns
+                .iter()
+                .map(|&(_, align)| (if align == Align::Right { "--:" } else { "---" }).to_owned())
+                .collect(),
         );
-        let body: String = rows.iter().map(|row| line(row.iter().map(|cell| escaped(cell)).collect())).collect();
+        let body: String = rows
+            .iter()
+            .map(|row| line(row.iter().map(|cell| escaped(cell)).collect()))
+            .collect();
         self.0.extend((!rows.is_empty()).then(|| titles + &rule + &body));
     }
 
@@ -95,6 +102,9 @@ mod tests {
     #[test]
     fn names_stay_text() {
         assert_eq!(escaped("block_1/fc"), "block_1/fc");
-        assert_eq!(escaped("<b>|[x](y) _a_ @all\n"), "&lt;b&gt;\\|\\[x\\](y) \\_a\\_ @&#8203;all\\\\n");
+        assert_eq!(
+            escaped("<b>|[x](y) _a_ @all\n"),
+            "&lt;b&gt;\\|\\[x\\](y) \\_a\\_ @&#8203;all\\\\n"
+        );
     }
 }

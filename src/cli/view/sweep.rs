@@ -21,19 +21,29 @@ pub fn sweep(swept: &SweepReport) -> String {
             page.command(&command_line("run", &result.args));
         }
     } else if !reports.is_empty() {
-        page.headline(BAD, "Nothing fits. `dryfit run` with one combination suggests changes that do.");
+        page.headline(
+            BAD,
+            "Nothing fits. `dryfit run` with one combination suggests changes that do.",
+        );
     }
     let errors = distinct(swept.results.iter().filter_map(|result| result.error.as_ref()));
     if !errors.is_empty() {
         page.heading("Impossible combinations");
     }
     errors.iter().take(LISTED_ERRORS).for_each(|error| page.bullet(error));
-    let guesses =
-        distinct(reports.iter().flat_map(|report| &report.guesses).map(|guess| (&guess.subject, &guess.message)));
+    let guesses = distinct(
+        reports
+            .iter()
+            .flat_map(|report| &report.guesses)
+            .map(|guess| (&guess.subject, &guess.message)),
+    );
     let listed = guesses.iter().take(LISTED_GUESSES);
     page.guesses(
         &listed
-            .map(|&(subject, message)| crate::report::Guess { subject: subject.clone(), message: message.clone() })
+            .map(|&(subject, message)| crate::report::Guess {
+                subject: subject.clone(),
+                message: message.clone(),
+            })
             .collect::<Vec<_>>(),
     );
     if errors.len() > LISTED_ERRORS || guesses.len() > LISTED_GUESSES {
@@ -45,14 +55,21 @@ pub fn sweep(swept: &SweepReport) -> String {
 fn columns(swept: &SweepReport, reports: &[&Report]) -> Vec<Column> {
     let unit = swept.unit();
     let mut columns: Vec<Column> = vec![
-        ("Needs".to_owned(), |report| Some(show::bytes(report.fullest_device()?.need_and_room().0))),
+        ("Needs".to_owned(), |report| {
+            Some(show::bytes(report.fullest_device()?.need_and_room().0))
+        }),
         ("Step".to_owned(), |report| Some(show::seconds(report.step_seconds))),
-        ("Per token".to_owned(), |report| report.per_token_seconds.map(show::seconds)),
+        ("Per token".to_owned(), |report| {
+            report.per_token_seconds.map(show::seconds)
+        }),
         (format!("{}{}/s", unit[..1].to_uppercase(), &unit[1..]), |report| {
             (report.step_seconds > 0.0).then(|| show::count(report.rate().0))
         }),
         (format!("$/M {unit}"), |report| {
-            report.dollars_per_million().filter(|_| report.step_seconds > 0.0).map(show::dollars)
+            report
+                .dollars_per_million()
+                .filter(|_| report.step_seconds > 0.0)
+                .map(show::dollars)
         }),
     ];
     columns.retain(|(_, cell)| reports.iter().any(|report| cell(report).is_some()));
@@ -71,8 +88,9 @@ fn table(swept: &SweepReport, reports: &[&Report]) -> Table {
             Some(_) if result.frontier => "yes *",
             Some(_) => "yes",
         };
-        let cells =
-            columns.iter().map(|(_, cell)| result.report.as_ref().and_then(cell).unwrap_or_else(|| "-".to_owned()));
+        let cells = columns
+            .iter()
+            .map(|(_, cell)| result.report.as_ref().and_then(cell).unwrap_or_else(|| "-".to_owned()));
         table.row(result.values.iter().cloned().chain(cells).chain([verdict.to_owned()]));
     }
     table

@@ -24,7 +24,11 @@ struct Blocks {
 
 impl Blocks {
     fn add(&mut self, count: f64, mean: f64, longest: f64) {
-        *self = Self { count: self.count + count, work: self.work + count * mean, longest: self.longest.max(longest) };
+        *self = Self {
+            count: self.count + count,
+            work: self.work + count * mean,
+            longest: self.longest.max(longest),
+        };
     }
 
     /// On average the cores stand idle for half a block at the end.
@@ -36,7 +40,9 @@ impl Blocks {
 impl Job<'_> {
     pub(super) fn attention(&self, attention: &Attention) -> Parts {
         let rate = self.rate();
-        let fraction = self.get(AttentionFraction).min(if rate.is_wide { rate.fraction } else { f64::INFINITY });
+        let fraction = self
+            .get(AttentionFraction)
+            .min(if rate.is_wide { rate.fraction } else { f64::INFINITY });
         let flops = 2.0 * (attention.key_size as f64 + attention.value_size as f64);
         let cores = self.device.cores;
         // For one query against one key, on one core.
@@ -44,7 +50,10 @@ impl Job<'_> {
         if attention.backward {
             score *= BACKWARD_WORK / self.get(AttentionGradientFactor).min(1.0);
         }
-        let groups = attention.batch.iter().filter(|group| group.count > 0 && group.queries > 0);
+        let groups = attention
+            .batch
+            .iter()
+            .filter(|group| group.count > 0 && group.queries > 0);
         let compute = if self.is_gpu() {
             let is_decode = |group: &&Sequences| group.queries <= MOST_DECODE_QUERIES && !attention.backward;
             self.decode(attention, groups.clone().filter(is_decode), score)
@@ -58,7 +67,11 @@ impl Job<'_> {
             // All of its keys were just written, unlike those of a decode.
             memory *= self.cached(self.kernel.work.bytes as f64, PrefillCacheSpeedup);
         }
-        Parts::new(self.get(AttentionFloor), blend(compute, self.absorbed_seconds()), memory)
+        Parts::new(
+            self.get(AttentionFloor),
+            blend(compute, self.absorbed_seconds()),
+            memory,
+        )
     }
 
     fn prefill<'a>(&self, attention: &Attention, groups: impl Iterator<Item = &'a Sequences>, score: f64) -> f64 {
@@ -70,7 +83,11 @@ impl Job<'_> {
             // A block on the diagonal computes its masked half too.
             let keys = (attention.mean_keys(group) + BLOCK / 2.0).min(most_keys.max(BLOCK / 2.0));
             let count = group.count as f64 * attention.heads as f64 * per_head;
-            blocks.add(count, rows * keys * score + fixed, rows * most_keys.max(keys) * score + fixed);
+            blocks.add(
+                count,
+                rows * keys * score + fixed,
+                rows * most_keys.max(keys) * score + fixed,
+            );
         }
         blocks.seconds(self.device.cores)
     }
@@ -92,7 +109,11 @@ impl Job<'_> {
                 let keys = padded(visible_keys(attention, group) / splits, BLOCK);
                 let fixed = self.get(DecodeBlockTime) * (1.0 + (rows / BLOCK).sqrt());
                 let each = keys * loading.max(rows * score) + fixed;
-                blocks.add(group.count as f64 * kv_heads * (queries / BLOCK).ceil() * splits, each, each);
+                blocks.add(
+                    group.count as f64 * kv_heads * (queries / BLOCK).ceil() * splits,
+                    each,
+                    each,
+                );
             }
             best = best.min(blocks.seconds(self.device.cores) + if splits > 1.0 { self.get(MergeTime) } else { 0.0 });
             if blocks.count == 0.0 {

@@ -12,19 +12,33 @@ fn padded_channels(channels: u64) -> f64 {
 
 impl Job<'_> {
     pub(super) fn conv(&self, conv: &Conv) -> Parts {
-        let factor = if conv.result == ConvResult::Output { 1.0 } else { self.get(ConvGradientFactor) };
+        let factor = if conv.result == ConvResult::Output {
+            1.0
+        } else {
+            self.get(ConvGradientFactor)
+        };
         if conv.groups == 1 {
             return self.implicit_product(conv, factor);
         }
-        let fraction = self.get(if conv.channels_last { DepthwiseFraction } else { PlanarDepthwiseFraction });
+        let fraction = self.get(if conv.channels_last {
+            DepthwiseFraction
+        } else {
+            PlanarDepthwiseFraction
+        });
         let compute = conv.as_product().flops() / (self.device.vector_flops_per_second() * fraction * factor);
-        let direct =
-            self.matrix_parts(self.get(ConvFloor), compute.max(self.kernel.ideal_compute_seconds(self.device)));
+        let direct = self.matrix_parts(
+            self.get(ConvFloor),
+            compute.max(self.kernel.ideal_compute_seconds(self.device)),
+        );
         if conv.in_channels == conv.groups {
             return direct;
         }
         let implicit = self.implicit_product(conv, factor);
-        if implicit.total < direct.total { implicit } else { direct }
+        if implicit.total < direct.total {
+            implicit
+        } else {
+            direct
+        }
     }
 
     fn implicit_product(&self, conv: &Conv, factor: f64) -> Parts {
@@ -56,7 +70,11 @@ impl Job<'_> {
         let (inputs, outputs) = (conv.in_channels as f64 / groups, conv.out_channels as f64 / groups);
         let summed = |channels: u64| {
             let own = channels / conv.groups;
-            if on_matrix_units { padded_channels(own) } else { own as f64 }
+            if on_matrix_units {
+                padded_channels(own)
+            } else {
+                own as f64
+            }
         };
         let windows = conv.batch as f64 * conv.out_pixels as f64;
         let (rows, columns, depth) = match conv.result {
@@ -70,6 +88,12 @@ impl Job<'_> {
         };
         let width = self.kernel.work.dtype.width();
         let may_split = conv.result == ConvResult::Filter;
-        Shape { batch: groups, rows: (rows, width), columns: (columns, width), depth, may_split }
+        Shape {
+            batch: groups,
+            rows: (rows, width),
+            columns: (columns, width),
+            depth,
+            may_split,
+        }
     }
 }

@@ -21,7 +21,11 @@ impl Estimator for Calibrated {
         if kernel.work.bytes == 0 && kernel.work.flops == 0.0 {
             return Cost::default();
         }
-        let job = Job { kernel, device, ideal_memory: kernel.ideal_memory_seconds(device) };
+        let job = Job {
+            kernel,
+            device,
+            ideal_memory: kernel.ideal_memory_seconds(device),
+        };
         let parts = match &kernel.node.op {
             _ if kernel.work.flops == 0.0 => job.stream(),
             Op::Contract(sizes) => job.product(sizes),
@@ -46,7 +50,11 @@ struct Parts {
 impl Parts {
     /// Arithmetic and traffic overlap only in part: where they are equal, the kernel takes 1.41 times either.
     fn new(floor: f64, compute: f64, memory: f64) -> Self {
-        Self { compute, memory, total: floor + blend(compute, memory) }
+        Self {
+            compute,
+            memory,
+            total: floor + blend(compute, memory),
+        }
     }
 }
 
@@ -81,7 +89,9 @@ impl Job<'_> {
     /// The bytes of one element of an input.
     fn width_of(&self, input: usize) -> f64 {
         let value = self.kernel.node.inputs.get(input);
-        value.map_or(self.kernel.work.dtype, |&value| self.kernel.graph[value].dtype).width()
+        value
+            .map_or(self.kernel.work.dtype, |&value| self.kernel.graph[value].dtype)
+            .width()
     }
 
     /// Seconds for element-wise arithmetic.
@@ -95,6 +105,12 @@ impl Job<'_> {
 
     /// Seconds for the arithmetic of the ops that were fused into it.
     fn absorbed_seconds(&self) -> f64 {
-        self.vector_seconds(self.kernel.node.absorbed.as_ref().map_or(0.0, |absorbed| absorbed.flops))
+        self.vector_seconds(
+            self.kernel
+                .node
+                .absorbed
+                .as_ref()
+                .map_or(0.0, |absorbed| absorbed.flops),
+        )
     }
 }

@@ -6,7 +6,13 @@ use crate::cluster::DeviceKind;
 use crate::graph::{Product, Recurrent};
 
 /// The result tiles that a GPU library chooses from, as the shorter and the longer side.
-const TILES: [(f64, f64); 5] = [(128.0, 256.0), (128.0, 128.0), (64.0, 64.0), (16.0, 128.0), (16.0, 32.0)];
+const TILES: [(f64, f64); 5] = [
+    (128.0, 256.0),
+    (128.0, 128.0),
+    (64.0, 64.0),
+    (16.0, 128.0),
+    (16.0, 32.0),
+];
 /// Into how many parts it may split the sum, to give idle cores work.
 const SPLITS: [f64; 5] = [1.0, 4.0, 16.0, 64.0, 256.0];
 /// A tile's loop takes this many terms of the sum at a time.
@@ -41,7 +47,10 @@ pub struct Rate {
 impl Rate {
     /// Faster or slower by `factor`, though no factor takes it past the peak.
     pub fn times(self, factor: f64) -> Self {
-        Self { fraction: (self.fraction * factor).min(self.fraction.max(1.0)), ..self }
+        Self {
+            fraction: (self.fraction * factor).min(self.fraction.max(1.0)),
+            ..self
+        }
     }
 }
 
@@ -49,7 +58,11 @@ impl Job<'_> {
     pub(super) fn rate(&self) -> Rate {
         let rated = self.device.nearest_type(self.kernel.work.dtype);
         let fraction = Constant::fraction_for(rated);
-        Rate { peak: self.device.peaks[&rated], fraction: self.get(fraction), is_wide: fraction == WideFraction }
+        Rate {
+            peak: self.device.peaks[&rated],
+            fraction: self.get(fraction),
+            is_wide: fraction == WideFraction,
+        }
     }
 
     pub(super) fn product(&self, sizes: &Product) -> Parts {
@@ -67,7 +80,11 @@ impl Job<'_> {
     /// The parts of a kernel whose products take `compute` seconds.
     pub(super) fn matrix_parts(&self, floor: f64, compute: f64) -> Parts {
         let fraction = self.operand_fraction();
-        Parts::new(floor, blend(compute, self.absorbed_seconds()), self.ideal_memory / fraction)
+        Parts::new(
+            floor,
+            blend(compute, self.absorbed_seconds()),
+            self.ideal_memory / fraction,
+        )
     }
 
     fn operand_fraction(&self) -> f64 {
@@ -89,7 +106,13 @@ impl Job<'_> {
         // Four gates over an input and a state of one size.
         let depth = (weights / 2.0).sqrt().max(1.0);
         let rows = (layer.batch as f64, width);
-        let shape = Shape { batch: 1.0, rows, columns: (weights / depth, width), depth, may_split: true };
+        let shape = Shape {
+            batch: 1.0,
+            rows,
+            columns: (weights / depth, width),
+            depth,
+            may_split: true,
+        };
         let reread = self.cached(weights * width, CacheSpeedup) * weights * width / self.device.bandwidth;
         let memory = (self.ideal_memory + (steps - 1.0) * reread) / self.operand_fraction();
         Parts::new(
@@ -107,11 +130,16 @@ impl Job<'_> {
         match self.device.kind {
             DeviceKind::Gpu => {
                 // Matrix units start at a higher clock than the power limit lets them keep.
-                let burst = if rate.is_wide { rate } else { rate.times(self.get(BurstFactor)) };
+                let burst = if rate.is_wide {
+                    rate
+                } else {
+                    rate.times(self.get(BurstFactor))
+                };
                 let sustained = at_rate(rows * columns, shape.depth);
                 let early = BURST_SECONDS / (BURST_SECONDS + sustained);
                 let whole_chip = sustained * (1.0 - early + early * rate.fraction / burst.fraction);
-                self.tiled(shape, if burst.fraction > rate.fraction { burst } else { rate }).max(whole_chip)
+                self.tiled(shape, if burst.fraction > rate.fraction { burst } else { rate })
+                    .max(whole_chip)
             }
             // One operand stays in the array, and the other streams through it.
             DeviceKind::Accelerator if rate.peak > LARGE_ARRAY_PEAK => {
@@ -125,8 +153,11 @@ impl Job<'_> {
 
     /// The best way to deal tiles out to a GPU's cores, in whole waves.
     fn tiled(&self, shape: &Shape, rate: Rate) -> f64 {
-        let (short, long) =
-            if shape.rows.0 <= shape.columns.0 { (shape.rows, shape.columns) } else { (shape.columns, shape.rows) };
+        let (short, long) = if shape.rows.0 <= shape.columns.0 {
+            (shape.rows, shape.columns)
+        } else {
+            (shape.columns, shape.rows)
+        };
         let cores = self.device.cores;
         // Half of the shortfall from the peak, in ratio, is the power limit, which only a full chip runs into.
         let per_flop = cores / (rate.peak * rate.fraction.sqrt().max(rate.fraction));
@@ -141,8 +172,10 @@ impl Job<'_> {
         let sustained = 2.0 * results * cores / (rate.peak * rate.fraction);
         let scale = (sustained / per_term(results, edges * self.kernel.work.dtype.width())).min(1.0);
         let per_result = self.kernel.work.dtype.width().max(2.0) / self.get(TileStore);
-        let (tile_time, split_time) =
-            (self.get(TileTime), self.get(if rate.is_wide { WideSplitTime } else { SplitTime }));
+        let (tile_time, split_time) = (
+            self.get(TileTime),
+            self.get(if rate.is_wide { WideSplitTime } else { SplitTime }),
+        );
         let mut best = f64::INFINITY;
         for (tile_short, tile_long) in TILES {
             let tiles = shape.batch * (short.0 / tile_short).ceil() * (long.0 / tile_long).ceil();

@@ -35,8 +35,10 @@ impl Job<'_> {
         if pattern.is_warm {
             memory *= self.cached(bytes, CacheSpeedup);
         }
-        let timed =
-            pattern.elements.map(|(constant, count)| (self.get(constant), count)).filter(|(time, _)| *time > 0.0);
+        let timed = pattern
+            .elements
+            .map(|(constant, count)| (self.get(constant), count))
+            .filter(|(time, _)| *time > 0.0);
         let (mut on_cores, arithmetic) = match timed {
             Some((time, count)) => (count * time / self.device.cores, self.absorbed_seconds()),
             None => (0.0, self.vector_seconds(self.kernel.work.flops)),
@@ -55,13 +57,23 @@ impl Job<'_> {
             // The cache only hides the floor: within a model, other kernels compete for it.
             total = total.max(self.ideal_memory / fraction.max(1.0));
         }
-        Parts { compute: on_cores.max(arithmetic), memory, total }
+        Parts {
+            compute: on_cores.max(arithmetic),
+            memory,
+            total,
+        }
     }
 
     /// The share of its time that traffic of this size still takes, given the cache.
     pub(super) fn cached(&self, bytes: f64, speedup: Constant) -> f64 {
         let usual = (self.device.kind == DeviceKind::Cpu).then_some(USUAL_CPU_CACHE);
-        let cache = self.device.entry.cache.map(|size| size.0 as f64).or(usual).filter(|&size| size > 0.0);
+        let cache = self
+            .device
+            .entry
+            .cache
+            .map(|size| size.0 as f64)
+            .or(usual)
+            .filter(|&size| size > 0.0);
         match (cache, self.get(speedup)) {
             (None, _) | (_, 0.0) => 1.0,
             (Some(cache), speedup) => 1.0 - (1.0 - 1.0 / speedup) / (1.0 + (2.0 * bytes / cache).powi(2)),
@@ -70,13 +82,33 @@ impl Job<'_> {
 
     fn pattern(&self) -> Pattern {
         let (graph, node) = (self.kernel.graph, self.kernel.node);
-        let count =
-            |values: &[ValueId]| values.iter().map(|&value| graph[value].touched_elements()).max().unwrap_or(0) as f64;
+        let count = |values: &[ValueId]| {
+            values
+                .iter()
+                .map(|&value| graph[value].touched_elements())
+                .max()
+                .unwrap_or(0) as f64
+        };
         let (read, written) = (|| count(&node.inputs), || count(&node.outputs));
-        let plain = Pattern { elements: None, columns: None, passes: 1.0, rereads: false, is_warm: true };
-        let each = |constant, count| Pattern { elements: Some((constant, count)), ..plain };
-        let rows = |constant, count, columns: u64| Pattern { columns: Some(columns as f64), ..each(constant, count) };
-        let normalised = |constant, columns| Pattern { rereads: true, ..rows(constant, read(), columns) };
+        let plain = Pattern {
+            elements: None,
+            columns: None,
+            passes: 1.0,
+            rereads: false,
+            is_warm: true,
+        };
+        let each = |constant, count| Pattern {
+            elements: Some((constant, count)),
+            ..plain
+        };
+        let rows = |constant, count, columns: u64| Pattern {
+            columns: Some(columns as f64),
+            ..each(constant, count)
+        };
+        let normalised = |constant, columns| Pattern {
+            rereads: true,
+            ..rows(constant, read(), columns)
+        };
         let last_dim = || node.outputs.first().map_or(1, |&value| graph[value].last_dim());
         match &node.op {
             Op::Softmax { columns } => normalised(SoftmaxTime, *columns),
@@ -84,12 +116,18 @@ impl Job<'_> {
                 NormKind::Layer => normalised(LayerNormTime, norm.columns),
                 NormKind::Rms => normalised(RmsNormTime, norm.columns),
                 // One pass for the statistics, and one to apply them.
-                NormKind::Batch => Pattern { passes: 1.5, ..each(ReduceTime, read()) },
+                NormKind::Batch => Pattern {
+                    passes: 1.5,
+                    ..each(ReduceTime, read())
+                },
                 NormKind::StoredBatch => plain,
             },
             Op::Map(Func::Gate) => rows(GateTime, written(), last_dim()),
             Op::Map(Func::Rescale) => rows(RescaleTime, written(), last_dim()),
-            Op::Map(Func::Update) | Op::Gather => Pattern { is_warm: false, ..plain },
+            Op::Map(Func::Update) | Op::Gather => Pattern {
+                is_warm: false,
+                ..plain
+            },
             Op::Reduce(_) | Op::Scan => each(ReduceTime, read()),
             Op::Pool(pool) => each(PoolTime, read().min(written()) * pool.taps as f64),
             Op::Copy(Movement::Resize { taps }) => each(PoolTime, written() * f64::from(*taps)),

@@ -14,7 +14,10 @@ type Case = (Op, Vec<u64>);
 
 fn seconds(estimator: &dyn Estimator, device: &Device, (op, sizes): &Case) -> f64 {
     let mut graph = Graph::default();
-    let values: Vec<_> = sizes.iter().map(|&size| graph.add_value(Tensor::new(DType::Fp16, [size]))).collect();
+    let values: Vec<_> = sizes
+        .iter()
+        .map(|&size| graph.add_value(Tensor::new(DType::Fp16, [size])))
+        .collect();
     let (inputs, outputs) = values.split_at(values.len() - 1);
     let node = Node::named("", "").derive("", "", op.clone(), inputs, outputs);
     estimator.estimate(&Kernel::new(&graph, &node), device).total.seconds()
@@ -28,13 +31,18 @@ fn catalogued(name: &str) -> Device {
 fn micros(given: &[(Constant, f64)], case: &Case) -> f64 {
     let sheet =
         "name = 'round'\ncores = 100\nbandwidth = '1 TB/s'\npeak = { fp16 = '100 TFLOP/s', fp32 = '1000 TFLOP/s' }";
-    let mut device = crate::files::from_toml::<crate::cluster::DeviceEntry>(sheet).unwrap().into_device().unwrap();
+    let mut device = crate::files::from_toml::<crate::cluster::DeviceEntry>(sheet)
+        .unwrap()
+        .into_device()
+        .unwrap();
     device.constants = Constants::from_fn(|constant| match constant.unit() {
         Unit::Fraction | Unit::Factor => 1.0,
         Unit::Micros | Unit::Nanos => 0.0,
         Unit::GigabytesPerSecond => f64::INFINITY,
     });
-    given.iter().for_each(|&(constant, value)| device.constants[constant] = value);
+    given
+        .iter()
+        .for_each(|&(constant, value)| device.constants[constant] = value);
     seconds(&Calibrated, &device, case) * 1e6
 }
 
@@ -63,11 +71,26 @@ fn conv(channels: u64, groups: u64, taps: u64, channels_last: bool) -> Case {
         result,
     };
     let image = batch * channels * pixels;
-    (Op::Conv(Box::new(conv)), vec![image, channels * channels / groups * taps, image])
+    (
+        Op::Conv(Box::new(conv)),
+        vec![image, channels * channels / groups * taps, image],
+    )
 }
 
 fn attention(count: u64, queries: u64, context: u64) -> Case {
-    let op = Attention { causal: true, ..Attention::new(Sequences { count, queries, context }, 32, 8, 128) };
+    let op = Attention {
+        causal: true,
+        ..Attention::new(
+            Sequences {
+                count,
+                queries,
+                context,
+            },
+            32,
+            8,
+            128,
+        )
+    };
     let (query, keys) = (count * 32 * queries * 128, count * 8 * context * 128);
     (Op::Attention(Box::new(op)), vec![query, keys, keys, query])
 }
@@ -82,7 +105,10 @@ fn a_map_takes_its_floor_and_its_traffic() {
 #[test]
 fn a_product_blends_arithmetic_and_traffic() {
     // 100 tiles of 128 x 256, one for each core.
-    let (arithmetic, traffic) = (2.0 * 1280.0 * 2560.0 * 1000.0 / 1e8, 2.0 * (3840.0 * 1000.0 + 1280.0 * 2560.0) / 1e6);
+    let (arithmetic, traffic) = (
+        2.0 * 1280.0 * 2560.0 * 1000.0 / 1e8,
+        2.0 * (3840.0 * 1000.0 + 1280.0 * 2560.0) / 1e6,
+    );
     let taken = micros(&[(ProductFloor, 3.0), (HalfFraction, 0.5)], &product(1280, 2560, 1000));
     assert_near(taken, 3.0 + f64::hypot(arithmetic / 0.5, traffic));
 }

@@ -21,7 +21,11 @@ const SCRIPTS: [&str; 7] = [
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:";
 
 fn escaped(text: &str) -> String {
-    printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+    printable(text)
+        .replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
 }
 
 /// Colours for some names. Too many to tell apart all get one.
@@ -36,7 +40,10 @@ impl<'a> Series<'a> {
     }
 
     pub fn colour(&self, name: &str) -> &'static str {
-        self.0.iter().find(|(_, known)| *known == name).map_or(Self::COLOURS[0], |&(colour, _)| colour)
+        self.0
+            .iter()
+            .find(|(_, known)| *known == name)
+            .map_or(Self::COLOURS[0], |&(colour, _)| colour)
     }
 
     /// The legend of a plot.
@@ -58,7 +65,12 @@ pub struct Segment {
 
 impl Segment {
     pub fn bytes(colour: &'static str, name: &str, bytes: u64) -> Self {
-        Self { colour, name: name.to_owned(), text: show::bytes(bytes), amount: bytes as f64 }
+        Self {
+            colour,
+            name: name.to_owned(),
+            text: show::bytes(bytes),
+            amount: bytes as f64,
+        }
     }
 }
 
@@ -96,7 +108,9 @@ impl Html {
             let tags = ["<code>", "</code>"].into_iter().cycle();
             let mut pieces = markup.split('`');
             let first = pieces.next().unwrap_or_default();
-            markup = std::iter::once(first).chain(tags.zip(pieces).flat_map(<[_; 2]>::from)).collect();
+            markup = std::iter::once(first)
+                .chain(tags.zip(pieces).flat_map(<[_; 2]>::from))
+                .collect();
         }
         self.body += &format!("<{tag} class=\"{class} prose\">{markup}</{tag}>\n");
     }
@@ -112,12 +126,17 @@ impl Html {
     }
 
     pub fn warnings<'a>(&mut self, warnings: impl IntoIterator<Item = &'a String>) {
-        warnings.into_iter().for_each(|warning| self.prose("p", "warning", &format!("Warning: {warning}")));
+        warnings
+            .into_iter()
+            .for_each(|warning| self.prose("p", "warning", &format!("Warning: {warning}")));
     }
 
     /// Settings, as words of the form `name=value`.
     pub fn chips(&mut self, line: &str) {
-        self.within("p", "chips", |html| line.split_whitespace().for_each(|word| html.element("span", "chip", word)));
+        self.within("p", "chips", |html| {
+            line.split_whitespace()
+                .for_each(|word| html.element("span", "chip", word))
+        });
     }
 
     pub fn tiles(&mut self, tiles: impl IntoIterator<Item = Tile>) {
@@ -172,11 +191,17 @@ impl Html {
     /// A stacked bar with its legend. `limit` is marked, and is the bar's end unless the parts exceed it.
     pub fn bar(&mut self, segments: impl IntoIterator<Item = Segment>, limit: Option<f64>) {
         let segments: Vec<Segment> = segments.into_iter().filter(|segment| segment.amount > 0.0).collect();
-        let whole = segments.iter().map(|segment| segment.amount).sum::<f64>().max(limit.unwrap_or(0.0));
+        let whole = segments
+            .iter()
+            .map(|segment| segment.amount)
+            .sum::<f64>()
+            .max(limit.unwrap_or(0.0));
         self.within("div", "bar", |html| {
             for Segment { colour, amount, .. } in &segments {
-                html.body +=
-                    &format!("<i style=\"width:{:.3}%;background:var(--{colour})\"></i>", amount / whole * 100.0);
+                html.body += &format!(
+                    "<i style=\"width:{:.3}%;background:var(--{colour})\"></i>",
+                    amount / whole * 100.0
+                );
             }
             if let Some(limit) = limit.filter(|&limit| limit < whole) {
                 html.body += &format!("<u style=\"left:{:.3}%\"></u>", limit / whole * 100.0);
@@ -199,9 +224,16 @@ impl Html {
 
     pub fn guesses<'a>(&mut self, guesses: impl IntoIterator<Item = &'a Guess>) {
         let guesses = distinct(guesses.into_iter().map(|guess| (&guess.subject, &guess.message)));
-        let lead =
-            if guesses.is_empty() { "Nothing had to be assumed." } else { "These figures rest on what follows." };
-        self.section("Guesses", lead, |html| guesses.iter().for_each(|(subject, message)| html.fact(subject, message)));
+        let lead = if guesses.is_empty() {
+            "Nothing had to be assumed."
+        } else {
+            "These figures rest on what follows."
+        };
+        self.section("Guesses", lead, |html| {
+            guesses
+                .iter()
+                .for_each(|(subject, message)| html.fact(subject, message))
+        });
     }
 
     pub fn finish(self) -> String {
@@ -231,7 +263,15 @@ mod tests {
         html.verdict(true, name);
         html.chips(name);
         html.section(name, name, |html| html.fact(name, name));
-        html.bar([Segment { colour: "other", name: name.into(), text: name.into(), amount: 1.0 }], None);
+        html.bar(
+            [Segment {
+                colour: "other",
+                name: name.into(),
+                text: name.into(),
+                amount: 1.0,
+            }],
+            None,
+        );
         html.widget("table", &table(name, &[(name, "name")], [json!([name])]));
         let page = html.finish();
         assert!(!page.contains("<img") && !page.contains("<!--"));

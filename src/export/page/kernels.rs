@@ -35,7 +35,15 @@ fn totals<'a>(step: &'a Step, report: &Report) -> Vec<Total<'a>> {
         let (label, seconds) = (step.label(span), (span.end - span.start).seconds());
         let index = *known.entry((&label.name, &label.op, label.part)).or_insert_with(|| {
             let on_main_device = span.place == 0 || report.devices[span.place].stage.is_some();
-            totals.push(Total { label, longest: 0.0, on_main_device, runs: 0, seconds: 0.0, flops: 0.0, bytes: 0.0 });
+            totals.push(Total {
+                label,
+                longest: 0.0,
+                on_main_device,
+                runs: 0,
+                seconds: 0.0,
+                flops: 0.0,
+                bytes: 0.0,
+            });
             totals.len() - 1
         });
         let total = &mut totals[index];
@@ -66,9 +74,13 @@ pub fn sections(html: &mut Html, simulation: &Simulation, step: Option<&Step>) {
         Some(totals) => node_table(&totals),
         None => op_table("Costliest nodes", &report.costliest),
     };
-    html.section("Ops", "Summed over the step, on one device of each stage. Click a title to sort.", |html| {
-        html.widget("table", &json!([op_table("By op type", &report.ops), nodes]));
-    });
+    html.section(
+        "Ops",
+        "Summed over the step, on one device of each stage. Click a title to sort.",
+        |html| {
+            html.widget("table", &json!([op_table("By op type", &report.ops), nodes]));
+        },
+    );
 }
 
 /// Six significant digits keep a table of 100,000 nodes small, and seldom round differently from the terminal's.
@@ -92,15 +104,39 @@ const FIGURES: [Column<'_>; 6] = [
 fn op_table(title: &str, ops: &[OpTime]) -> Value {
     let row = |op: &OpTime| {
         let (arithmetic, traffic) = (rate(op.flops, op.seconds), rate(op.bytes, op.seconds));
-        json!([op.name, op.seconds, op.share, op.runs, arithmetic, traffic, op.bound, op.efficiency])
+        json!([
+            op.name,
+            op.seconds,
+            op.share,
+            op.runs,
+            arithmetic,
+            traffic,
+            op.bound,
+            op.efficiency
+        ])
     };
-    table(title, &[&[("Name", "name")], &FIGURES[..], &[("Of limit", "percent")]].concat(), ops.iter().map(row))
+    table(
+        title,
+        &[&[("Name", "name")], &FIGURES[..], &[("Of limit", "percent")]].concat(),
+        ops.iter().map(row),
+    )
 }
 
 fn node_table(totals: &[Total<'_>]) -> Value {
     let all: f64 = totals.iter().map(|total| total.seconds).sum();
-    let row = |&Total { label, runs, seconds, flops, bytes, .. }: &Total<'_>| {
-        let bound = if let Activity::Kernel { bound, .. } = label.activity { bound } else { Bound::Communication };
+    let row = |&Total {
+                   label,
+                   runs,
+                   seconds,
+                   flops,
+                   bytes,
+                   ..
+               }: &Total<'_>| {
+        let bound = if let Activity::Kernel { bound, .. } = label.activity {
+            bound
+        } else {
+            Bound::Communication
+        };
         let (name, op, part) = (label.name.as_str(), label.op.as_str(), label.part.name());
         json!([
             name,
@@ -124,8 +160,18 @@ fn roofline(totals: &[Total<'_>], device: &Device) -> Option<Value> {
     let longest = plotted.first()?.seconds;
     let mut types = BTreeSet::new();
     let mut point = |total: &&Total<'_>| {
-        let Label { name, op, part, activity, .. } = total.label;
-        if let Activity::Kernel { matrix_type: Some(dtype), .. } = activity {
+        let Label {
+            name,
+            op,
+            part,
+            activity,
+            ..
+        } = total.label;
+        if let Activity::Kernel {
+            matrix_type: Some(dtype),
+            ..
+        } = activity
+        {
             types.insert(device.nearest_type(*dtype));
         }
         json!({
@@ -138,8 +184,10 @@ fn roofline(totals: &[Total<'_>], device: &Device) -> Option<Value> {
         })
     };
     let points: Vec<Value> = plotted.iter().map(&mut point).collect();
-    let mut peaks: Vec<(&str, f64)> =
-        types.into_iter().map(|dtype| (dtype.name(), device.flops_per_second(dtype))).collect();
+    let mut peaks: Vec<(&str, f64)> = types
+        .into_iter()
+        .map(|dtype| (dtype.name(), device.flops_per_second(dtype)))
+        .collect();
     let vector = device.vector_flops_per_second();
     if peaks.iter().all(|&(_, peak)| peak != vector) {
         peaks.push(("element-wise", vector));

@@ -9,7 +9,10 @@ use crate::report::{RankedPlan, Report, SearchReport};
 
 pub fn plan(found: &SearchReport) -> String {
     let best = found.plans.first();
-    let mut html = Html::new("plan", &best.map_or_else(|| "No plan fits".to_owned(), |best| best.report.title()));
+    let mut html = Html::new(
+        "plan",
+        &best.map_or_else(|| "No plan fits".to_owned(), |best| best.report.title()),
+    );
     html.chips(&best.map(|best| best.report.settings_line()).unwrap_or_default());
     html.verdict(best.is_some(), &found.verdict_line());
     if let Some(RankedPlan { args, report, .. }) = best {
@@ -18,13 +21,20 @@ pub fn plan(found: &SearchReport) -> String {
         summary(&mut html, report);
     }
     if let Some(nearest) = &found.nearest {
-        html.section("The nearest", &nearest.line(), |html| html.command(&command_line("run", &nearest.args)));
+        html.section("The nearest", &nearest.line(), |html| {
+            html.command(&command_line("run", &nearest.args))
+        });
     }
     if let Some(plot) = plot(found) {
-        html.section("Cost against time", "The listed plans; --top lists more.", |html| html.widget("plot", &plot));
+        html.section("Cost against time", "The listed plans; --top lists more.", |html| {
+            html.widget("plot", &plot)
+        });
     }
     html.section("Plans", "", |html| {
-        found.facts().iter().for_each(|(subject, text)| html.fact(subject, text));
+        found
+            .facts()
+            .iter()
+            .for_each(|(subject, text)| html.fact(subject, text));
         if best.is_some() {
             html.widget("table", &json!([plans(&found.listed())]));
             html.note(RankedPlan::LEGEND);
@@ -45,7 +55,10 @@ fn plot(found: &SearchReport) -> Option<Value> {
     let series = Series::of(&clusters);
     // Steps of different sizes are compared by the sample.
     let samples = |report: &Report| {
-        report.samples_per_second.filter(|_| found.per_sample).map_or(1.0, |rate| rate * report.step_seconds)
+        report
+            .samples_per_second
+            .filter(|_| found.per_sample)
+            .map_or(1.0, |rate| rate * report.step_seconds)
     };
     let point = |(place, (plan, cluster)): (usize, (&RankedPlan, &String))| {
         let report = &plan.report;
@@ -59,7 +72,13 @@ fn plot(found: &SearchReport) -> Option<Value> {
             "text": report.verdict_line(),
         }))
     };
-    let points: Vec<Value> = found.listed().into_iter().zip(&clusters).enumerate().filter_map(point).collect();
+    let points: Vec<Value> = found
+        .listed()
+        .into_iter()
+        .zip(&clusters)
+        .enumerate()
+        .filter_map(point)
+        .collect();
     let unit = if found.per_sample { "sample" } else { "step" };
     (!points.is_empty()).then(|| {
         json!({
@@ -83,11 +102,27 @@ fn plans(plans: &[&RankedPlan]) -> Value {
         ("Near tie", "text"),
     ];
     let row = |(place, plan): (usize, &RankedPlan)| {
-        let Report { step_seconds, dollars_per_step, utilization, .. } = plan.report;
-        let (needs, tie) =
-            (plan.report.fullest_device().map(|device| device.required_bytes), place > 0 && plan.near_tie);
+        let Report {
+            step_seconds,
+            dollars_per_step,
+            utilization,
+            ..
+        } = plan.report;
+        let (needs, tie) = (
+            plan.report.fullest_device().map(|device| device.required_bytes),
+            place > 0 && plan.near_tie,
+        );
         let (behind, tie) = ((place > 0).then_some(plan.behind), tie.then_some("measure to choose"));
-        json!([plan.layout(), cluster(plan), step_seconds, dollars_per_step, utilization, needs, behind, tie])
+        json!([
+            plan.layout(),
+            cluster(plan),
+            step_seconds,
+            dollars_per_step,
+            utilization,
+            needs,
+            behind,
+            tie
+        ])
     };
     table("Plans", &columns, plans.iter().copied().enumerate().map(row))
 }

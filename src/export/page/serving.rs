@@ -21,7 +21,10 @@ pub fn serving(report: &ServingReport) -> String {
 
 /// In an overload, waiting times only tell how long the simulation ran.
 fn settled(report: &ServingReport) -> impl Iterator<Item = (&'static str, &Latency)> {
-    let latencies = report.latencies().into_iter().filter_map(|(name, latency)| Some((name, latency?)));
+    let latencies = report
+        .latencies()
+        .into_iter()
+        .filter_map(|(name, latency)| Some((name, latency?)));
     latencies.filter(|&(name, _)| !report.overloaded || name == "Per token")
 }
 
@@ -30,9 +33,15 @@ fn tiles(html: &mut Html, report: &ServingReport) {
         return;
     }
     let latency = |(name, latency): (&'static str, &Latency)| -> Tile {
-        let figures =
-            [(latency.p90_seconds, "at p90"), (latency.p50_seconds, "at p50"), (latency.p99_seconds, "at p99")];
-        (name, figures.map(|(seconds, unit)| (show::seconds(seconds), unit)).into())
+        let figures = [
+            (latency.p90_seconds, "at p90"),
+            (latency.p50_seconds, "at p50"),
+            (latency.p99_seconds, "at p99"),
+        ];
+        (
+            name,
+            figures.map(|(seconds, unit)| (show::seconds(seconds), unit)).into(),
+        )
     };
     let rate = vec![
         (show::rounded(report.requests_per_second), "requests/s"),
@@ -41,10 +50,21 @@ fn tiles(html: &mut Html, report: &ServingReport) {
     ];
     let cost = known_figures([
         (report.dollars_per_hour.map(show::dollars), "an hour"),
-        (report.dollars_per_million_output_tokens.map(show::dollars), "a million output tokens"),
-        (report.dollars_per_million_tokens.map(show::dollars), "counting prompts too"),
+        (
+            report.dollars_per_million_output_tokens.map(show::dollars),
+            "a million output tokens",
+        ),
+        (
+            report.dollars_per_million_tokens.map(show::dollars),
+            "counting prompts too",
+        ),
     ]);
-    html.tiles(settled(report).take(2).map(latency).chain([("Rate", rate), ("Cost", cost)]));
+    html.tiles(
+        settled(report)
+            .take(2)
+            .map(latency)
+            .chain([("Rate", rate), ("Cost", cost)]),
+    );
 }
 
 fn details(html: &mut Html, report: &ServingReport) {
@@ -56,18 +76,29 @@ fn details(html: &mut Html, report: &ServingReport) {
         });
     }
     html.columns(|html| {
-        html.section("Memory", "Of each device at the peak, within the engine's share.", |html| {
-            let parts = report.memory.parts().into_iter().zip(["weights", "activations", "kv_cache", "mist"]);
-            let segments = parts.map(|((name, bytes), colour)| Segment::bytes(colour, name, bytes));
-            html.bar(segments, report.memory.allowed_bytes.map(|bytes| bytes as f64));
-        });
+        html.section(
+            "Memory",
+            "Of each device at the peak, within the engine's share.",
+            |html| {
+                let parts = report
+                    .memory
+                    .parts()
+                    .into_iter()
+                    .zip(["weights", "activations", "kv_cache", "mist"]);
+                let segments = parts.map(|((name, bytes), colour)| Segment::bytes(colour, name, bytes));
+                html.bar(segments, report.memory.allowed_bytes.map(|bytes| bytes as f64));
+            },
+        );
         html.section("Service", "", |html| {
             html.fact("Load", &report.load);
             html.fact("Layout", &report.layout_line());
             if report.preemptions_per_request > 0.0 {
                 html.fact(
                     "Preempted",
-                    &format!("{} times for each request", show::rounded(report.preemptions_per_request)),
+                    &format!(
+                        "{} times for each request",
+                        show::rounded(report.preemptions_per_request)
+                    ),
                 );
             }
         });
@@ -76,9 +107,14 @@ fn details(html: &mut Html, report: &ServingReport) {
 
 /// The share of requests that are at least as fast as each time.
 fn distribution(report: &ServingReport, name: &str, latency: &Latency) -> Value {
-    let limit = report.limits.iter().find(|limit| limit.latency.replace('_', " ").eq_ignore_ascii_case(name));
-    let curve: Vec<[f64; 2]> =
-        (0..).zip(&latency.percentiles_seconds).map(|(at, &seconds)| [seconds, f64::from(at) / 100.0]).collect();
+    let limit = report
+        .limits
+        .iter()
+        .find(|limit| limit.latency.replace('_', " ").eq_ignore_ascii_case(name));
+    let curve: Vec<[f64; 2]> = (0..)
+        .zip(&latency.percentiles_seconds)
+        .map(|(at, &seconds)| [seconds, f64::from(at) / 100.0])
+        .collect();
     let mark = |at: usize| {
         let [x, y] = *curve.get(at)?;
         let title = format!("p{at}");
@@ -104,16 +140,25 @@ pub fn serving_plans(answer: &ServingPlans) -> String {
     if let Some(ServingPlan { args, report }) = best {
         html.warnings(&report.warnings);
         tiles(&mut html, report);
-        html.section("The cheapest", &report.verdict_line(), |html| html.command(&command_line("serving", args)));
-        html.section("Cost against time", &format!("Latencies are at p{}.", report.limited_percentile()), |html| {
-            html.widget("plot", &cost_plot(&answer.plans));
-            html.widget("table", &json!([plan_table(&answer.plans)]));
+        html.section("The cheapest", &report.verdict_line(), |html| {
+            html.command(&command_line("serving", args))
         });
+        html.section(
+            "Cost against time",
+            &format!("Latencies are at p{}.", report.limited_percentile()),
+            |html| {
+                html.widget("plot", &cost_plot(&answer.plans));
+                html.widget("table", &json!([plan_table(&answer.plans)]));
+            },
+        );
         details(&mut html, report);
     }
     if !answer.rejected.is_empty() {
         html.section("Ruled out", &answer.load, |html| {
-            answer.rejected.iter().for_each(|device| html.fact(&device.cluster, &device.reason));
+            answer
+                .rejected
+                .iter()
+                .for_each(|device| html.fact(&device.cluster, &device.reason));
         });
     }
     html.guesses(answer.plans.iter().flat_map(|plan| &plan.report.guesses));
@@ -121,8 +166,15 @@ pub fn serving_plans(answer: &ServingPlans) -> String {
 }
 
 fn cost_plot(plans: &[ServingPlan]) -> Value {
-    let device = |cluster: String| split_count(&cluster).map_or(cluster.as_str(), |(_, name)| name).to_owned();
-    let devices: Vec<String> = plans.iter().map(|plan| device(plan.report.setting("cluster"))).collect();
+    let device = |cluster: String| {
+        split_count(&cluster)
+            .map_or(cluster.as_str(), |(_, name)| name)
+            .to_owned()
+    };
+    let devices: Vec<String> = plans
+        .iter()
+        .map(|plan| device(plan.report.setting("cluster")))
+        .collect();
     let series = Series::of(&devices);
     // Requests for one token have no time per token.
     let has_gaps = plans.iter().all(|plan| plan.report.per_token.is_some());
@@ -159,10 +211,21 @@ fn plan_table(plans: &[ServingPlan]) -> Value {
         ("Of capacity", "percent"),
     ];
     let row = |ServingPlan { report, .. }: &ServingPlan| {
-        let ([first, further], load) =
-            (report.limited_latencies(), report.requests_per_second / report.capacity_requests_per_second);
+        let ([first, further], load) = (
+            report.limited_latencies(),
+            report.requests_per_second / report.capacity_requests_per_second,
+        );
         let (hour, million) = (report.dollars_per_hour, report.dollars_per_million_output_tokens);
-        json!([report.setting("cluster"), report.layout(), report.replicas, hour, million, first, further, load])
+        json!([
+            report.setting("cluster"),
+            report.layout(),
+            report.replicas,
+            hour,
+            million,
+            first,
+            further,
+            load
+        ])
     };
     table("Plans", &columns, plans.iter().map(row))
 }

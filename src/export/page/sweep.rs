@@ -18,8 +18,10 @@ pub fn sweep(swept: &SweepReport) -> String {
     }
     html.warnings(distinct(swept.reports().flat_map(|report| &report.warnings)));
     html.columns(|html| {
-        for (title, result, report) in
-            swept.extremes().into_iter().filter_map(|(title, result)| Some((title, result, result.report.as_ref()?)))
+        for (title, result, report) in swept
+            .extremes()
+            .into_iter()
+            .filter_map(|(title, result)| Some((title, result, result.report.as_ref()?)))
         {
             html.section(&title, "", |html| {
                 html.verdict(true, &values_of(swept, result));
@@ -29,37 +31,67 @@ pub fn sweep(swept: &SweepReport) -> String {
         }
     });
     if let Some((title, plot)) = plot(swept) {
-        let lead = format!("{} A line joins those, and a hollow dot does not fit.", swept.frontier_line());
+        let lead = format!(
+            "{} A line joins those, and a hollow dot does not fit.",
+            swept.frontier_line()
+        );
         html.section(title, &lead, |html| html.widget("plot", &plot));
     }
-    html.section("Combinations", "Click a title to sort.", |html| html.widget("table", &json!([results(swept)])));
+    html.section("Combinations", "Click a title to sort.", |html| {
+        html.widget("table", &json!([results(swept)]))
+    });
     html.guesses(swept.reports().flat_map(|report| &report.guesses));
     html.finish()
 }
 
 fn values_of(swept: &SweepReport, result: &SweepResult) -> String {
-    swept.varied.iter().zip(&result.values).map(|(flag, value)| format!("{flag}={value}")).collect::<Vec<_>>().join(" ")
+    swept
+        .varied
+        .iter()
+        .zip(&result.values)
+        .map(|(flag, value)| format!("{flag}={value}"))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 fn figures_of(report: &Report) -> String {
     let (rate, unit) = report.rate();
-    let cost = report.dollars_per_million().map(|dollars| format!(", {} a million {unit}", show::dollars(dollars)));
-    format!("{} a step, {} {unit}/s{}", show::seconds(report.step_seconds), show::count(rate), cost.unwrap_or_default())
+    let cost = report
+        .dollars_per_million()
+        .map(|dollars| format!(", {} a million {unit}", show::dollars(dollars)));
+    format!(
+        "{} a step, {} {unit}/s{}",
+        show::seconds(report.step_seconds),
+        show::count(rate),
+        cost.unwrap_or_default()
+    )
 }
 
 /// Where no result has a price, memory stands in for cost.
 fn plot(swept: &SweepReport) -> Option<(&'static str, Value)> {
-    let (unit, is_priced) = (swept.unit(), swept.reports().any(|report| report.dollars_per_hour.is_some()));
+    let (unit, is_priced) = (
+        swept.unit(),
+        swept.reports().any(|report| report.dollars_per_hour.is_some()),
+    );
     let place = |result: &SweepResult| {
         let report = result.report.as_ref().filter(|report| report.step_seconds > 0.0)?;
         let needs = report.fullest_device()?.need_and_room().0 as f64;
-        Some([report.waiting_seconds(), if is_priced { report.dollars_per_million()? } else { needs }])
+        Some([
+            report.waiting_seconds(),
+            if is_priced {
+                report.dollars_per_million()?
+            } else {
+                needs
+            },
+        ])
     };
     let coloured = swept.varied.iter().position(|flag| flag == "cluster").unwrap_or(0);
     let series = Series::of(swept.results.iter().filter_map(|result| result.values.get(coloured)));
     let (mut points, mut frontiers) = (Vec::new(), BTreeMap::<u64, Vec<[f64; 2]>>::new());
-    for (result, [x, y], report) in
-        swept.results.iter().filter_map(|result| Some((result, place(result)?, result.report.as_ref()?)))
+    for (result, [x, y], report) in swept
+        .results
+        .iter()
+        .filter_map(|result| Some((result, place(result)?, result.report.as_ref()?)))
     {
         if result.frontier {
             frontiers.entry(result.group).or_default().push([x, y]);
@@ -79,8 +111,14 @@ fn plot(swept: &SweepReport) -> Option<(&'static str, Value)> {
         points.sort_by(|a, b| a[0].total_cmp(&b[0]));
         json!({ "colour": "mist", "points": points })
     };
-    let is_training = swept.reports().any(|report| report.waiting_seconds() != report.step_seconds);
-    let across = if is_training { format!("Time for each of the {unit}") } else { "Step".to_owned() };
+    let is_training = swept
+        .reports()
+        .any(|report| report.waiting_seconds() != report.step_seconds);
+    let across = if is_training {
+        format!("Time for each of the {unit}")
+    } else {
+        "Step".to_owned()
+    };
     let (title, up, format) = match is_priced {
         true => ("Cost against time", format!("Cost of a million {unit}"), "dollars"),
         false => ("Memory against time", "Memory needed".to_owned(), "bytes"),
@@ -96,7 +134,10 @@ fn plot(swept: &SweepReport) -> Option<(&'static str, Value)> {
 }
 
 fn results(swept: &SweepReport) -> Value {
-    let (rate, cost) = (format!("Rate, {}/s", swept.unit()), format!("A million {}", swept.unit()));
+    let (rate, cost) = (
+        format!("Rate, {}/s", swept.unit()),
+        format!("A million {}", swept.unit()),
+    );
     let figures: [Column<'_>; 7] = [
         ("Needs", "bytes"),
         ("Step", "seconds"),
@@ -106,7 +147,12 @@ fn results(swept: &SweepReport) -> Value {
         (&cost, "dollars"),
         ("Fits", "long"),
     ];
-    let columns: Vec<Column<'_>> = swept.varied.iter().map(|flag| (flag.as_str(), "text")).chain(figures).collect();
+    let columns: Vec<Column<'_>> = swept
+        .varied
+        .iter()
+        .map(|flag| (flag.as_str(), "text"))
+        .chain(figures)
+        .collect();
     let row = |result: &SweepResult| {
         let report = result.report.as_ref();
         let timed = report.filter(|report| report.step_seconds > 0.0);
@@ -116,7 +162,11 @@ fn results(swept: &SweepReport) -> Value {
             Some(_) => Some(if result.frontier { "yes, on the frontier" } else { "yes" }),
         };
         let cells = [
-            json!(report.and_then(Report::fullest_device).map(|device| device.need_and_room().0)),
+            json!(
+                report
+                    .and_then(Report::fullest_device)
+                    .map(|device| device.need_and_room().0)
+            ),
             json!(report.map(|report| report.step_seconds)),
             json!(report.and_then(|report| report.first_token_seconds)),
             json!(report.and_then(|report| report.per_token_seconds)),

@@ -21,9 +21,18 @@ const PIECES: u64 = 1500;
 /// The variable of the style sheet that colours some work.
 pub fn colour_of(activity: &Activity) -> &'static str {
     match activity {
-        Activity::Kernel { class: KernelClass::Product, .. } => "product",
-        Activity::Kernel { class: KernelClass::Conv, .. } => "convolution",
-        Activity::Kernel { class: KernelClass::Attention, .. } => "attention",
+        Activity::Kernel {
+            class: KernelClass::Product,
+            ..
+        } => "product",
+        Activity::Kernel {
+            class: KernelClass::Conv,
+            ..
+        } => "convolution",
+        Activity::Kernel {
+            class: KernelClass::Attention,
+            ..
+        } => "attention",
         Activity::Kernel { .. } => "other-kernel",
         Activity::Collective(..) | Activity::Transfer => "communication",
         Activity::Other => "host",
@@ -49,15 +58,26 @@ pub struct Drawn<'a> {
 }
 
 fn steps(numbers: impl Iterator<Item = i64>) -> Vec<i64> {
-    numbers.scan(0, |last, number| Some(number - std::mem::replace(last, number))).collect()
+    numbers
+        .scan(0, |last, number| Some(number - std::mem::replace(last, number)))
+        .collect()
 }
 
 impl<'a> Drawn<'a> {
     pub fn of(step: &'a Step, report: &'a Report) -> Self {
         let repeats = step.spans.len() > 16 * step.labels.len();
-        let first_merged = step.spans.get(if repeats { DETAILED_REPEATING_SPANS } else { DETAILED_SPANS });
+        let first_merged = step.spans.get(if repeats {
+            DETAILED_REPEATING_SPANS
+        } else {
+            DETAILED_SPANS
+        });
         let grain = Picos::from_seconds(report.step_seconds / PIECES as f64).max(Picos::from_nanos(1));
-        Self { step, report, merged_from: first_merged.map_or(Picos::MAX, |span| span.start), grain }
+        Self {
+            step,
+            report,
+            merged_from: first_merged.map_or(Picos::MAX, |span| span.start),
+            grain,
+        }
     }
 
     pub fn lead(&self) -> String {
@@ -84,7 +104,13 @@ impl<'a> Drawn<'a> {
                     }
                     (last.end, last.busy, last.count) = (span.end, last.busy + length, last.count + 1);
                 }
-                _ => pieces.push(Piece { longest: span, start: span.start, end: span.end, busy: length, count: 1 }),
+                _ => pieces.push(Piece {
+                    longest: span,
+                    start: span.start,
+                    end: span.end,
+                    busy: length,
+                    count: 1,
+                }),
             }
         }
         pieces
@@ -97,16 +123,35 @@ impl<'a> Drawn<'a> {
             let pieces = self.pieces(&row);
             let mut label_id = |piece: &Piece<'a>| {
                 let label = self.step.label(piece.longest);
-                let colour = if row.track == Track::Passes { label.part.name() } else { colour_of(&label.activity) };
-                *label_ids.entry((&label.name, &label.op, label.part)).or_insert_with(|| {
-                    labels.push(json!([label.name.as_str(), label.op.as_str(), label.part.name(), colour]));
-                    labels.len() - 1
-                })
+                let colour = if row.track == Track::Passes {
+                    label.part.name()
+                } else {
+                    colour_of(&label.activity)
+                };
+                *label_ids
+                    .entry((&label.name, &label.op, label.part))
+                    .or_insert_with(|| {
+                        labels.push(json!([
+                            label.name.as_str(),
+                            label.op.as_str(),
+                            label.part.name(),
+                            colour
+                        ]));
+                        labels.len() - 1
+                    })
             };
             let edges = pieces.iter().flat_map(|piece| [piece.start, piece.end]);
-            let merged = pieces.iter().enumerate().filter(|(_, piece)| piece.count > 1).map(|(index, piece)| {
-                json!([index, piece.count, 100 * u128::from(piece.busy.0) / u128::from((piece.end - piece.start).0)])
-            });
+            let merged = pieces
+                .iter()
+                .enumerate()
+                .filter(|(_, piece)| piece.count > 1)
+                .map(|(index, piece)| {
+                    json!([
+                        index,
+                        piece.count,
+                        100 * u128::from(piece.busy.0) / u128::from((piece.end - piece.start).0)
+                    ])
+                });
             let trips = pieces.iter().map(|piece| piece.longest.trip.map_or(-1, i64::from));
             let has_trips = pieces.iter().any(|piece| piece.longest.trip.is_some());
             places[row.place].push(json!({
@@ -136,10 +181,20 @@ impl<'a> Drawn<'a> {
         let mut kept = detailed.to_vec();
         for grain in later.chunk_by(|(a, _), (b, _)| a.0 / self.grain.0 == b.0 / self.grain.0) {
             let total = |&index: &usize| grain[index].1.total();
-            let ends = [(0..grain.len()).min_by_key(total), (0..grain.len()).max_by_key(total), Some(grain.len() - 1)];
-            kept.extend((0..grain.len()).filter(|&index| ends.contains(&Some(index))).map(|index| grain[index]));
+            let ends = [
+                (0..grain.len()).min_by_key(total),
+                (0..grain.len()).max_by_key(total),
+                Some(grain.len() - 1),
+            ];
+            kept.extend(
+                (0..grain.len())
+                    .filter(|&index| ends.contains(&Some(index)))
+                    .map(|index| grain[index]),
+            );
         }
-        let used = ByKind::KINDS.into_iter().filter(|&kind| kept.iter().any(|(_, live)| live[kind] > 0));
+        let used = ByKind::KINDS
+            .into_iter()
+            .filter(|&kind| kept.iter().any(|(_, live)| live[kind] > 0));
         let kinds = used.map(|kind| {
             let mut bytes = steps(kept.iter().map(|(_, live)| live[kind].max(0)));
             bytes.truncate(bytes.iter().rposition(|&change| change != 0).map_or(0, |last| last + 1));

@@ -28,17 +28,37 @@ struct Collector {
 impl Step {
     pub fn of(simulation: &Simulation) -> Result<Self> {
         let places = simulation.report.devices.len();
-        let step = Self { memory: vec![Vec::new(); places], ..Self::default() };
-        let mut collector = Collector { step, latest: vec![None; places], ..Collector::default() };
+        let step = Self {
+            memory: vec![Vec::new(); places],
+            ..Self::default()
+        };
+        let mut collector = Collector {
+            step,
+            latest: vec![None; places],
+            ..Collector::default()
+        };
         simulation.unroll(&mut |event| match event {
             Event::Node { place, pass, run, live } => {
                 collector.add_run(place, pass, &run, &simulation.device);
                 sample(&mut collector.step.memory[place], run.start, live);
             }
             Event::Traffic(traffic) => collector.add_traffic(&traffic),
-            Event::Host { place, node, phase, thread, start, end } => {
+            Event::Host {
+                place,
+                node,
+                phase,
+                thread,
+                start,
+                end,
+            } => {
                 let label = collector.plain_label(&node.name, &node.op_name, Part::Phase(node.phase));
-                collector.push(span(place, Track::Host(phase, thread), (start, end), label, PassLabel::Only));
+                collector.push(span(
+                    place,
+                    Track::Host(phase, thread),
+                    (start, end),
+                    label,
+                    PassLabel::Only,
+                ));
             }
         })?;
         collector.add_passes();
@@ -54,7 +74,9 @@ impl Step {
         let mut moved_to = vec![0; order.len()];
         (0..).zip(order).for_each(|(new, old)| moved_to[old as usize] = new);
         for (span, &own) in self.spans.iter_mut().zip(&moved_to) {
-            span.parents.iter_mut().for_each(|parent| *parent = moved_to[*parent as usize]);
+            span.parents
+                .iter_mut()
+                .for_each(|parent| *parent = moved_to[*parent as usize]);
             // Grappler's scheduler may start a node before one of its inputs.
             span.parents.retain(|parent| *parent < own);
         }
@@ -63,7 +85,16 @@ impl Step {
 }
 
 fn span(place: usize, track: Track, (start, end): (Picos, Picos), label: u32, pass: PassLabel) -> Span {
-    Span { place, track, start, end, label, pass, trip: None, parents: SmallVec::new() }
+    Span {
+        place,
+        track,
+        start,
+        end,
+        label,
+        pass,
+        trip: None,
+        parents: SmallVec::new(),
+    }
 }
 
 /// Memory is replayed in the order of dispatch, so a node that starts early is counted when its turn comes. Of several
@@ -94,12 +125,14 @@ fn activity_of(run: &Run<'_>, device: &Device) -> Activity {
                 class,
                 bound: Bound::of(&Kernel::new(graph, node), slot.cost, device),
                 matrix_type: work.is_matrix.then_some(work.dtype),
-                output: output.map(|tensor| format!("{} {tensor}", tensor.dtype)).unwrap_or_default(),
+                output: output
+                    .map(|tensor| format!("{} {tensor}", tensor.dtype))
+                    .unwrap_or_default(),
             }
         }
-        (None, Op::Collective(collective)) => {
-            collective.forward.map_or(Activity::Other, |kind| Activity::Collective(kind, collective.group))
-        }
+        (None, Op::Collective(collective)) => collective
+            .forward
+            .map_or(Activity::Other, |kind| Activity::Collective(kind, collective.group)),
         (None, _) => Activity::Transfer,
     }
 }
@@ -122,10 +155,20 @@ impl Collector {
         activity: impl FnOnce() -> Activity,
     ) -> u32 {
         let (labels, (flops, bytes)) = (&mut self.step.labels, work);
-        *self.label_ids.entry((name.into(), op.into(), part, flops.to_bits(), bytes)).or_insert_with(|| {
-            labels.push(Label { name: name.into(), op: op.into(), part, flops, bytes, activity: activity() });
-            labels.len() as u32 - 1
-        })
+        *self
+            .label_ids
+            .entry((name.into(), op.into(), part, flops.to_bits(), bytes))
+            .or_insert_with(|| {
+                labels.push(Label {
+                    name: name.into(),
+                    op: op.into(),
+                    part,
+                    flops,
+                    bytes,
+                    activity: activity(),
+                });
+                labels.len() as u32 - 1
+            })
     }
 
     fn plain_label(&mut self, name: &str, op: &str, part: Part) -> u32 {
@@ -152,39 +195,65 @@ impl Collector {
         let mut parents: SmallVec<[u32; 4]> = node.awaited().filter_map(producer).chain(handed).collect();
         parents.sort_unstable();
         parents.dedup();
-        let mut done = parents.iter().copied().max_by_key(|&parent| self.step.spans[parent as usize].end);
+        let mut done = parents
+            .iter()
+            .copied()
+            .max_by_key(|&parent| self.step.spans[parent as usize].end);
 
         let (part, trip) = (part_of(pass, node.phase), run.trip.map(|trip| trip as u32));
         let mut label = None;
         if run.start < run.end {
             let work = graph.work(node);
-            let own =
-                self.label(&node.name, &node.op_name, part, (work.flops, work.bytes), || activity_of(run, device));
+            let own = self.label(&node.name, &node.op_name, part, (work.flops, work.bytes), || {
+                activity_of(run, device)
+            });
             let track = track_of(node, slot.lane);
-            done = self.push(Span { trip, parents, ..span(place, track, (run.start, run.end), own, pass) });
+            done = self.push(Span {
+                trip,
+                parents,
+                ..span(place, track, (run.start, run.end), own, pass)
+            });
             (self.latest[place], label) = (done, Some(own));
         }
         if run.launch.0 < run.launch.1 {
             let label = label.unwrap_or_else(|| self.plain_label(&node.name, &node.op_name, part));
-            self.push(Span { trip, ..span(place, Track::Worker(slot.worker), run.launch, label, pass) });
+            self.push(Span {
+                trip,
+                ..span(place, Track::Worker(slot.worker), run.launch, label, pass)
+            });
         }
-        self.producers.extend(node.produced().map(|value| ((level, value), (pass, done))));
+        self.producers
+            .extend(node.produced().map(|value| ((level, value), (pass, done))));
     }
 
     fn add_traffic(&mut self, traffic: &Traffic) {
         let (track, activity) = match traffic.peer {
             Some(to) => (Track::Send { to }, Activity::Transfer),
-            None => (Track::Network(traffic.group), Activity::Collective(traffic.kind, traffic.group)),
+            None => (
+                Track::Network(traffic.group),
+                Activity::Collective(traffic.kind, traffic.group),
+            ),
         };
         let op = format_compact!("{} ({})", traffic.kind, super::group_name(traffic.group));
         let label = self.label(traffic.name, &op, Part::Between, (0.0, traffic.bytes), || activity);
-        self.push(span(traffic.place, track, (traffic.start, traffic.end), label, traffic.pass));
+        self.push(span(
+            traffic.place,
+            track,
+            (traffic.start, traffic.end),
+            label,
+            traffic.pass,
+        ));
     }
 
     /// Brackets each place's kernels of one micro-batch and direction, or of one token.
     fn add_passes(&mut self) {
         let mut passes = vec![Vec::<(PassLabel, Part, Picos, Picos)>::new(); self.latest.len()];
-        for span in self.step.spans.iter().filter(|span| matches!(span.track, Track::Compute(_) | Track::Collectives)) {
+        for span in self
+            .step
+            .spans
+            .iter()
+            .filter(|span| matches!(span.track, Track::Compute(_) | Track::Collectives))
+        {
             let part = match self.step.label(span).part {
                 Part::Phase(Phase::Recompute) => Part::Phase(Phase::Backward),
                 part => part,

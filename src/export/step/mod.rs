@@ -122,7 +122,13 @@ impl Track {
     }
 
     fn title(self, report: &Report) -> String {
-        let numbered = |name: &str, index: u16| if index == 0 { name.to_owned() } else { format!("{name} {index}") };
+        let numbered = |name: &str, index: u16| {
+            if index == 0 {
+                name.to_owned()
+            } else {
+                format!("{name} {index}")
+            }
+        };
         match self {
             Self::Passes => "passes".to_owned(),
             Self::Compute(stream) => numbered("compute", stream),
@@ -168,7 +174,10 @@ impl Step {
         let mut tracks = BTreeMap::<(usize, Track), Vec<Vec<usize>>>::new();
         for (index, span) in self.spans.iter().enumerate() {
             let rows = tracks.entry((span.place, span.track)).or_default();
-            match rows.iter_mut().find(|row| row.last().is_none_or(|&last| self.spans[last].end <= span.start)) {
+            match rows
+                .iter_mut()
+                .find(|row| row.last().is_none_or(|&last| self.spans[last].end <= span.start))
+            {
                 Some(row) => row.push(index),
                 None => rows.push(vec![index]),
             }
@@ -176,7 +185,16 @@ impl Step {
         let rows_of = |((place, track), rows): ((usize, Track), Vec<Vec<usize>>)| {
             rows.into_iter().enumerate().map(move |(index, spans)| {
                 let title = track.title(report);
-                Row { place, track, title: if index == 0 { title } else { format!("{title} ({})", index + 1) }, spans }
+                Row {
+                    place,
+                    track,
+                    title: if index == 0 {
+                        title
+                    } else {
+                        format!("{title} ({})", index + 1)
+                    },
+                    spans,
+                }
             })
         };
         tracks.into_iter().flat_map(rows_of).collect()

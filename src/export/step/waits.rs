@@ -32,8 +32,16 @@ pub fn link_traffic(step: &mut Step) {
 /// The last kernel to end before it; for a send, of its own pass.
 fn source(step: &Step, kernels: &[usize], traffic: &Span) -> Option<usize> {
     let started = &kernels[..kernels.partition_point(|&index| step.spans[index].start < traffic.start)];
-    let ended = || started.iter().copied().rev().filter(|&index| step.spans[index].end <= traffic.start);
-    let own = traffic.route().and_then(|_| ended().find(|&index| step.spans[index].pass == traffic.pass));
+    let ended = || {
+        started
+            .iter()
+            .copied()
+            .rev()
+            .filter(|&index| step.spans[index].end <= traffic.start)
+    };
+    let own = traffic
+        .route()
+        .and_then(|_| ended().find(|&index| step.spans[index].pass == traffic.pass));
     own.or_else(|| ended().next())
 }
 
@@ -42,12 +50,22 @@ fn reader(step: &Step, kernels: &[Vec<usize>], updates: &[Vec<usize>], traffic: 
     let first_after = |list: &[usize]| list.partition_point(|&index| step.spans[index].start < traffic.end);
     if let Some((_, to)) = traffic.route() {
         let later = &kernels[to][first_after(&kernels[to])..];
-        return later.iter().copied().find(|&index| step.spans[index].pass == traffic.pass);
+        return later
+            .iter()
+            .copied()
+            .find(|&index| step.spans[index].pass == traffic.pass);
     }
     let (own, updates) = (&kernels[traffic.place], &updates[traffic.place]);
     let next = first_after(own);
     let is_exposed = next == 0 || step.spans[own[next - 1]].end < traffic.end;
-    let is_gather = matches!(step.label(traffic).activity, Activity::Collective(CollectiveKind::AllGather, _));
+    let is_gather = matches!(
+        step.label(traffic).activity,
+        Activity::Collective(CollectiveKind::AllGather, _)
+    );
     // Gradients that are reduced behind the kernels are not needed until the update.
-    if is_exposed || is_gather { own.get(next).copied() } else { updates.get(first_after(updates)).copied() }
+    if is_exposed || is_gather {
+        own.get(next).copied()
+    } else {
+        updates.get(first_after(updates)).copied()
+    }
 }

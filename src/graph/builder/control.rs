@@ -37,7 +37,10 @@ pub struct Trip {
 impl Trip {
     /// The answer for a state in which the condition fails. The body may be invalid there, and must not be lowered.
     pub fn stopped(carried: &[ValueId]) -> Self {
-        Self { runs: Some(false), outputs: carried.to_vec() }
+        Self {
+            runs: Some(false),
+            outputs: carried.to_vec(),
+        }
     }
 }
 
@@ -80,11 +83,22 @@ impl<F: FnMut(&mut Builder, &[ValueId]) -> Result<Trip>> Prober<'_, F> {
         }
         let arguments = builder.graph.inputs.clone();
         let trip = (self.lower)(&mut builder, &arguments)?;
-        ensure!(trip.outputs.len() >= state.len(), "the loop's body returns fewer values than it takes");
-        let next = trip.outputs[..state.len()].iter().map(|&value| builder.tensor(value).clone()).collect();
+        ensure!(
+            trip.outputs.len() >= state.len(),
+            "the loop's body returns fewer values than it takes"
+        );
+        let next = trip.outputs[..state.len()]
+            .iter()
+            .map(|&value| builder.tensor(value).clone())
+            .collect();
         builder.graph.inputs = arguments;
         builder.graph.outputs = trip.outputs;
-        Ok(Probe { work: builder.graph.weight_of_work(), builder, runs: trip.runs, next })
+        Ok(Probe {
+            work: builder.graph.weight_of_work(),
+            builder,
+            runs: trip.runs,
+            next,
+        })
     }
 
     fn runs_from(&mut self, state: &[Tensor]) -> Option<bool> {
@@ -114,8 +128,16 @@ impl<F: FnMut(&mut Builder, &[ValueId]) -> Result<Trip>> Prober<'_, F> {
         let budget = (self.parent.lowered_nodes() + MOST_COMPARED_NODES).min(MOST_NODES / 4);
         let mut costliest = self.probe(&states[0])?;
         if count <= 1 {
-            let results = if count == 0 { states.swap_remove(0) } else { costliest.next };
-            return Ok(Survey { costliest: costliest.builder, results, notes: Vec::new() });
+            let results = if count == 0 {
+                states.swap_remove(0)
+            } else {
+                costliest.next
+            };
+            return Ok(Survey {
+                costliest: costliest.builder,
+                results,
+                notes: Vec::new(),
+            });
         }
         let (mut works, mut has_branch) = (vec![costliest.work], costliest.builder.has_decided);
         let (first_next, mut is_steady) = (costliest.next.clone(), true);
@@ -141,7 +163,11 @@ impl<F: FnMut(&mut Builder, &[ValueId]) -> Result<Trip>> Prober<'_, F> {
             }
         }
         let last = self.probe(&state_before(&states, count - 1))?;
-        let results = if last.runs == Some(false) { first_next } else { last.next.clone() };
+        let results = if last.runs == Some(false) {
+            first_next
+        } else {
+            last.next.clone()
+        };
         if last.runs != Some(false) {
             works.push(last.work);
             if last.work >= costliest.work {
@@ -168,7 +194,11 @@ impl<F: FnMut(&mut Builder, &[ValueId]) -> Result<Trip>> Prober<'_, F> {
                 "a size changes unevenly and is kept as it is after {followed} trips, so memory may be higher"
             ));
         }
-        Ok(Survey { costliest: costliest.builder, results, notes })
+        Ok(Survey {
+            costliest: costliest.builder,
+            results,
+            notes,
+        })
     }
 
     /// Finds the first trip that does not run, when the counters move in even steps.
@@ -179,7 +209,11 @@ impl<F: FnMut(&mut Builder, &[ValueId]) -> Result<Trip>> Prober<'_, F> {
         }
         while stopped - running > 1 {
             let middle = running + (stopped - running) / 2;
-            *if self.runs_from(&state_before(states, middle))? { &mut running } else { &mut stopped } = middle;
+            *if self.runs_from(&state_before(states, middle))? {
+                &mut running
+            } else {
+                &mut stopped
+            } = middle;
         }
         Some(stopped)
     }
@@ -187,9 +221,15 @@ impl<F: FnMut(&mut Builder, &[ValueId]) -> Result<Trip>> Prober<'_, F> {
 
 /// Whether a size moves in a way that [`state_before`] cannot continue.
 fn has_uneven_sizes(states: &[State]) -> bool {
-    let [.., first, second, third] = states else { return false };
+    let [.., first, second, third] = states else {
+        return false;
+    };
     let is_uneven = |((a, b), c): ((&Tensor, &Tensor), &Tensor)| {
-        a.shape.iter().zip(&b.shape).zip(&c.shape).any(|((&a, &b), &c)| a + c != 2 * b)
+        a.shape
+            .iter()
+            .zip(&b.shape)
+            .zip(&c.shape)
+            .any(|((&a, &b), &c)| a + c != 2 * b)
     };
     first.iter().zip(second).zip(third).any(is_uneven)
 }
@@ -203,15 +243,21 @@ fn state_before(states: &[State], trip: u64) -> State {
     let ahead = (trip - (states.len() as u64 - 1)) as f64;
     let continued = |a: f64, b: f64, c: f64| if b - a == c - b { c + (c - b) * ahead } else { f64::NAN };
     let advance = |((a, b), c): ((&Tensor, &Tensor), &Tensor)| {
-        let mut tensor = Tensor { literal: None, ..c.clone() };
+        let mut tensor = Tensor {
+            literal: None,
+            ..c.clone()
+        };
         for ((dim, &a), &b) in tensor.shape.iter_mut().zip(&a.shape).zip(&b.shape) {
             let size = continued(a as f64, b as f64, *dim as f64);
             *dim = if size.is_nan() { *dim } else { size as u64 };
         }
         match (&a.literal, &b.literal, &c.literal) {
-            (Some(a), Some(b), Some(c)) => {
-                tensor.holding(|| a.iter().zip(b.iter()).zip(c.iter()).map(|((&a, &b), &c)| continued(a, b, c)))
-            }
+            (Some(a), Some(b), Some(c)) => tensor.holding(|| {
+                a.iter()
+                    .zip(b.iter())
+                    .zip(c.iter())
+                    .map(|((&a, &b), &c)| continued(a, b, c))
+            }),
             _ => tensor,
         }
     };
@@ -229,8 +275,13 @@ impl Builder {
         spec: &Loop<'_>,
         lower: impl FnMut(&mut Builder, &[ValueId]) -> Result<Trip>,
     ) -> Result<Option<u64>> {
-        Prober { parent: self, name: "", captured: self.state(spec.captured), lower }
-            .derive_count(&mut vec![self.state(spec.carried)])
+        Prober {
+            parent: self,
+            name: "",
+            captured: self.state(spec.captured),
+            lower,
+        }
+        .derive_count(&mut vec![self.state(spec.carried)])
     }
 
     /// Appends a loop as one `Repeat`. `lower` builds one trip from the carried values followed by the captured ones;
@@ -242,7 +293,12 @@ impl Builder {
         lower: impl FnMut(&mut Builder, &[ValueId]) -> Result<Trip>,
     ) -> Result<Values> {
         let name = node.name.to_string();
-        let mut prober = Prober { parent: self, name: &name, captured: self.state(spec.captured), lower };
+        let mut prober = Prober {
+            parent: self,
+            name: &name,
+            captured: self.state(spec.captured),
+            lower,
+        };
         let mut states = vec![self.state(spec.carried)];
         let named = entry_for(&self.assumptions.trips, &name);
         let known = match named.or(spec.count) {
@@ -257,19 +313,32 @@ impl Builder {
             "a loop of {count} trips is too long",
             help("give its real count with --trips {name}=N")
         );
-        let Survey { costliest, mut results, mut notes } = prober.survey(states, count)?;
+        let Survey {
+            costliest,
+            mut results,
+            mut notes,
+        } = prober.survey(states, count)?;
         let body = self.adopt(costliest);
 
         self.loops.push((name.clone(), for_all.is_some()));
         match (known.or(for_all), spec.bound) {
             (None, bound) => {
-                let assumed = if bound.is_some() { format!("its limit of {count}") } else { "1".to_owned() };
+                let assumed = if bound.is_some() {
+                    format!("its limit of {count}")
+                } else {
+                    "1".to_owned()
+                };
                 let help = format!("set it with --trips {name}=N");
-                notes.insert(0, format!("the trip count depends on data, and is taken as {assumed}; {help}"));
+                notes.insert(
+                    0,
+                    format!("the trip count depends on data, and is taken as {assumed}; {help}"),
+                );
             }
             (Some(_), Some(bound)) if for_all.or(named).is_some_and(|given| given > bound) => {
-                notes
-                    .insert(0, format!("--trips is past the loop's own limit of {bound}; {count} trips are simulated"));
+                notes.insert(
+                    0,
+                    format!("--trips is past the loop's own limit of {bound}; {count} trips are simulated"),
+                );
             }
             _ => {}
         }
@@ -281,10 +350,22 @@ impl Builder {
         }
         results.extend(body.outputs[spec.carried.len()..].iter().map(|&output| {
             let each = &body[output];
-            Tensor { dynamic: each.dynamic, ..each.with_shape([&[count], &each.shape[..]].concat()) }
+            Tensor {
+                dynamic: each.dynamic,
+                ..each.with_shape([&[count], &each.shape[..]].concat())
+            }
         }));
-        let repeat = Repeat { count, carried: spec.carried.len(), layers: false, body };
-        self.add(node, &[spec.carried, spec.captured].concat(), Lowered::many(Op::Repeat(Box::new(repeat)), results))
+        let repeat = Repeat {
+            count,
+            carried: spec.carried.len(),
+            layers: false,
+            body,
+        };
+        self.add(
+            node,
+            &[spec.carried, spec.captured].concat(),
+            Lowered::many(Op::Repeat(Box::new(repeat)), results),
+        )
     }
 
     /// The value of a branch's condition, unless it depends on data.
@@ -320,7 +401,10 @@ impl Builder {
                 Err(error) => failure = Some(error),
             }
         }
-        self.guesses.add(name, "the branch that is taken depends on data; the costliest one is simulated");
+        self.guesses.add(
+            name,
+            "the branch that is taken depends on data; the costliest one is simulated",
+        );
         best.map(|(_, arm)| arm)
             .ok_or_else(|| failure.unwrap_or_else(|| crate::error::error!("the branch has no arms")))
     }
@@ -333,7 +417,11 @@ impl Builder {
     ) -> Result<(Graph, T)> {
         let mut builder = self.child()?;
         for &argument in arguments {
-            builder.source(Node::named("argument", "Argument"), Role::Argument, self.tensor(argument).clone())?;
+            builder.source(
+                Node::named("argument", "Argument"),
+                Role::Argument,
+                self.tensor(argument).clone(),
+            )?;
         }
         let arguments = builder.graph.inputs.clone();
         let result = lower(&mut builder, &arguments)?;
@@ -348,32 +436,64 @@ mod tests {
 
     /// `i = 1; while i < limit { i = func(i, 3); x = concat(x, row) }`
     fn count_up(builder: &mut Builder, func: Func, limit: Tensor) -> (u64, Tensor) {
-        let mut constant = |tensor| builder.source(Node::named("c", "Const"), Role::Constant, tensor).unwrap();
-        let carried = [constant(Tensor::scalar(DType::Int64, 1.0)), constant(Tensor::new(DType::Fp32, [0, 8]))];
-        let captured = [limit, Tensor::scalar(DType::Int64, 3.0), Tensor::new(DType::Fp32, [1, 8])].map(constant);
-        let spec = Loop { carried: &carried, captured: &captured, count: None, bound: None };
+        let mut constant = |tensor| {
+            builder
+                .source(Node::named("c", "Const"), Role::Constant, tensor)
+                .unwrap()
+        };
+        let carried = [
+            constant(Tensor::scalar(DType::Int64, 1.0)),
+            constant(Tensor::new(DType::Fp32, [0, 8])),
+        ];
+        let captured = [
+            limit,
+            Tensor::scalar(DType::Int64, 3.0),
+            Tensor::new(DType::Fp32, [1, 8]),
+        ]
+        .map(constant);
+        let spec = Loop {
+            carried: &carried,
+            captured: &captured,
+            count: None,
+            bound: None,
+        };
         let outputs = builder
             .repeat(Node::named("loop", "While"), &spec, |body, values| {
                 let [i, x, limit, step, row] = [0, 1, 2, 3, 4].map(|index| body.tensor(values[index]).clone());
-                let runs = rules::map(Func::Less, &[&i, &limit])?.outputs[0].number().map(|holds| holds != 0.0);
+                let runs = rules::map(Func::Less, &[&i, &limit])?.outputs[0]
+                    .number()
+                    .map(|holds| holds != 0.0);
                 let next = body.add(Node::named("i", "Op"), &[values[0]], rules::map(func, &[&i, &step])?)?[0];
                 let longer = body.add(Node::named("x", "Concat"), &[values[1]], rules::concat(&[&x, &row], 0)?)?[0];
-                Ok(Trip { runs, outputs: vec![next, longer] })
+                Ok(Trip {
+                    runs,
+                    outputs: vec![next, longer],
+                })
             })
             .unwrap();
-        (builder.graph[builder.last().unwrap()].repeat().unwrap().count, builder.tensor(outputs[1]).clone())
+        (
+            builder.graph[builder.last().unwrap()].repeat().unwrap().count,
+            builder.tensor(outputs[1]).clone(),
+        )
     }
 
     #[test]
     fn even_steps_are_counted_without_walking_them() {
-        let (count, grown) = count_up(&mut Builder::default(), Func::Add, Tensor::scalar(DType::Int64, 3_000_001.0));
+        let (count, grown) = count_up(
+            &mut Builder::default(),
+            Func::Add,
+            Tensor::scalar(DType::Int64, 3_000_001.0),
+        );
         assert_eq!((count, &grown.shape[..]), (1_000_000, &[1_000_000, 8][..]));
     }
 
     #[test]
     fn uneven_steps_are_walked() {
         // 1, 3, 9, 27, 81, 243 and 729 are under 1000.
-        assert_eq!(count_up(&mut Builder::default(), Func::Mul, Tensor::scalar(DType::Int64, 1000.0)).0, 7);
+        assert_eq!(
+            count_up(&mut Builder::default(), Func::Mul, Tensor::scalar(DType::Int64, 1000.0)).0,
+            7
+        );
     }
 
     /// A loop over a counter from 0 and a vector of one element. `step` gets the counter's value and the vector.
@@ -382,28 +502,51 @@ mod tests {
         (count, bound): (Option<u64>, Option<u64>),
         step: impl Fn(&mut Builder, f64, ValueId) -> ValueId,
     ) -> Vec<u64> {
-        let carried = [builder.given("i", Role::Constant, Tensor::scalar(DType::Int64, 0.0)), builder.input("x", 1)];
+        let carried = [
+            builder.given("i", Role::Constant, Tensor::scalar(DType::Int64, 0.0)),
+            builder.input("x", 1),
+        ];
         let trip = |body: &mut Builder, values: &[ValueId]| {
             let index = body.tensor(values[0]).number().unwrap();
             let next = body.given("next", Role::Constant, Tensor::scalar(DType::Int64, index + 1.0));
-            Ok(Trip { runs: None, outputs: vec![next, step(body, index, values[1])] })
+            Ok(Trip {
+                runs: None,
+                outputs: vec![next, step(body, index, values[1])],
+            })
         };
-        let spec = Loop { carried: &carried, captured: &[], count, bound };
+        let spec = Loop {
+            carried: &carried,
+            captured: &[],
+            count,
+            bound,
+        };
         let outputs = builder.repeat(Node::named("loop", "While"), &spec, trip).unwrap();
         builder.tensor(outputs[1]).shape.to_vec()
     }
 
     fn guess(builder: Builder) -> String {
-        builder.guesses.into_vec().pop().map(|guess| guess.message).unwrap_or_default()
+        builder
+            .guesses
+            .into_vec()
+            .pop()
+            .map(|guess| guess.message)
+            .unwrap_or_default()
     }
 
     #[test]
     fn work_on_some_middle_trips_is_seen() {
         let mut builder = Builder::default();
         stepping(&mut builder, (Some(100), None), |body, index, x| {
-            let holds =
-                body.given("holds", Role::Constant, Tensor::scalar(DType::Bool, f64::from(index % 10.0 == 5.0)));
-            if body.decided("if", holds) == Some(1.0) { body.kernel("rare", &[x], 1) } else { x }
+            let holds = body.given(
+                "holds",
+                Role::Constant,
+                Tensor::scalar(DType::Bool, f64::from(index % 10.0 == 5.0)),
+            );
+            if body.decided("if", holds) == Some(1.0) {
+                body.kernel("rare", &[x], 1)
+            } else {
+                x
+            }
         });
         assert!(builder.graph.weight_of_work() > 0.0);
         // One trip in ten does any work.
@@ -422,7 +565,10 @@ mod tests {
 
     #[test]
     fn trips_for_all_loops_stop_at_the_limit_of_each() {
-        let mut builder = Builder::new(Assumptions { trips: vec![(String::new(), 1000)], ..Default::default() });
+        let mut builder = Builder::new(Assumptions {
+            trips: vec![(String::new(), 1000)],
+            ..Default::default()
+        });
         stepping(&mut builder, (None, Some(10)), |_, _, x| x);
         assert_eq!(builder.graph[builder.last().unwrap()].repeat().unwrap().count, 10);
         assert!(guess(builder).contains("limit of 10"));
@@ -433,7 +579,10 @@ mod tests {
         let mut builder = Builder::default();
         assert_eq!(count_up(&mut builder, Func::Add, Tensor::new(DType::Int64, [])).0, 1);
         assert!(builder.guesses.has("loop"));
-        let mut builder = Builder::new(Assumptions { trips: vec![("loop".into(), 50)], ..Default::default() });
+        let mut builder = Builder::new(Assumptions {
+            trips: vec![("loop".into(), 50)],
+            ..Default::default()
+        });
         assert_eq!(count_up(&mut builder, Func::Add, Tensor::new(DType::Int64, [])).0, 50);
     }
 }

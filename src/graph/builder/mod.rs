@@ -40,7 +40,11 @@ pub struct Assumptions {
 }
 
 fn entry_for(entries: &[(String, u64)], name: &str) -> Option<u64> {
-    entries.iter().rev().find(|(known, _)| known == name).map(|&(_, number)| number)
+    entries
+        .iter()
+        .rev()
+        .find(|(known, _)| known == name)
+        .map(|&(_, number)| number)
 }
 
 #[derive(Debug, Default)]
@@ -63,7 +67,10 @@ pub struct Builder {
 
 impl Builder {
     pub fn new(assumptions: Assumptions) -> Self {
-        Self { assumptions: Rc::new(assumptions), ..Self::default() }
+        Self {
+            assumptions: Rc::new(assumptions),
+            ..Self::default()
+        }
     }
 
     /// An empty builder for a body or a trial, which shares this one's limits.
@@ -144,7 +151,10 @@ impl Builder {
                 "a tensor has {} axes; at most {MOST_AXES} are supported",
                 tensor.rank()
             );
-            let extent = tensor.shape.iter().fold(1u64, |total, &dim| total.saturating_mul(dim.max(1)));
+            let extent = tensor
+                .shape
+                .iter()
+                .fold(1u64, |total, &dim| total.saturating_mul(dim.max(1)));
             self.bytes = self.bytes.saturating_add(tensor.bytes());
             ensure!(
                 self.bytes.max(extent) < MOST_BYTES,
@@ -168,9 +178,15 @@ impl Builder {
 
     /// Appends an op that has no rule. Each output is as `declared`, or else like the first input.
     pub fn add_opaque(&mut self, node: Node, inputs: &[ValueId], declared: Vec<Option<Tensor>>) -> Result<Values> {
-        let like = inputs.first().map_or_else(|| Tensor::new(DType::Fp32, []), |&input| self.graph[input].like());
-        let outputs =
-            declared.into_iter().map(|tensor| tensor.unwrap_or_else(|| Tensor { guessed: true, ..like.clone() }));
+        let like = inputs
+            .first()
+            .map_or_else(|| Tensor::new(DType::Fp32, []), |&input| self.graph[input].like());
+        let outputs = declared.into_iter().map(|tensor| {
+            tensor.unwrap_or_else(|| Tensor {
+                guessed: true,
+                ..like.clone()
+            })
+        });
         self.add(node, inputs, Lowered::many(Op::Opaque, outputs))
     }
 

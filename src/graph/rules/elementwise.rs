@@ -13,7 +13,12 @@ pub fn broadcast_shapes(a: &[u64], b: &[u64]) -> Result<Shape> {
         if *dim == 1 {
             *dim = other;
         }
-        ensure!(other == 1 || other == *dim, "shapes {} and {} do not broadcast", show::shape(a), show::shape(b));
+        ensure!(
+            other == 1 || other == *dim,
+            "shapes {} and {} do not broadcast",
+            show::shape(a),
+            show::shape(b)
+        );
     }
     Ok(shape)
 }
@@ -27,7 +32,10 @@ pub fn check_spreads(operand: &Tensor, x: &Tensor) -> Result<()> {
 
 /// Checks that a bias, a scale or the like has one element for each channel.
 pub fn check_per_channel(operand: &Tensor, channels: u64) -> Result<()> {
-    ensure!(operand.elements() == channels, "an operand of shape {operand} does not suit {channels} channels");
+    ensure!(
+        operand.elements() == channels,
+        "an operand of shape {operand} does not suit {channels} channels"
+    );
     Ok(())
 }
 
@@ -36,15 +44,25 @@ fn broadcast_bounds(a: &[u64], b: &[u64]) -> Shape {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut shape = Shape::from_slice(long);
     for (dim, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
-        *dim = if *dim == 1 || other == 1 { *dim * other } else { other.min(*dim) };
+        *dim = if *dim == 1 || other == 1 {
+            *dim * other
+        } else {
+            other.min(*dim)
+        };
     }
     shape
 }
 
 /// An element-wise function of broadcast operands.
 pub fn map(func: Func, operands: &[&Tensor]) -> Result<Lowered> {
-    let Some(typed) = operands.get(usize::from(func == Func::Select)) else { bail!("an input is missing") };
-    map_to(func, operands, if func.gives_bool() { DType::Bool } else { typed.dtype })
+    let Some(typed) = operands.get(usize::from(func == Func::Select)) else {
+        bail!("an input is missing")
+    };
+    map_to(
+        func,
+        operands,
+        if func.gives_bool() { DType::Bool } else { typed.dtype },
+    )
 }
 
 /// Like [`map`], with a given result type.
@@ -62,7 +80,10 @@ pub fn map_to(func: Func, operands: &[&Tensor], dtype: DType) -> Result<Lowered>
     if can_evaluate {
         result = result.holding(|| {
             literal::indices(&shape).map_while(|index| {
-                let numbers: Vec<f64> = operands.iter().map(|operand| literal::element(operand, &index)).collect();
+                let numbers: Vec<f64> = operands
+                    .iter()
+                    .map(|operand| literal::element(operand, &index))
+                    .collect();
                 Some(stored_as(dtype, func.evaluate(&numbers)?))
             })
         });

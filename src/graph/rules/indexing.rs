@@ -7,8 +7,16 @@ use crate::graph::{DType, Movement, Op, Shape, Tensor, resolve_axis};
 /// Takes slices of `table` along `axis`. The first `batch_axes` of both tensors are walked together.
 pub fn gather(table: &Tensor, indices: &Tensor, axis: i64, batch_axes: usize) -> Result<Lowered> {
     let axis = table.axis(axis)?;
-    ensure!(batch_axes <= axis.min(indices.rank()), "{batch_axes} batch axes do not suit shapes {table} and {indices}");
-    let shape = [&table.shape[..axis], &indices.shape[batch_axes..], &table.shape[axis + 1..]].concat();
+    ensure!(
+        batch_axes <= axis.min(indices.rank()),
+        "{batch_axes} batch axes do not suit shapes {table} and {indices}"
+    );
+    let shape = [
+        &table.shape[..axis],
+        &indices.shape[batch_axes..],
+        &table.shape[axis + 1..],
+    ]
+    .concat();
     let size = table.shape[axis] as i64;
     let result = match indices.numbers() {
         Some(_) if batch_axes == 0 && size > 0 => literal::rearranged(table, &shape, |index| {
@@ -25,7 +33,10 @@ pub fn gather(table: &Tensor, indices: &Tensor, axis: i64, batch_axes: usize) ->
 /// The last axis of `indices` holds coordinates into `table`.
 pub fn gather_nd(table: &Tensor, indices: &Tensor, batch_axes: usize) -> Result<Lowered> {
     let indexed = (indices.dim(-1)? as usize).saturating_add(batch_axes);
-    ensure!(indexed <= table.rank(), "indices of shape {indices} have too many coordinates for shape {table}");
+    ensure!(
+        indexed <= table.rank(),
+        "indices of shape {indices} have too many coordinates for shape {table}"
+    );
     Ok(Lowered::new(
         Op::Gather,
         table.with_shape([&indices.shape[..indices.rank() - 1], &table.shape[indexed..]].concat()),
@@ -50,9 +61,15 @@ pub fn one_hot(indices: &Tensor, depth: u64, axis: i64, dtype: DType) -> Result<
 /// The `k` extremes along an axis, and their indices.
 pub fn top_k(x: &Tensor, axis: i64, k: u64, index_type: DType) -> Result<Lowered> {
     let mut shape: Shape = x.shape.clone();
-    ensure!(k <= x.dim(axis)? || x.dynamic, "axis {axis} of shape {x} has no {k} largest elements");
+    ensure!(
+        k <= x.dim(axis)? || x.dynamic,
+        "axis {axis} of shape {x} has no {k} largest elements"
+    );
     shape[x.axis(axis)?] = k.min(x.dim(axis)?);
-    Ok(Lowered::many(Op::Sort, [x.with_shape(&shape), Tensor::new(index_type, &shape)]))
+    Ok(Lowered::many(
+        Op::Sort,
+        [x.with_shape(&shape), Tensor::new(index_type, &shape)],
+    ))
 }
 
 /// The number of non-zero elements, when the tensor is known.

@@ -15,9 +15,15 @@ pub fn indices(shape: &[u64]) -> impl Iterator<Item = Shape> + '_ {
 
 /// One element, with the index aligned to the last axes and wrapped around, which covers broadcasting and tiling.
 pub fn element(tensor: &Tensor, index: &[u64]) -> f64 {
-    let Some(numbers) = tensor.literal.as_ref().filter(|numbers| !numbers.is_empty()) else { return f64::NAN };
+    let Some(numbers) = tensor.literal.as_ref().filter(|numbers| !numbers.is_empty()) else {
+        return f64::NAN;
+    };
     let aligned = &index[index.len().saturating_sub(tensor.rank())..];
-    let flat = tensor.shape.iter().zip(aligned).fold(0, |flat, (&dim, &position)| flat * dim + position % dim);
+    let flat = tensor
+        .shape
+        .iter()
+        .zip(aligned)
+        .fold(0, |flat, (&dim, &position)| flat * dim + position % dim);
     numbers[flat as usize]
 }
 

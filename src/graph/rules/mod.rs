@@ -30,11 +30,19 @@ pub struct Lowered {
 
 impl Lowered {
     pub fn new(op: Op, output: Tensor) -> Self {
-        Self { op, outputs: smallvec![output], in_place: false }
+        Self {
+            op,
+            outputs: smallvec![output],
+            in_place: false,
+        }
     }
 
     pub fn many(op: Op, outputs: impl IntoIterator<Item = Tensor>) -> Self {
-        Self { op, outputs: outputs.into_iter().collect(), in_place: false }
+        Self {
+            op,
+            outputs: outputs.into_iter().collect(),
+            in_place: false,
+        }
     }
 
     /// The first output of a rule, to feed to another.

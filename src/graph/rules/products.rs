@@ -18,12 +18,24 @@ pub fn matmul(a: &Tensor, b: &Tensor, swap_a: bool, swap_b: bool) -> Result<Lowe
         })
     }
     let ((batch_a, m, k), (batch_b, n, other_k)) = (parts(a, !swap_a)?, parts(b, swap_b)?);
-    ensure!(k == other_k || a.dynamic || b.dynamic, "shapes {a} and {b} cannot be multiplied: {k} is not {other_k}");
+    ensure!(
+        k == other_k || a.dynamic || b.dynamic,
+        "shapes {a} and {b} cannot be multiplied: {k} is not {other_k}"
+    );
     let mut shape = broadcast_shapes(batch_a, batch_b)?;
-    let mut sizes = Product { batch: product(&shape), m: m.unwrap_or(1), n: n.unwrap_or(1), k };
+    let mut sizes = Product {
+        batch: product(&shape),
+        m: m.unwrap_or(1),
+        n: n.unwrap_or(1),
+        k,
+    };
     if product(batch_b) == 1 {
         // One right operand for the whole batch makes one tall product.
-        sizes = Product { batch: 1, m: sizes.m.saturating_mul(sizes.batch), ..sizes };
+        sizes = Product {
+            batch: 1,
+            m: sizes.m.saturating_mul(sizes.batch),
+            ..sizes
+        };
     }
     shape.extend(m.into_iter().chain(n));
     Ok(Lowered::new(Op::Contract(sizes), a.with_shape(shape)))
@@ -32,15 +44,26 @@ pub fn matmul(a: &Tensor, b: &Tensor, swap_a: bool, swap_b: bool) -> Result<Lowe
 /// A dense layer from the last axis of `x` to `features`, however its weights are stored.
 pub fn linear(x: &Tensor, features: u64) -> Result<Lowered> {
     let mut shape = x.shape.clone();
-    let Some(k) = shape.pop() else { bail!("a scalar cannot be multiplied as a matrix") };
-    let sizes = Product { batch: 1, m: product(&shape), n: features, k };
+    let Some(k) = shape.pop() else {
+        bail!("a scalar cannot be multiplied as a matrix")
+    };
+    let sizes = Product {
+        batch: 1,
+        m: product(&shape),
+        n: features,
+        k,
+    };
     shape.push(features);
     Ok(Lowered::new(Op::Contract(sizes), x.with_shape(shape)))
 }
 
 /// Letters are their code points; the axes of an ellipsis count down from -1, from the right.
 fn einsum_labels(term: &str, ellipsis_axes: usize) -> Vec<i64> {
-    let letters = |text: &str| text.chars().map(|letter| i64::from(u32::from(letter))).collect::<Vec<_>>();
+    let letters = |text: &str| {
+        text.chars()
+            .map(|letter| i64::from(u32::from(letter)))
+            .collect::<Vec<_>>()
+    };
     match term.split_once("...") {
         Some((front, back)) => [letters(front), (-(ellipsis_axes as i64)..0).collect(), letters(back)].concat(),
         None => letters(term),
@@ -50,16 +73,31 @@ fn einsum_labels(term: &str, ellipsis_axes: usize) -> Vec<i64> {
 /// An einsum. With more than two operands it is priced as products from left to right.
 pub fn einsum(equation: &str, operands: &[&Tensor]) -> Result<Lowered> {
     let equation: String = equation.split_whitespace().collect();
-    let (left, right) = equation.split_once("->").map_or((&equation[..], None), |(left, right)| (left, Some(right)));
-    ensure!(left.split(',').count() == operands.len(), "`{equation}` does not have {} operands", operands.len());
+    let (left, right) = equation
+        .split_once("->")
+        .map_or((&equation[..], None), |(left, right)| (left, Some(right)));
+    ensure!(
+        left.split(',').count() == operands.len(),
+        "`{equation}` does not have {} operands",
+        operands.len()
+    );
     let mut sizes = BTreeMap::<i64, u64>::new();
     let mut terms = Vec::new();
     for (term, operand) in left.split(',').zip(operands) {
-        let labels = einsum_labels(term, operand.rank().saturating_sub(term.replace("...", "").chars().count()));
-        ensure!(labels.len() == operand.rank(), "`{term}` does not describe shape {operand}");
+        let labels = einsum_labels(
+            term,
+            operand.rank().saturating_sub(term.replace("...", "").chars().count()),
+        );
+        ensure!(
+            labels.len() == operand.rank(),
+            "`{term}` does not describe shape {operand}"
+        );
         for (&label, &dim) in labels.iter().zip(&operand.shape) {
             let size = sizes.entry(label).or_insert(dim);
-            ensure!(*size == dim || *size == 1 || dim == 1, "`{equation}` gives one letter the sizes {size} and {dim}");
+            ensure!(
+                *size == dim || *size == 1 || dim == 1,
+                "`{equation}` gives one letter the sizes {size} and {dim}"
+            );
             *size = if *size == 1 { dim } else { *size };
         }
         terms.push(labels);
@@ -67,19 +105,32 @@ pub fn einsum(equation: &str, operands: &[&Tensor]) -> Result<Lowered> {
     let is_alone = |label: &i64| terms.iter().flatten().filter(|&other| other == label).count() == 1;
     let kept: Vec<i64> = match right {
         Some(term) => einsum_labels(term, sizes.range(..0).count()),
-        None => sizes.keys().copied().filter(|label| *label < 0 || is_alone(label)).collect(),
+        None => sizes
+            .keys()
+            .copied()
+            .filter(|label| *label < 0 || is_alone(label))
+            .collect(),
     };
-    let Some(shape) = kept.iter().map(|label| sizes.get(label).copied()).collect::<Option<Shape>>() else {
+    let Some(shape) = kept
+        .iter()
+        .map(|label| sizes.get(label).copied())
+        .collect::<Option<Shape>>()
+    else {
         bail!("the result of `{equation}` has a letter that no operand has");
     };
     let result = operands[0].with_shape(shape);
     let op = match chain_of_products(&terms, &kept, &sizes)[..] {
         [] if kept.len() < sizes.len() => Op::Reduce(Reduction::Sum),
-        [] => Op::Copy(Movement::Transpose { innermost: kept.last() != terms[0].last() }),
+        [] => Op::Copy(Movement::Transpose {
+            innermost: kept.last() != terms[0].last(),
+        }),
         [only] => Op::Contract(only),
         [ref earlier @ .., last] => {
             let more = earlier.iter().map(Product::flops).sum::<f64>() / Product { k: 1, ..last }.flops().max(1.0);
-            Op::Contract(Product { k: last.k.saturating_add(more.round() as u64), ..last })
+            Op::Contract(Product {
+                k: last.k.saturating_add(more.round() as u64),
+                ..last
+            })
         }
     };
     Ok(Lowered::new(op, result))
@@ -90,7 +141,12 @@ fn chain_of_products(terms: &[Vec<i64>], kept: &[i64], sizes: &BTreeMap<i64, u64
     let multiply = |index: usize| {
         let is_needed =
             |label: &i64| kept.contains(label) || terms[index + 1..].iter().any(|term| term.contains(label));
-        let mut step = Product { batch: 1, m: 1, n: 1, k: 1 };
+        let mut step = Product {
+            batch: 1,
+            m: 1,
+            n: 1,
+            k: 1,
+        };
         for (label, &size) in sizes {
             let factor = match (held.contains(label), terms[index].contains(label), is_needed(label)) {
                 (false, false, _) => continue,
@@ -116,9 +172,20 @@ pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, causal: bool) -> 
         "queries {query}, keys {key} and values {value} do not go together"
     );
     let count = product(&query.shape[..query.rank().saturating_sub(3)]);
-    let sequences = Sequences { count, queries, context: key.dim(-2)? };
+    let sequences = Sequences {
+        count,
+        queries,
+        context: key.dim(-2)?,
+    };
     let plain = Attention::new(sequences, heads_of(query), heads_of(key), key_size);
-    let attention = Attention { value_size: value.last_dim(), causal, ..plain };
+    let attention = Attention {
+        value_size: value.last_dim(),
+        causal,
+        ..plain
+    };
     let shape = [&query.shape[..query.rank() - 1], &[value.last_dim()]].concat();
-    Ok(Lowered::new(Op::Attention(Box::new(attention)), query.with_shape(shape)))
+    Ok(Lowered::new(
+        Op::Attention(Box::new(attention)),
+        query.with_shape(shape),
+    ))
 }

@@ -13,14 +13,26 @@ pub fn reduce(kind: Reduction, x: &Tensor, axes: Option<&[i64]>, keep_axes: bool
             reduced[x.axis(axis)?] = true;
         }
     }
-    let kept: Shape = x.shape.iter().zip(&reduced).map(|(&dim, &reduced)| if reduced { 1 } else { dim }).collect();
-    let shape: Shape =
-        kept.iter().zip(&reduced).filter(|&(_, &reduced)| keep_axes || !reduced).map(|(&dim, _)| dim).collect();
+    let kept: Shape = x
+        .shape
+        .iter()
+        .zip(&reduced)
+        .map(|(&dim, &reduced)| if reduced { 1 } else { dim })
+        .collect();
+    let shape: Shape = kept
+        .iter()
+        .zip(&reduced)
+        .filter(|&(_, &reduced)| keep_axes || !reduced)
+        .map(|(&dim, _)| dim)
+        .collect();
     let mut result = x.with_shape(shape);
     if let (Some(numbers), false) = (x.numbers(), kind == Reduction::Other) {
         let combine = |target: Shape| {
             let belongs = |index: &Shape| (0..x.rank()).all(|axis| reduced[axis] || index[axis] == target[axis]);
-            let members = literal::indices(&x.shape).zip(numbers).filter(|(index, _)| belongs(index)).map(|(_, &n)| n);
+            let members = literal::indices(&x.shape)
+                .zip(numbers)
+                .filter(|(index, _)| belongs(index))
+                .map(|(_, &n)| n);
             match kind {
                 Reduction::Product => members.product(),
                 Reduction::Max => members.fold(f64::NEG_INFINITY, f64::max),
@@ -62,7 +74,11 @@ pub fn norm_from(kind: NormKind, x: &Tensor, first_axis: i64) -> Result<Lowered>
 }
 
 pub fn batch_norm(x: &Tensor, channel_axis: i64, training: bool) -> Result<Lowered> {
-    let kind = if training { NormKind::Batch } else { NormKind::StoredBatch };
+    let kind = if training {
+        NormKind::Batch
+    } else {
+        NormKind::StoredBatch
+    };
     let channels = if x.rank() < 2 { 1 } else { x.dim(channel_axis)? };
     Ok(norm(kind, x, x.elements() / channels.max(1)))
 }

@@ -45,20 +45,36 @@ impl Window {
     fn slide(&self, axis: usize) -> Result<Slide> {
         let or_one = |list: &[i64]| list.get(axis).copied().unwrap_or(1);
         let (size, stride, dilation) = (or_one(&self.size), or_one(&self.strides), or_one(&self.dilations));
-        ensure!(size > 0 && stride > 0 && dilation > 0, "a window's size, stride and dilation must be above 0");
+        ensure!(
+            size > 0 && stride > 0 && dilation > 0,
+            "a window's size, stride and dilation must be above 0"
+        );
         let (before, after) = match &self.padding {
             Padding::Explicit(amounts) => amounts.get(axis).copied().unwrap_or_default(),
             _ => (0, 0),
         };
         let span = i128::from(size - 1) * i128::from(dilation) + 1;
-        Ok(Slide { span, stride: stride.into(), before: before.into(), after: after.into() })
+        Ok(Slide {
+            span,
+            stride: stride.into(),
+            before: before.into(),
+            after: after.into(),
+        })
     }
 
     fn image(&self, x: &Tensor) -> Result<Image> {
-        ensure!(x.rank() == self.size.len() + 2, "a window of {} axes does not suit shape {x}", self.size.len());
+        ensure!(
+            x.rank() == self.size.len() + 2,
+            "a window of {} axes does not suit shape {x}",
+            self.size.len()
+        );
         let mut sizes = Shape::from_slice(&x.shape[1..]);
         let channels = sizes.remove(if self.channels_last { sizes.len() - 1 } else { 0 });
-        Ok(Image { batch: x.shape[0], channels, sizes })
+        Ok(Image {
+            batch: x.shape[0],
+            channels,
+            sizes,
+        })
     }
 
     fn tensor(&self, like: &Tensor, image: &Image) -> Tensor {
@@ -78,7 +94,11 @@ impl Window {
             let room = size + slide.before + slide.after - slide.span;
             let mut count = (room + if self.round_up { slide.stride - 1 } else { 0 }).div_euclid(slide.stride) + 1;
             count -= i128::from(self.round_up && count > 0 && (count - 1) * slide.stride >= size + slide.before);
-            ensure!(count > 0 || size == 0, "a window of {} does not fit in a size of {size}", slide.span);
+            ensure!(
+                count > 0 || size == 0,
+                "a window of {} does not fit in a size of {size}",
+                slide.span
+            );
             Ok(u64::try_from(count.max(0)).unwrap_or(u64::MAX))
         };
         input.iter().enumerate().map(along).collect()
@@ -124,9 +144,16 @@ impl Window {
 pub fn conv(x: &Tensor, window: &Window, filter_channels: u64, out_channels: u64) -> Result<Lowered> {
     let input = window.image(x)?;
     if filter_channels == 0 || !input.channels.is_multiple_of(filter_channels) {
-        bail!("a filter over {filter_channels} channels does not suit the {} of shape {x}", input.channels);
+        bail!(
+            "a filter over {filter_channels} channels does not suit the {} of shape {x}",
+            input.channels
+        );
     }
-    let output = Image { batch: input.batch, channels: out_channels, sizes: window.positions(&input.sizes)? };
+    let output = Image {
+        batch: input.batch,
+        channels: out_channels,
+        sizes: window.positions(&input.sizes)?,
+    };
     let op = window.conv(&input, &output, input.channels / filter_channels, ConvResult::Output)?;
     Ok(Lowered::new(op, window.tensor(x, &output)))
 }
@@ -134,12 +161,28 @@ pub fn conv(x: &Tensor, window: &Window, filter_channels: u64, out_channels: u64
 /// A transposed convolution of `x` to `out_channels` and the spatial `sizes`.
 pub fn conv_transposed(x: &Tensor, window: &Window, groups: u64, out_channels: u64, sizes: &[u64]) -> Result<Lowered> {
     let small = window.image(x)?;
-    let large = Image { batch: small.batch, channels: out_channels, sizes: sizes.into() };
-    Ok(Lowered::new(window.conv(&large, &small, groups, ConvResult::Input)?, window.tensor(x, &large)))
+    let large = Image {
+        batch: small.batch,
+        channels: out_channels,
+        sizes: sizes.into(),
+    };
+    Ok(Lowered::new(
+        window.conv(&large, &small, groups, ConvResult::Input)?,
+        window.tensor(x, &large),
+    ))
 }
 
 pub fn pool(x: &Tensor, window: &Window, is_max: bool) -> Result<Lowered> {
     let input = window.image(x)?;
-    let output = Image { sizes: window.positions(&input.sizes)?, ..input };
-    Ok(Lowered::new(Op::Pool(Pool { is_max, taps: product(&shape_from(&window.size)?) }), window.tensor(x, &output)))
+    let output = Image {
+        sizes: window.positions(&input.sizes)?,
+        ..input
+    };
+    Ok(Lowered::new(
+        Op::Pool(Pool {
+            is_max,
+            taps: product(&shape_from(&window.size)?),
+        }),
+        window.tensor(x, &output),
+    ))
 }

@@ -43,7 +43,10 @@ impl Site<'_> {
 
     /// The scope of a body that is lowered into a graph of its own, which control edges cannot enter.
     fn detached(&self) -> Scope<'_> {
-        Scope { after: &[], ..self.scope }
+        Scope {
+            after: &[],
+            ..self.scope
+        }
     }
 
     /// Adds the node itself, as one that hands these results on.
@@ -60,10 +63,16 @@ impl Site<'_> {
 
     pub fn call(&self, builder: &mut Builder, function: &Function) -> Result<Vec<Slot>> {
         let attributes = Attributes([&self.attributes().0[..], &function.defaults.0].concat());
-        let caller = Node { attributes: Some(Arc::new(attributes)), ..self.node.clone() };
+        let caller = Node {
+            attributes: Some(Arc::new(attributes)),
+            ..self.node.clone()
+        };
         let mut arguments: Vec<Slot> = self.inputs().cloned().collect();
         arguments.resize(arguments.len().max(function.body.inputs.len()), Slot::Absent);
-        let scope = Scope { caller: Some(&caller), ..self.scope };
+        let scope = Scope {
+            caller: Some(&caller),
+            ..self.scope
+        };
         let results = builder.nested(|builder| scope.run(builder, &function.body, arguments))?;
         self.forward(builder, &results)
     }
@@ -71,7 +80,10 @@ impl Site<'_> {
 
 fn branch(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
     let condition = site.input(0)?;
-    let arms = [site.source.subgraph("then_branch")?, site.source.subgraph("else_branch")?];
+    let arms = [
+        site.source.subgraph("then_branch")?,
+        site.source.subgraph("else_branch")?,
+    ];
     let captured = arms.map(|arm| site.captured(arm));
     let taken = match builder.decided(&site.node.name, condition) {
         Some(holds) => usize::from(holds == 0.0),
@@ -86,13 +98,19 @@ fn branch(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
     };
     site.keep_stored(builder, &arms[1 - taken].body)?;
     let after = [site.scope.after, &[condition]].concat();
-    let scope = Scope { after: &after, ..site.scope };
+    let scope = Scope {
+        after: &after,
+        ..site.scope
+    };
     let results = builder.nested(|builder| scope.run(builder, &arms[taken].body, captured[taken].clone()))?;
     site.forward(builder, &results)
 }
 
 fn stacked(site: &Site<'_>, builder: &mut Builder, slots: &[Slot]) -> Result<Vec<ValueId>> {
-    slots.iter().map(|slot| sequences::as_tensor(site, builder, slot)).collect()
+    slots
+        .iter()
+        .map(|slot| sequences::as_tensor(site, builder, slot))
+        .collect()
 }
 
 fn repeat(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
@@ -112,17 +130,30 @@ fn repeat(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
     let trip = |builder: &mut Builder, values: &[ValueId]| -> Result<Trip> {
         let (state, rest) = values.split_at(carried.len());
         let running = builder.source(site.part("/running"), Role::Constant, Tensor::scalar(DType::Bool, 1.0))?;
-        let arguments = [state[0], running].into_iter().chain(state[1..].iter().copied()).map(Slot::Tensor);
-        let results = site.detached().run(builder, &inner.body, arguments.chain(rebound(&outer, rest)).collect())?;
+        let arguments = [state[0], running]
+            .into_iter()
+            .chain(state[1..].iter().copied())
+            .map(Slot::Tensor);
+        let results = site
+            .detached()
+            .run(builder, &inner.body, arguments.chain(rebound(&outer, rest)).collect())?;
         let mut outputs = stacked(site, builder, &results)?;
         ensure!(!outputs.is_empty(), "the loop's body returns no condition");
         let runs = truth(builder, outputs[0]);
-        let next = rules::map(Func::Add, &[builder.tensor(state[0]), &Tensor::scalar(DType::Int64, 1.0)])?;
+        let next = rules::map(
+            Func::Add,
+            &[builder.tensor(state[0]), &Tensor::scalar(DType::Int64, 1.0)],
+        )?;
         outputs[0] = builder.add(site.part("/count"), &state[..1], next)?[0];
         Ok(Trip { runs, outputs })
     };
 
-    let mut spec = Loop { carried: &carried, captured: &captured, count: None, bound };
+    let mut spec = Loop {
+        carried: &carried,
+        captured: &captured,
+        count: None,
+        bound,
+    };
     spec.count = match condition.map(|condition| truth(builder, condition)) {
         _ if bound == Some(0) => bound,
         Some(Some(false)) => Some(0),
@@ -131,16 +162,21 @@ fn repeat(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
         _ if limit.is_some() && most.is_none() => None,
         // The condition is tested after each trip, so one more trip runs than asks for another.
         _ => {
-            let asking =
-                builder.count_trips(&spec, |builder, values| match builder.tensor(values[0]).number().zip(bound) {
+            let asking = builder.count_trips(&spec, |builder, values| {
+                match builder.tensor(values[0]).number().zip(bound) {
                     Some((index, bound)) if index + 1.0 >= bound as f64 => Ok(Trip::stopped(&values[..carried.len()])),
                     _ => trip(builder, values),
-                })?;
+                }
+            })?;
             asking.map(|trips| trips + 1)
         }
     };
-    let results = builder
-        .repeat(site.node.clone(), &spec, |builder, values| Ok(Trip { runs: None, ..trip(builder, values)? }))?;
+    let results = builder.repeat(site.node.clone(), &spec, |builder, values| {
+        Ok(Trip {
+            runs: None,
+            ..trip(builder, values)?
+        })
+    })?;
     Ok(results[1..].iter().copied().map(Slot::Tensor).collect())
 }
 
@@ -153,22 +189,37 @@ fn scan(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
     let Some(states) = inputs.len().checked_sub(scanned).filter(|_| scanned > 0) else {
         bail!("it cannot scan {scanned} of its {} inputs", inputs.len())
     };
-    let axis = |key, index: usize| site.attributes().ints(key).and_then(|axes| axes.get(index).copied()).unwrap_or(0);
+    let axis = |key, index: usize| {
+        site.attributes()
+            .ints(key)
+            .and_then(|axes| axes.get(index).copied())
+            .unwrap_or(0)
+    };
     let count = builder.tensor(inputs[states]).dim(axis("scan_input_axes", 0))?;
     let outer = site.captured(inner);
     let captured = [&inputs[states..], &flattened(&outer)].concat();
-    let spec = Loop { carried: &inputs[..states], captured: &captured, count: Some(count), bound: None };
+    let spec = Loop {
+        carried: &inputs[..states],
+        captured: &captured,
+        count: Some(count),
+        bound: None,
+    };
     let results = builder.repeat(site.node.clone(), &spec, |builder, values| {
         let mut arguments: Vec<Slot> = values[..states].iter().copied().map(Slot::Tensor).collect();
         for (index, &whole) in values[states..inputs.len()].iter().enumerate() {
             let step = Tensor::new(DType::Int64, []);
             let part = rules::gather(builder.tensor(whole), &step, axis("scan_input_axes", index), 0)?;
             let node = site.part(&format!("/input_{index}"));
-            arguments.push(Slot::Tensor(builder.add(node, &[whole], part.by(Op::Copy(Movement::Slice)))?[0]));
+            arguments.push(Slot::Tensor(
+                builder.add(node, &[whole], part.by(Op::Copy(Movement::Slice)))?[0],
+            ));
         }
         arguments.extend(rebound(&outer, &values[inputs.len()..]));
         let results = site.detached().run(builder, &inner.body, arguments)?;
-        Ok(Trip { runs: Some(true), outputs: stacked(site, builder, &results)? })
+        Ok(Trip {
+            runs: Some(true),
+            outputs: stacked(site, builder, &results)?,
+        })
     })?;
     for (index, &result) in results[states..].iter().enumerate() {
         let shape = &mut builder.graph[result].shape;

@@ -23,7 +23,10 @@ pub fn dtype(number: i64) -> Result<DType> {
     ];
     let known = (1..).zip(FROM_ONE).find(|&(known, _)| known == number);
     known.map(|(_, dtype)| dtype).ok_or_else(|| {
-        error!("{number} is not a data type that dryfit knows", help("export the model again, in another type"))
+        error!(
+            "{number} is not a data type that dryfit knows",
+            help("export the model again, in another type")
+        )
     })
 }
 
@@ -39,7 +42,10 @@ pub fn tensor(bytes: &Bytes) -> Result<(String, Tensor)> {
     let tensor = if raw.is_empty() {
         let listed: TensorNumbers = message(bytes)?;
         // Narrow types are listed as their bits, and those under a byte are packed.
-        let int32 = listed.int32_data.iter().filter(|_| is_half || (!dtype.is_float() && dtype.width() >= 1.0));
+        let int32 = listed
+            .int32_data
+            .iter()
+            .filter(|_| is_half || (!dtype.is_float() && dtype.width() >= 1.0));
         let numbers = (int32.map(|&bits| if is_half { half(dtype, bits as u16) } else { bits.into() }))
             .chain(listed.float_data.iter().map(|&number| number.into()))
             .chain(listed.double_data.iter().copied())
@@ -47,7 +53,12 @@ pub fn tensor(bytes: &Bytes) -> Result<(String, Tensor)> {
             .chain(listed.uint64_data.iter().map(|&number| number as f64));
         tensor.holding(|| numbers)
     } else if is_half {
-        tensor.holding(|| raw.as_chunks().0.iter().map(|&bits| half(dtype, u16::from_le_bytes(bits))))
+        tensor.holding(|| {
+            raw.as_chunks()
+                .0
+                .iter()
+                .map(|&bits| half(dtype, u16::from_le_bytes(bits)))
+        })
     } else {
         tensor.holding_bytes(raw)
     };
@@ -119,19 +130,32 @@ pub fn declared(name: &str, proto: Option<&TypeProto>) -> Declared {
         None => Declared::default(),
         Some(Type::TensorType(tensor) | Type::SparseTensorType(tensor)) => {
             let dims = tensor.shape.as_ref().map(|shape| {
-                let dims = shape.dim.iter().map(|dim| match (dim.dim_value.map(u64::try_from), dim.dim_param.trim()) {
-                    (Some(Ok(size)), _) => Dim::Fixed(size),
-                    (_, "" | "?" | "-1" | "None") => Dim::Open,
-                    (_, name) => name.parse().map_or_else(|_| Dim::Named(name.to_owned()), Dim::Fixed),
-                });
+                let dims = shape
+                    .dim
+                    .iter()
+                    .map(|dim| match (dim.dim_value.map(u64::try_from), dim.dim_param.trim()) {
+                        (Some(Ok(size)), _) => Dim::Fixed(size),
+                        (_, "" | "?" | "-1" | "None") => Dim::Open,
+                        (_, name) => name.parse().map_or_else(|_| Dim::Named(name.to_owned()), Dim::Fixed),
+                    });
                 dims.collect()
             });
-            Declared { dtype: dtype(tensor.elem_type.into()).ok(), dims, is_optional: false }
+            Declared {
+                dtype: dtype(tensor.elem_type.into()).ok(),
+                dims,
+                is_optional: false,
+            }
         }
-        Some(Type::OptionalType(inner)) => Declared { is_optional: true, ..declared(name, inner.elem_type.as_deref()) },
+        Some(Type::OptionalType(inner)) => Declared {
+            is_optional: true,
+            ..declared(name, inner.elem_type.as_deref())
+        },
         Some(Type::SequenceType(inner)) => {
             let mut stacked = declared(name, inner.elem_type.as_deref());
-            stacked.dims.iter_mut().for_each(|dims| dims.insert(0, Dim::Named(format!("{name}_count"))));
+            stacked
+                .dims
+                .iter_mut()
+                .for_each(|dims| dims.insert(0, Dim::Named(format!("{name}_count"))));
             stacked
         }
     }

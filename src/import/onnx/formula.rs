@@ -30,8 +30,9 @@ struct Parser<'a> {
 
 impl Parser<'_> {
     fn take(&mut self, symbols: &[&'static str]) -> Option<&'static str> {
-        let (symbol, rest) =
-            symbols.iter().find_map(|&symbol| Some((symbol, self.rest.trim_start().strip_prefix(symbol)?)))?;
+        let (symbol, rest) = symbols
+            .iter()
+            .find_map(|&symbol| Some((symbol, self.rest.trim_start().strip_prefix(symbol)?)))?;
         self.rest = rest;
         Some(symbol)
     }
@@ -64,14 +65,20 @@ impl Parser<'_> {
             return Some(-self.power(depth)?);
         }
         let base = self.atom(depth)?;
-        Some(if self.take(&["**"]).is_some() { base.powf(self.power(depth)?) } else { base })
+        Some(if self.take(&["**"]).is_some() {
+            base.powf(self.power(depth)?)
+        } else {
+            base
+        })
     }
 
     fn atom(&mut self, depth: usize) -> Option<f64> {
         let text = self.rest.trim_start();
         let word;
-        (word, self.rest) =
-            text.split_at(text.find(|c: char| !c.is_alphanumeric() && !"_.".contains(c)).unwrap_or(text.len()));
+        (word, self.rest) = text.split_at(
+            text.find(|c: char| !c.is_alphanumeric() && !"_.".contains(c))
+                .unwrap_or(text.len()),
+        );
         if self.take(&["("]).is_none() {
             return match word.chars().next()? {
                 '0'..='9' => word.parse().ok(),
@@ -103,25 +110,49 @@ mod tests {
 
     #[test]
     fn formulas_follow_python() {
-        let size = |text| evaluate(text, |name| [("past", 7), ("s0", 10)].iter().find(|n| n.0 == name).map(|n| n.1));
+        let size = |text| {
+            evaluate(text, |name| {
+                [("past", 7), ("s0", 10)].iter().find(|n| n.0 == name).map(|n| n.1)
+            })
+        };
         assert_eq!(size("past+s0"), Some(17));
         assert_eq!(size("2*s0**2 - -past % 4"), Some(199));
         assert_eq!(size("((s0 - 1)//2) + 1"), Some(5));
         assert_eq!(size("Max(1, ceiling(past/2), 3)"), Some(4));
-        for text in ["past - s0", "s0/0", "other+1", "s0 past", "(s0", "", &"(".repeat(100_000)] {
+        for text in [
+            "past - s0",
+            "s0/0",
+            "other+1",
+            "s0 past",
+            "(s0",
+            "",
+            &"(".repeat(100_000),
+        ] {
             assert_eq!(size(text), None);
         }
     }
 
     #[test]
     fn fuzz_formulas() {
-        let texts = ["past+sequence", "2*s0**2 - -past % 4", "((s0 - 1)//2) + 1", "Max(1, ceiling(h/2.5), Mod(w, 3))"];
+        let texts = [
+            "past+sequence",
+            "2*s0**2 - -past % 4",
+            "((s0 - 1)//2) + 1",
+            "Max(1, ceiling(h/2.5), Mod(w, 3))",
+        ];
         let read = |bytes: &[u8], _: &_| {
             let text = str::from_utf8(bytes).unwrap();
             assert!(names(text).iter().flatten().all(|name| text.contains(name)));
-            evaluate(text, |_| Some(7)).map(drop).ok_or_else(|| crate::Error::new("no size"))
+            evaluate(text, |_| Some(7))
+                .map(drop)
+                .ok_or_else(|| crate::Error::new("no size"))
         };
-        crate::fuzz::run("formulas", 2000, |dice| crate::fuzz::mutated_text(dice, &texts).into(), read);
+        crate::fuzz::run(
+            "formulas",
+            2000,
+            |dice| crate::fuzz::mutated_text(dice, &texts).into(),
+            read,
+        );
     }
 
     #[test]

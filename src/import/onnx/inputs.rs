@@ -38,13 +38,21 @@ pub fn bind(declared: &[DeclaredInput], sizes: &Sizes) -> Result<Inputs> {
     let (hidden, dims): (Vec<_>, Vec<_>) = sizes.dims.iter().cloned().partition(|(name, _)| is_hidden(name));
     let mut sizes = Sizes { dims, ..sizes.clone() };
     let first = sizes.bind(declared, EXPORT_HELP)?;
-    let mut known: BTreeMap<String, u64> =
-        first.dims.into_iter().filter(|(name, _)| !first.guesses.has(name)).chain(hidden).collect();
+    let mut known: BTreeMap<String, u64> = first
+        .dims
+        .into_iter()
+        .filter(|(name, _)| !first.guesses.has(name))
+        .chain(hidden)
+        .collect();
 
     let mut guesses = Guesses::default();
     derived.iter().for_each(|dim| dim.solve(&mut known, &mut guesses));
     derived.iter().for_each(|dim| dim.settle(&mut known, &mut guesses));
-    sizes.dims = known.iter().filter(|(name, _)| !is_hidden(name)).map(|(name, &size)| (name.clone(), size)).collect();
+    sizes.dims = known
+        .iter()
+        .filter(|(name, _)| !is_hidden(name))
+        .map(|(name, &size)| (name.clone(), size))
+        .collect();
     let mut inputs = sizes.bind(declared, EXPORT_HELP)?;
     inputs.dims.extend(known);
     inputs.guesses.extend(&guesses);
@@ -55,7 +63,9 @@ fn derived_dims<'a>(names: &BTreeSet<&'a str>) -> Vec<Derived<'a>> {
     let has = |name: &str, part: &str| name.to_lowercase().contains(part);
     let only = |test: &dyn Fn(&str) -> bool| {
         let plain = names.iter().filter(|name| formula::names(name).is_none() && test(name));
-        <[&&str; 1]>::try_from(plain.collect::<Vec<_>>()).ok().map(|[name]| (*name).to_owned())
+        <[&&str; 1]>::try_from(plain.collect::<Vec<_>>())
+            .ok()
+            .map(|[name]| (*name).to_owned())
     };
     let parts = only(&|name| has(name, "past") && !has(name, "total")).zip(only(&is_sequence_name));
     let derive = |&name: &&'a str| {
@@ -69,10 +79,18 @@ fn derived_dims<'a>(names: &BTreeSet<&'a str>) -> Vec<Derived<'a>> {
             Some(_) => name.replace(' ', "") == format!("{past}+1"),
         };
         Some(match parts.clone().filter(|(past, _)| is_whole_length(past)) {
-            Some((past, new)) => {
-                Derived { name, formula: format!("{past} + {new}"), variables: vec![past, new], is_implied: true }
-            }
-            None => Derived { name, formula: name.to_owned(), variables: variables?, is_implied: false },
+            Some((past, new)) => Derived {
+                name,
+                formula: format!("{past} + {new}"),
+                variables: vec![past, new],
+                is_implied: true,
+            },
+            None => Derived {
+                name,
+                formula: name.to_owned(),
+                variables: variables?,
+                is_implied: false,
+            },
         })
     };
     names.iter().filter_map(derive).collect()
@@ -81,19 +99,31 @@ fn derived_dims<'a>(names: &BTreeSet<&'a str>) -> Vec<Derived<'a>> {
 impl Derived<'_> {
     /// Works back from a size that is given to the one variable that is not.
     fn solve(&self, known: &mut BTreeMap<String, u64>, guesses: &mut Guesses) {
-        let open: BTreeSet<&String> = self.variables.iter().filter(|name| !known.contains_key(*name)).collect();
-        let (Some(&wanted), Some(&open), 1) = (known.get(self.name), open.first(), open.len()) else { return };
+        let open: BTreeSet<&String> = self
+            .variables
+            .iter()
+            .filter(|name| !known.contains_key(*name))
+            .collect();
+        let (Some(&wanted), Some(&open), 1) = (known.get(self.name), open.first(), open.len()) else {
+            return;
+        };
         let size_at = |size| formula::evaluate(&self.formula, |name| known.get(name).copied().or(Some(size)));
         let (mut low, mut high) = (0u64, 1 << 32);
         while low < high {
             let middle = low.midpoint(high);
-            (low, high) =
-                if size_at(middle).is_none_or(|size| size < wanted) { (middle + 1, high) } else { (low, middle) };
+            (low, high) = if size_at(middle).is_none_or(|size| size < wanted) {
+                (middle + 1, high)
+            } else {
+                (low, middle)
+            };
         }
         if size_at(low) == Some(wanted) {
             if self.is_implied {
                 let Self { name, formula, .. } = self;
-                guesses.add(open, format!("taken as {low}, so that {formula} is {name}; set it with --dim {open}=N"));
+                guesses.add(
+                    open,
+                    format!("taken as {low}, so that {formula} is {name}; set it with --dim {open}=N"),
+                );
             }
             known.insert(open.clone(), low);
         }
@@ -118,7 +148,10 @@ impl Derived<'_> {
             Some(_) => {}
             None => {
                 if self.is_implied && size_of(name) != Some(size) {
-                    guesses.add(*name, format!("taken as {formula}, which is {size}; set it with --dim '{name}=N'"));
+                    guesses.add(
+                        *name,
+                        format!("taken as {formula}, which is {size}; set it with --dim '{name}=N'"),
+                    );
                 }
                 known.insert((*name).to_owned(), size);
             }
@@ -137,9 +170,23 @@ mod tests {
             dims: Some(vec![Dim::Named("batch".into()), Dim::Named(length.into())]),
         };
         let dims = dims.iter().map(|&(name, size)| (name.into(), size)).collect();
-        let sizes = Sizes { batch: Some(2), seq: Some(5), dims, ..Sizes::default() };
-        let inputs = bind(&[input("ids", "sequence"), input("mask", mask), input("keys", "past")], &sizes).unwrap();
-        let subjects = inputs.guesses.into_vec().into_iter().map(|guess| guess.subject).collect();
+        let sizes = Sizes {
+            batch: Some(2),
+            seq: Some(5),
+            dims,
+            ..Sizes::default()
+        };
+        let inputs = bind(
+            &[input("ids", "sequence"), input("mask", mask), input("keys", "past")],
+            &sizes,
+        )
+        .unwrap();
+        let subjects = inputs
+            .guesses
+            .into_vec()
+            .into_iter()
+            .map(|guess| guess.subject)
+            .collect();
         (inputs.shapes[1][1], inputs.shapes[2][1], subjects)
     }
 
@@ -153,10 +200,22 @@ mod tests {
 
     #[test]
     fn an_implied_sum_is_a_guess_unless_it_is_given_and_holds() {
-        assert_eq!(decoder("total_sequence", &[("past", 7), ("total_sequence", 12)]), (12, 7, vec![]));
-        assert_eq!(decoder("total_sequence", &[("past", 7)]), (12, 7, vec!["total_sequence".into()]));
-        assert_eq!(decoder("total_sequence", &[("total_sequence", 9)]), (9, 4, vec!["past".into()]));
-        assert_eq!(decoder("total_sequence", &[("past", 7), ("total_sequence", 9)]).2, ["total_sequence"]);
+        assert_eq!(
+            decoder("total_sequence", &[("past", 7), ("total_sequence", 12)]),
+            (12, 7, vec![])
+        );
+        assert_eq!(
+            decoder("total_sequence", &[("past", 7)]),
+            (12, 7, vec!["total_sequence".into()])
+        );
+        assert_eq!(
+            decoder("total_sequence", &[("total_sequence", 9)]),
+            (9, 4, vec!["past".into()])
+        );
+        assert_eq!(
+            decoder("total_sequence", &[("past", 7), ("total_sequence", 9)]).2,
+            ["total_sequence"]
+        );
         assert_eq!(decoder("past + 1", &[("past", 7)]), (12, 7, vec!["past + 1".into()]));
     }
 }

@@ -41,7 +41,11 @@ impl Slot {
     }
 
     pub fn tensor(&self) -> Option<ValueId> {
-        if let Self::Tensor(value) = self { Some(*value) } else { None }
+        if let Self::Tensor(value) = self {
+            Some(*value)
+        } else {
+            None
+        }
     }
 }
 
@@ -66,13 +70,21 @@ pub struct Site<'a> {
 
 impl<'a> Scope<'a> {
     pub fn top(context: Context<'a>) -> Self {
-        Self { context, caller: None, after: &[] }
+        Self {
+            context,
+            caller: None,
+            after: &[],
+        }
     }
 
     /// Lowers a body from its inputs followed by its captures. Returns its outputs.
     pub fn run(self, builder: &mut Builder, body: &Body, arguments: Vec<Slot>) -> Result<Vec<Slot>> {
         let given = arguments.len().saturating_sub(body.captures.len());
-        ensure!(given == body.inputs.len(), "a graph of {} inputs is given {given}", body.inputs.len());
+        ensure!(
+            given == body.inputs.len(),
+            "a graph of {} inputs is given {given}",
+            body.inputs.len()
+        );
         let mut slots = Arena::filled(body.names.len(), Slot::Absent);
         for (&name, argument) in body.inputs.iter().chain(&body.captures).zip(arguments) {
             slots[name] = argument;
@@ -82,11 +94,20 @@ impl<'a> Scope<'a> {
         }
         for source in &body.nodes {
             let first_new = builder.graph.values.len();
-            let site = Site { scope: self, body, source, slots: &slots, node: self.origin(source) };
+            let site = Site {
+                scope: self,
+                body,
+                source,
+                slots: &slots,
+                node: self.origin(source),
+            };
             let results = site.lower(builder).at(|| source.place())?;
             for (name, result) in source.outputs.iter().zip(results) {
                 let Some(name) = *name else { continue };
-                if let Some(value) = result.tensor().filter(|&value| crate::graph::Id::index(value) >= first_new) {
+                if let Some(value) = result
+                    .tensor()
+                    .filter(|&value| crate::graph::Id::index(value) >= first_new)
+                {
                     builder.graph[value].name = self.qualified(&body.names[name]);
                 }
                 slots[name] = result;
@@ -108,7 +129,8 @@ impl<'a> Scope<'a> {
     }
 
     fn qualified(self, name: &CompactString) -> CompactString {
-        self.caller.map_or_else(|| name.clone(), |caller| format_compact!("{}/{name}", caller.name))
+        self.caller
+            .map_or_else(|| name.clone(), |caller| format_compact!("{}/{name}", caller.name))
     }
 
     fn origin(self, source: &OnnxNode) -> Node {
@@ -119,7 +141,10 @@ impl<'a> Scope<'a> {
             }
         }
         Node {
-            module: self.caller.and_then(|caller| caller.module.clone()).or_else(|| source.module.clone()),
+            module: self
+                .caller
+                .and_then(|caller| caller.module.clone())
+                .or_else(|| source.module.clone()),
             after: self.after.into(),
             attributes: Some(attributes),
             ..Node::named(self.qualified(&source.name), source.op.clone())
@@ -133,7 +158,12 @@ impl Site<'_> {
     }
 
     pub fn slot(&self, index: usize) -> &Slot {
-        self.source.inputs.get(index).copied().flatten().map_or(&Slot::Absent, |name| &self.slots[name])
+        self.source
+            .inputs
+            .get(index)
+            .copied()
+            .flatten()
+            .map_or(&Slot::Absent, |name| &self.slots[name])
     }
 
     pub fn inputs(&self) -> impl Iterator<Item = &Slot> {
@@ -143,7 +173,10 @@ impl Site<'_> {
     pub fn input(&self, index: usize) -> Result<ValueId> {
         match self.slot(index) {
             Slot::Tensor(value) => Ok(*value),
-            _ => bail!("input {index} is missing, or is no tensor", help("export the model again")),
+            _ => bail!(
+                "input {index} is missing, or is no tensor",
+                help("export the model again")
+            ),
         }
     }
 
@@ -161,7 +194,12 @@ impl Site<'_> {
             Kind::Unknown => self.opaque(builder, None)?,
         };
         let is_complete = self.source.outputs.iter().skip(results.len()).all(Option::is_none);
-        ensure!(is_complete, "it lists {} outputs, but gives {}", self.source.outputs.len(), results.len());
+        ensure!(
+            is_complete,
+            "it lists {} outputs, but gives {}",
+            self.source.outputs.len(),
+            results.len()
+        );
         Ok(results)
     }
 
@@ -181,7 +219,10 @@ impl Site<'_> {
             port.is_some()
         });
         if let Some(port) = open_ports.find(|&port| self.source.outputs[port].is_some()) {
-            return self.opaque(builder, Some(&crate::error::error!("its output {port} is not one that dryfit knows")));
+            return self.opaque(
+                builder,
+                Some(&crate::error::error!("its output {port} is not one that dryfit knows")),
+            );
         }
         if let (Op::Source(role), Some(&Some(name)), Some(tensor)) =
             (&mut lowered.op, self.source.outputs.first(), lowered.outputs.first())
@@ -203,11 +244,23 @@ impl Site<'_> {
     pub fn opaque(&self, builder: &mut Builder, obstacle: Option<&Error>) -> Result<Vec<Slot>> {
         let mut reads = self.reads();
         for inner in &self.source.subgraphs {
-            reads.extend(inner.captured.iter().flat_map(|&name| self.slots[name].values()).copied());
+            reads.extend(
+                inner
+                    .captured
+                    .iter()
+                    .flat_map(|&name| self.slots[name].values())
+                    .copied(),
+            );
             self.keep_stored(builder, &inner.body)?;
         }
         let first = reads.first().map(|&value| builder.tensor(value));
-        let declared = self.source.outputs.iter().flatten().map(|&name| self.declared(builder, name, first)).collect();
+        let declared = self
+            .source
+            .outputs
+            .iter()
+            .flatten()
+            .map(|&name| self.declared(builder, name, first))
+            .collect();
         let mut values = match obstacle {
             Some(obstacle) => builder.add_unresolved(self.node.clone(), &reads, declared, obstacle)?,
             None => builder.add_opaque(self.node.clone(), &reads, declared)?,
@@ -219,24 +272,36 @@ impl Site<'_> {
 
     /// Adds the initializers of a graph that is not lowered, since a runtime loads them all the same.
     pub fn keep_stored(&self, builder: &mut Builder, body: &Body) -> Result<()> {
-        body.with_nested().into_iter().try_for_each(|body| self.scope.store(builder, body).map(drop))
+        body.with_nested()
+            .into_iter()
+            .try_for_each(|body| self.scope.store(builder, body).map(drop))
     }
 
     /// An output as the file declares it. What that leaves open is taken from the first input.
     fn declared(&self, builder: &Builder, name: NameId, first: Option<&Tensor>) -> Option<Tensor> {
         let declared = self.body.declared.get(&name)?;
         let dtype = declared.dtype.or(first.map(|first| first.dtype))?;
-        let Some(dims) = &declared.dims else { return Some(Tensor { guessed: true, ..first?.with_dtype(dtype) }) };
+        let Some(dims) = &declared.dims else {
+            return Some(Tensor {
+                guessed: true,
+                ..first?.with_dtype(dtype)
+            });
+        };
         // Sizes that the file fixes are stale once one of its inputs is changed.
         let mut guessed = self.scope.context.inputs.is_overridden;
         let size = |(axis, dim): (usize, &Dim)| {
             self.size_of(builder, dim).unwrap_or_else(|| {
                 guessed = true;
-                first.filter(|first| first.rank() == dims.len()).map_or(1, |first| first.shape[axis])
+                first
+                    .filter(|first| first.rank() == dims.len())
+                    .map_or(1, |first| first.shape[axis])
             })
         };
         let shape: Vec<u64> = dims.iter().enumerate().map(size).collect();
-        Some(Tensor { guessed, ..Tensor::new(dtype, shape) })
+        Some(Tensor {
+            guessed,
+            ..Tensor::new(dtype, shape)
+        })
     }
 
     fn size_of(&self, builder: &Builder, dim: &Dim) -> Option<u64> {
@@ -245,7 +310,9 @@ impl Site<'_> {
             self.scope.context.inputs.dims.get(name).copied().or_else(|| {
                 self.source.inputs.iter().flatten().find_map(|input| {
                     let dims = self.body.declared.get(input)?.dims.as_ref()?;
-                    let axis = dims.iter().position(|dim| matches!(dim, Dim::Named(own) if own == name))?;
+                    let axis = dims
+                        .iter()
+                        .position(|dim| matches!(dim, Dim::Named(own) if own == name))?;
                     builder.tensor(self.slots[*input].tensor()?).shape.get(axis).copied()
                 })
             })

@@ -37,10 +37,15 @@ struct Onnx {
 pub(super) fn parse(bytes: Bytes, path: &Path) -> Result<Box<dyn Importer>> {
     let length = bytes.len() as u64;
     let is_mapped = length >= files::LEAST_MAPPED_BYTES && path.is_file();
-    let outline = is_mapped.then(|| outline::without_weights(File::open(path).ok()?, length)).flatten();
+    let outline = is_mapped
+        .then(|| outline::without_weights(File::open(path).ok()?, length))
+        .flatten();
     // Where there is no outline because the file is damaged, the decoder says how.
     let program = Program::decode(&outline.map_or(bytes, Bytes::from))?;
-    Ok(Box::new(Onnx { totals: stored::totals(&program), program }))
+    Ok(Box::new(Onnx {
+        totals: stored::totals(&program),
+        program,
+    }))
 }
 
 impl Importer for Onnx {
@@ -51,7 +56,10 @@ impl Importer for Onnx {
         let (oldest, newest) = (ops::OLDEST_OPSET, ops::NEWEST_OPSET);
         if let Some(opset) = program.opset.filter(|opset| !(oldest..=newest).contains(opset)) {
             let nearest = opset.clamp(oldest, newest);
-            builder.guesses.add("opset", format!("the file's opset of {opset} is not known, and is read as {nearest}"));
+            builder.guesses.add(
+                "opset",
+                format!("the file's opset of {opset} is not known, and is read as {nearest}"),
+            );
         }
         builder.graph.nodes.reserve(main.names.len());
         builder.graph.values.reserve(main.names.len());
@@ -66,15 +74,26 @@ impl Importer for Onnx {
                 )
             };
             if declared.is_optional {
-                builder.guesses.add(name.as_str(), "this optional input is taken as given");
+                builder
+                    .guesses
+                    .add(name.as_str(), "this optional input is taken as given");
             }
-            let value = builder.source(Node::named(name.clone(), "Input"), Role::Input, Tensor::new(dtype, shape))?;
+            let value = builder.source(
+                Node::named(name.clone(), "Input"),
+                Role::Input,
+                Tensor::new(dtype, shape),
+            )?;
             builder.graph[value].name = name.clone();
             arguments.push(Slot::Tensor(value));
         }
-        let context = Context { program, inputs: &inputs, weights_in_constants: totals.in_constants };
-        let outputs =
-            Scope::top(context).run(builder, main, arguments).map_err(|error| inputs.explain(error, EXPORT_HELP))?;
+        let context = Context {
+            program,
+            inputs: &inputs,
+            weights_in_constants: totals.in_constants,
+        };
+        let outputs = Scope::top(context)
+            .run(builder, main, arguments)
+            .map_err(|error| inputs.explain(error, EXPORT_HELP))?;
         builder.graph.outputs = outputs.iter().flat_map(Slot::values).copied().collect();
 
         Ok(Facts {
@@ -83,7 +102,10 @@ impl Importer for Onnx {
             parameters: Some(totals.parameters),
             idle_parameters: totals.parameters.saturating_sub(totals.active_parameters),
             unusual_weights: totals.unusual.clone(),
-            holds_training_step: program.bodies().flat_map(|body| &body.nodes).any(|node| ops::is_training(&node.key)),
+            holds_training_step: program
+                .bodies()
+                .flat_map(|body| &body.nodes)
+                .any(|node| ops::is_training(&node.key)),
             ..Facts::default()
         })
     }

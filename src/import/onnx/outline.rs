@@ -45,7 +45,11 @@ impl Message {
 
 /// The same model with no data in its large tensors. `None` if the file is damaged.
 pub fn without_weights(file: impl Read + Seek, length: u64) -> Option<Vec<u8>> {
-    Reader { file: BufReader::with_capacity(4096, file), at: 0 }.message(Message::Model, length, 0)
+    Reader {
+        file: BufReader::with_capacity(4096, file),
+        at: 0,
+    }
+    .message(Message::Model, length, 0)
 }
 
 struct Reader<F> {
@@ -94,8 +98,15 @@ impl<F: Read + Seek> Reader<F> {
                     payload
                 }
             };
-            let prefix = if is_delimited { Some(payload.len() as u64) } else { number };
-            [key].into_iter().chain(prefix).for_each(|varint| encode_varint(varint, &mut kept));
+            let prefix = if is_delimited {
+                Some(payload.len() as u64)
+            } else {
+                number
+            };
+            [key]
+                .into_iter()
+                .chain(prefix)
+                .for_each(|varint| encode_varint(varint, &mut kept));
             kept.extend(payload);
         }
         Some(kept)
@@ -114,19 +125,40 @@ mod tests {
     /// A small initializer, and a large tensor as an initializer and as a constant in a branch.
     fn model(large_bytes: usize) -> Vec<u8> {
         let tensor = |size, bytes| {
-            let header =
-                TensorHeader { dims: vec![size], data_type: 2, name: "w".into(), raw_data: vec![1; bytes].into() };
+            let header = TensorHeader {
+                dims: vec![size],
+                data_type: 2,
+                name: "w".into(),
+                raw_data: vec![1; bytes].into(),
+            };
             bytes::Bytes::from(header.encode_to_vec())
         };
         let graph = |attribute| GraphProto {
-            node: vec![NodeProto { attribute: vec![attribute], ..Default::default() }.encode_to_vec().into()],
+            node: vec![
+                NodeProto {
+                    attribute: vec![attribute],
+                    ..Default::default()
+                }
+                .encode_to_vec()
+                .into(),
+            ],
             initializer: vec![tensor(8, 8), tensor(1 << 16, large_bytes)],
             ..Default::default()
         };
-        let branch =
-            graph(AttributeProto { t: Some(tensor(1 << 16, large_bytes)), f: Some(0.5), ..Default::default() });
-        let graph = graph(AttributeProto { g: Some(branch.encode_to_vec().into()), ..Default::default() });
-        ModelProto { graph: Some(graph), ..Default::default() }.encode_to_vec()
+        let branch = graph(AttributeProto {
+            t: Some(tensor(1 << 16, large_bytes)),
+            f: Some(0.5),
+            ..Default::default()
+        });
+        let graph = graph(AttributeProto {
+            g: Some(branch.encode_to_vec().into()),
+            ..Default::default()
+        });
+        ModelProto {
+            graph: Some(graph),
+            ..Default::default()
+        }
+        .encode_to_vec()
     }
 
     fn stripped(bytes: &[u8]) -> Option<Vec<u8>> {

@@ -93,19 +93,30 @@ impl OnnxNode {
     pub fn subgraph(&self, attribute: &str) -> Result<&Subgraph> {
         match self.subgraphs.iter().find(|subgraph| subgraph.attribute == attribute) {
             Some(subgraph) => Ok(subgraph),
-            None => bail!("the graph `{attribute}` is missing", help("{EXPORT_AGAIN}, with its functions inlined")),
+            None => bail!(
+                "the graph `{attribute}` is missing",
+                help("{EXPORT_AGAIN}, with its functions inlined")
+            ),
         }
     }
 
     fn reads(&self) -> impl Iterator<Item = NameId> + '_ {
-        self.inputs.iter().flatten().chain(self.subgraphs.iter().flat_map(|subgraph| &subgraph.captured)).copied()
+        self.inputs
+            .iter()
+            .flatten()
+            .chain(self.subgraphs.iter().flat_map(|subgraph| &subgraph.captured))
+            .copied()
     }
 }
 
 impl Body {
     /// This body, and those of its nodes at every depth.
     pub fn with_nested(&self) -> Vec<&Self> {
-        let inner = self.nodes.iter().flat_map(|node| &node.subgraphs).flat_map(|inner| inner.body.with_nested());
+        let inner = self
+            .nodes
+            .iter()
+            .flat_map(|node| &node.subgraphs)
+            .flat_map(|inner| inner.body.with_nested());
         std::iter::once(self).chain(inner).collect()
     }
 }
@@ -113,21 +124,35 @@ impl Body {
 impl Program {
     pub fn decode(bytes: &Bytes) -> Result<Self> {
         let model: ModelProto = decode::message(bytes)?;
-        let Some(graph) = model.graph else { bail!("this ONNX model has no graph", help("{EXPORT_AGAIN}")) };
+        let Some(graph) = model.graph else {
+            bail!("this ONNX model has no graph", help("{EXPORT_AGAIN}"))
+        };
         let signature = |function: &FunctionProto| {
             [&function.domain, &function.name, &function.overload].map(|part| CompactString::new(part))
         };
         let signatures = model.functions.iter().map(signature).zip(0..).collect();
         let opset = standard_opset(&model.opset_import);
-        let setting =
-            Setting { functions: &signatures, opset: opset.unwrap_or(ops::NEWEST_OPSET), depth: 0, parent: "" };
+        let setting = Setting {
+            functions: &signatures,
+            opset: opset.unwrap_or(ops::NEWEST_OPSET),
+            depth: 0,
+            parent: "",
+        };
         let main = self_contained(setting.graph(graph)?)?;
-        ensure!(!main.outputs.is_empty(), "the model has no outputs", help("{EXPORT_AGAIN}"));
+        ensure!(
+            !main.outputs.is_empty(),
+            "the model has no outputs",
+            help("{EXPORT_AGAIN}")
+        );
         let function = |proto: FunctionProto| {
             let place = format!("function `{}`", proto.name);
             setting.function(proto).at(|| place)
         };
-        Ok(Self { main, functions: model.functions.into_iter().map(function).collect::<Result<_>>()?, opset })
+        Ok(Self {
+            main,
+            functions: model.functions.into_iter().map(function).collect::<Result<_>>()?,
+            opset,
+        })
     }
 
     pub fn bodies(&self) -> impl Iterator<Item = &Body> {
@@ -137,12 +162,19 @@ impl Program {
 }
 
 fn standard_opset(imports: &[OperatorSet]) -> Option<i64> {
-    imports.iter().find(|import| ops::is_standard(&import.domain)).map(|import| import.version)
+    imports
+        .iter()
+        .find(|import| ops::is_standard(&import.domain))
+        .map(|import| import.version)
 }
 
 fn self_contained(body: Body) -> Result<Body> {
     match body.captures.first() {
-        Some(&name) => bail!("nothing produces the tensor `{}`", body.names[name], help("{EXPORT_AGAIN}")),
+        Some(&name) => bail!(
+            "nothing produces the tensor `{}`",
+            body.names[name],
+            help("{EXPORT_AGAIN}")
+        ),
         None => Ok(body),
     }
 }
@@ -173,19 +205,33 @@ impl Setting<'_> {
             reader.body.initializers.push((name, tensor));
         }
         // Older files list their initializers among the inputs too.
-        let inputs: Vec<_> = proto.input.iter().filter(|input| !reader.ids.contains_key(&input.name[..])).collect();
+        let inputs: Vec<_> = proto
+            .input
+            .iter()
+            .filter(|input| !reader.ids.contains_key(&input.name[..]))
+            .collect();
         reader.body.inputs = inputs.iter().map(|input| reader.name(&input.name)).collect();
         reader.body.outputs = proto.output.iter().map(|output| reader.name(&output.name)).collect();
-        reader.finish(self, &proto.node, proto.value_info.iter().chain(&proto.output).chain(&proto.input))
+        reader.finish(
+            self,
+            &proto.node,
+            proto.value_info.iter().chain(&proto.output).chain(&proto.input),
+        )
     }
 
     fn function(self, proto: FunctionProto) -> Result<Function> {
         let mut reader = Reader::default();
         reader.body.inputs = proto.input.iter().map(|input| reader.name(input)).collect();
         reader.body.outputs = proto.output.iter().map(|output| reader.name(output)).collect();
-        let setting = Self { opset: standard_opset(&proto.opset_import).unwrap_or(self.opset), ..self };
+        let setting = Self {
+            opset: standard_opset(&proto.opset_import).unwrap_or(self.opset),
+            ..self
+        };
         let body = self_contained(reader.finish(setting, &proto.node, proto.value_info.iter())?)?;
-        Ok(Function { body, defaults: attributes(proto.attribute_proto)? })
+        Ok(Function {
+            body,
+            defaults: attributes(proto.attribute_proto)?,
+        })
     }
 }
 
@@ -199,7 +245,9 @@ fn attributes(protos: impl IntoIterator<Item = AttributeProto>) -> Result<Attrib
 
 /// The dynamo exporter lists a node's modules from the outside in, and then the node: `['', 'fc', 'linear']`.
 fn module(metadata: &[Metadata]) -> Option<Arc<str>> {
-    let scopes = metadata.iter().find(|entry| entry.key == "pkg.torch.onnx.name_scopes")?;
+    let scopes = metadata
+        .iter()
+        .find(|entry| entry.key == "pkg.torch.onnx.name_scopes")?;
     Some(str::from_utf8(&scopes.value).ok()?.rsplit('\'').nth(3)?.into())
 }
 
@@ -211,11 +259,17 @@ struct Reader {
 
 impl Reader {
     fn name(&mut self, name: &str) -> NameId {
-        *self.ids.entry(name.into()).or_insert_with(|| self.body.names.push(name.into()))
+        *self
+            .ids
+            .entry(name.into())
+            .or_insert_with(|| self.body.names.push(name.into()))
     }
 
     fn ports(&mut self, names: &[String]) -> Ports {
-        names.iter().map(|name| (!name.is_empty()).then(|| self.name(name))).collect()
+        names
+            .iter()
+            .map(|name| (!name.is_empty()).then(|| self.name(name)))
+            .collect()
     }
 
     fn finish<'a>(
@@ -230,7 +284,10 @@ impl Reader {
             // onnxruntime turns constants into initializers before it numbers the nodes.
             let is_constant = proto.op_type == "Constant";
             if proto.name.is_empty() {
-                let (number, slash) = (if is_constant { index } else { index - constants }, setting.depth.min(1));
+                let (number, slash) = (
+                    if is_constant { index } else { index - constants },
+                    setting.depth.min(1),
+                );
                 proto.name = format!("{}{}{}_{number}", setting.parent, &"/"[..slash], proto.op_type);
             }
             constants += usize::from(is_constant);
@@ -240,7 +297,9 @@ impl Reader {
         }
         for info in types {
             if let Some(&name) = self.ids.get(info.name.as_str()) {
-                self.body.declared.insert(name, decode::declared(&info.name, info.r#type.as_ref()));
+                self.body
+                    .declared
+                    .insert(name, decode::declared(&info.name, info.r#type.as_ref()));
             }
         }
         let mut body = self.body;
@@ -255,18 +314,32 @@ impl Reader {
             if !attribute.ref_attr_name.is_empty() {
                 references.push((attribute.name.into(), attribute.ref_attr_name));
             } else if let Some(graph) = &attribute.g {
-                let inner = Setting { depth: setting.depth + 1, parent: &proto.name, ..setting };
+                let inner = Setting {
+                    depth: setting.depth + 1,
+                    parent: &proto.name,
+                    ..setting
+                };
                 let body = inner.graph(decode::message(graph)?)?;
                 let captured = body.captures.iter().map(|&name| self.name(&body.names[name])).collect();
-                subgraphs.push(Subgraph { attribute: attribute.name, body, captured });
+                subgraphs.push(Subgraph {
+                    attribute: attribute.name,
+                    body,
+                    captured,
+                });
             } else {
                 plain.push(attribute);
             }
         }
         let key = format_compact!("{}{}", ops::prefix(&proto.domain), proto.op_type);
-        let called =
-            || setting.functions.get(&[&proto.domain, &proto.op_type, &proto.overload].map(CompactString::new));
-        let kind = ops::rule(&key).map(Kind::Known).or_else(|| Some(Kind::Call(*called()?))).unwrap_or(Kind::Unknown);
+        let called = || {
+            setting
+                .functions
+                .get(&[&proto.domain, &proto.op_type, &proto.overload].map(CompactString::new))
+        };
+        let kind = ops::rule(&key)
+            .map(Kind::Known)
+            .or_else(|| Some(Kind::Call(*called()?)))
+            .unwrap_or(Kind::Unknown);
         Ok(OnnxNode {
             module: module(&proto.metadata_props),
             inputs: self.ports(&proto.input),
@@ -287,11 +360,20 @@ impl Reader {
 fn put_in_order(body: &mut Body) -> Result<()> {
     let mut producers = Arena::<NameId, Option<usize>>::filled(body.names.len(), None);
     let mut is_defined = Arena::<NameId, bool>::filled(body.names.len(), false);
-    let given = body.inputs.iter().chain(body.initializers.iter().map(|(name, _)| name)).map(|&name| (name, None));
+    let given = body
+        .inputs
+        .iter()
+        .chain(body.initializers.iter().map(|(name, _)| name))
+        .map(|&name| (name, None));
     let nodes = body.nodes.iter().enumerate();
     let produced = nodes.flat_map(|(index, node)| node.outputs.iter().flatten().map(move |&name| (name, Some(index))));
     for (name, producer) in given.chain(produced) {
-        ensure!(!is_defined[name], "two tensors are named `{}`", body.names[name], help("{EXPORT_AGAIN}"));
+        ensure!(
+            !is_defined[name],
+            "two tensors are named `{}`",
+            body.names[name],
+            help("{EXPORT_AGAIN}")
+        );
         (is_defined[name], producers[name]) = (true, producer);
     }
     body.captures = body.names.ids().filter(|&name| !is_defined[name]).collect();

@@ -11,13 +11,29 @@ use crate::graph::{Attributes, Builder, DType, Lowered, Movement, Node, Op, Tens
 
 pub const ROWS: &[Row] = &[
     ("Identity", Whole(identity)),
-    ("Optional OptionalGetElement", Whole(|site, builder| site.forward(builder, &[site.slot(0).clone()]))),
+    (
+        "Optional OptionalGetElement",
+        Whole(|site, builder| site.forward(builder, &[site.slot(0).clone()])),
+    ),
     (
         "OptionalHasElement",
-        Whole(|site, builder| measure(site, builder, DType::Bool, u64::from(!matches!(site.slot(0), Slot::Absent)))),
+        Whole(|site, builder| {
+            measure(
+                site,
+                builder,
+                DType::Bool,
+                u64::from(!matches!(site.slot(0), Slot::Absent)),
+            )
+        }),
     ),
-    ("SequenceEmpty SequenceConstruct", Whole(|site, builder| listed(site, builder, &site.reads()))),
-    ("SequenceLength", Whole(|site, builder| measure(site, builder, DType::Int64, length(site.slot(0), builder)?))),
+    (
+        "SequenceEmpty SequenceConstruct",
+        Whole(|site, builder| listed(site, builder, &site.reads())),
+    ),
+    (
+        "SequenceLength",
+        Whole(|site, builder| measure(site, builder, DType::Int64, length(site.slot(0), builder)?)),
+    ),
     ("SequenceAt", Whole(member)),
     ("SequenceInsert", Whole(insert)),
     ("SequenceErase", Whole(erase)),
@@ -38,25 +54,42 @@ fn single(site: &Site<'_>, builder: &mut Builder, reads: &[ValueId], lowered: Lo
 }
 
 fn measure(site: &Site<'_>, builder: &mut Builder, dtype: DType, number: u64) -> Result<Vec<Slot>> {
-    single(site, builder, site.slot(0).tensor().as_slice(), rules::measure(dtype, number))
+    single(
+        site,
+        builder,
+        site.slot(0).tensor().as_slice(),
+        rules::measure(dtype, number),
+    )
 }
 
 fn listed(site: &Site<'_>, builder: &mut Builder, members: &[ValueId]) -> Result<Vec<Slot>> {
-    ensure!(members.len() as u64 <= rules::MOST_OUTPUTS, "a sequence has more than {} members", rules::MOST_OUTPUTS);
+    ensure!(
+        members.len() as u64 <= rules::MOST_OUTPUTS,
+        "a sequence has more than {} members",
+        rules::MOST_OUTPUTS
+    );
     builder.add(site.node.clone(), &[], Lowered::many(Op::Control, []))?;
     Ok(vec![Slot::Sequence(members.into())])
 }
 
 fn length(sequence: &Slot, builder: &Builder) -> Result<u64> {
-    sequence.tensor().map_or(Ok(sequence.values().len() as u64), |stack| builder.tensor(stack).dim(0))
+    sequence
+        .tensor()
+        .map_or(Ok(sequence.values().len() as u64), |stack| builder.tensor(stack).dim(0))
 }
 
 /// The place that an input names among `length` members; `last` when it is left out, and `None` if it depends on data.
 fn position(site: &Site<'_>, builder: &Builder, input: usize, length: usize, last: i64) -> Result<Option<usize>> {
-    let given = site.slot(input).tensor().map_or(Some(last as f64), |value| builder.tensor(value).number());
+    let given = site
+        .slot(input)
+        .tensor()
+        .map_or(Some(last as f64), |value| builder.tensor(value).number());
     let resolve = |at: f64| {
         let place = if at < 0.0 { at + length as f64 } else { at };
-        ensure!((0.0..=last as f64).contains(&place), "a sequence of {length} has no position {at}");
+        ensure!(
+            (0.0..=last as f64).contains(&place),
+            "a sequence of {length} has no position {at}"
+        );
         Ok(place as usize)
     };
     given.map(resolve).transpose()
@@ -96,10 +129,20 @@ fn member(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
     if let Slot::Sequence(members) = site.slot(0)
         && let Some(place) = position(site, builder, 1, members.len(), members.len() as i64 - 1)?
     {
-        return single(site, builder, &members[place..=place], rules::identity(builder.tensor(members[place])));
+        return single(
+            site,
+            builder,
+            &members[place..=place],
+            rules::identity(builder.tensor(members[place])),
+        );
     }
     let stack = as_tensor(site, builder, site.slot(0))?;
-    single(site, builder, &[stack, site.input(1)?], Lowered::new(Op::View, one_of(builder.tensor(stack))))
+    single(
+        site,
+        builder,
+        &[stack, site.input(1)?],
+        Lowered::new(Op::View, one_of(builder.tensor(stack))),
+    )
 }
 
 fn insert(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
@@ -124,12 +167,25 @@ fn erase(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
         return listed(site, builder, &[&members[..place], &members[place + 1..]].concat());
     }
     let stack = as_tensor(site, builder, site.slot(0))?;
-    let all_but_one = rules::AxisRange { axis: 0, start: Some(1), end: None, step: 1 };
-    single(site, builder, &[stack], rules::slice(&builder.tensor(stack).like(), &[all_but_one])?.by(Op::View))
+    let all_but_one = rules::AxisRange {
+        axis: 0,
+        start: Some(1),
+        end: None,
+        step: 1,
+    };
+    single(
+        site,
+        builder,
+        &[stack],
+        rules::slice(&builder.tensor(stack).like(), &[all_but_one])?.by(Op::View),
+    )
 }
 
 fn split(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
-    let (x, axis) = (builder.tensor(site.input(0)?), site.attributes().int("axis").unwrap_or(0));
+    let (x, axis) = (
+        builder.tensor(site.input(0)?),
+        site.attributes().int("axis").unwrap_or(0),
+    );
     let whole = x.dim(axis)?;
     let lowered = match site.slot(1).tensor().map(|sizes| builder.tensor(sizes)) {
         None if whole == 0 => Lowered::many(Op::Control, []),
@@ -139,18 +195,26 @@ fn split(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
             (None, _) => return site.opaque(builder, Some(&error!("it depends on the values in its input 1"))),
             (Some(size), 0) => {
                 let size = size[0].max(0) as u64;
-                ensure!(size > 0 && whole / size < rules::MOST_OUTPUTS, "{whole} cannot be split into parts of {size}");
+                ensure!(
+                    size > 0 && whole / size < rules::MOST_OUTPUTS,
+                    "{whole} cannot be split into parts of {size}"
+                );
                 let sizes = (0..whole.div_ceil(size)).map(|part| (whole - part * size).min(size) as i64);
                 rules::split(x, axis, &sizes.collect::<Vec<_>>())?
             }
             (Some(sizes), _) => rules::split(x, axis, &sizes)?,
         },
     };
-    Ok(vec![Slot::Sequence(builder.add(site.node.clone(), &site.reads(), lowered)?[..].into())])
+    Ok(vec![Slot::Sequence(
+        builder.add(site.node.clone(), &site.reads(), lowered)?[..].into(),
+    )])
 }
 
 fn concat(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
-    let (axis, is_stacked) = (site.attributes().need("axis", Attributes::int)?, site.attributes().flag("new_axis"));
+    let (axis, is_stacked) = (
+        site.attributes().need("axis", Attributes::int)?,
+        site.attributes().flag("new_axis"),
+    );
     let lowered = match site.slot(0) {
         Slot::Tensor(stack) => {
             let stack = builder.tensor(*stack);
@@ -165,7 +229,11 @@ fn concat(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
         }
         members => {
             let parts: Vec<&Tensor> = members.values().iter().map(|&member| builder.tensor(member)).collect();
-            if is_stacked { rules::stack(&parts, axis)? } else { rules::concat(&parts, axis)? }
+            if is_stacked {
+                rules::stack(&parts, axis)?
+            } else {
+                rules::concat(&parts, axis)?
+            }
         }
     };
     single(site, builder, &site.reads(), lowered)
@@ -175,7 +243,10 @@ fn concat(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
 fn map(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
     let inner = site.source.subgraph("body")?;
     let Slot::Sequence(members) = site.slot(0) else {
-        return site.opaque(builder, Some(&error!("the members of its sequence are not known one by one")));
+        return site.opaque(
+            builder,
+            Some(&error!("the members of its sequence are not known one by one")),
+        );
     };
     let mut results = vec![Vec::new(); inner.body.outputs.len()];
     for index in 0..members.len() {
@@ -186,14 +257,29 @@ fn map(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
         let arguments = site.inputs().map(argument).chain(site.captured(inner)).collect();
         // References to attributes are those of the enclosing function.
         let attributes = site.scope.caller.and_then(|caller| caller.attributes.clone());
-        let caller = Node { attributes, ..site.part(&format!("/{index}")) };
-        let scope = Scope { caller: Some(&caller), ..site.scope };
-        for (list, result) in
-            results.iter_mut().zip(builder.nested(|builder| scope.run(builder, &inner.body, arguments))?)
+        let caller = Node {
+            attributes,
+            ..site.part(&format!("/{index}"))
+        };
+        let scope = Scope {
+            caller: Some(&caller),
+            ..site.scope
+        };
+        for (list, result) in results
+            .iter_mut()
+            .zip(builder.nested(|builder| scope.run(builder, &inner.body, arguments))?)
         {
-            let Some(value) = result.tensor() else { bail!("its body must return tensors") };
+            let Some(value) = result.tensor() else {
+                bail!("its body must return tensors")
+            };
             list.push(value);
         }
     }
-    site.forward(builder, &results.into_iter().map(|list| Slot::Sequence(list.into())).collect::<Vec<_>>())
+    site.forward(
+        builder,
+        &results
+            .into_iter()
+            .map(|list| Slot::Sequence(list.into()))
+            .collect::<Vec<_>>(),
+    )
 }

@@ -36,10 +36,18 @@ pub enum Count {
 const READERS: &[(&str, &[usize], &[usize])] = &[
     ("Conv ConvTranspose Gemm PRelu", &[1, 2], &[]),
     ("BatchNormalization", &[], &[3, 4]),
-    ("Resize Upsample RotaryEmbedding ms.RotaryEmbedding QuantizeLinear ms.QuantizeLinear", &[], &[1, 2, 3]),
+    (
+        "Resize Upsample RotaryEmbedding ms.RotaryEmbedding QuantizeLinear ms.QuantizeLinear",
+        &[],
+        &[1, 2, 3],
+    ),
     ("DequantizeLinear ms.DequantizeLinear DequantizePacked", &[0], &[1, 2]),
     ("MatMulInteger ConvInteger ms.MatMulInteger16", &[0, 1], &[2, 3]),
-    ("QLinearMatMul QLinearConv ms.QLinearConv ms.QLinearAdd ms.QLinearMul", &[0, 3, 8], &[1, 2, 4, 5, 6, 7]),
+    (
+        "QLinearMatMul QLinearConv ms.QLinearConv ms.QLinearAdd ms.QLinearMul",
+        &[0, 3, 8],
+        &[1, 2, 4, 5, 6, 7],
+    ),
     ("ms.QGemm", &[0, 3, 6], &[1, 2, 4, 5, 7, 8]),
     ("ms.MatMulIntegerToFloat", &[1], &[2, 3, 4, 5]),
     ("ms.DynamicQuantizeMatMul ms.MatMulBnb4", &[1], &[2, 3]),
@@ -48,14 +56,31 @@ const READERS: &[(&str, &[usize], &[usize])] = &[
     ("ms.QAttention", &[1], &[3, 4, 6, 7]),
     ("ms.GroupQueryAttention", &[], &[7, 8, 12, 13]),
     ("ms.DynamicQuantizeLSTM", &[1, 2], &[8, 9, 10, 11]),
-    ("ms.QEmbedLayerNormalization", &[2, 3, 4, 5, 6], &[8, 9, 10, 11, 12, 13, 14, 15, 16, 17]),
+    (
+        "ms.QEmbedLayerNormalization",
+        &[2, 3, 4, 5, 6],
+        &[8, 9, 10, 11, 12, 13, 14, 15, 16, 17],
+    ),
     ("ms.MoE", &[2, 3, 4, 5, 6, 7], &[]),
-    ("ms.QMoE", &[2, 4, 5, 7, 8, 10], &[3, 6, 9, 11, 12, 13, 15, 16, 17, 18, 19, 20]),
+    (
+        "ms.QMoE",
+        &[2, 4, 5, 7, 8, 10],
+        &[3, 6, 9, 11, 12, 13, 15, 16, 17, 18, 19, 20],
+    ),
     ("GroupedMatMul", &[1, 3], &[]),
 ];
 
 /// These pass their first input on, so that it is used as their result is.
-const RELAYS: [&str; 8] = ["Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Gather", "Slice"];
+const RELAYS: [&str; 8] = [
+    "Identity",
+    "Cast",
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Gather",
+    "Slice",
+];
 
 pub fn uses(body: &Body) -> Arena<NameId, Use> {
     let mut uses = Arena::filled(body.names.len(), Use::Plain);
@@ -72,12 +97,20 @@ pub fn uses(body: &Body) -> Arena<NameId, Use> {
         } else if let Some((_, parameters, auxiliary)) =
             READERS.iter().find(|(ops, ..)| ops.split(' ').any(|op| op == node.key))
         {
-            marks.extend(parameters.iter().map(|&index| (input(index), parameter_use(node, index))));
+            marks.extend(
+                parameters
+                    .iter()
+                    .map(|&index| (input(index), parameter_use(node, index))),
+            );
             marks.extend(auxiliary.iter().map(|&index| (input(index), Use::Auxiliary)));
         }
         for inner in &node.subgraphs {
             marks.extend(
-                inner.captured.iter().zip(&inner.body.captures).map(|(&name, &own)| (Some(name), inner.body.uses[own])),
+                inner
+                    .captured
+                    .iter()
+                    .zip(&inner.body.captures)
+                    .map(|(&name, &own)| (Some(name), inner.body.uses[own])),
             );
         }
         for (name, found) in marks {
@@ -97,20 +130,26 @@ fn parameter_use(node: &OnnxNode, index: usize) -> Use {
         ("ms.MatMulNBits" | "ms.MatMulBnb4", _) => {
             size("K").zip(size("N")).map(|(k, n)| Count::Exactly(product(&[k, n])))
         }
-        ("DequantizePacked", _) => {
-            node.attributes.ints("shape").and_then(|dims| Some(Count::Exactly(product(&shape_from(dims).ok()?))))
-        }
+        ("DequantizePacked", _) => node
+            .attributes
+            .ints("shape")
+            .and_then(|dims| Some(Count::Exactly(product(&shape_from(dims).ok()?)))),
         ("ms.GatherBlockQuantized", _) => Some(Count::Packed(size("bits").unwrap_or(4))),
         ("ms.QMoE", 2 | 5 | 8) => Some(Count::Packed(expert_bits(&node.attributes, index / 3 + 1))),
         _ => None,
     };
     let visited = node.key.ends_with("MoE").then(|| size("k").unwrap_or(1));
-    Use::Parameters { count: count.unwrap_or(Count::Elements), visited }
+    Use::Parameters {
+        count: count.unwrap_or(Count::Elements),
+        visited,
+    }
 }
 
 /// The bits of each weight in the first, second or third matrix of a quantized expert.
 pub fn expert_bits(attributes: &Attributes, matrix: usize) -> u64 {
-    let bits = attributes.int(&format!("fc{matrix}_expert_weight_bits")).or(attributes.int("expert_weight_bits"));
+    let bits = attributes
+        .int(&format!("fc{matrix}_expert_weight_bits"))
+        .or(attributes.int("expert_weight_bits"));
     bits.unwrap_or(4).unsigned_abs()
 }
 
@@ -140,7 +179,11 @@ impl Use {
     }
 
     pub fn role(self, tensor: &Tensor) -> Role {
-        if self.parameters(tensor) > 0 { Role::Weight } else { Role::Constant }
+        if self.parameters(tensor) > 0 {
+            Role::Weight
+        } else {
+            Role::Constant
+        }
     }
 }
 
@@ -172,7 +215,10 @@ pub struct Totals {
 
 pub fn totals(program: &Program) -> Totals {
     let in_constants = program.bodies().all(|body| body.initializers.is_empty());
-    let mut totals = Totals { in_constants, ..Totals::default() };
+    let mut totals = Totals {
+        in_constants,
+        ..Totals::default()
+    };
     for body in program.bodies() {
         let constants: Vec<(NameId, Tensor)> = (body.nodes.iter().filter(|node| node.key == "Constant"))
             .filter_map(|node| Some(((*node.outputs.first()?)?, constant(&node.attributes)?)))
@@ -181,13 +227,18 @@ pub fn totals(program: &Program) -> Totals {
         for &(name, ref tensor) in body.initializers.iter().chain(&constants) {
             let parameters = body.uses[name].parameters(tensor);
             let active = match (body.uses[name], tensor.shape.first()) {
-                (Use::Parameters { visited: Some(visited), .. }, Some(&experts)) if visited < experts => {
-                    parameters / experts * visited
-                }
+                (
+                    Use::Parameters {
+                        visited: Some(visited), ..
+                    },
+                    Some(&experts),
+                ) if visited < experts => parameters / experts * visited,
                 _ => parameters,
             };
             if parameters > 0 && (parameters, active) != (tensor.elements(), parameters) {
-                totals.unusual.insert(body.names[name].clone(), (parameters, parameters - active));
+                totals
+                    .unusual
+                    .insert(body.names[name].clone(), (parameters, parameters - active));
             }
             totals.bytes = totals.bytes.saturating_add(tensor.bytes());
             totals.parameters = totals.parameters.saturating_add(parameters);

@@ -8,11 +8,23 @@ use crate::protobuf::onnx::*;
 
 fn node(op: &str, inputs: &[&str], output: &str, attribute: Vec<AttributeProto>) -> bytes::Bytes {
     let (input, output) = (inputs.iter().map(|&name| name.into()).collect(), vec![output.into()]);
-    NodeProto { op_type: op.into(), input, output, attribute, ..Default::default() }.encode_to_vec().into()
+    NodeProto {
+        op_type: op.into(),
+        input,
+        output,
+        attribute,
+        ..Default::default()
+    }
+    .encode_to_vec()
+    .into()
 }
 
 fn ints(name: &str, ints: &[i64]) -> AttributeProto {
-    AttributeProto { name: name.into(), ints: ints.into(), ..Default::default() }
+    AttributeProto {
+        name: name.into(),
+        ints: ints.into(),
+        ..Default::default()
+    }
 }
 
 fn constant(name: &str, numbers: &[i64]) -> bytes::Bytes {
@@ -20,25 +32,58 @@ fn constant(name: &str, numbers: &[i64]) -> bytes::Bytes {
 }
 
 fn floats(name: &str, dims: &[i64]) -> ValueInfoProto {
-    let dim = dims.iter().map(|&size| Dimension { dim_value: Some(size), ..Default::default() }).collect();
-    let tensor = type_proto::Tensor { elem_type: 1, shape: Some(TensorShapeProto { dim }) };
-    ValueInfoProto { name: name.into(), r#type: Some(TypeProto { value: Some(type_proto::Value::TensorType(tensor)) }) }
+    let dim = dims
+        .iter()
+        .map(|&size| Dimension {
+            dim_value: Some(size),
+            ..Default::default()
+        })
+        .collect();
+    let tensor = type_proto::Tensor {
+        elem_type: 1,
+        shape: Some(TensorShapeProto { dim }),
+    };
+    ValueInfoProto {
+        name: name.into(),
+        r#type: Some(TypeProto {
+            value: Some(type_proto::Value::TensorType(tensor)),
+        }),
+    }
 }
 
 /// A model from `x` to `y`, which is declared as 7 x 7.
 fn model(x: &[i64], node: Vec<bytes::Bytes>, functions: Vec<FunctionProto>) -> Vec<u8> {
-    let graph =
-        GraphProto { node, input: vec![floats("x", x)], output: vec![floats("y", &[7, 7])], ..Default::default() };
-    let opset_import = vec![OperatorSet { domain: String::new(), version: 20 }];
+    let graph = GraphProto {
+        node,
+        input: vec![floats("x", x)],
+        output: vec![floats("y", &[7, 7])],
+        ..Default::default()
+    };
+    let opset_import = vec![OperatorSet {
+        domain: String::new(),
+        version: 20,
+    }];
     // Field 1 is the version of the format.
-    [vec![8, 10], ModelProto { graph: Some(graph), opset_import, functions }.encode_to_vec()].concat()
+    [
+        vec![8, 10],
+        ModelProto {
+            graph: Some(graph),
+            opset_import,
+            functions,
+        }
+        .encode_to_vec(),
+    ]
+    .concat()
 }
 
 #[test]
 fn resnet50_has_its_published_work_with_its_weights_absent() {
     // torchvision gives 4.089 G multiply-adds for an image.
     let model = inspect("resnet50.onnx", &[("batch", "3")]).unwrap();
-    assert_eq!(((model.matmul_flops / 6e6).round(), shape(&model.outputs[0])), (4089.0, vec![3, 1000]));
+    assert_eq!(
+        ((model.matmul_flops / 6e6).round(), shape(&model.outputs[0])),
+        (4089.0, vec![3, 1000])
+    );
     assert!(subjects(&model).is_empty());
 }
 
@@ -46,21 +91,41 @@ fn resnet50_has_its_published_work_with_its_weights_absent() {
 fn a_declared_shape_serves_only_for_an_unknown_op() {
     for (op, expected, guesses) in [("Relu", [2, 3], &[][..]), ("Novel", [7, 7], &["Novel"])] {
         let model = inspect_bytes(&model(&[2, 3], vec![node(op, &["x"], "y", vec![])], vec![]), &[]).unwrap();
-        assert_eq!((&shape(&model.outputs[0])[..], &subjects(&model)[..]), (&expected[..], guesses));
+        assert_eq!(
+            (&shape(&model.outputs[0])[..], &subjects(&model)[..]),
+            (&expected[..], guesses)
+        );
     }
 }
 
 #[test]
 fn nodes_may_come_in_any_order_but_not_in_a_cycle() {
-    let nodes = |first| vec![node("Relu", &["a"], "y", vec![]), node("Transpose", &[first], "a", vec![])];
-    assert_eq!(shape(&inspect_bytes(&model(&[2, 3], nodes("x"), vec![]), &[]).unwrap().outputs[0]), [3, 2]);
-    assert!(inspect_bytes(&model(&[2, 3], nodes("y"), vec![]), &[]).unwrap_err().cause().contains("its own result"));
+    let nodes = |first| {
+        vec![
+            node("Relu", &["a"], "y", vec![]),
+            node("Transpose", &[first], "a", vec![]),
+        ]
+    };
+    assert_eq!(
+        shape(&inspect_bytes(&model(&[2, 3], nodes("x"), vec![]), &[]).unwrap().outputs[0]),
+        [3, 2]
+    );
+    assert!(
+        inspect_bytes(&model(&[2, 3], nodes("y"), vec![]), &[])
+            .unwrap_err()
+            .cause()
+            .contains("its own result")
+    );
 }
 
 #[test]
 fn a_function_takes_attributes_from_its_call_and_may_not_call_itself() {
     let calling = |op| {
-        let borrowed = AttributeProto { name: "perm".into(), ref_attr_name: "order".into(), ..Default::default() };
+        let borrowed = AttributeProto {
+            name: "perm".into(),
+            ref_attr_name: "order".into(),
+            ..Default::default()
+        };
         let function = FunctionProto {
             name: "Turn".into(),
             input: vec!["a".into()],
@@ -78,71 +143,137 @@ fn a_function_takes_attributes_from_its_call_and_may_not_call_itself() {
 #[test]
 fn a_size_that_depends_on_data_is_a_marked_bound() {
     let model = inspect_bytes(&model(&[2, 3], vec![node("NonZero", &["x"], "y", vec![])], vec![]), &[]).unwrap();
-    assert_eq!((shape(&model.outputs[0]), model.outputs[0].tensor.dynamic, model.guesses.len()), (vec![2, 6], true, 1));
+    assert_eq!(
+        (
+            shape(&model.outputs[0]),
+            model.outputs[0].tensor.dynamic,
+            model.guesses.len()
+        ),
+        (vec![2, 6], true, 1)
+    );
 }
 
 #[test]
 fn a_backward_slice_clamps_its_start_to_the_first_element() {
     let edges = [("starts", -9), ("ends", -9), ("axes", 0), ("steps", -1)].map(|(name, int)| constant(name, &[int]));
-    let nodes = [&edges[..], &[node("Slice", &["x", "starts", "ends", "axes", "steps"], "y", vec![])]].concat();
-    assert_eq!(shape(&inspect_bytes(&model(&[5], nodes, vec![]), &[]).unwrap().outputs[0]), [1]);
+    let nodes = [
+        &edges[..],
+        &[node("Slice", &["x", "starts", "ends", "axes", "steps"], "y", vec![])],
+    ]
+    .concat();
+    assert_eq!(
+        shape(&inspect_bytes(&model(&[5], nodes, vec![]), &[]).unwrap().outputs[0]),
+        [1]
+    );
 }
 
 #[test]
 fn a_declared_size_of_zero_is_a_guess() {
     let file = model(&[0, 3], vec![node("Relu", &["x"], "y", vec![])], vec![]);
     assert_eq!(subjects(&inspect_bytes(&file, &[]).unwrap()), ["x"]);
-    assert_eq!(shape(&inspect_bytes(&file, &[("batch", "4")]).unwrap().outputs[0]), [4, 3]);
+    assert_eq!(
+        shape(&inspect_bytes(&file, &[("batch", "4")]).unwrap().outputs[0]),
+        [4, 3]
+    );
 }
 
 fn int(name: &str, i: i64) -> AttributeProto {
-    AttributeProto { name: name.into(), i: Some(i), ..Default::default() }
+    AttributeProto {
+        name: name.into(),
+        i: Some(i),
+        ..Default::default()
+    }
 }
 
 fn stored(name: &str, dims: &[i64]) -> bytes::Bytes {
-    TensorHeader { name: name.into(), dims: dims.into(), data_type: 1, ..Default::default() }.encode_to_vec().into()
+    TensorHeader {
+        name: name.into(),
+        dims: dims.into(),
+        data_type: 1,
+        ..Default::default()
+    }
+    .encode_to_vec()
+    .into()
 }
 
 /// A `Constant` node of floats.
 fn weights(name: &str, dims: &[i64]) -> bytes::Bytes {
-    let value = AttributeProto { name: "value".into(), t: Some(stored("", dims)), ..Default::default() };
+    let value = AttributeProto {
+        name: "value".into(),
+        t: Some(stored("", dims)),
+        ..Default::default()
+    };
     node("Constant", &[], name, vec![value])
 }
 
 /// A graph from `inputs` to `outputs`, as an attribute.
 fn subgraph(name: &str, inputs: &[&str], node: Vec<bytes::Bytes>, outputs: &[&str]) -> AttributeProto {
     let [input, output] = [inputs, outputs].map(|names| names.iter().map(|name| floats(name, &[])).collect());
-    let graph = GraphProto { node, input, output, ..Default::default() };
-    AttributeProto { name: name.into(), g: Some(graph.encode_to_vec().into()), ..Default::default() }
+    let graph = GraphProto {
+        node,
+        input,
+        output,
+        ..Default::default()
+    };
+    AttributeProto {
+        name: name.into(),
+        g: Some(graph.encode_to_vec().into()),
+        ..Default::default()
+    }
 }
 
 /// Gives `name` the size of an axis of `NonZero(x)`: the rank of `x` for axis 0, and the count for axis 1.
 fn counting(name: &str, axis: i64) -> Vec<bytes::Bytes> {
     let found = format!("{name}_found");
     let range = vec![int("start", axis), int("end", axis + 1)];
-    vec![node("NonZero", &["x"], &found, vec![]), node("Shape", &[&found], name, range)]
+    vec![
+        node("NonZero", &["x"], &found, vec![]),
+        node("Shape", &[&found], name, range),
+    ]
 }
 
 #[test]
 fn a_size_that_shrinks_as_a_count_grows_is_bounded_too() {
     // y = x[n:] @ w, where `x` has 10 rows and 20 elements.
-    let rest = [node("Slice", &["x", "n", "end"], "rest", vec![]), node("MatMul", &["rest", "w"], "y", vec![])];
-    let nodes = [counting("n", 1), vec![constant("end", &[10]), weights("w", &[2, 3])], rest.to_vec()].concat();
+    let rest = [
+        node("Slice", &["x", "n", "end"], "rest", vec![]),
+        node("MatMul", &["rest", "w"], "y", vec![]),
+    ];
+    let nodes = [
+        counting("n", 1),
+        vec![constant("end", &[10]), weights("w", &[2, 3])],
+        rest.to_vec(),
+    ]
+    .concat();
     let file = model(&[10, 2], nodes, vec![]);
     for (flags, rows) in [(&[][..], 10.0), (&[("expect", "4")], 6.0)] {
         let model = inspect_bytes(&file, flags).unwrap();
-        assert_eq!((shape(&model.outputs[0]), model.matmul_flops), (vec![10, 3], 2.0 * rows * 2.0 * 3.0));
+        assert_eq!(
+            (shape(&model.outputs[0]), model.matmul_flops),
+            (vec![10, 3], 2.0 * rows * 2.0 * 3.0)
+        );
     }
-    let difference = [node("Sub", &["n", "m"], "size", vec![]), node("ConstantOfShape", &["size"], "y", vec![])];
+    let difference = [
+        node("Sub", &["n", "m"], "size", vec![]),
+        node("ConstantOfShape", &["size"], "y", vec![]),
+    ];
     let nodes = [counting("n", 1), counting("m", 1), difference.to_vec()].concat();
-    assert_eq!(shape(&inspect_bytes(&model(&[10, 2], nodes, vec![]), &[]).unwrap().outputs[0]), [20]);
+    assert_eq!(
+        shape(&inspect_bytes(&model(&[10, 2], nodes, vec![]), &[]).unwrap().outputs[0]),
+        [20]
+    );
 }
 
 #[test]
 fn a_branch_on_a_count_is_a_guess_and_one_on_a_fixed_axis_is_not() {
     for (axis, flops, guesses) in [(1, 2.0 * 4.0 * 4.0 * 4.0, 1), (0, 0.0, 0)] {
         let arms = vec![
-            subgraph("then_branch", &[], vec![node("MatMul", &["x", "x"], "p", vec![])], &["p"]),
+            subgraph(
+                "then_branch",
+                &[],
+                vec![node("MatMul", &["x", "x"], "p", vec![])],
+                &["p"],
+            ),
             subgraph("else_branch", &[], vec![node("Relu", &["x"], "q", vec![])], &["q"]),
         ];
         let test = vec![constant("zero", &[0]), node("Equal", &["n", "zero"], "none", vec![])];
@@ -177,19 +308,44 @@ fn a_bias_or_scale_of_another_size_is_refused() {
         ("LayerNormalization", &[4, 8], &[8], &["x", "b"]),
     ];
     for (op, x, w, inputs) in cases {
-        let with = |size| model(x, vec![weights("w", w), weights("b", &[size]), node(op, inputs, "y", vec![])], vec![]);
+        let with = |size| {
+            model(
+                x,
+                vec![weights("w", w), weights("b", &[size]), node(op, inputs, "y", vec![])],
+                vec![],
+            )
+        };
         assert!(inspect_bytes(&with(8), &[]).is_ok(), "{op}");
-        assert!(inspect_bytes(&with(7), &[]).unwrap_err().cause().contains("does not suit"), "{op}");
+        assert!(
+            inspect_bytes(&with(7), &[])
+                .unwrap_err()
+                .cause()
+                .contains("does not suit"),
+            "{op}"
+        );
     }
 }
 
 #[test]
 fn a_name_that_a_flag_cannot_reach_is_explained() {
-    let body = subgraph("body", &["i", "go", "a"], vec![node("Relu", &["a"], "inner", vec![])], &["go", "inner"]);
-    let nodes =
-        vec![constant("n", &[3]), node("Relu", &["x"], "r", vec![]), node("Loop", &["n", "", "r"], "y", vec![body])];
+    let body = subgraph(
+        "body",
+        &["i", "go", "a"],
+        vec![node("Relu", &["a"], "inner", vec![])],
+        &["go", "inner"],
+    );
+    let nodes = vec![
+        constant("n", &[3]),
+        node("Relu", &["x"], "r", vec![]),
+        node("Loop", &["n", "", "r"], "y", vec![body]),
+    ];
     let file = model(&[4], nodes, vec![]);
-    assert!(inspect_bytes(&file, &[("fetch", "inner")]).unwrap_err().cause().contains("inside the loop"));
+    assert!(
+        inspect_bytes(&file, &[("fetch", "inner")])
+            .unwrap_err()
+            .cause()
+            .contains("inside the loop")
+    );
     let error = inspect_bytes(&file, &[("feed", "r"), ("shape", "r=8")]).unwrap_err();
     assert!(error.help().unwrap().contains("only in a TensorFlow graph"));
 }

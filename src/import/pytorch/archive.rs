@@ -24,14 +24,19 @@ pub struct Archive {
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
-    error!("the ZIP archive is damaged or cut short: {cause}", help("copy or export it again"))
+    error!(
+        "the ZIP archive is damaged or cut short: {cause}",
+        help("copy or export it again")
+    )
 }
 
 impl Archive {
     pub fn open(bytes: Bytes) -> Result<Self> {
         let most_bytes = MOST_ENTRY_BYTES.min(bytes.len() as u64 * MOST_INFLATION);
         // The sample inputs are an archive within this one, whose directory a search for the start could settle on.
-        let config = Config { archive_offset: ArchiveOffset::Known(0) };
+        let config = Config {
+            archive_offset: ArchiveOffset::Known(0),
+        };
         let zip = ZipArchive::with_config(config, Cursor::new(bytes)).map_err(damaged)?;
         let mut names: Vec<String> = zip.file_names().flatten().map(String::from).collect();
         names.sort_unstable();
@@ -47,13 +52,20 @@ impl Archive {
         };
         let mut programs: Vec<String> = self.names.iter().filter(is_program).cloned().collect();
         programs.sort_by_key(|name| !name.ends_with("/model.json"));
-        if programs.is_empty() { Err(self.other_kind()) } else { Ok(programs) }
+        if programs.is_empty() {
+            Err(self.other_kind())
+        } else {
+            Ok(programs)
+        }
     }
 
     fn other_kind(&self) -> Error {
         let has = |part: &str| self.names.iter().any(|name| name.contains(part));
         let (what, help) = if has("data/aotinductor/") {
-            ("an AOTInductor package, which has compiled code and no graph", PYTORCH_HELP)
+            (
+                "an AOTInductor package, which has compiled code and no graph",
+                PYTORCH_HELP,
+            )
         } else if has("constants.pkl") {
             ("a TorchScript archive, whose graph has no shapes", PYTORCH_HELP)
         } else if has("data.pkl") {
@@ -61,7 +73,10 @@ impl Archive {
         } else if has("model.weights.") || (has("config.json") && has("metadata.json")) {
             ("a Keras archive, which has layers and no graph", KERAS_HELP)
         } else {
-            ("a ZIP archive with no exported PyTorch program in it", "unpack it, and pass the model inside")
+            (
+                "a ZIP archive with no exported PyTorch program in it",
+                "unpack it, and pass the model inside",
+            )
         };
         error!("this is {what}", help("{help}"))
     }
@@ -89,10 +104,19 @@ impl Archive {
 #[cfg(test)]
 pub fn zipped(entries: &[(&str, &[u8])], deflate: bool) -> Bytes {
     use std::io::Write;
-    let method = if deflate { zip::CompressionMethod::Deflated } else { zip::CompressionMethod::Stored };
+    let method = if deflate {
+        zip::CompressionMethod::Deflated
+    } else {
+        zip::CompressionMethod::Stored
+    };
     let mut writer = zip::ZipWriter::new(Cursor::new(Vec::new()));
     for &(name, bytes) in entries {
-        writer.start_file(name, zip::write::SimpleFileOptions::default().compression_method(method)).unwrap();
+        writer
+            .start_file(
+                name,
+                zip::write::SimpleFileOptions::default().compression_method(method),
+            )
+            .unwrap();
         writer.write_all(bytes).unwrap();
     }
     writer.finish().unwrap().into_inner().into()
@@ -106,8 +130,16 @@ mod tests {
     fn other_archives_are_named_with_their_fix() {
         for (names, what, help) in [
             (&["m/data.pkl", "m/data/0"][..], "torch.save", PYTORCH_HELP),
-            (&["m/data.pkl", "m/constants.pkl", "m/code/__torch__.py"], "TorchScript", PYTORCH_HELP),
-            (&["metadata.json", "config.json", "model.weights.h5"], "Keras", KERAS_HELP),
+            (
+                &["m/data.pkl", "m/constants.pkl", "m/code/__torch__.py"],
+                "TorchScript",
+                PYTORCH_HELP,
+            ),
+            (
+                &["metadata.json", "config.json", "model.weights.h5"],
+                "Keras",
+                KERAS_HELP,
+            ),
         ] {
             let entries: Vec<(&str, &[u8])> = names.iter().map(|&name| (name, &b"x"[..])).collect();
             let error = Archive::open(zipped(&entries, false)).unwrap().programs().unwrap_err();
@@ -118,6 +150,12 @@ mod tests {
     #[test]
     fn an_entry_that_inflates_too_far_is_refused() {
         let mut archive = Archive::open(zipped(&[("m/models/model.json", &vec![b' '; 4 << 20])], true)).unwrap();
-        assert!(archive.read("m/models/model.json").unwrap_err().cause().contains("unpacks to more than"));
+        assert!(
+            archive
+                .read("m/models/model.json")
+                .unwrap_err()
+                .cause()
+                .contains("unpacks to more than")
+        );
     }
 }

@@ -36,9 +36,14 @@ fn inline<'a>(
 impl<'a> Scope<'a, '_> {
     /// Returns whether the node is a higher-order op that has a rule here.
     pub fn lower_higher_order(&mut self, builder: &mut Builder, source: &'a FxNode, op: &str) -> Result<bool> {
-        let Some(op) = op.strip_prefix("higher_order.") else { return Ok(false) };
+        let Some(op) = op.strip_prefix("higher_order.") else {
+            return Ok(false);
+        };
         let arguments: Vec<&Argument> = source.inputs.iter().map(|input| &input.arg).collect();
-        let mut mode = Mode { prefix: format_compact!("{}/", self.name_of(source)), ..self.mode.clone() };
+        let mut mode = Mode {
+            prefix: format_compact!("{}/", self.name_of(source)),
+            ..self.mode.clone()
+        };
         let is_on = |flag: &Argument| self.number(flag) != Some(0.0);
         use Argument::Graph;
         let results = match (op, &arguments[..]) {
@@ -97,8 +102,13 @@ impl<'a> Scope<'a, '_> {
         let selector = self.read_all(builder, predicate.tensors())?;
         let arguments = self.read_all(builder, operands.tensors())?;
         let name = self.name_of(source);
-        let known = selector.first().map_or(self.number(predicate), |&value| builder.decided(&name, value));
-        let node = Node { after: selector, ..self.origin(source) };
+        let known = selector
+            .first()
+            .map_or(self.number(predicate), |&value| builder.decided(&name, value));
+        let node = Node {
+            after: selector,
+            ..self.origin(source)
+        };
         let arm = match known {
             Some(holds) => usize::from(holds == 0.0),
             None => builder.costliest_arm(&node.name, arms.len(), &arguments, |trial, arm, arguments| {
@@ -106,7 +116,10 @@ impl<'a> Scope<'a, '_> {
             })?,
         };
         let results = inline(builder, self.state, arms[arm], mode, &arguments)?;
-        let outputs = Lowered::many(Op::Forward, results.iter().map(|&result| builder.tensor(result).clone()));
+        let outputs = Lowered::many(
+            Op::Forward,
+            results.iter().map(|&result| builder.tensor(result).clone()),
+        );
         builder.add(node, &results, outputs)
     }
 
@@ -118,16 +131,33 @@ impl<'a> Scope<'a, '_> {
         [carried, captured]: [&'a Argument; 2],
         mode: &Mode,
     ) -> Result<Values> {
-        let (carried, captured) =
-            (self.read_all(builder, carried.tensors())?, self.read_all(builder, captured.tensors())?);
-        let test = Mode { prefix: format_compact!("{}cond/", mode.prefix), ..mode.clone() };
-        let spec = Loop { carried: &carried, captured: &captured, count: None, bound: None };
+        let (carried, captured) = (
+            self.read_all(builder, carried.tensors())?,
+            self.read_all(builder, captured.tensors())?,
+        );
+        let test = Mode {
+            prefix: format_compact!("{}cond/", mode.prefix),
+            ..mode.clone()
+        };
+        let spec = Loop {
+            carried: &carried,
+            captured: &captured,
+            count: None,
+            bound: None,
+        };
         builder.repeat(self.origin(source), &spec, |builder, arguments| {
             let mut state = self.state.fork();
             let verdict = inline(builder, &mut state, condition, &test, arguments)?;
-            match verdict.first().and_then(|&verdict| builder.tensor(verdict).number()).map(|holds| holds != 0.0) {
+            match verdict
+                .first()
+                .and_then(|&verdict| builder.tensor(verdict).number())
+                .map(|holds| holds != 0.0)
+            {
                 Some(false) => Ok(Trip::stopped(&arguments[..carried.len()])),
-                runs => Ok(Trip { runs, outputs: inline(builder, &mut state, body, mode, arguments)?.to_vec() }),
+                runs => Ok(Trip {
+                    runs,
+                    outputs: inline(builder, &mut state, body, mode, arguments)?.to_vec(),
+                }),
             }
         })
     }
@@ -144,9 +174,15 @@ impl<'a> Scope<'a, '_> {
         let carried = self.read_all(builder, carried.tensors())?;
         let captured = self.read_all(builder, rows.tensors().chain(captured.tensors()))?;
         let scanned = carried.len()..carried.len() + rows.tensors().count();
-        let Some(&first) = captured.first().filter(|_| !scanned.is_empty()) else { bail!("it has nothing to scan") };
-        let spec =
-            Loop { carried: &carried, captured: &captured, count: Some(builder.tensor(first).dim(0)?), bound: None };
+        let Some(&first) = captured.first().filter(|_| !scanned.is_empty()) else {
+            bail!("it has nothing to scan")
+        };
+        let spec = Loop {
+            carried: &carried,
+            captured: &captured,
+            count: Some(builder.tensor(first).dim(0)?),
+            bound: None,
+        };
         let origin = self.origin(source);
         builder.repeat(origin.clone(), &spec, |builder, arguments| {
             let mut arguments = Values::from_slice(arguments);

@@ -15,7 +15,9 @@ fn natural_bound(op: &str, inputs: &[&Tensor], axis: usize) -> Option<u64> {
         "nonzero" | "nonzero_numpy" | "argwhere" | "where" | "_unique" | "_unique2" => Some(first.elements()),
         "masked_select" | "unique_consecutive" => inputs.iter().map(|input| input.elements()).max(),
         "index" => {
-            let masks = inputs[1..].iter().filter(|index| matches!(index.dtype, DType::Bool | DType::Uint8));
+            let masks = inputs[1..]
+                .iter()
+                .filter(|index| matches!(index.dtype, DType::Bool | DType::Uint8));
             masks.map(|mask| mask.elements()).min()
         }
         "unique_dim" | "torchvision.nms" | "slice" | "narrow" | "split" | "split_with_sizes" | "tensor_split"
@@ -30,7 +32,11 @@ impl<'a> Scope<'a, '_> {
     pub fn note_numbers(&mut self, builder: &Builder, source: &'a FxNode, inputs: &[ValueId]) {
         for output in source.outputs.iter().flat_map(Argument::items) {
             let Argument::Scalar(name) = output else { continue };
-            let Some(symbol) = self.graph.scalar(name).and_then(|size| self.state.symbols.unbound(&size.expr)) else {
+            let Some(symbol) = self
+                .graph
+                .scalar(name)
+                .and_then(|size| self.state.symbols.unbound(&size.expr))
+            else {
                 continue;
             };
             match inputs {
@@ -53,12 +59,20 @@ impl<'a> Scope<'a, '_> {
         for result in source.results() {
             for (axis, size) in self.graph.tensor(result)?.sizes.iter().enumerate() {
                 while let Some(symbol) = self.state.symbols.unbound(&size.expr) {
-                    let name = self.state.origins.get(symbol).cloned().unwrap_or_else(|| self.name_of(source));
+                    let name = self
+                        .state
+                        .origins
+                        .get(symbol)
+                        .cloned()
+                        .unwrap_or_else(|| self.name_of(source));
                     let tensors: Vec<&Tensor> = inputs.iter().map(|&input| builder.tensor(input)).collect();
                     let range = self.state.exported.range_constraints.get(symbol);
                     let declared = range.and_then(|range| range.max_val).filter(|&most| most < NO_LIMIT);
-                    let known =
-                        declared.map(|most| most as u64).into_iter().chain(natural_bound(op, &tensors, axis)).min();
+                    let known = declared
+                        .map(|most| most as u64)
+                        .into_iter()
+                        .chain(natural_bound(op, &tensors, axis))
+                        .min();
                     let longest = tensors.iter().flat_map(|tensor| tensor.shape.iter().copied()).max();
                     let bound = known.unwrap_or_else(|| self.assume_bound(builder, &name, longest.unwrap_or(1)));
                     let size = builder.data_size(&name, bound)?;

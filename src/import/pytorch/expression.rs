@@ -80,7 +80,11 @@ impl Expr {
     }
 
     pub fn as_symbol(&self) -> Option<&str> {
-        if let Self::Symbol(name) = self { Some(name) } else { None }
+        if let Self::Symbol(name) = self {
+            Some(name)
+        } else {
+            None
+        }
     }
 }
 
@@ -130,7 +134,11 @@ struct Parser<'a> {
 
 impl<'a> Parser<'a> {
     fn eat(&mut self, token: &str) -> bool {
-        self.rest.trim_start().strip_prefix(token).map(|rest| self.rest = rest).is_some()
+        self.rest
+            .trim_start()
+            .strip_prefix(token)
+            .map(|rest| self.rest = rest)
+            .is_some()
     }
 
     fn expect(&mut self, token: &str) -> Result<()> {
@@ -142,10 +150,19 @@ impl<'a> Parser<'a> {
     fn word(&mut self) -> Result<&'a str> {
         let is_quoted = self.eat("'");
         let rest = self.rest.trim_start();
-        let is_end = |c: char| if is_quoted { c == '\'' } else { !c.is_ascii_alphanumeric() && c != '_' && c != '.' };
+        let is_end = |c: char| {
+            if is_quoted {
+                c == '\''
+            } else {
+                !c.is_ascii_alphanumeric() && c != '_' && c != '.'
+            }
+        };
         let word;
         (word, self.rest) = rest.split_at(rest.find(is_end).unwrap_or(rest.len()));
-        ensure!(!word.is_empty() && (!is_quoted || self.eat("'")), "a size expression lacks a name or a number");
+        ensure!(
+            !word.is_empty() && (!is_quoted || self.eat("'")),
+            "a size expression lacks a name or a number"
+        );
         Ok(word)
     }
 
@@ -154,7 +171,9 @@ impl<'a> Parser<'a> {
         let mut left = self.operand(depth + 1)?;
         loop {
             let rest = self.rest.trim_start();
-            let next = OPERATORS.iter().find(|(token, ..)| !rest.starts_with([',', ')']) && rest.starts_with(token));
+            let next = OPERATORS
+                .iter()
+                .find(|(token, ..)| !rest.starts_with([',', ')']) && rest.starts_with(token));
             let Some(&(token, precedence, func)) = next.filter(|&&(_, precedence, _)| precedence > floor) else {
                 return Ok(left);
             };
@@ -166,7 +185,10 @@ impl<'a> Parser<'a> {
     }
 
     fn operand(&mut self, depth: usize) -> Result<Expr> {
-        ensure!(depth <= MOST_DEPTH, "a size expression nests more than {MOST_DEPTH} deep");
+        ensure!(
+            depth <= MOST_DEPTH,
+            "a size expression nests more than {MOST_DEPTH} deep"
+        );
         if self.eat("(") {
             let inner = self.expression(0, depth)?;
             return self.expect(")").map(|()| inner);
@@ -203,7 +225,10 @@ impl<'a> Parser<'a> {
             } else {
                 operands.push(operand);
             }
-            ensure!(self.eat(",") || self.rest.trim_start().starts_with(')'), "a size expression lacks a `)`");
+            ensure!(
+                self.eat(",") || self.rest.trim_start().starts_with(')'),
+                "a size expression lacks a `)`"
+            );
         }
         Ok(match &operands[..] {
             [Expr::Symbol(_)] if name == "Symbol" => operands.remove(0),
@@ -219,7 +244,9 @@ impl<'a> Parser<'a> {
             self.expect("]")?;
         }
         self.expect(".size()[")?;
-        let Ok(axis) = self.word()?.parse() else { bail!("a guard names an axis that is not a number") };
+        let Ok(axis) = self.word()?.parse() else {
+            bail!("a guard names an axis that is not a number")
+        };
         self.expect("]")?;
         Ok(Expr::Symbol(axis_symbol(&path.join("_").to_lowercase(), axis)))
     }
@@ -231,13 +258,18 @@ mod tests {
 
     fn value(text: &str) -> Option<f64> {
         let known = [("s0", 224.0), ("s1", 7.0), ("images_0[2]", 30.0)];
-        Expr::parse(text).unwrap().evaluate(&|name| Some(known.iter().find(|(known, _)| *known == name)?.1))
+        Expr::parse(text)
+            .unwrap()
+            .evaluate(&|name| Some(known.iter().find(|(known, _)| *known == name)?.1))
     }
 
     #[test]
     fn constructors_evaluate_as_in_python() {
         for (text, expected) in [
-            ("Add(FloorDiv(Add(Symbol('s0', positive=True, integer=True), Integer(-1)), Integer(2)), Integer(1))", 112),
+            (
+                "Add(FloorDiv(Add(Symbol('s0', positive=True, integer=True), Integer(-1)), Integer(2)), Integer(1))",
+                112,
+            ),
             ("Mul(Integer(3), Symbol('s0'), Pow(Symbol('s1'), Integer(2)))", 32_928),
             ("TruncToInt(Mul(Float('1.5', precision=53), ToFloat(Symbol('s1'))))", 10),
             ("PythonMod(Mul(Integer(-1), Symbol('s0')), Integer(5))", 1),
@@ -261,9 +293,12 @@ mod tests {
 
     #[test]
     fn what_is_unknown_has_no_value() {
-        for text in
-            ["Symbol('u0', integer=True)", "Gamma(Integer(3))", "Mod(Integer(3), Integer(0))", "Pow(Integer(3))"]
-        {
+        for text in [
+            "Symbol('u0', integer=True)",
+            "Gamma(Integer(3))",
+            "Mod(Integer(3), Integer(0))",
+            "Pow(Integer(3))",
+        ] {
             assert_eq!(value(text), None, "{text}");
         }
     }
@@ -281,13 +316,22 @@ mod tests {
             assert!(!value.is_some_and(f64::is_nan));
             Ok(())
         };
-        crate::fuzz::run("expressions", 2000, |dice| crate::fuzz::mutated_text(dice, &texts).into(), read);
+        crate::fuzz::run(
+            "expressions",
+            2000,
+            |dice| crate::fuzz::mutated_text(dice, &texts).into(),
+            read,
+        );
     }
 
     #[test]
     fn deep_or_broken_text_is_refused() {
         let deep = ["Add(", "(", "-", "1+"].map(|part| part.repeat(100_000) + "1");
-        for text in deep.iter().map(String::as_str).chain(["", "Add(1", "Add(1 2)", "Symbol('s0)", "1 1", "1.2.3"]) {
+        for text in deep
+            .iter()
+            .map(String::as_str)
+            .chain(["", "Add(1", "Add(1 2)", "Symbol('s0)", "1 1", "1.2.3"])
+        {
             assert!(Expr::parse(text).is_err(), "{text:.20}");
         }
     }

@@ -27,10 +27,16 @@ type Suits = fn(&[Size], usize) -> bool;
 
 /// What an axis is usually for. Earlier rows win: positions of shape `[length]` are no batch.
 const PURPOSES: [(Option<&str>, Suits); 5] = [
-    (Some("seq"), |sizes, axis| sequence_axis(sizes.len(), |axis| is_open(&sizes[axis])) == Some(axis)),
+    (Some("seq"), |sizes, axis| {
+        sequence_axis(sizes.len(), |axis| is_open(&sizes[axis])) == Some(axis)
+    }),
     (Some("batch"), |_, axis| axis == 0),
-    (Some("height"), |sizes, axis| axis == 2 && sizes.len() == 4 && is_open(&sizes[3])),
-    (Some("width"), |sizes, axis| axis == 3 && sizes.len() == 4 && is_open(&sizes[2])),
+    (Some("height"), |sizes, axis| {
+        axis == 2 && sizes.len() == 4 && is_open(&sizes[3])
+    }),
+    (Some("width"), |sizes, axis| {
+        axis == 3 && sizes.len() == 4 && is_open(&sizes[2])
+    }),
     (None, |_, _| true),
 ];
 
@@ -39,7 +45,11 @@ fn is_open(size: &Size) -> bool {
 }
 
 fn open_sizes<'a>(tensors: &[(&str, &'a TensorMeta)]) -> Result<Vec<OpenSize<'a>>> {
-    let axes = || tensors.iter().flat_map(|(_, meta)| (0..meta.sizes.len()).map(|axis| (&meta.sizes[..], axis)));
+    let axes = || {
+        tensors
+            .iter()
+            .flat_map(|(_, meta)| (0..meta.sizes.len()).map(|axis| (&meta.sizes[..], axis)))
+    };
     let mut found = Vec::<OpenSize>::new();
     for (purpose, suits) in PURPOSES {
         let first = found.len();
@@ -53,10 +63,21 @@ fn open_sizes<'a>(tensors: &[(&str, &'a TensorMeta)]) -> Result<Vec<OpenSize<'a>
             let name = match (purpose, found.len() - first) {
                 (Some(purpose), 0) => purpose.to_owned(),
                 (Some(purpose), twins) => format!("{purpose}_{}", twins + 1),
-                (None, others) => size.expr.as_symbol().map_or_else(|| format!("derived_{others}"), str::to_owned),
+                (None, others) => size
+                    .expr
+                    .as_symbol()
+                    .map_or_else(|| format!("derived_{others}"), str::to_owned),
             };
-            ensure!(found.len() < MOST_OPEN_SIZES, "the inputs have more than {MOST_OPEN_SIZES} different open sizes");
-            found.push(OpenSize { size, name, purpose, axis });
+            ensure!(
+                found.len() < MOST_OPEN_SIZES,
+                "the inputs have more than {MOST_OPEN_SIZES} different open sizes"
+            );
+            found.push(OpenSize {
+                size,
+                name,
+                purpose,
+                axis,
+            });
         }
     }
     Ok(found)
@@ -68,21 +89,40 @@ fn declare(tensors: &[(&str, &TensorMeta)], open: &[OpenSize<'_>]) -> Result<Vec
         None => Ok(Dim::Fixed(Symbols::default().size(&size.expr)?.0)),
     };
     let declare = |&(name, meta): &(&str, &TensorMeta)| {
-        let dims = meta.sizes.iter().map(dim).collect::<Result<_>>().at(|| format!("input `{name}`"))?;
-        Ok(DeclaredInput { name: name.to_owned(), dims: Some(dims) })
+        let dims = meta
+            .sizes
+            .iter()
+            .map(dim)
+            .collect::<Result<_>>()
+            .at(|| format!("input `{name}`"))?;
+        Ok(DeclaredInput {
+            name: name.to_owned(),
+            dims: Some(dims),
+        })
     };
     tensors.iter().map(declare).collect()
 }
 
 pub fn bind(exported: &Exported, sizes: &Sizes) -> Result<(Inputs, Symbols)> {
-    let (graph, specs) = (&exported.graph_module.graph, &exported.graph_module.signature.input_specs);
+    let (graph, specs) = (
+        &exported.graph_module.graph,
+        &exported.graph_module.signature.input_specs,
+    );
     let (mut symbols, mut guesses, mut sizes) = (Symbols::default(), Guesses::default(), sizes.clone());
     let (mut tensors, mut numbers) = (Vec::new(), Vec::new());
-    for (argument, _) in graph.inputs.iter().zip(specs).filter(|(_, spec)| spec.stored().is_none()) {
+    for (argument, _) in graph
+        .inputs
+        .iter()
+        .zip(specs)
+        .filter(|(_, spec)| spec.stored().is_none())
+    {
         match argument {
             Argument::Tensor(name) => {
                 let meta = graph.tensor(name)?;
-                ensure!(meta.sizes.len() <= MOST_AXES, "input `{name}` has more than {MOST_AXES} axes");
+                ensure!(
+                    meta.sizes.len() <= MOST_AXES,
+                    "input `{name}` has more than {MOST_AXES} axes"
+                );
                 tensors.push((name.as_str(), meta));
             }
             Argument::Scalar(name) => {
@@ -104,8 +144,10 @@ pub fn bind(exported: &Exported, sizes: &Sizes) -> Result<(Inputs, Symbols)> {
         }
     }
     // An integer argument is no axis of any input, so the shared binding must not see it.
-    let mut given: Vec<(String, u64)> =
-        sizes.dims.extract_if(.., |(name, _)| numbers.iter().any(|number| number.name == *name)).collect();
+    let mut given: Vec<(String, u64)> = sizes
+        .dims
+        .extract_if(.., |(name, _)| numbers.iter().any(|number| number.name == *name))
+        .collect();
     let flagged = sizes.bind(&declared, EXPORT_HELP)?;
     refuse_overrides(&declared, &flagged)?;
     given.extend(flagged.dims.into_iter().filter(|(name, _)| !flagged.guesses.has(name)));
@@ -117,9 +159,18 @@ pub fn bind(exported: &Exported, sizes: &Sizes) -> Result<(Inputs, Symbols)> {
     let settled = |open: &OpenSize<'_>| Ok((open.name.clone(), symbols.size(&open.size.expr)?.0));
     sizes.dims = open[..axis_count].iter().map(settled).collect::<Result<_>>()?;
     let mut inputs = sizes.bind(&declared, EXPORT_HELP)?;
-    inputs.dims.extend(open[axis_count..].iter().map(settled).collect::<Result<Vec<_>>>()?);
+    inputs
+        .dims
+        .extend(open[axis_count..].iter().map(settled).collect::<Result<Vec<_>>>()?);
     check_guards(exported, &declared, &inputs, &mut guesses)?;
-    Ok((Inputs { guesses, doubts: sizes.doubts(&declared, false), ..inputs }, symbols))
+    Ok((
+        Inputs {
+            guesses,
+            doubts: sizes.doubts(&declared, false),
+            ..inputs
+        },
+        symbols,
+    ))
 }
 
 /// Every shape in the archive was worked out from a fixed size, so that size cannot change.
@@ -141,7 +192,13 @@ fn refuse_overrides(declared: &[DeclaredInput], inputs: &Inputs) -> Result<()> {
 
 /// Binds every open size: as given, else like its given twin, else as exported.
 fn settle(open: &[OpenSize<'_>], given: &[(String, u64)], symbols: &mut Symbols, guesses: &mut Guesses) -> Result<()> {
-    let given_to = |open: &OpenSize<'_>| given.iter().rev().find(|(name, _)| *name == open.name).map(|&(_, size)| size);
+    let given_to = |open: &OpenSize<'_>| {
+        given
+            .iter()
+            .rev()
+            .find(|(name, _)| *name == open.name)
+            .map(|&(_, size)| size)
+    };
     // An expression can be solved only once all but one of its symbols are known.
     let mut order: Vec<&OpenSize> = open.iter().collect();
     order.sort_by_key(|open| (given_to(open).is_none(), open.size.expr.as_symbol().is_none()));
@@ -152,7 +209,10 @@ fn settle(open: &[OpenSize<'_>], given: &[(String, u64)], symbols: &mut Symbols,
                 && (other.purpose, other.axis) == (this.purpose, this.axis)
                 && other.name != this.name
         };
-        let twin = open.iter().filter(is_twin).find_map(|twin| Some((&twin.name, given_to(twin)?)));
+        let twin = open
+            .iter()
+            .filter(is_twin)
+            .find_map(|twin| Some((&twin.name, given_to(twin)?)));
         let (name, expr) = (&this.name, &this.size.expr);
         let size = match (given_to(this), twin, this.size.hint) {
             (Some(size), Some((twin, other)), _) if other != size => {
@@ -178,11 +238,17 @@ fn settle(open: &[OpenSize<'_>], given: &[(String, u64)], symbols: &mut Symbols,
                     Some(purpose @ ("batch" | "seq")) => (purpose, format!("--{purpose}")),
                     _ => (name.as_str(), format!("--dim {name}=N")),
                 };
-                guesses.add(subject, format!("taken as {hint}, the size at export; set it with {flag}"));
+                guesses.add(
+                    subject,
+                    format!("taken as {hint}, the size at export; set it with {flag}"),
+                );
                 hint as u64
             }
             (None, None, None) => {
-                bail!("the file has no example size for `{name}`", help("give it with --dim {name}=N"))
+                bail!(
+                    "the file has no example size for `{name}`",
+                    help("give it with --dim {name}=N")
+                )
             }
         };
         solve(expr, size, symbols);
@@ -204,7 +270,15 @@ fn settle(open: &[OpenSize<'_>], given: &[(String, u64)], symbols: &mut Symbols,
 /// Binds the one unbound symbol of `a * symbol + b`, which is all that an input's size may be.
 fn solve(expr: &Expr, size: u64, symbols: &mut Symbols) {
     let Some(unknown) = symbols.unbound(expr) else { return };
-    let at = |trial: f64| expr.evaluate(&|name| if name == unknown { Some(trial) } else { symbols.get(name) });
+    let at = |trial: f64| {
+        expr.evaluate(&|name| {
+            if name == unknown {
+                Some(trial)
+            } else {
+                symbols.get(name)
+            }
+        })
+    };
     if let (Some(offset), Some(next)) = (at(0.0), at(1.0)) {
         symbols.set(unknown, ((size as f64 - offset) / (next - offset)).ceil(), false);
     }
@@ -212,7 +286,9 @@ fn solve(expr: &Expr, size: u64, symbols: &mut Symbols) {
 
 fn check_ranges(exported: &Exported, open: &[OpenSize<'_>], symbols: &Symbols) -> Result<()> {
     for OpenSize { name, size, .. } in open {
-        let Some((symbol, range)) = size.expr.find(&|leaf| exported.range_constraints.get_key_value(leaf.as_symbol()?))
+        let Some((symbol, range)) = size
+            .expr
+            .find(&|leaf| exported.range_constraints.get_key_value(leaf.as_symbol()?))
         else {
             continue;
         };
@@ -223,7 +299,9 @@ fn check_ranges(exported: &Exported, open: &[OpenSize<'_>], symbols: &Symbols) -
             ("most", range.max_val.filter(|&most| value > most)),
         ];
         if let Some((side, limit)) = limits.into_iter().find_map(|(side, limit)| Some((side, limit?))) {
-            let at_limit = size.expr.evaluate(&|name| if name == symbol { Some(limit) } else { symbols.get(name) });
+            let at_limit = size
+                .expr
+                .evaluate(&|name| if name == symbol { Some(limit) } else { symbols.get(name) });
             bail!(
                 "dimension `{name}` is {}, but the model was exported for at {side} {}",
                 symbols.size(&size.expr)?.0,
@@ -244,16 +322,27 @@ fn check_guards(exported: &Exported, declared: &[DeclaredInput], inputs: &Inputs
         }
     }
     for text in &exported.guards_code {
-        let Some(guard) = Expr::parse(text).ok().filter(|guard| axes.certain(guard) == Some(0.0)) else { continue };
+        let Some(guard) = Expr::parse(text).ok().filter(|guard| axes.certain(guard) == Some(0.0)) else {
+            continue;
+        };
         let shapes: Vec<String> = inputs.shapes.iter().take(4).map(|shape| show::shape(shape)).collect();
-        let broken = format!("the export relies on `{text:.200}`, which is false for inputs of {}", shapes.join(", "));
+        let broken = format!(
+            "the export relies on `{text:.200}`, which is false for inputs of {}",
+            shapes.join(", ")
+        );
         match &guard {
             // Sizes in the file were simplified with it.
             Expr::Apply(Func::Equal, _) => {
-                bail!("{broken}", help("give sizes that meet it, or export the model at these sizes"))
+                bail!(
+                    "{broken}",
+                    help("give sizes that meet it, or export the model at these sizes")
+                )
             }
             _ if only_excludes_one(&guard) => {}
-            _ => guesses.add("guards", format!("{broken}; the model itself may take another path there")),
+            _ => guesses.add(
+                "guards",
+                format!("{broken}; the model itself may take another path there"),
+            ),
         }
     }
     Ok(())
@@ -262,7 +351,9 @@ fn check_guards(exported: &Exported, declared: &[DeclaredInput], inputs: &Inputs
 /// Tracing asks whether a size is 1 to decide on strides and broadcasting, which leaves the sizes as they are.
 fn only_excludes_one(guard: &Expr) -> bool {
     use Expr::Number;
-    let Expr::Apply(func, operands) = guard else { return false };
+    let Expr::Apply(func, operands) = guard else {
+        return false;
+    };
     matches!(
         (func, &operands[..]),
         (Func::NotEqual, _)

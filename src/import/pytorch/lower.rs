@@ -24,12 +24,21 @@ pub struct State<'a> {
 
 impl<'a> State<'a> {
     pub fn new(exported: &'a Exported, binding: &'a Binding, symbols: Symbols) -> Self {
-        Self { exported, binding, symbols, origins: FxHashMap::default(), storage: Storage::default() }
+        Self {
+            exported,
+            binding,
+            symbols,
+            origins: FxHashMap::default(),
+            storage: Storage::default(),
+        }
     }
 
     /// The state for another builder: that of a loop's body, or of a trial.
     pub fn fork(&self) -> Self {
-        Self { origins: self.origins.clone(), ..Self::new(self.exported, self.binding, self.symbols.clone()) }
+        Self {
+            origins: self.origins.clone(),
+            ..Self::new(self.exported, self.binding, self.symbols.clone())
+        }
     }
 }
 
@@ -60,7 +69,12 @@ pub struct Scope<'a, 's> {
 
 impl<'a, 's> Scope<'a, 's> {
     pub fn top(graph: &'a FxGraph, state: &'s mut State<'a>) -> Self {
-        Self { graph, state, mode: Mode::default(), slots: FxHashMap::default() }
+        Self {
+            graph,
+            state,
+            mode: Mode::default(),
+            slots: FxHashMap::default(),
+        }
     }
 
     pub fn name_of(&self, source: &FxNode) -> CompactString {
@@ -89,20 +103,45 @@ impl<'a, 's> Scope<'a, 's> {
         if builder.graph[value].name.is_empty() {
             builder.graph[value].name = format_compact!("{}{name}", self.mode.prefix);
         }
-        let earlier = self.slots.insert(name, Slot { value, meta, real_strides });
+        let earlier = self.slots.insert(
+            name,
+            Slot {
+                value,
+                meta,
+                real_strides,
+            },
+        );
         ensure!(earlier.is_none(), "the tensor `{name}` is produced twice");
         Ok(())
     }
 
     /// A tensor as it is now. If part of it has been written since, a view of that write stands for it.
     pub fn read(&mut self, builder: &mut Builder, name: &str) -> Result<Slot<'a>> {
-        let slot = self.slots.get_mut(name).ok_or_else(|| error!("nothing produces `{name}` before it is read"))?;
+        let slot = self
+            .slots
+            .get_mut(name)
+            .ok_or_else(|| error!("nothing produces `{name}` before it is read"))?;
         if let Some(write) = self.state.storage.write_since(slot.value) {
             let old = &builder.graph[slot.value];
-            let (tensor, touched) = (Tensor { literal: None, ..old.tensor.clone() }, old.touched);
+            let (tensor, touched) = (
+                Tensor {
+                    literal: None,
+                    ..old.tensor.clone()
+                },
+                old.touched,
+            );
             let name = format_compact!("{}{name}@{}", self.mode.prefix, builder.graph[write].name);
-            let node = Node { module: Some(Default::default()), ..Node::named(name, "aten.alias.default") };
-            slot.value = add(builder, &mut self.state.storage, node, &[write], Lowered::new(Op::View, tensor))?[0];
+            let node = Node {
+                module: Some(Default::default()),
+                ..Node::named(name, "aten.alias.default")
+            };
+            slot.value = add(
+                builder,
+                &mut self.state.storage,
+                node,
+                &[write],
+                Lowered::new(Op::View, tensor),
+            )?[0];
             builder.graph[slot.value].touched = touched;
         }
         Ok(slot.clone())
@@ -123,7 +162,8 @@ impl<'a, 's> Scope<'a, 's> {
 
     pub fn lower_nodes(&mut self, builder: &mut Builder) -> Result<()> {
         for source in &self.graph.nodes {
-            self.lower(builder, source).at(|| format!("node `{}` ({})", source.name(), source.op()))?;
+            self.lower(builder, source)
+                .at(|| format!("node `{}` ({})", source.name(), source.op()))?;
         }
         Ok(())
     }
@@ -136,34 +176,74 @@ impl<'a, 's> Scope<'a, 's> {
         if self.lower_higher_order(builder, source, target.name)? {
             return Ok(());
         }
-        let operands = source.operands().map(|name| self.read(builder, name)).collect::<Result<Vec<_>>>()?;
+        let operands = source
+            .operands()
+            .map(|name| self.read(builder, name))
+            .collect::<Result<Vec<_>>>()?;
         let inputs: Values = operands.iter().map(|slot| slot.value).collect();
         self.note_numbers(builder, source, &inputs);
         self.bind_data_sizes(builder, source, target.name, &inputs)?;
         let declared = |name| self.state.symbols.tensor(self.graph.tensor(name)?);
         let outputs = source.results().map(declared).collect::<Result<_>>()?;
 
-        let node = Node { inputs, in_place: target.in_place, ..self.origin(source) };
+        let node = Node {
+            inputs,
+            in_place: target.in_place,
+            ..self.origin(source)
+        };
         let (real_strides, copies) = (None, Vec::new());
-        let mut call = Call { builder, scope: self, source, target, operands, node, outputs, real_strides, copies };
+        let mut call = Call {
+            builder,
+            scope: self,
+            source,
+            target,
+            operands,
+            node,
+            outputs,
+            real_strides,
+            copies,
+        };
         let op = call.apply_rule()?;
-        let Call { mut node, outputs, mut real_strides, copies, .. } = call;
+        let Call {
+            mut node,
+            outputs,
+            mut real_strides,
+            copies,
+            ..
+        } = call;
         if self.mode.autocast && matches!(op, Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_)) {
             self.cast_operands(builder, &mut node, &outputs[0])?;
         }
         // Until the op returns, the caller holds what it only copies or takes a shape from. Idioms and fusion ignore
         // a folded reader.
-        let originals: Values = copies.iter().map(|&(port, ..)| node.inputs[port]).chain(node.after.clone()).collect();
-        let release = (!originals.is_empty())
-            .then(|| Node { folded: true, ..node.derive("/release", "Release", Op::Control, &originals, &[]) });
+        let originals: Values = copies
+            .iter()
+            .map(|&(port, ..)| node.inputs[port])
+            .chain(node.after.clone())
+            .collect();
+        let release = (!originals.is_empty()).then(|| Node {
+            folded: true,
+            ..node.derive("/release", "Release", Op::Control, &originals, &[])
+        });
         for (port, shape, movement) in copies {
-            let tensor = Tensor { dynamic: outputs[0].dynamic, ..builder.tensor(node.inputs[port]).with_shape(shape) };
+            let tensor = Tensor {
+                dynamic: outputs[0].dynamic,
+                ..builder.tensor(node.inputs[port]).with_shape(shape)
+            };
             let copy = Lowered::new(Op::Copy(movement), tensor);
             self.prepare_input(builder, &mut node, port, ("copy", "aten.clone.default"), copy)?;
         }
         let (inputs, is_view) = (node.inputs.clone(), op == Op::View);
-        let values = add(builder, &mut self.state.storage, node, &inputs, Lowered::many(op, outputs))?;
-        release.into_iter().for_each(|release| _ = builder.graph.nodes.push(release));
+        let values = add(
+            builder,
+            &mut self.state.storage,
+            node,
+            &inputs,
+            Lowered::many(op, outputs),
+        )?;
+        release
+            .into_iter()
+            .for_each(|release| _ = builder.graph.nodes.push(release));
         for (name, value) in source.results().zip(values) {
             if is_view && let Some(strides) = self.state.symbols.strides(self.graph.tensor(name)?) {
                 let view = &builder.graph[value];
@@ -211,7 +291,10 @@ impl<'a, 's> Scope<'a, 's> {
         lowered: Lowered,
     ) -> Result<()> {
         let step = node.derive(&format!("/{purpose}_{port}"), op_name, Op::Control, &[], &[]);
-        let step = Node { no_gradient: node.no_gradient, ..step };
+        let step = Node {
+            no_gradient: node.no_gradient,
+            ..step
+        };
         node.inputs[port] = add(builder, &mut self.state.storage, step, &[node.inputs[port]], lowered)?[0];
         Ok(())
     }
@@ -227,7 +310,10 @@ fn add(
     let dynamic: Vec<bool> = lowered.outputs.iter().map(|output| output.dynamic).collect();
     let values = builder.add(node, inputs, lowered)?;
     // The file says exactly which shapes depend on data, where the builder can only suspect it.
-    values.iter().zip(dynamic).for_each(|(&value, dynamic)| builder.graph[value].dynamic = dynamic);
+    values
+        .iter()
+        .zip(dynamic)
+        .for_each(|(&value, dynamic)| builder.graph[value].dynamic = dynamic);
     if let Some(id) = builder.last() {
         // PyTorch launches a kernel even where the result is known beforehand.
         builder.graph[id].folded = false;

@@ -55,7 +55,14 @@ pub(super) fn parse(bytes: Bytes) -> Result<Box<dyn Importer>> {
     ensure!(
         major == SCHEMA,
         "the archive has version {major} of PyTorch's export schema, and dryfit reads version {SCHEMA}",
-        help("{}", if major > SCHEMA { "upgrade dryfit" } else { "export it again with a current PyTorch" })
+        help(
+            "{}",
+            if major > SCHEMA {
+                "upgrade dryfit"
+            } else {
+                "export it again with a current PyTorch"
+            }
+        )
     );
     let exported = exported.at(|| entry)?;
     let (graph, signature) = (&exported.graph_module.graph, &exported.graph_module.signature);
@@ -66,16 +73,28 @@ pub(super) fn parse(bytes: Bytes) -> Result<Box<dyn Importer>> {
     );
     let mut guesses = Guesses::default();
     if programs.len() > 1 {
-        guesses.add("model", format!("the archive has {} programs, and only `{entry}` is simulated", programs.len()));
+        guesses.add(
+            "model",
+            format!(
+                "the archive has {} programs, and only `{entry}` is simulated",
+                programs.len()
+            ),
+        );
     }
     let constants = read_constants(&mut archive, entry, &signature.input_specs).unwrap_or_default();
-    Ok(Box::new(Program { exported, constants, guesses }))
+    Ok(Box::new(Program {
+        exported,
+        constants,
+        guesses,
+    }))
 }
 
 /// An archive from the meta device has no data, and is none the worse for it.
 fn read_constants(archive: &mut Archive, entry: &str, specs: &[InputSpec]) -> Option<FxHashMap<String, Vec<u8>>> {
     let (root, model) = entry.strip_suffix(".json")?.rsplit_once("models/")?;
-    let index = archive.read(&format!("{root}data/constants/{model}_constants_config.json")).ok()?;
+    let index = archive
+        .read(&format!("{root}data/constants/{model}_constants_config.json"))
+        .ok()?;
     let payloads = schema::from_json::<Payloads>(&index).ok()?.config;
     let read = |spec: &InputSpec| {
         let (path, payload) = payloads.get_key_value(&spec.tensor_constant.as_ref()?.path)?;
@@ -106,8 +125,16 @@ impl Importer for Program {
             let value = scope.read(builder, name).at(|| "the graph's outputs")?.value;
             builder.graph.outputs.push(value);
         }
-        let holds_training_step = signature.output_specs.iter().any(|spec| spec.contains_key("gradient_to_parameter"));
-        Ok(Facts { inputs, holds_training_step, is_literal: true, ..Facts::default() })
+        let holds_training_step = signature
+            .output_specs
+            .iter()
+            .any(|spec| spec.contains_key("gradient_to_parameter"));
+        Ok(Facts {
+            inputs,
+            holds_training_step,
+            is_literal: true,
+            ..Facts::default()
+        })
     }
 }
 
@@ -129,7 +156,10 @@ impl Program {
             let (op_name, role) = match spec {
                 InputSpec { parameter: Some(_), .. } => ("parameter", Role::Weight),
                 InputSpec { buffer: Some(_), .. } => ("buffer", Role::Constant),
-                InputSpec { tensor_constant: Some(_), .. } => ("tensor_constant", Role::Constant),
+                InputSpec {
+                    tensor_constant: Some(_),
+                    ..
+                } => ("tensor_constant", Role::Constant),
                 _ => ("user_input", Role::Input),
             };
             let path = spec.stored().map_or("", |stored| &stored.path);
@@ -138,8 +168,16 @@ impl Program {
                 continue;
             }
             kinds_in_use.extend((role == Role::Weight).then(|| (tensor.dtype, tensor.shape.clone())));
-            if let Some(bytes) = self.constants.get(path).filter(|bytes| bytes.len() as u64 == tensor.bytes()) {
-                tensor = if tensor.elements() == 1 { tensor.holding_bytes(bytes) } else { tensor };
+            if let Some(bytes) = self
+                .constants
+                .get(path)
+                .filter(|bytes| bytes.len() as u64 == tensor.bytes())
+            {
+                tensor = if tensor.elements() == 1 {
+                    tensor.holding_bytes(bytes)
+                } else {
+                    tensor
+                };
             }
             let node = Node {
                 module: Some(path.rsplit_once('.').map_or("", |(module, _)| module).into()),
@@ -151,7 +189,10 @@ impl Program {
         }
         unread.retain(|(_, tensor)| !kinds_in_use.contains(&(tensor.dtype, tensor.shape.clone())));
         if let Some((first, _)) = unread.first() {
-            let bytes = unread.iter().map(|(_, tensor)| Tensor::bytes(tensor)).fold(0, u64::saturating_add);
+            let bytes = unread
+                .iter()
+                .map(|(_, tensor)| Tensor::bytes(tensor))
+                .fold(0, u64::saturating_add);
             builder.guesses.add("unused parameters", format!(
                 "{} of parameters that no op reads, such as `{first}`, are left out; PyTorch holds them unless they \
                  are deleted",

@@ -16,7 +16,10 @@ use crate::graph::DType;
 pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|cause| {
         let traced = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(bytes));
-        let path = traced.err().map(|failure| failure.path().to_string()).unwrap_or_default();
+        let path = traced
+            .err()
+            .map(|failure| failure.path().to_string())
+            .unwrap_or_default();
         error!("{:.300}", cause.to_string(), help("export the model again")).at(format!("`{path:.300}`"))
     })
 }
@@ -78,7 +81,10 @@ pub struct Stored {
 
 impl InputSpec {
     pub fn stored(&self) -> Option<&Stored> {
-        self.parameter.as_ref().or(self.buffer.as_ref()).or(self.tensor_constant.as_ref())
+        self.parameter
+            .as_ref()
+            .or(self.buffer.as_ref())
+            .or(self.tensor_constant.as_ref())
     }
 }
 
@@ -110,11 +116,15 @@ pub struct FxGraph {
 
 impl FxGraph {
     pub fn tensor(&self, name: &str) -> Result<&TensorMeta> {
-        self.tensor_values.get(name).ok_or_else(|| error!("the tensor `{name}` has no type and shape"))
+        self.tensor_values
+            .get(name)
+            .ok_or_else(|| error!("the tensor `{name}` has no type and shape"))
     }
 
     pub fn scalar(&self, name: &str) -> Option<&Size> {
-        [&self.sym_int_values, &self.sym_bool_values, &self.sym_float_values].iter().find_map(|values| values.get(name))
+        [&self.sym_int_values, &self.sym_bool_values, &self.sym_float_values]
+            .iter()
+            .find_map(|values| values.get(name))
     }
 }
 
@@ -131,8 +141,9 @@ pub struct TensorMeta {
 impl TensorMeta {
     pub fn dtype(&self) -> Result<DType> {
         use DType::*;
-        const FIRST: [DType; 13] =
-            [Uint8, Int8, Int16, Int32, Int64, Fp16, Fp32, Fp64, Complex32, Complex64, Complex128, Bool, Bf16];
+        const FIRST: [DType; 13] = [
+            Uint8, Int8, Int16, Int32, Int64, Fp16, Fp32, Fp64, Complex32, Complex64, Complex128, Bool, Bf16,
+        ];
         Ok(match self.dtype {
             code @ 1..=13 => FIRST[code as usize - 1],
             28 => Uint16,
@@ -140,7 +151,10 @@ impl TensorMeta {
             34 => Uint32,
             35 => Uint64,
             code => {
-                bail!("element type {code} is unknown", help("upgrade dryfit, or export the model in another type"))
+                bail!(
+                    "element type {code} is unknown",
+                    help("upgrade dryfit, or export the model in another type")
+                )
             }
         })
     }
@@ -172,14 +186,24 @@ impl TryFrom<RawSize> for Size {
     fn try_from(raw: RawSize) -> Result<Self> {
         let number = match raw {
             RawSize::Expr { expr_str, hint } => {
-                let hint = if let Some(Argument::Number(hint)) = hint { Some(hint) } else { None };
-                return Ok(Self { expr: Expr::parse(&expr_str)?, hint });
+                let hint = if let Some(Argument::Number(hint)) = hint {
+                    Some(hint)
+                } else {
+                    None
+                };
+                return Ok(Self {
+                    expr: Expr::parse(&expr_str)?,
+                    hint,
+                });
             }
             RawSize::Int(int) => int as f64,
             RawSize::Float(float) => float.value(),
             RawSize::Bool(truth) => truth.into(),
         };
-        Ok(Self { expr: Expr::Number(number), hint: Some(number) })
+        Ok(Self {
+            expr: Expr::Number(number),
+            hint: Some(number),
+        })
     }
 }
 
@@ -217,11 +241,17 @@ impl FxNode {
     }
 
     pub fn name(&self) -> &str {
-        self.name.as_deref().or_else(|| self.results().next()).unwrap_or_else(|| self.op())
+        self.name
+            .as_deref()
+            .or_else(|| self.results().next())
+            .unwrap_or_else(|| self.op())
     }
 
     pub fn argument(&self, name: &str) -> Option<&Argument> {
-        self.inputs.iter().find(|input| input.name == name).map(|input| &input.arg)
+        self.inputs
+            .iter()
+            .find(|input| input.name == name)
+            .map(|input| &input.arg)
     }
 
     /// The names of the tensors that it reads.
@@ -246,7 +276,11 @@ fn innermost_module<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<st
     let stack = String::deserialize(deserializer)?;
     let parts: Vec<&str> = stack.rsplit(';').next().unwrap_or_default().split(',').collect();
     let path = parts[parts.len() / 2..parts.len() - 1].join(",");
-    Ok(if path.starts_with("_empty_nn_module_stack") { Arc::default() } else { path.into() })
+    Ok(if path.starts_with("_empty_nn_module_stack") {
+        Arc::default()
+    } else {
+        path.into()
+    })
 }
 
 #[derive(Debug, Deserialize)]
@@ -272,11 +306,21 @@ pub enum Argument {
 impl Argument {
     /// The members of a list, or else the argument itself.
     pub fn items(&self) -> &[Self] {
-        if let Self::List(items) = self { items } else { std::slice::from_ref(self) }
+        if let Self::List(items) = self {
+            items
+        } else {
+            std::slice::from_ref(self)
+        }
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &str> {
-        self.items().iter().filter_map(|item| if let Self::Tensor(name) = item { Some(name.as_str()) } else { None })
+        self.items().iter().filter_map(|item| {
+            if let Self::Tensor(name) = item {
+                Some(name.as_str())
+            } else {
+                None
+            }
+        })
     }
 }
 
@@ -311,24 +355,29 @@ impl<'de> Visitor<'de> for ArgumentVisitor {
         let tensor = |named: Named| Argument::Tensor(named.name);
         let float = |float: Float| Argument::Number(float.value());
         let truth = |truth: bool| Argument::Number(truth.into());
-        Ok(match &*map.next_key::<String>()?.ok_or_else(|| de::Error::custom("an argument is empty"))? {
-            "as_tensor" => tensor(map.next_value()?),
-            "as_tensors" => list(map.next_value()?, tensor),
-            "as_nested_tensors" => list(map.next_value::<Vec<Vec<_>>>()?.into_iter().flatten().collect(), tensor),
-            "as_int" | "as_scalar_type" | "as_memory_format" => Argument::Number(map.next_value()?),
-            "as_ints" => list(map.next_value()?, Argument::Number),
-            "as_float" => float(map.next_value()?),
-            "as_floats" => list(map.next_value()?, float),
-            "as_bool" => truth(map.next_value()?),
-            "as_bools" => list(map.next_value()?, truth),
-            "as_string" => Argument::Text(map.next_value()?),
-            "as_name" => Argument::Scalar(map.next_value()?),
-            "as_sym_int" | "as_sym_bool" | "as_sym_float" | "as_optional_tensor" => map.next_value()?,
-            "as_sym_ints" | "as_sym_bools" | "as_sym_floats" | "as_optional_tensors" => {
-                Argument::List(map.next_value()?)
-            }
-            "as_graph" => Argument::Graph(map.next_value::<Nested>()?.graph),
-            _ => map.next_value::<IgnoredAny>().map(|_| Argument::Other)?,
-        })
+        Ok(
+            match &*map
+                .next_key::<String>()?
+                .ok_or_else(|| de::Error::custom("an argument is empty"))?
+            {
+                "as_tensor" => tensor(map.next_value()?),
+                "as_tensors" => list(map.next_value()?, tensor),
+                "as_nested_tensors" => list(map.next_value::<Vec<Vec<_>>>()?.into_iter().flatten().collect(), tensor),
+                "as_int" | "as_scalar_type" | "as_memory_format" => Argument::Number(map.next_value()?),
+                "as_ints" => list(map.next_value()?, Argument::Number),
+                "as_float" => float(map.next_value()?),
+                "as_floats" => list(map.next_value()?, float),
+                "as_bool" => truth(map.next_value()?),
+                "as_bools" => list(map.next_value()?, truth),
+                "as_string" => Argument::Text(map.next_value()?),
+                "as_name" => Argument::Scalar(map.next_value()?),
+                "as_sym_int" | "as_sym_bool" | "as_sym_float" | "as_optional_tensor" => map.next_value()?,
+                "as_sym_ints" | "as_sym_bools" | "as_sym_floats" | "as_optional_tensors" => {
+                    Argument::List(map.next_value()?)
+                }
+                "as_graph" => Argument::Graph(map.next_value::<Nested>()?.graph),
+                _ => map.next_value::<IgnoredAny>().map(|_| Argument::Other)?,
+            },
+        )
     }
 }

@@ -22,7 +22,9 @@ impl Storage {
 
     pub fn record(&mut self, node: &Node) {
         for (port, &output) in node.outputs.iter().enumerate() {
-            let Some(root) = node.shared_input(port).map(|input| self.root(input)) else { continue };
+            let Some(root) = node.shared_input(port).map(|input| self.root(input)) else {
+                continue;
+            };
             self.roots.insert(output, root);
             if node.in_place {
                 self.writes.insert(root, output);
@@ -32,6 +34,9 @@ impl Storage {
 
     /// The last write to a value's storage, if it came after the value was made.
     pub fn write_since(&self, value: ValueId) -> Option<ValueId> {
-        self.writes.get(&self.root(value)).copied().filter(|&write| write > value)
+        self.writes
+            .get(&self.root(value))
+            .copied()
+            .filter(|&write| write > value)
     }
 }

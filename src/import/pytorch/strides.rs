@@ -37,7 +37,10 @@ pub fn of_view(shape: &[u64], strides: &[u64], to: &[u64]) -> Option<Shape> {
 
 /// Whether two sets of strides lay a shape out alike.
 pub fn same_layout(shape: &[u64], a: &[u64], b: &[u64]) -> bool {
-    shape.iter().zip(a.iter().zip(b)).all(|(&dim, (a, b))| dim <= 1 || a == b)
+    shape
+        .iter()
+        .zip(a.iter().zip(b))
+        .all(|(&dim, (a, b))| dim <= 1 || a == b)
 }
 
 /// The axis whose elements lie closest together.
@@ -50,14 +53,24 @@ pub fn innermost_axis(shape: &[u64], strides: &[u64]) -> Option<usize> {
 /// The elements that are not repeats along a broadcast axis.
 pub fn distinct_elements(shape: &[u64], strides: &[u64]) -> u64 {
     product(
-        &shape.iter().zip(strides).map(|(&dim, &stride)| if stride == 0 { dim.min(1) } else { dim }).collect::<Shape>(),
+        &shape
+            .iter()
+            .zip(strides)
+            .map(|(&dim, &stride)| if stride == 0 { dim.min(1) } else { dim })
+            .collect::<Shape>(),
     )
 }
 
 /// The strides of a dense tensor whose axes lie in the same order as those of another.
 pub fn dense_like(shape: &[u64], model: &[u64]) -> Shape {
     let mut axes: Vec<usize> = (0..shape.len()).rev().collect();
-    axes.sort_by_key(|&axis| model.get(axis).copied().filter(|&stride| stride > 0).unwrap_or(u64::MAX));
+    axes.sort_by_key(|&axis| {
+        model
+            .get(axis)
+            .copied()
+            .filter(|&stride| stride > 0)
+            .unwrap_or(u64::MAX)
+    });
     let (mut strides, mut step) = (Shape::from_slice(shape), 1u64);
     for axis in axes {
         (strides[axis], step) = (step, step.saturating_mul(shape[axis]));

@@ -38,7 +38,12 @@ impl Symbols {
 
     /// The value of an expression that the input sizes alone decide.
     pub fn certain(&self, expr: &Expr) -> Option<f64> {
-        expr.evaluate(&|name| self.0.get(name).filter(|bound| !bound.depends_on_data).map(|bound| bound.value))
+        expr.evaluate(&|name| {
+            self.0
+                .get(name)
+                .filter(|bound| !bound.depends_on_data)
+                .map(|bound| bound.value)
+        })
     }
 
     /// A size, and whether it depends on data.
@@ -50,7 +55,13 @@ impl Symbols {
             Some(bound.value)
         });
         let Some(value) = value else {
-            if let Some(name) = expr.find(&|leaf| if let Expr::Unknown(name) = leaf { Some(name) } else { None }) {
+            if let Some(name) = expr.find(&|leaf| {
+                if let Expr::Unknown(name) = leaf {
+                    Some(name)
+                } else {
+                    None
+                }
+            }) {
                 bail!(
                     "a size uses the function `{name}`, which dryfit does not know",
                     help("export the model with fixed sizes")
@@ -62,7 +73,11 @@ impl Symbols {
             }
         };
         // A difference of two bounds may be negative, where the real sizes' is not.
-        let size = if depends_on_data.get() { value.max(0.0).floor() } else { value };
+        let size = if depends_on_data.get() {
+            value.max(0.0).floor()
+        } else {
+            value
+        };
         ensure!(
             (0.0..MOST_EXACT).contains(&size) && (size - size.round()).abs() < 1e-6,
             "a size comes out as {size:e}"
@@ -82,8 +97,11 @@ impl Symbols {
 
     /// `None` for a tensor that has none, such as a sparse one.
     pub fn strides(&self, meta: &TensorMeta) -> Option<Shape> {
-        let strides: Shape =
-            meta.strides.iter().map(|size| Some(self.size(&size.expr).ok()?.0)).collect::<Option<_>>()?;
+        let strides: Shape = meta
+            .strides
+            .iter()
+            .map(|size| Some(self.size(&size.expr).ok()?.0))
+            .collect::<Option<_>>()?;
         (strides.len() == meta.sizes.len()).then_some(strides)
     }
 

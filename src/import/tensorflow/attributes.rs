@@ -26,7 +26,10 @@ impl AttributeReader {
     pub fn read(&mut self, entries: &[&[u8]]) -> Result<Arc<Attributes>> {
         let decode = || {
             Ok(Arc::new(Attributes(
-                entries.iter().filter_map(|entry| decode(entry).transpose()).collect::<Result<_>>()?,
+                entries
+                    .iter()
+                    .filter_map(|entry| decode(entry).transpose())
+                    .collect::<Result<_>>()?,
             )))
         };
         if entries.iter().map(|entry| entry.len()).sum::<usize>() > MOST_SHARED_BYTES {
@@ -74,7 +77,11 @@ fn decode(entry: &[u8]) -> Result<Option<(compact_str::CompactString, Attribute)
 fn decode_list(list: &ListValue) -> Result<Attribute> {
     Ok(if !list.s.is_empty() || !list.func.is_empty() {
         Attribute::Texts(
-            list.s.iter().map(text).chain(list.func.iter().map(|function| function.name.clone())).collect(),
+            list.s
+                .iter()
+                .map(text)
+                .chain(list.func.iter().map(|function| function.name.clone()))
+                .collect(),
         )
     } else if !list.f.is_empty() {
         Attribute::Floats(list.f.iter().map(|&float| float.into()).collect())
@@ -83,7 +90,13 @@ fn decode_list(list: &ListValue) -> Result<Attribute> {
     } else if !list.shape.is_empty() {
         Attribute::Shapes(list.shape.iter().map(shape).collect())
     } else {
-        Attribute::Ints(list.i.iter().copied().chain(list.b.iter().map(|&flag| flag.into())).collect())
+        Attribute::Ints(
+            list.i
+                .iter()
+                .copied()
+                .chain(list.b.iter().map(|&flag| flag.into()))
+                .collect(),
+        )
     })
 }
 
@@ -92,8 +105,12 @@ fn text(bytes: &Bytes) -> String {
 }
 
 fn dtype(number: i32) -> Result<DType> {
-    dtype_from_tensorflow(number)
-        .ok_or_else(|| error!("{number} is not a data type that dryfit knows", help("export the graph again")))
+    dtype_from_tensorflow(number).ok_or_else(|| {
+        error!(
+            "{number} is not a data type that dryfit knows",
+            help("export the graph again")
+        )
+    })
 }
 
 fn shape(proto: &TensorShapeProto) -> Option<Vec<i64>> {
@@ -101,7 +118,10 @@ fn shape(proto: &TensorShapeProto) -> Option<Vec<i64>> {
 }
 
 fn described(dtype_number: i32, proto: Option<&TensorShapeProto>) -> Result<Tensor> {
-    Ok(Tensor::new(dtype(dtype_number)?, shape_from(&proto.and_then(shape).unwrap_or_default())?))
+    Ok(Tensor::new(
+        dtype(dtype_number)?,
+        shape_from(&proto.and_then(shape).unwrap_or_default())?,
+    ))
 }
 
 fn tensor(proto: &TensorProto) -> Result<Tensor> {

@@ -25,7 +25,10 @@ pub struct Edge {
 
 impl Edge {
     pub fn data(node: usize, port: usize) -> Self {
-        Self { node: node as u32, port: port as u32 }
+        Self {
+            node: node as u32,
+            port: port as u32,
+        }
     }
 
     /// `None` for a control edge.
@@ -34,7 +37,10 @@ impl Edge {
     }
 
     pub fn starting_at(self, node: usize) -> Self {
-        Self { node: node as u32, ..self }
+        Self {
+            node: node as u32,
+            ..self
+        }
     }
 }
 
@@ -61,7 +67,9 @@ impl TfNode {
 
     /// The type of its result, as far as its attributes say.
     pub fn dtype(&self) -> Option<DType> {
-        ["dtype", "out_type", "DstT", "Tout", "T"].iter().find_map(|key| self.attributes.dtype(key))
+        ["dtype", "out_type", "DstT", "Tout", "T"]
+            .iter()
+            .find_map(|key| self.attributes.dtype(key))
     }
 }
 
@@ -95,8 +103,12 @@ impl Body {
             help("export a part of it")
         );
         let count = arguments.len() + encoded.len();
-        let (mut body, mut index) =
-            (Self { nodes: Vec::with_capacity(count) }, Index::with_capacity_and_hasher(count, Default::default()));
+        let (mut body, mut index) = (
+            Self {
+                nodes: Vec::with_capacity(count),
+            },
+            Index::with_capacity_and_hasher(count, Default::default()),
+        );
         index.extend(arguments.iter().copied().zip(0..));
         body.nodes.extend(arguments.iter().map(|&name| TfNode {
             name: name.into(),
@@ -114,8 +126,14 @@ impl Body {
                 help("the file is damaged: export it again")
             );
             // A function's node may share the name of an argument; edges spell the two differently.
-            let earlier = index.insert(name, own as u32).filter(|&at| at as usize >= arguments.len());
-            ensure!(earlier.is_none(), "two nodes are named `{name}`", help("give each node a name of its own"));
+            let earlier = index
+                .insert(name, own as u32)
+                .filter(|&at| at as usize >= arguments.len());
+            ensure!(
+                earlier.is_none(),
+                "two nodes are named `{name}`",
+                help("give each node a name of its own")
+            );
             body.nodes.push(TfNode {
                 name: (*name).into(),
                 op: (*op).into(),
@@ -126,7 +144,10 @@ impl Body {
             });
             for (slot, &input) in view.inputs.iter().enumerate() {
                 // Most inputs are the bare name of a recent node, which is still in the processor's cache.
-                let known = index.get(input).filter(|_| arguments.is_empty()).map(|&node| Edge { node, port: 0 });
+                let known = index
+                    .get(input)
+                    .filter(|_| arguments.is_empty())
+                    .map(|&node| Edge { node, port: 0 });
                 match known {
                     Some(edge) => body.note_use(edge),
                     None => postponed.push((own, slot, input)),
@@ -135,7 +156,9 @@ impl Body {
             }
         }
         for (reader, slot, input) in postponed {
-            let edge = body.edge(input, &index, result_names).at(|| format!("node `{}`", body.nodes[reader].name))?;
+            let edge = body
+                .edge(input, &index, result_names)
+                .at(|| format!("node `{}`", body.nodes[reader].name))?;
             body.nodes[reader].inputs[slot] = edge;
             body.note_use(edge);
         }
@@ -151,13 +174,23 @@ impl Body {
     pub fn edge(&self, text: &str, index: &Index<'_>, result_names: &FxHashMap<&str, Vec<&str>>) -> Result<Edge> {
         let (is_control, reference) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
         let (name, output) = reference.split_once(':').unwrap_or((reference, ""));
-        let arguments = self.nodes.iter().take_while(|node| node.op == ARGUMENT && output.is_empty() && !is_control);
-        let argument = arguments.enumerate().find(|(_, node)| node.name == name).map(|(position, _)| position as u32);
+        let arguments = self
+            .nodes
+            .iter()
+            .take_while(|node| node.op == ARGUMENT && output.is_empty() && !is_control);
+        let argument = arguments
+            .enumerate()
+            .find(|(_, node)| node.name == name)
+            .map(|(position, _)| position as u32);
         let node = argument.or_else(|| index.get(name).copied()).ok_or_else(|| {
-            self.unknown("input", name).or_help("the graph is incomplete: export it again with all its nodes")
+            self.unknown("input", name)
+                .or_help("the graph is incomplete: export it again with all its nodes")
         })?;
         if is_control || output.is_empty() {
-            return Ok(Edge { node, port: if is_control { CONTROL } else { 0 } });
+            return Ok(Edge {
+                node,
+                port: if is_control { CONTROL } else { 0 },
+            });
         }
         let (output_name, offset) = output.split_once(':').unwrap_or(("", output));
         let op = self.nodes[node as usize].op.as_str();
@@ -165,12 +198,25 @@ impl Body {
             Some(names) => names.iter().position(|&known| known == output_name).unwrap_or(0),
             None => output_position(op, output_name),
         };
-        let offset = offset.parse::<u32>().ok().filter(|&offset| u64::from(offset) < MOST_OUTPUTS);
-        Ok(Edge { node, port: first as u32 + offset.ok_or_else(|| error!("`{text}` does not name an output"))? })
+        let offset = offset
+            .parse::<u32>()
+            .ok()
+            .filter(|&offset| u64::from(offset) < MOST_OUTPUTS);
+        Ok(Edge {
+            node,
+            port: first as u32 + offset.ok_or_else(|| error!("`{text}` does not name an output"))?,
+        })
     }
 
     fn unknown(&self, what: &str, name: &str) -> Error {
-        names::unknown(what, name, self.nodes.iter().filter(|node| !node.is_removed()).map(|node| node.name.as_str()))
+        names::unknown(
+            what,
+            name,
+            self.nodes
+                .iter()
+                .filter(|node| !node.is_removed())
+                .map(|node| node.name.as_str()),
+        )
     }
 
     /// Finds `node` or `node:port`.
@@ -179,8 +225,11 @@ impl Body {
             .rsplit_once(':')
             .and_then(|(node, port)| Some((node, Some(port.parse().ok()?))))
             .unwrap_or((name, None));
-        let position =
-            self.nodes.iter().position(|node| node.name == node_name).ok_or_else(|| self.unknown("node", node_name))?;
+        let position = self
+            .nodes
+            .iter()
+            .position(|node| node.name == node_name)
+            .ok_or_else(|| self.unknown("node", node_name))?;
         ensure!(
             !self.nodes[position].is_removed(),
             "`{name}` is inside a loop",
@@ -202,11 +251,18 @@ impl Body {
     /// Marks what `roots` need and `visits` has not seen, in one sweep from the end: jumping about is slow.
     fn needed(&self, roots: &[usize], is_cut: impl Fn(&TfNode) -> bool, visits: &[Visit]) -> Vec<bool> {
         let (mut is_needed, mut pending) = (vec![false; self.nodes.len()], Vec::new());
-        roots.iter().for_each(|&root| is_needed[root] = visits[root] == Visit::New);
+        roots
+            .iter()
+            .for_each(|&root| is_needed[root] = visits[root] == Visit::New);
         for reached in (0..self.nodes.len()).rev() {
             pending.extend(is_needed[reached].then_some(reached));
             while let Some(node) = pending.pop().map(|node| &self.nodes[node]) {
-                for input in node.inputs.iter().filter(|_| !is_cut(node)).map(|edge| edge.node as usize) {
+                for input in node
+                    .inputs
+                    .iter()
+                    .filter(|_| !is_cut(node))
+                    .map(|edge| edge.node as usize)
+                {
                     if visits[input] == Visit::New && !std::mem::replace(&mut is_needed[input], true) && input > reached
                     {
                         pending.push(input);
@@ -232,8 +288,10 @@ impl Body {
                     continue;
                 }
                 visits[node] = Visit::Open;
-                for input in
-                    self.forward_inputs(node).filter(|_| !is_cut(&self.nodes[node])).map(|edge| edge.node as usize)
+                for input in self
+                    .forward_inputs(node)
+                    .filter(|_| !is_cut(&self.nodes[node]))
+                    .map(|edge| edge.node as usize)
                 {
                     let (name, other) = (&self.nodes[node].name, &self.nodes[input].name);
                     ensure!(

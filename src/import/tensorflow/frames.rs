@@ -32,7 +32,9 @@ fn is(node: &TfNode, op: &str) -> bool {
 /// An `Exit` whose own loop is already extracted is a plain node of the frame around it.
 fn leaves_frame(body: &Body, node: usize) -> bool {
     is(&body.nodes[node], "Exit")
-        && source(body, node).and_then(|at| body.nodes.get(at)).is_some_and(|from| from.op != LOOP)
+        && source(body, node)
+            .and_then(|at| body.nodes.get(at))
+            .is_some_and(|from| from.op != LOOP)
 }
 
 fn source(body: &Body, node: usize) -> Option<usize> {
@@ -48,7 +50,10 @@ fn skipping(body: &Body, op: &str, node: usize) -> Option<usize> {
 pub fn functionalize(original: &Body) -> Result<(Cow<'_, Body>, Vec<FrameLoop>)> {
     let mut frames = BTreeMap::<&str, Vec<usize>>::new();
     for (index, node) in original.nodes.iter().enumerate().filter(|(_, node)| is(node, "Enter")) {
-        frames.entry(node.attributes.text("frame_name").unwrap_or_default()).or_default().push(index);
+        frames
+            .entry(node.attributes.text("frame_name").unwrap_or_default())
+            .or_default()
+            .push(index);
     }
     ensure!(
         frames.len() <= MOST_FRAMES,
@@ -59,14 +64,23 @@ pub fn functionalize(original: &Body) -> Result<(Cow<'_, Body>, Vec<FrameLoop>)>
     while !frames.is_empty() {
         let mut readers = vec![Vec::new(); body.nodes.len()];
         for (index, node) in body.nodes.iter().enumerate() {
-            node.inputs.iter().for_each(|edge| readers[edge.node as usize].push(index));
+            node.inputs
+                .iter()
+                .for_each(|edge| readers[edge.node as usize].push(index));
         }
-        let innermost = frames.iter().find_map(|(&name, enters)| Some((name, members(&body, enters, &readers)?)));
+        let innermost = frames
+            .iter()
+            .find_map(|(&name, enters)| Some((name, members(&body, enters, &readers)?)));
         let (name, members) =
             innermost.ok_or_else(|| error!("its loops are tangled with each other", help("export the graph again")))?;
         let enters = frames.remove(name).unwrap_or_default();
         let name = name.trim_end_matches("/while_context").trim_end_matches('/');
-        let frame = Frame { name, enters, members, readers: &readers };
+        let frame = Frame {
+            name,
+            enters,
+            members,
+            readers: &readers,
+        };
         loops.push(frame.extract(body.to_mut(), &loops).at(|| format!("loop `{name}`"))?);
     }
     Ok((body, loops))
@@ -100,10 +114,17 @@ impl Frame<'_> {
         let mut stacks = BTreeMap::new();
         for &member in &self.members {
             let node = &body.nodes[member];
-            let inner = node.attributes.int("loop").filter(|_| node.op == LOOP).and_then(|at| loops.get(at as usize));
+            let inner = node
+                .attributes
+                .int("loop")
+                .filter(|_| node.op == LOOP)
+                .and_then(|at| loops.get(at as usize));
             let pushes = usize::from(node.op == "StackPushV2" && node.ports_used == 0);
             for port in inner.map_or(0..pushes, |inner| inner.carried - inner.stacks..inner.carried) {
-                let enter = node.inputs.get(port).and_then(|handle| skipping(body, "Switch", handle.node as usize));
+                let enter = node
+                    .inputs
+                    .get(port)
+                    .and_then(|handle| skipping(body, "Switch", handle.node as usize));
                 let enter = enter.filter(|enter| self.enters.contains(enter));
                 stacks.extend(enter.map(|enter| (enter, Edge::data(member, port))));
             }
@@ -120,29 +141,56 @@ impl Frame<'_> {
         };
         let readers = self.readers;
         let back_edge = |merge: usize| {
-            body.nodes[merge].inputs.iter().copied().find(|edge| is(&body.nodes[edge.node as usize], "NextIteration"))
+            body.nodes[merge]
+                .inputs
+                .iter()
+                .copied()
+                .find(|edge| is(&body.nodes[edge.node as usize], "NextIteration"))
         };
-        let merge_of = |enter: usize| readers[enter].iter().copied().find(|&reader| back_edge(reader).is_some());
+        let merge_of = |enter: usize| {
+            readers[enter]
+                .iter()
+                .copied()
+                .find(|&reader| back_edge(reader).is_some())
+        };
         let mut stacks = self.filled_stacks(body, loops);
         stacks.retain(|&enter, _| merge_of(enter).is_none());
-        self.enters.sort_by_key(|&enter| (merge_of(enter).is_none(), !stacks.contains_key(&enter), enter));
+        self.enters
+            .sort_by_key(|&enter| (merge_of(enter).is_none(), !stacks.contains_key(&enter), enter));
         let merges: Vec<usize> = self.enters.iter().map_while(|&enter| merge_of(enter)).collect();
-        let condition = *self.members.iter().find(|&&member| body.nodes[member].op == "LoopCond").ok_or_else(broken)?;
+        let condition = *self
+            .members
+            .iter()
+            .find(|&&member| body.nodes[member].op == "LoopCond")
+            .ok_or_else(broken)?;
 
         let inside: Vec<usize> = self.enters.iter().chain(&self.members).copied().collect();
         let position: BTreeMap<usize, usize> = inside.iter().enumerate().map(|(new, &old)| (old, new)).collect();
-        let inward =
-            |edge: Edge| position.get(&(edge.node as usize)).map(|&new| edge.starting_at(new)).ok_or_else(broken);
-        let mut results =
-            merges.iter().filter_map(|&merge| back_edge(merge)).map(inward).collect::<Result<Vec<_>>>()?;
+        let inward = |edge: Edge| {
+            position
+                .get(&(edge.node as usize))
+                .map(|&new| edge.starting_at(new))
+                .ok_or_else(broken)
+        };
+        let mut results = merges
+            .iter()
+            .filter_map(|&merge| back_edge(merge))
+            .map(inward)
+            .collect::<Result<Vec<_>>>()?;
         let mut nodes = Vec::new();
         for (new, &old) in inside.iter().enumerate() {
             let mut node = body.nodes[old].clone();
             if new < self.enters.len() {
-                node = TfNode { op: ARGUMENT.into(), inputs: Default::default(), ..node };
+                node = TfNode {
+                    op: ARGUMENT.into(),
+                    inputs: Default::default(),
+                    ..node
+                };
             } else {
                 // A control edge from outside holds for the loop as a whole.
-                let edges = body.forward_inputs(old).filter(|edge| edge.port().is_some() || inward(*edge).is_ok());
+                let edges = body
+                    .forward_inputs(old)
+                    .filter(|edge| edge.port().is_some() || inward(*edge).is_ok());
                 node.inputs = edges.map(inward).collect::<Result<_>>()?;
             }
             nodes.push(node);
@@ -154,7 +202,10 @@ impl Frame<'_> {
                 pusher.op = "TensorListPushBack".into();
             }
             // A push on an arm that is not taken leaves the stack as it was.
-            let (name, device) = (format!("{}/{}", pusher.name, results.len()).into(), pusher.device.clone());
+            let (name, device) = (
+                format!("{}/{}", pusher.name, results.len()).into(),
+                pusher.device.clone(),
+            );
             results.push(Edge::data(nodes.len(), 0));
             nodes.push(TfNode {
                 name,
@@ -174,7 +225,10 @@ impl Frame<'_> {
                 body.nodes[exit].inputs = [Edge::data(loop_node, variable)].into_iter().collect();
             }
         }
-        let entering = self.enters.iter().map(|&enter| body.nodes[enter].inputs.first().copied().ok_or_else(broken));
+        let entering = self
+            .enters
+            .iter()
+            .map(|&enter| body.nodes[enter].inputs.first().copied().ok_or_else(broken));
         let inputs: SmallVec<[Edge; 2]> = entering.collect::<Result<_>>()?;
         // Whatever else reads a stack does so once it is filled.
         for variable in merges.len()..results.len() {
@@ -197,10 +251,22 @@ impl Frame<'_> {
             ports_used: 0,
         });
         for &old in &inside {
-            body.nodes[old] = TfNode { name: body.nodes[old].name.clone(), ..TfNode::default() };
+            body.nodes[old] = TfNode {
+                name: body.nodes[old].name.clone(),
+                ..TfNode::default()
+            };
         }
         let carried = results.len();
-        let function = Function { body: Body { nodes }, arguments: self.enters.len(), results };
-        Ok(FrameLoop { function, condition: inward(Edge::data(condition, 0))?, carried, stacks: stacks.len() })
+        let function = Function {
+            body: Body { nodes },
+            arguments: self.enters.len(),
+            results,
+        };
+        Ok(FrameLoop {
+            function,
+            condition: inward(Edge::data(condition, 0))?,
+            carried,
+            stacks: stacks.len(),
+        })
     }
 }

@@ -45,7 +45,14 @@ pub struct Scope<'a> {
 
 impl<'a> Scope<'a> {
     pub fn top(context: Context<'a>, body: &'a Body, fed: FxHashMap<usize, Tensor>) -> Self {
-        Self { context, body, caller: None, fed, states: vec![State::Dead; body.nodes.len()], visits: Vec::new() }
+        Self {
+            context,
+            body,
+            caller: None,
+            fed,
+            states: vec![State::Dead; body.nodes.len()],
+            visits: Vec::new(),
+        }
     }
 
     pub fn of_call(
@@ -60,7 +67,10 @@ impl<'a> Scope<'a> {
             function.arguments,
             arguments.len()
         );
-        let mut scope = Self { caller: Some(caller), ..Self::top(context, &function.body, FxHashMap::default()) };
+        let mut scope = Self {
+            caller: Some(caller),
+            ..Self::top(context, &function.body, FxHashMap::default())
+        };
         scope.visits = vec![Visit::New; function.body.nodes.len()];
         for (index, &value) in arguments.iter().enumerate() {
             (scope.states[index], scope.visits[index]) = (State::Argument(value), Visit::Done);
@@ -81,7 +91,9 @@ impl<'a> Scope<'a> {
     pub fn lower_in_order(&mut self, builder: &mut Builder, order: &[usize]) -> Result<()> {
         for &index in order {
             let node = &self.body.nodes[index];
-            self.states[index] = self.lower(builder, index).at(|| format!("node `{}` ({})", node.name, node.op))?;
+            self.states[index] = self
+                .lower(builder, index)
+                .at(|| format!("node `{}` ({})", node.name, node.op))?;
         }
         Ok(())
     }
@@ -93,7 +105,10 @@ impl<'a> Scope<'a> {
                 [builder.graph.token_of(id)].into_iter().collect()
             }
             (State::Lowered { id, .. }, None) => builder.graph[id].outputs.clone(),
-            _ => self.resolve(builder, [Edge::data(node, port.unwrap_or(0))].into_iter())?.0,
+            _ => {
+                self.resolve(builder, [Edge::data(node, port.unwrap_or(0))].into_iter())?
+                    .0
+            }
         })
     }
 
@@ -106,9 +121,12 @@ impl<'a> Scope<'a> {
                 (State::Argument(_), None) => {}
                 (State::Argument(value), Some(_)) => values.push(value),
                 (State::Lowered { id, .. }, None) => tokens.push(builder.graph.token_of(id)),
-                (State::Lowered { only_port: Some(live), .. }, Some(port)) if usize::from(live) != port => {
-                    any_dead = true
-                }
+                (
+                    State::Lowered {
+                        only_port: Some(live), ..
+                    },
+                    Some(port),
+                ) if usize::from(live) != port => any_dead = true,
                 (State::Lowered { id, .. }, Some(port)) => {
                     let producer = &builder.graph[id];
                     values.push(
@@ -136,7 +154,8 @@ impl<'a> Scope<'a> {
             attributes: Some(source.attributes.clone()),
             ..Node::named(name, source.op.clone())
         };
-        node.after.extend(self.caller.iter().flat_map(|caller| caller.after.iter().copied()));
+        node.after
+            .extend(self.caller.iter().flat_map(|caller| caller.after.iter().copied()));
         node.no_gradient = matches!(source.op.as_str(), "StopGradient" | "PreventGradient");
         node
     }
@@ -159,7 +178,9 @@ impl<'a> Scope<'a> {
         } else {
             builder.add_opaque(node, &inputs, declared_outputs(source))?;
         }
-        Ok(builder.last().map_or(State::Dead, |id| State::Lowered { id, only_port }))
+        Ok(builder
+            .last()
+            .map_or(State::Dead, |id| State::Lowered { id, only_port }))
     }
 
     /// The port that a `Switch` passes its input to, where that is known.
@@ -168,7 +189,9 @@ impl<'a> Scope<'a> {
             return None;
         }
         if self.context.parity {
-            return <[i64; 1]>::try_from(source.attributes.ints("_output_slot_vector")?).ok().map(|[port]| port as u8);
+            return <[i64; 1]>::try_from(source.attributes.ints("_output_slot_vector")?)
+                .ok()
+                .map(|[port]| port as u8);
         }
         let predicate = &self.body.nodes[source.inputs.get(1)?.node as usize];
         if predicate.op == "LoopCond" {
@@ -176,9 +199,10 @@ impl<'a> Scope<'a> {
         }
         let known = builder.decided(&predicate.name, *inputs.get(1)?);
         if known.is_none() {
-            builder
-                .guesses
-                .add(predicate.name.as_str(), "the branch that is taken depends on data; both are simulated");
+            builder.guesses.add(
+                predicate.name.as_str(),
+                "the branch that is taken depends on data; both are simulated",
+            );
         }
         known.map(|holds| u8::from(holds != 0.0))
     }
@@ -191,13 +215,26 @@ fn lower_by_rule(
     node: Node,
     inputs: &[ValueId],
 ) -> Result<Values> {
-    let mut call = Call { builder, source, name: &node.name, inputs, lacks_value: Cell::new(false) };
+    let mut call = Call {
+        builder,
+        source,
+        name: &node.name,
+        inputs,
+        lacks_value: Cell::new(false),
+    };
     match rule.apply(&mut call) {
         Ok(mut lowered) => {
             // Outputs that no rule describes, such as a kernel's private scratch space, are taken as scalars.
             let extra = (source.ports_used as usize).saturating_sub(lowered.outputs.len());
             ensure!(
-                extra == 0 || !matches!(lowered, Lowered { op: Op::Map(_) | Op::View | Op::Source(_), .. }),
+                extra == 0
+                    || !matches!(
+                        lowered,
+                        Lowered {
+                            op: Op::Map(_) | Op::View | Op::Source(_),
+                            ..
+                        }
+                    ),
                 "another node reads its output {}, which it does not have",
                 source.ports_used - 1
             );
@@ -214,14 +251,31 @@ fn lower_by_rule(
 /// The outputs as the file declares them, with an unknown size taken as 1.
 fn declared_outputs(source: &TfNode) -> Vec<Option<Tensor>> {
     let attributes = &source.attributes;
-    let shapes = attributes.shapes("_output_shapes").or(attributes.shapes("output_shapes")).unwrap_or_default();
-    let dtypes = attributes.dtypes("output_types").or(attributes.dtypes("Tout")).unwrap_or_default();
+    let shapes = attributes
+        .shapes("_output_shapes")
+        .or(attributes.shapes("output_shapes"))
+        .unwrap_or_default();
+    let dtypes = attributes
+        .dtypes("output_types")
+        .or(attributes.dtypes("Tout"))
+        .unwrap_or_default();
     let declared = |port: usize| {
         let dims = shapes.get(port)?.as_ref()?;
-        let shape = shape_from(&dims.iter().map(|&dim| if dim < 0 { 1 } else { dim }).collect::<Vec<_>>()).ok()?;
+        let shape = shape_from(
+            &dims
+                .iter()
+                .map(|&dim| if dim < 0 { 1 } else { dim })
+                .collect::<Vec<_>>(),
+        )
+        .ok()?;
         let dtype = dtypes.get(port).copied().or(source.dtype()).unwrap_or(DType::Fp32);
-        Some(Tensor { guessed: dims.iter().any(|&dim| dim < 0), ..Tensor::new(dtype, shape) })
+        Some(Tensor {
+            guessed: dims.iter().any(|&dim| dim < 0),
+            ..Tensor::new(dtype, shape)
+        })
     };
     let has_data_input = source.inputs.iter().any(|edge| edge.port().is_some());
-    (0..shapes.len().max(source.ports_used as usize).max(has_data_input.into())).map(declared).collect()
+    (0..shapes.len().max(source.ports_used as usize).max(has_data_input.into()))
+        .map(declared)
+        .collect()
 }

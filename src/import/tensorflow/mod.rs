@@ -26,15 +26,22 @@ const EXPORT_HELP: &str = "export it with dynamic sizes, as in tf.TensorSpec([No
 
 impl Importer for Program {
     fn lower(&self, builder: &mut Builder, binding: &Binding) -> Result<Facts> {
-        let (body, loops) =
-            if binding.parity { (Cow::Borrowed(&self.main), Vec::new()) } else { frames::functionalize(&self.main)? };
+        let (body, loops) = if binding.parity {
+            (Cow::Borrowed(&self.main), Vec::new())
+        } else {
+            frames::functionalize(&self.main)?
+        };
         let fetches = self.fetches(&body, binding, builder)?;
         let roots: Vec<usize> = fetches.iter().map(|&(node, _)| node).collect();
 
         // A feed that is given a shape needs nothing upstream, which may not be inferable.
         let mut sizes = binding.sizes.clone();
         for (name, _) in &mut sizes.shapes {
-            *name = self.input_aliases.get(name).map_or(name.trim_end_matches(":0"), String::as_str).to_owned();
+            *name = self
+                .input_aliases
+                .get(name)
+                .map_or(name.trim_end_matches(":0"), String::as_str)
+                .to_owned();
         }
         let is_fed = |name: &str| {
             binding.feeds.iter().any(|feed| feed.trim_end_matches(":0") == name)
@@ -52,13 +59,24 @@ impl Importer for Program {
         let inputs = sizes.bind(&declared, EXPORT_HELP)?;
 
         let fed: FxHashMap<usize, Tensor> = (placeholders.iter().zip(&inputs.shapes))
-            .map(|(&index, shape)| (index, Tensor::new(body.nodes[index].dtype().unwrap_or(DType::Fp32), shape)))
+            .map(|(&index, shape)| {
+                (
+                    index,
+                    Tensor::new(body.nodes[index].dtype().unwrap_or(DType::Fp32), shape),
+                )
+            })
             .collect();
-        let context = Context { program: self, loops: &loops, parity: binding.parity };
+        let context = Context {
+            program: self,
+            loops: &loops,
+            parity: binding.parity,
+        };
         let mut scope = Scope::top(context, &body, fed);
         builder.graph.nodes.reserve(order.len());
         builder.graph.values.reserve(order.len());
-        scope.lower_in_order(builder, &order).map_err(|error| inputs.explain(error, EXPORT_HELP))?;
+        scope
+            .lower_in_order(builder, &order)
+            .map_err(|error| inputs.explain(error, EXPORT_HELP))?;
         for (node, port) in fetches {
             let values = scope.fetch(builder, node, port)?;
             builder.graph.outputs.extend(values);
@@ -68,7 +86,11 @@ impl Importer for Program {
         let ops: FxHashSet<&str> = builder.graph.nodes.iter().map(|node| node.op_name.as_str()).collect();
         let has_updates = ops.iter().any(|op| is_update(op));
         let holds_training_step = has_updates || ops.iter().any(|op| op.ends_with("Grad") || op.contains("Backprop"));
-        let back_edges = if ops.iter().any(|op| closes_loop(op)) { back_edges(&builder.graph) } else { Vec::new() };
+        let back_edges = if ops.iter().any(|op| closes_loop(op)) {
+            back_edges(&builder.graph)
+        } else {
+            Vec::new()
+        };
         if has_updates {
             mark_optimizer_state(&mut builder.graph);
         }
@@ -79,22 +101,38 @@ impl Importer for Program {
                 }
             }
         }
-        Ok(Facts { inputs, holds_training_step, back_edges, ..Facts::default() })
+        Ok(Facts {
+            inputs,
+            holds_training_step,
+            back_edges,
+            ..Facts::default()
+        })
     }
 }
 
 impl Program {
     /// The user's fetches, else the model's own outputs, else every sink; each as a node and perhaps one port.
     fn fetches(&self, body: &Body, binding: &Binding, builder: &mut Builder) -> Result<Vec<(usize, Option<usize>)>> {
-        let names = if binding.fetches.is_empty() { &self.outputs } else { &binding.fetches };
+        let names = if binding.fetches.is_empty() {
+            &self.outputs
+        } else {
+            &binding.fetches
+        };
         if !names.is_empty() {
             if let Some(note) = self.choice_of_outputs.as_ref().filter(|_| binding.fetches.is_empty()) {
                 builder.guesses.add("fetch", note);
             }
-            return names.iter().map(|name| body.find(name)).collect::<Result<_>>().at(|| "--fetch");
+            return names
+                .iter()
+                .map(|name| body.find(name))
+                .collect::<Result<_>>()
+                .at(|| "--fetch");
         }
         let mut is_sink: Vec<bool> = body.nodes.iter().map(|node| !node.is_removed()).collect();
-        body.nodes.iter().flat_map(|node| &node.inputs).for_each(|&Edge { node, .. }| is_sink[node as usize] = false);
+        body.nodes
+            .iter()
+            .flat_map(|node| &node.inputs)
+            .for_each(|&Edge { node, .. }| is_sink[node as usize] = false);
         let sinks: Vec<usize> = (0..is_sink.len()).filter(|&index| is_sink[index]).collect();
         let is_set_up = |op: &str| ["Assign", "AssignVariableOp", "SaveV2", "RestoreV2"].contains(&op);
         if sinks.len() > 1 && body.nodes.iter().any(|node| is_set_up(&node.op)) {
@@ -114,7 +152,10 @@ impl Program {
 fn declare(node: &body::TfNode) -> DeclaredInput {
     let shape = node.attributes.shape("shape").flatten().filter(|_| node.is_input());
     let dim = |&size: &i64| u64::try_from(size).map_or(Dim::Open, Dim::Fixed);
-    DeclaredInput { name: node.name.to_string(), dims: shape.map(|sizes| sizes.iter().map(dim).collect()) }
+    DeclaredInput {
+        name: node.name.to_string(),
+        dims: shape.map(|sizes| sizes.iter().map(dim).collect()),
+    }
 }
 
 fn closes_loop(op: &str) -> bool {
@@ -122,7 +163,12 @@ fn closes_loop(op: &str) -> bool {
 }
 
 fn back_edges(graph: &Graph) -> Vec<ValueId> {
-    graph.nodes.iter().filter(|node| closes_loop(&node.op_name)).flat_map(|node| node.outputs.clone()).collect()
+    graph
+        .nodes
+        .iter()
+        .filter(|node| closes_loop(&node.op_name))
+        .flat_map(|node| node.outputs.clone())
+        .collect()
 }
 
 fn is_update(op: &str) -> bool {
@@ -131,8 +177,12 @@ fn is_update(op: &str) -> bool {
 
 /// Files the slots of `Apply` ops under the optimizer.
 fn mark_optimizer_state(graph: &mut Graph) {
-    let updates: Vec<_> =
-        graph.nodes.entries().filter(|(_, node)| is_update(&node.op_name)).map(|(id, _)| id).collect();
+    let updates: Vec<_> = graph
+        .nodes
+        .entries()
+        .filter(|(_, node)| is_update(&node.op_name))
+        .map(|(id, _)| id)
+        .collect();
     let roots = graph.storage_roots();
     for id in updates {
         let inputs = graph[id].inputs.clone();

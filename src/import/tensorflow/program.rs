@@ -53,15 +53,19 @@ impl Program {
     pub fn decode(bytes: Bytes, container: Container) -> Result<Self> {
         let failed = |cause| damaged(container.message(), cause);
         let meta = match container {
-            Container::GraphDef => {
-                LazyMetaGraph { graph_def: Some(LazyGraph::decode(bytes).map_err(failed)?), ..Default::default() }
-            }
+            Container::GraphDef => LazyMetaGraph {
+                graph_def: Some(LazyGraph::decode(bytes).map_err(failed)?),
+                ..Default::default()
+            },
             Container::MetaGraphDef => LazyMetaGraph::decode(bytes).map_err(failed)?,
             Container::SavedModel => {
                 let is_for_serving =
                     |meta: &LazyMetaGraph| meta.meta_info_def.iter().any(|info| info.tags == ["serve"]);
                 let graphs = LazySavedModel::decode(bytes).map_err(failed)?.meta_graphs;
-                graphs.into_iter().min_by_key(|meta| !is_for_serving(meta)).unwrap_or_default()
+                graphs
+                    .into_iter()
+                    .min_by_key(|meta| !is_for_serving(meta))
+                    .unwrap_or_default()
             }
         };
         let graph = meta.graph_def.unwrap_or_default();
@@ -76,8 +80,10 @@ impl Program {
         let library = graph.library.unwrap_or_default().function;
         let mut result_names = FxHashMap::default();
         for signature in library.iter().filter_map(|function| function.signature.as_ref()) {
-            result_names
-                .insert(signature.name.as_str(), signature.output_arg.iter().map(|arg| arg.name.as_str()).collect());
+            result_names.insert(
+                signature.name.as_str(),
+                signature.output_arg.iter().map(|arg| arg.name.as_str()).collect(),
+            );
         }
         let functions = library.iter().filter_map(|function| {
             let name = function.signature.as_ref()?.name.clone();
@@ -87,10 +93,18 @@ impl Program {
         let functions = functions.collect();
         let (main, _) = Body::decode(&[], &graph.node, &mut reader, &result_names)?;
 
-        let mut program =
-            Self { main, functions, outputs: Vec::new(), choice_of_outputs: None, input_aliases: FxHashMap::default() };
+        let mut program = Self {
+            main,
+            functions,
+            outputs: Vec::new(),
+            choice_of_outputs: None,
+            input_aliases: FxHashMap::default(),
+        };
         let training = meta.collection_def.into_iter().find(|entry| entry.key == "train_op");
-        program.outputs = training.and_then(|entry| entry.value?.node_list).unwrap_or_default().value;
+        program.outputs = training
+            .and_then(|entry| entry.value?.node_list)
+            .unwrap_or_default()
+            .value;
         if program.outputs.is_empty() {
             program.take_signature(meta.signature_def);
         }
@@ -100,7 +114,13 @@ impl Program {
     fn take_signature(&mut self, mut signatures: Vec<SignatureEntry>) {
         signatures.retain(|entry| !entry.key.starts_with("__"));
         signatures.sort_by(|a, b| (a.key != "serving_default", &a.key).cmp(&(b.key != "serving_default", &b.key)));
-        let Some(SignatureEntry { key, value: Some(signature) }) = signatures.first() else { return };
+        let Some(SignatureEntry {
+            key,
+            value: Some(signature),
+        }) = signatures.first()
+        else {
+            return;
+        };
         if signatures.len() > 1 && key != "serving_default" {
             self.choice_of_outputs = Some(format!(
                 "of {} signatures, `{key}` is simulated; choose other outputs with --fetch",
@@ -121,8 +141,17 @@ impl Program {
     }
 
     pub(super) fn function(&self, name: &str) -> Result<&Function> {
-        let missing = || error!("the function `{name}` is not in the file", help("export the graph with its library"));
-        self.functions.get(name).ok_or_else(missing)?.as_ref().map_err(Clone::clone)
+        let missing = || {
+            error!(
+                "the function `{name}` is not in the file",
+                help("export the graph with its library")
+            )
+        };
+        self.functions
+            .get(name)
+            .ok_or_else(missing)?
+            .as_ref()
+            .map_err(Clone::clone)
     }
 }
 
@@ -146,5 +175,9 @@ fn decode_function(
         results.push(body.edge(&format!("^{name}"), &index, result_names)?);
     }
     results.iter().for_each(|edge| body.note_use(*edge));
-    Ok(Function { body, arguments: arguments.len(), results })
+    Ok(Function {
+        body,
+        arguments: arguments.len(),
+        results,
+    })
 }

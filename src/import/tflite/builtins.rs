@@ -41,8 +41,10 @@ pub fn dtype(code: u8) -> Result<DType> {
         Fp32, Fp16, Int32, Uint8, Int64, String, Bool, Int16, Complex64, Int8, Fp64, Complex128, Uint64, Resource,
         Variant, Uint32, Uint16, Int4, Bf16, Int2, Uint4, Fp8, Fp8,
     ];
-    TYPES
-        .get(usize::from(code))
-        .copied()
-        .ok_or_else(|| error!("element type {code} is unknown", help("upgrade dryfit, or convert the model again")))
+    TYPES.get(usize::from(code)).copied().ok_or_else(|| {
+        error!(
+            "element type {code} is unknown",
+            help("upgrade dryfit, or convert the model again")
+        )
+    })
 }

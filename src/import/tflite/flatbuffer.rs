@@ -40,7 +40,10 @@ pub struct FlatBuffer<'a> {
 
 impl<'a> FlatBuffer<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, budget: Cell::new(MOST_DECODED_BYTES.min(bytes.len().saturating_mul(64))) }
+        Self {
+            bytes,
+            budget: Cell::new(MOST_DECODED_BYTES.min(bytes.len().saturating_mul(64))),
+        }
     }
 
     pub fn root(&'a self) -> Result<Table<'a>> {
@@ -48,15 +51,22 @@ impl<'a> FlatBuffer<'a> {
     }
 
     pub fn table_at(&'a self, at: usize) -> Result<Table<'a>> {
-        let vtable =
-            at.checked_add_signed(-(self.scalar::<i32>(at)? as isize)).ok_or_else(|| outside("a table", at))?;
+        let vtable = at
+            .checked_add_signed(-(self.scalar::<i32>(at)? as isize))
+            .ok_or_else(|| outside("a table", at))?;
         let length = usize::from(self.scalar::<u16>(vtable)?);
-        let slots = self.bytes.get(vtable + 4..vtable + length).ok_or_else(|| outside("a table", at))?;
+        let slots = self
+            .bytes
+            .get(vtable + 4..vtable + length)
+            .ok_or_else(|| outside("a table", at))?;
         Ok(Table { file: self, at, slots })
     }
 
     fn scalar<T: Scalar>(&self, at: usize) -> Result<T> {
-        self.bytes.get(at..).and_then(T::read).ok_or_else(|| outside("a field", at))
+        self.bytes
+            .get(at..)
+            .and_then(T::read)
+            .ok_or_else(|| outside("a field", at))
     }
 
     fn follow(&self, at: usize) -> Result<usize> {
@@ -93,7 +103,9 @@ impl<'a> Table<'a> {
     }
 
     pub fn table(&self, slot: usize) -> Result<Option<Self>> {
-        self.field(slot).map(|at| self.file.table_at(self.file.follow(at)?)).transpose()
+        self.field(slot)
+            .map(|at| self.file.table_at(self.file.follow(at)?))
+            .transpose()
     }
 
     /// Where the elements of a vector lie in the file. They are not read.
@@ -102,7 +114,11 @@ impl<'a> Table<'a> {
         let at = self.file.follow(field)?;
         let length = (self.file.scalar::<u32>(at)? as usize).saturating_mul(width);
         let span = at + 4..(at + 4).saturating_add(length);
-        if span.end <= self.file.bytes.len() { Ok(span) } else { Err(outside("a list", at)) }
+        if span.end <= self.file.bytes.len() {
+            Ok(span)
+        } else {
+            Err(outside("a list", at))
+        }
     }
 
     fn elements(&self, slot: usize, width: usize) -> Result<&'a [u8]> {
@@ -112,7 +128,11 @@ impl<'a> Table<'a> {
     }
 
     pub fn numbers<T: Scalar>(&self, slot: usize) -> Result<Vec<T>> {
-        Ok(self.elements(slot, T::WIDTH)?.chunks(T::WIDTH).filter_map(T::read).collect())
+        Ok(self
+            .elements(slot, T::WIDTH)?
+            .chunks(T::WIDTH)
+            .filter_map(T::read)
+            .collect())
     }
 
     pub fn text(&self, slot: usize) -> Result<String> {
@@ -148,7 +168,10 @@ mod tests {
         let file = FlatBuffer::new(&bytes);
         let root = file.root().unwrap();
         assert_eq!([0, 1, 9].map(|slot| root.number(slot, 1i32).unwrap()), [7, 1, 1]);
-        assert_eq!((root.numbers::<i32>(2).unwrap(), root.numbers::<i32>(1).unwrap()), (vec![5, 6], vec![]));
+        assert_eq!(
+            (root.numbers::<i32>(2).unwrap(), root.numbers::<i32>(1).unwrap()),
+            (vec![5, 6], vec![])
+        );
     }
 
     #[test]

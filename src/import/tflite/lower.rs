@@ -42,21 +42,43 @@ impl<'a> Scope<'a> {
         arguments: &[ValueId],
     ) -> Result<Values> {
         let mut callers = std::iter::successors(context.callers, |(_, outer)| outer.callers);
-        ensure!(!callers.any(|(caller, _)| std::ptr::eq(*caller, subgraph)), "a subgraph calls itself");
+        ensure!(
+            !callers.any(|(caller, _)| std::ptr::eq(*caller, subgraph)),
+            "a subgraph calls itself"
+        );
         let count = subgraph.inputs.len();
-        ensure!(arguments.len() == count, "a subgraph of {count} inputs is given {}", arguments.len());
+        ensure!(
+            arguments.len() == count,
+            "a subgraph of {count} inputs is given {}",
+            arguments.len()
+        );
         let link = (subgraph, context);
-        let context = Context { callers: Some(&link), ..context };
-        let mut scope =
-            Scope { context, stored, subgraph, prefix, values: Default::default(), node_names: Default::default() };
+        let context = Context {
+            callers: Some(&link),
+            ..context
+        };
+        let mut scope = Scope {
+            context,
+            stored,
+            subgraph,
+            prefix,
+            values: Default::default(),
+            node_names: Default::default(),
+        };
         for (&index, &value) in subgraph.inputs.iter().zip(arguments) {
             scope.define(builder, index, value)?;
         }
         builder.nested(|builder| {
             for (position, operator) in subgraph.operators.iter().enumerate() {
-                scope.lower(builder, position).at(|| format!("operator {position} ({})", operator.op))?;
+                scope
+                    .lower(builder, position)
+                    .at(|| format!("operator {position} ({})", operator.op))?;
             }
-            subgraph.outputs.iter().map(|&index| scope.read(builder, index, None)).collect()
+            subgraph
+                .outputs
+                .iter()
+                .map(|&index| scope.read(builder, index, None))
+                .collect()
         })
     }
 
@@ -68,7 +90,11 @@ impl<'a> Scope<'a> {
     fn node_name(&mut self, position: usize) -> CompactString {
         let (subgraph, prefix) = (self.subgraph, self.prefix);
         let operator = &subgraph.operators[position];
-        match operator.outputs.first().and_then(|&output| subgraph.tensors[output].name.split(';').next()) {
+        match operator
+            .outputs
+            .first()
+            .and_then(|&output| subgraph.tensors[output].name.split(';').next())
+        {
             Some(name) if self.node_names.insert(name) => format_compact!("{prefix}{name}"),
             name => format_compact!("{prefix}{}@{position}", name.unwrap_or(&operator.op)),
         }
@@ -79,7 +105,11 @@ impl<'a> Scope<'a> {
             (builder.graph[value].name, builder.graph[value].file_index) = (self.name_of(index), Some(index as u32));
         }
         let earlier = self.values.insert(index, value);
-        ensure!(earlier.is_none(), "the tensor `{}` is produced twice, or after it is read", self.name_of(index));
+        ensure!(
+            earlier.is_none(),
+            "the tensor `{}` is produced twice, or after it is read",
+            self.name_of(index)
+        );
         Ok(())
     }
 
@@ -99,12 +129,32 @@ impl<'a> Scope<'a> {
         let node = Node::named(self.node_name(position), operator.op.clone());
         let file = FlatBuffer::new(&self.context.model.bytes);
         let options = Options::of(operator, &file)?;
-        let values = match (if operator.is_custom { "" } else { operator.op.as_str() }, ops::rule(operator)) {
+        let values = match (
+            if operator.is_custom { "" } else { operator.op.as_str() },
+            ops::rule(operator),
+        ) {
             (_, Some(rule)) => {
-                let declared = operator.outputs.iter().map(|&index| &self.subgraph.tensors[index].tensor).collect();
+                let declared = operator
+                    .outputs
+                    .iter()
+                    .map(|&index| &self.subgraph.tensors[index].tensor)
+                    .collect();
                 let (name, lacks_value) = (&node.name, Cell::new(false));
-                let mut call = Call { builder, name, options, operands, inputs, declared, lacks_value };
-                let (inferred, Call { inputs, lacks_value, .. }) = (rule.apply(&mut call), call);
+                let mut call = Call {
+                    builder,
+                    name,
+                    options,
+                    operands,
+                    inputs,
+                    declared,
+                    lacks_value,
+                };
+                let (
+                    inferred,
+                    Call {
+                        inputs, lacks_value, ..
+                    },
+                ) = (rule.apply(&mut call), call);
                 match inferred {
                     Ok(lowered) => self.add_inferred(builder, operator, node, &inputs, lowered)?,
                     Err(obstacle) if lacks_value.get() || builder.reads_guess(&inputs) => {
@@ -126,7 +176,11 @@ impl<'a> Scope<'a> {
             operator.outputs.len(),
             values.len()
         );
-        operator.outputs.iter().zip(values).try_for_each(|(&index, value)| self.define(builder, index, value))
+        operator
+            .outputs
+            .iter()
+            .zip(values)
+            .try_for_each(|(&index, value)| self.define(builder, index, value))
     }
 
     fn outputs_of(&self, operator: &'a Operator) -> impl Iterator<Item = &'a FileTensor> + use<'a> {
@@ -145,8 +199,14 @@ impl<'a> Scope<'a> {
     ) -> Result<Values> {
         lowered.outputs.truncate(operator.outputs.len());
         let is_dynamic = inputs.iter().any(|&input| builder.tensor(input).dynamic);
-        for (inferred, FileTensor { tensor: declared, open_axes, .. }) in
-            lowered.outputs.iter_mut().zip(self.outputs_of(operator))
+        for (
+            inferred,
+            FileTensor {
+                tensor: declared,
+                open_axes,
+                ..
+            },
+        ) in lowered.outputs.iter_mut().zip(self.outputs_of(operator))
         {
             inferred.dtype = declared.dtype;
             // An empty shape is a scalar, or else one that the converter did not know.
@@ -178,15 +238,22 @@ impl<'a> Scope<'a> {
     ) -> Result<Values> {
         let in_file = |index: &usize| &self.subgraph.tensors[*index].tensor.shape;
         let now = |index: &usize| &builder.tensor(self.values[index]).shape;
-        let changed =
-            operator.inputs.iter().flatten().find(|index| self.context.is_resized && in_file(index) != now(index));
+        let changed = operator
+            .inputs
+            .iter()
+            .flatten()
+            .find(|index| self.context.is_resized && in_file(index) != now(index));
         let mut outputs = Vec::new();
         for FileTensor { tensor, open_axes, .. } in self.outputs_of(operator) {
             outputs.push(match changed {
-                None => Tensor { guessed: !open_axes.is_empty() || tensor.rank() == 0, ..tensor.clone() },
-                Some(input) if *in_file(input) == tensor.shape => {
-                    Tensor { guessed: true, ..tensor.with_shape(now(input)) }
-                }
+                None => Tensor {
+                    guessed: !open_axes.is_empty() || tensor.rank() == 0,
+                    ..tensor.clone()
+                },
+                Some(input) if *in_file(input) == tensor.shape => Tensor {
+                    guessed: true,
+                    ..tensor.with_shape(now(input))
+                },
                 Some(_) => bail!(
                     "the shape of its result is known only for the input sizes in the file",
                     help("drop --batch, --seq and --shape, or convert the model at the sizes that you want")
@@ -196,7 +263,11 @@ impl<'a> Scope<'a> {
         match obstacle {
             // Only ops that move data need values for their shapes, so nothing is lost if the file has those.
             Some(_) if !builder.reads_guess(inputs) && outputs.iter().all(|output| !output.guessed) => {
-                let op = if operator.op == "RESHAPE" { Op::View } else { Op::Copy(Movement::Plain) };
+                let op = if operator.op == "RESHAPE" {
+                    Op::View
+                } else {
+                    Op::Copy(Movement::Plain)
+                };
                 builder.add(node, inputs, Lowered::many(op, outputs))
             }
             Some(obstacle) => builder.add_unresolved(node, inputs, outputs.into_iter().map(Some).collect(), &obstacle),

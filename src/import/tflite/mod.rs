@@ -30,8 +30,11 @@ impl Importer for Model {
     fn lower(&self, builder: &mut Builder, binding: &Binding) -> Result<Facts> {
         let main = &self.subgraphs[0];
         let mut sizes = binding.sizes.clone();
-        let aliases =
-            self.signatures.iter().filter(|signature| signature.subgraph == 0).flat_map(|entry| &entry.inputs);
+        let aliases = self
+            .signatures
+            .iter()
+            .filter(|signature| signature.subgraph == 0)
+            .flat_map(|entry| &entry.inputs);
         for (name, _) in &mut sizes.shapes {
             if let Some(&(_, index)) = aliases.clone().find(|(alias, _)| alias == name) {
                 *name = main.tensors[index].name.to_string();
@@ -62,9 +65,18 @@ impl Importer for Model {
             )?);
         }
         let variables = stored::variables(self)?;
-        let context = Context { model: self, variables: &variables, is_resized, callers: None };
+        let context = Context {
+            model: self,
+            variables: &variables,
+            is_resized,
+            callers: None,
+        };
         let outputs = Scope::run(builder, context, &mut Stored::default(), main, "", &arguments).map_err(|error| {
-            if is_resized { inputs.explain(error, EXPORT_HELP) } else { error.or_help("convert the model again") }
+            if is_resized {
+                inputs.explain(error, EXPORT_HELP)
+            } else {
+                error.or_help("convert the model again")
+            }
         })?;
         builder.graph.outputs = outputs.to_vec();
         for id in builder.graph.nodes.ids() {
@@ -73,11 +85,24 @@ impl Importer for Model {
                 builder.graph.outputs.push(token);
             }
         }
-        Ok(Facts { inputs, stored_bytes: Some(self.stored_bytes()), ..Facts::default() })
+        Ok(Facts {
+            inputs,
+            stored_bytes: Some(self.stored_bytes()),
+            ..Facts::default()
+        })
     }
 }
 
 fn declare(input: &FileTensor) -> DeclaredInput {
-    let dim = |(axis, &size)| if input.open_axes.get(axis) == Some(&true) { Dim::Open } else { Dim::Fixed(size) };
-    DeclaredInput { name: input.name.to_string(), dims: Some(input.tensor.shape.iter().enumerate().map(dim).collect()) }
+    let dim = |(axis, &size)| {
+        if input.open_axes.get(axis) == Some(&true) {
+            Dim::Open
+        } else {
+            Dim::Fixed(size)
+        }
+    };
+    DeclaredInput {
+        name: input.name.to_string(),
+        dims: Some(input.tensor.shape.iter().enumerate().map(dim).collect()),
+    }
 }

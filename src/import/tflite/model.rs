@@ -81,9 +81,15 @@ pub struct Signature {
 
 fn index(number: impl Into<i64>, count: usize, what: &str) -> Result<usize> {
     let number = number.into();
-    usize::try_from(number).ok().filter(|&index| index < count).ok_or_else(|| {
-        error!("it refers to {what} {number}, and there are only {count}", help("copy or convert the model again"))
-    })
+    usize::try_from(number)
+        .ok()
+        .filter(|&index| index < count)
+        .ok_or_else(|| {
+            error!(
+                "it refers to {what} {number}, and there are only {count}",
+                help("copy or convert the model again")
+            )
+        })
 }
 
 impl Model {
@@ -99,14 +105,26 @@ impl Model {
         let codes = root.tables(1, "op code", op_code)?;
         let buffers = root.tables(4, "buffer", |table| buffer(table, bytes.len()))?;
         let subgraphs = root.tables(2, "subgraph", |table| subgraph(table, &codes, &buffers))?;
-        ensure!(!subgraphs.is_empty(), "the file has no graph", help("convert the model again"));
+        ensure!(
+            !subgraphs.is_empty(),
+            "the file has no graph",
+            help("convert the model again")
+        );
         let signatures = root.tables(7, "signature", |table| {
             let subgraph = index(table.number(4, 0u32)?, subgraphs.len(), "subgraph")?;
             let count = subgraphs[subgraph].tensors.len();
             let input = |entry: Table<'_>| Ok((entry.text(0)?, index(entry.number(1, 0u32)?, count, "tensor")?));
-            Ok(Signature { key: table.text(2)?, subgraph, inputs: table.tables(0, "input", input)? })
+            Ok(Signature {
+                key: table.text(2)?,
+                subgraph,
+                inputs: table.tables(0, "input", input)?,
+            })
         })?;
-        Ok(Self { bytes, subgraphs, signatures })
+        Ok(Self {
+            bytes,
+            subgraphs,
+            signatures,
+        })
     }
 
     pub fn subgraph(&self, number: i64) -> Result<&Subgraph> {
@@ -148,7 +166,9 @@ fn buffer(table: Table<'_>, file_length: usize) -> Result<Range<usize>> {
 fn subgraph(table: Table<'_>, codes: &[(CompactString, bool)], buffers: &[Range<usize>]) -> Result<Subgraph> {
     let mut tensors = table.tables(0, "tensor", |table| tensor(table, buffers))?;
     let mut uses = FxHashMap::<CompactString, u32>::default();
-    tensors.iter().for_each(|tensor| *uses.entry(tensor.name.clone()).or_default() += 1);
+    tensors
+        .iter()
+        .for_each(|tensor| *uses.entry(tensor.name.clone()).or_default() += 1);
     for (index, tensor) in tensors.iter_mut().enumerate() {
         if tensor.name.is_empty() {
             tensor.name = format_compact!("tensor_{index}");
@@ -157,33 +177,63 @@ fn subgraph(table: Table<'_>, codes: &[(CompactString, bool)], buffers: &[Range<
         }
     }
     let tensor_at = |number: i32| index(number, tensors.len(), "tensor");
-    let list = |table: Table<'_>, slot| table.numbers(slot)?.into_iter().map(tensor_at).collect::<Result<Vec<_>>>();
+    let list = |table: Table<'_>, slot| {
+        table
+            .numbers(slot)?
+            .into_iter()
+            .map(tensor_at)
+            .collect::<Result<Vec<_>>>()
+    };
     let operators = table.tables(3, "operator", |table| {
         let (op, is_custom) = codes[index(table.number(0, 0u32)?, codes.len(), "op code")?].clone();
         let optional = |number: i32| (number != -1).then(|| tensor_at(number)).transpose();
         let inputs = table.numbers(1)?.into_iter().map(optional).collect::<Result<_>>()?;
         // The options of newer ops are in a second union.
         let options = table.table(4)?.or(table.table(12)?).map(|options| options.at);
-        Ok(Operator { op, is_custom, inputs, outputs: list(table, 2)?, options })
+        Ok(Operator {
+            op,
+            is_custom,
+            inputs,
+            outputs: list(table, 2)?,
+            options,
+        })
     })?;
-    Ok(Subgraph { inputs: list(table, 1)?, outputs: list(table, 2)?, operators, tensors })
+    Ok(Subgraph {
+        inputs: list(table, 1)?,
+        outputs: list(table, 2)?,
+        operators,
+        tensors,
+    })
 }
 
 fn tensor(table: Table<'_>, buffers: &[Range<usize>]) -> Result<FileTensor> {
     let dims: Vec<i32> = table.numbers(0)?;
-    ensure!(dims.len() <= MOST_AXES, "it has {} axes; at most {MOST_AXES} are supported", dims.len());
+    ensure!(
+        dims.len() <= MOST_AXES,
+        "it has {} axes; at most {MOST_AXES} are supported",
+        dims.len()
+    );
     let signature = table.numbers::<i32>(7)?;
-    let mut open_axes: Vec<bool> =
-        (0..dims.len()).map(|axis| dims[axis] == -1 || signature.get(axis) == Some(&-1)).collect();
+    let mut open_axes: Vec<bool> = (0..dims.len())
+        .map(|axis| dims[axis] == -1 || signature.get(axis) == Some(&-1))
+        .collect();
     if !open_axes.contains(&true) {
         open_axes.clear();
     }
-    let shape = shape_from(&dims.iter().map(|&dim| if dim == -1 { 1 } else { dim.into() }).collect::<Vec<_>>())?;
+    let shape = shape_from(
+        &dims
+            .iter()
+            .map(|&dim| if dim == -1 { 1 } else { dim.into() })
+            .collect::<Vec<_>>(),
+    )?;
     let tensor = Tensor::new(builtins::dtype(table.number(1, 0u8)?)?, shape);
     let data = match (table.number(2, 0u32)?, table.number(10, 0u32)?) {
         (0, 0) => None,
         (buffer, 0) => Some(Data::Inside(buffers[index(buffer, buffers.len(), "buffer")?].clone())),
-        (_, id) => Some(Data::Outside { id, bytes: tensor.bytes() }),
+        (_, id) => Some(Data::Outside {
+            id,
+            bytes: tensor.bytes(),
+        }),
     }
     .filter(|data| data.bytes() > 0);
     let is_sparse = table.table(6)?.is_some();
@@ -201,7 +251,15 @@ fn tensor(table: Table<'_>, buffers: &[Range<usize>]) -> Result<FileTensor> {
         None => false,
     };
     let is_variable = table.number(5, 0u8)? != 0;
-    Ok(FileTensor { name: table.text(3)?.into(), tensor, open_axes, data, is_variable, is_quantized, is_sparse })
+    Ok(FileTensor {
+        name: table.text(3)?.into(),
+        tensor,
+        open_axes,
+        data,
+        is_variable,
+        is_quantized,
+        is_sparse,
+    })
 }
 
 /// The options of one operator. Without a table, each has its default.
@@ -214,7 +272,9 @@ impl<'a> Options<'a> {
     }
 
     pub fn int_or(self, slot: usize, default: i32) -> Result<i64> {
-        self.0.map_or(Ok(default), |table| table.number(slot, default)).map(i64::from)
+        self.0
+            .map_or(Ok(default), |table| table.number(slot, default))
+            .map(i64::from)
     }
 
     pub fn int(self, slot: usize) -> Result<i64> {
@@ -223,7 +283,8 @@ impl<'a> Options<'a> {
 
     /// A boolean, or an enum of one byte.
     pub fn flag_or(self, slot: usize, default: bool) -> Result<bool> {
-        self.0.map_or(Ok(default), |table| Ok(table.number(slot, u8::from(default))? != 0))
+        self.0
+            .map_or(Ok(default), |table| Ok(table.number(slot, u8::from(default))? != 0))
     }
 
     pub fn flag(self, slot: usize) -> Result<bool> {
@@ -231,7 +292,12 @@ impl<'a> Options<'a> {
     }
 
     pub fn ints(self, slot: usize) -> Result<Vec<i64>> {
-        Ok(self.0.map_or(Ok(Vec::new()), |table| table.numbers::<i32>(slot))?.into_iter().map(i64::from).collect())
+        Ok(self
+            .0
+            .map_or(Ok(Vec::new()), |table| table.numbers::<i32>(slot))?
+            .into_iter()
+            .map(i64::from)
+            .collect())
     }
 
     pub fn text(self, slot: usize) -> Result<String> {

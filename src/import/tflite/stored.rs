@@ -56,12 +56,17 @@ impl Scope<'_> {
         }
         let is_parameter = (tensor.dtype.is_float() || declared.is_quantized) && tensor.rank() > 0;
         let role = if is_parameter { Role::Weight } else { Role::Constant };
-        let Some(data) = &declared.data else { return self.add_dataless(builder, index, role, reader) };
+        let Some(data) = &declared.data else {
+            return self.add_dataless(builder, index, role, reader);
+        };
         if let (Data::Inside(span), false) = (data, declared.is_quantized || declared.is_sparse) {
             tensor = tensor.holding_bytes(&self.context.model.bytes[span.clone()]);
         }
         if declared.is_sparse {
-            builder.guesses.add("sparsity", "sparse weights are held and multiplied as if they were dense");
+            builder.guesses.add(
+                "sparsity",
+                "sparse weights are held and multiplied as if they were dense",
+            );
         }
         let node = Node::named(name, "CONSTANT");
         if let Some(&first) = self.stored.constants.get(data) {
@@ -84,13 +89,21 @@ impl Scope<'_> {
         ensure!(reader.is_some(), "nothing produces the output `{name}`");
         let is_scratch = reader.is_some_and(|reader| reader.is_custom);
         if tensor.elements() > 0 {
-            let taken = if is_scratch { "the working memory of a custom op" } else { "constants" };
+            let taken = if is_scratch {
+                "the working memory of a custom op"
+            } else {
+                "constants"
+            };
             builder.guesses.add(
                 "tensors without data",
                 format!("some, such as `{name}`, have no producer either, and are taken as {taken}"),
             );
         }
-        builder.source(Node::named(name, "CONSTANT"), if is_scratch { Role::State } else { role }, tensor)
+        builder.source(
+            Node::named(name, "CONSTANT"),
+            if is_scratch { Role::State } else { role },
+            tensor,
+        )
     }
 
     /// A handle is lowered as the variable that it stands for.
@@ -100,10 +113,14 @@ impl Scope<'_> {
             return Ok(value);
         }
         let contents = self.context.variables.get(&key).cloned().unwrap_or_else(|| {
-            builder
-                .guesses
-                .add(name.as_str(), "the file does not say what this variable holds, and it is taken as one number");
-            Tensor { guessed: true, ..Tensor::new(DType::Fp32, []) }
+            builder.guesses.add(
+                name.as_str(),
+                "the file does not say what this variable holds, and it is taken as one number",
+            );
+            Tensor {
+                guessed: true,
+                ..Tensor::new(DType::Fp32, [])
+            }
         });
         let value = builder.source(Node::named(name, "VAR_HANDLE"), Role::State, contents)?;
         self.stored.variables.insert(key, value);

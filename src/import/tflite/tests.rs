@@ -18,14 +18,23 @@ fn work_follows_the_batch() {
 fn a_loop_is_counted_and_the_costlier_branch_is_a_guess() {
     let model = inspect("control.tflite", &[("batch", "2")]).unwrap();
     assert_eq!(model.matmul_flops, f64::from((5 + 1) * 2 * 2 * 8 * 8));
-    assert!(matches!(&model.guesses[..], [guess] if guess.message.contains("branch")), "{:?}", model.guesses);
+    assert!(
+        matches!(&model.guesses[..], [guess] if guess.message.contains("branch")),
+        "{:?}",
+        model.guesses
+    );
 }
 
 #[test]
 fn a_variable_has_the_shape_that_is_assigned_to_it() {
     let model = inspect("streaming.tflite", &[("batch", "1")]).unwrap();
     assert!(subjects(&model).is_empty());
-    assert!(model.ops.iter().any(|share| share.name == "READ_VARIABLE" && share.bytes == f64::from(2 * 4 * 8 * 4)));
+    assert!(
+        model
+            .ops
+            .iter()
+            .any(|share| share.name == "READ_VARIABLE" && share.bytes == f64::from(2 * 4 * 8 * 4))
+    );
 }
 
 #[test]
@@ -43,7 +52,9 @@ fn numbers_of(bytes: &[u8]) -> Result<[Vec<(usize, usize)>; 5]> {
     let field = |table: Table<'_>, slot, width| table.field(slot).map(|at| (at, width));
     // A list's length comes before it.
     let list = |table: Table<'_>, slot| {
-        table.span(slot, 4).map(|span| (span.start.saturating_sub(4)..span.end).step_by(4).map(|at| (at, 4)))
+        table
+            .span(slot, 4)
+            .map(|span| (span.start.saturating_sub(4)..span.end).step_by(4).map(|at| (at, 4)))
     };
     let file = FlatBuffer::new(bytes);
     let [mut codes, mut options, mut edges, mut tensors, mut constants] = [const { Vec::new() }; 5];
@@ -56,14 +67,20 @@ fn numbers_of(bytes: &[u8]) -> Result<[Vec<(usize, usize)>; 5]> {
     for subgraph in file.root()?.tables(2, "", Ok)? {
         edges.extend(list(subgraph, 1)?.chain(list(subgraph, 2)?));
         for tensor in subgraph.tables(0, "", Ok)? {
-            tensors
-                .extend(list(tensor, 0)?.chain(list(tensor, 7)?).chain(field(tensor, 1, 1)).chain(field(tensor, 2, 4)));
+            tensors.extend(
+                list(tensor, 0)?
+                    .chain(list(tensor, 7)?)
+                    .chain(field(tensor, 1, 1))
+                    .chain(field(tensor, 2, 4)),
+            );
         }
         for operator in subgraph.tables(3, "", Ok)? {
             codes.extend(field(operator, 0, 4));
             edges.extend(list(operator, 1)?.chain(list(operator, 2)?));
-            let fields =
-                operator.table(4)?.into_iter().flat_map(|table| (0..8).filter_map(move |slot| table.field(slot)));
+            let fields = operator
+                .table(4)?
+                .into_iter()
+                .flat_map(|table| (0..8).filter_map(move |slot| table.field(slot)));
             options.extend(fields.map(|at| (at, if at % 4 == 0 { 4 } else { 1 })));
         }
     }
@@ -73,7 +90,10 @@ fn numbers_of(bytes: &[u8]) -> Result<[Vec<(usize, usize)>; 5]> {
 #[test]
 fn fuzz_importer() {
     let samples = fuzz::samples("datasets/fixtures", "tflite");
-    let samples: Vec<_> = samples.iter().map(|bytes| (bytes, numbers_of(bytes).unwrap())).collect();
+    let samples: Vec<_> = samples
+        .iter()
+        .map(|bytes| (bytes, numbers_of(bytes).unwrap()))
+        .collect();
     let make = |dice: &mut fuzz::Dice| {
         let (sample, kinds) = dice.pick(&samples);
         let mut bytes = sample.to_vec();

@@ -80,7 +80,9 @@ impl Architecture {
     }
 
     pub fn family_name(document: &Value) -> Option<&str> {
-        document["text_config"]["model_type"].as_str().or(document["model_type"].as_str())
+        document["text_config"]["model_type"]
+            .as_str()
+            .or(document["model_type"].as_str())
     }
 
     pub fn default_length(&self, training: bool) -> u64 {
@@ -108,12 +110,20 @@ impl Architecture {
                 "only the language model is simulated; the other towers of this model are left out",
             );
         }
-        let given = document["text_config"].as_object().or(document.as_object()).ok_or_else(missing)?;
-        let config = Config { given, defaults: &defaults };
+        let given = document["text_config"]
+            .as_object()
+            .or(document.as_object())
+            .ok_or_else(missing)?;
+        let config = Config {
+            given,
+            defaults: &defaults,
+        };
         refuse_variants(&config)?;
 
-        let (hidden, heads) =
-            (config.size(&["hidden_size", "n_embd"])?, config.size(&["num_attention_heads", "n_head"])?);
+        let (hidden, heads) = (
+            config.size(&["hidden_size", "n_embd"])?,
+            config.size(&["num_attention_heads", "n_head"])?,
+        );
         let latent = family.latent.then(|| read_latent(&config)).transpose()?;
         let head_size = match latent {
             Some(latent) => config.size(&["qk_nope_head_dim"])? + latent.rotary_size,
@@ -125,10 +135,15 @@ impl Architecture {
             help("check `num_attention_heads`")
         );
         let inner_keys = ["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"];
-        let inner =
-            if family.gated { config.size(&inner_keys)? } else { config.positive(&inner_keys)?.unwrap_or(4 * hidden) };
+        let inner = if family.gated {
+            config.size(&inner_keys)?
+        } else {
+            config.positive(&inner_keys)?.unwrap_or(4 * hidden)
+        };
         let expert_inner = config.positive(&["moe_intermediate_size"])?.unwrap_or(inner);
-        let shared_experts = config.positive(&["n_shared_experts"])?.map(|count| count * expert_inner);
+        let shared_experts = config
+            .positive(&["n_shared_experts"])?
+            .map(|count| count * expert_inner);
         let mut biases = family.biases.clone();
         for (&bias, key) in &family.bias_keys {
             biases.extend(config.flag(key, false)?.then_some(bias));
@@ -161,7 +176,10 @@ impl Architecture {
             },
             biases,
             has_norm_weights: config.flag("layer_norm_elementwise_affine", true)?,
-            is_tied: config.flag("tie_word_embeddings", document["tie_word_embeddings"].as_bool().unwrap_or(true))?,
+            is_tied: config.flag(
+                "tie_word_embeddings",
+                document["tie_word_embeddings"].as_bool().unwrap_or(true),
+            )?,
             is_rotary: family.positions == Positions::Rotary && !config.flag("alibi", false)?,
             attention_dropout: config.is_above_zero(&[
                 "attention_dropout",
@@ -190,7 +208,11 @@ impl Architecture {
 /// Some models reuse a family's name for layers of their own.
 fn refuse_variants(config: &Config<'_>) -> Result<()> {
     let help = "export the model as .pt2";
-    ensure!(!config.flag("add_cross_attention", false)?, "cross-attention is not built from a config", help("{help}"));
+    ensure!(
+        !config.flag("add_cross_attention", false)?,
+        "cross-attention is not built from a config",
+        help("{help}")
+    );
     let usual_values = [
         ("feed_forward_type", &["original"][..]),
         ("attention_head_type", &["multihead"]),
@@ -198,7 +220,11 @@ fn refuse_variants(config: &Config<'_>) -> Result<()> {
     ];
     for (key, usual) in usual_values {
         let value = config.text(&[key]).unwrap_or(usual[0]);
-        ensure!(usual.contains(&value), "a `{key}` of `{value}` is not built from a config", help("{help}"));
+        ensure!(
+            usual.contains(&value),
+            "a `{key}` of `{value}` is not built from a config",
+            help("{help}")
+        );
     }
     Ok(())
 }
@@ -222,14 +248,20 @@ fn read_labels(config: &Config<'_>, family: &Family, heads: u64) -> Result<Label
     let kv_heads = if is_multi_query {
         1
     } else {
-        config.positive(&["num_key_value_heads", "num_kv_heads", "n_head_kv"])?.unwrap_or(heads)
+        config
+            .positive(&["num_key_value_heads", "num_kv_heads", "n_head_kv"])?
+            .unwrap_or(heads)
     };
     ensure!(
         heads.is_multiple_of(kv_heads) || family.latent,
         "{heads} heads do not share {kv_heads} key/value heads evenly",
         help("check `num_key_value_heads`")
     );
-    let mut labels = Labels { heads, kv_heads: if family.latent { heads } else { kv_heads }, ..Labels::default() };
+    let mut labels = Labels {
+        heads,
+        kv_heads: if family.latent { heads } else { kv_heads },
+        ..Labels::default()
+    };
     if family.experts {
         labels.experts = config.size(&["num_local_experts", "num_experts", "n_routed_experts"])?;
         labels.experts_per_token = config.size(&["num_experts_per_tok"])?;
@@ -252,9 +284,13 @@ fn read_layers(config: &Config<'_>, family: &Family) -> Result<Vec<LayerKind>> {
         help("check `num_hidden_layers`")
     );
     let is_enabled = family.window != Windowed::Upper || config.flag("use_sliding_window", false)?;
-    let window = config.positive(&["sliding_window"])?.filter(|_| family.window != Windowed::None && is_enabled);
+    let window = config
+        .positive(&["sliding_window"])?
+        .filter(|_| family.window != Windowed::None && is_enabled);
     let first_windowed = config.count(&["max_window_layers"])?.unwrap_or(0);
-    let pattern = config.positive(&["sliding_window_pattern", "_sliding_window_pattern"])?.unwrap_or(1);
+    let pattern = config
+        .positive(&["sliding_window_pattern", "_sliding_window_pattern"])?
+        .unwrap_or(1);
     let first_sparse = config.count(&["first_k_dense_replace"])?.unwrap_or(0);
     let sparse_step = config.positive(&["decoder_sparse_step"])?.unwrap_or(1);
     let kind = |layer: u64| {
@@ -267,14 +303,19 @@ fn read_layers(config: &Config<'_>, family: &Family) -> Result<Vec<LayerKind>> {
         let is_dense = layer < first_sparse
             || !(layer + 1).is_multiple_of(sparse_step)
             || config.list("mlp_only_layers").contains(&layer.into());
-        LayerKind { window: window.filter(|_| slides), has_experts: family.experts && !is_dense }
+        LayerKind {
+            window: window.filter(|_| slides),
+            has_experts: family.experts && !is_dense,
+        }
     };
     Ok((0..count).map(kind).collect())
 }
 
 fn read_layout(config: &Config<'_>, family: &Family) -> Result<Layout> {
     // Falcon's newer layers are parallel too, but have two norms, which costs what the usual layout does.
-    let norms = config.count(&["num_ln_in_parallel_attn"])?.unwrap_or(if is_new_falcon(config)? { 2 } else { 1 });
+    let norms = config
+        .count(&["num_ln_in_parallel_attn"])?
+        .unwrap_or(if is_new_falcon(config)? { 2 } else { 1 });
     Ok(match family.layout {
         _ if config.flag("parallel_attn", false)? && norms == 1 => Layout::Parallel,
         _ if !config.flag("do_layer_norm_before", true)? => Layout::Post,
@@ -283,23 +324,56 @@ fn read_layout(config: &Config<'_>, family: &Family) -> Result<Layout> {
 }
 
 fn read_head(config: &Config<'_>, family: &Family, guesses: &mut Guesses) -> Result<Head> {
-    let class = config.list("architectures").first().and_then(Value::as_str).unwrap_or_default();
-    let named = config.get(&["id2label"]).and_then(|(_, labels)| labels.as_object()).map(|labels| labels.len() as u64);
-    let classes = named.filter(|&count| count > 0).or(config.positive(&["num_labels"])?).or(Some(2));
+    let class = config
+        .list("architectures")
+        .first()
+        .and_then(Value::as_str)
+        .unwrap_or_default();
+    let named = config
+        .get(&["id2label"])
+        .and_then(|(_, labels)| labels.as_object())
+        .map(|labels| labels.len() as u64);
+    let classes = named
+        .filter(|&count| count > 0)
+        .or(config.positive(&["num_labels"])?)
+        .or(Some(2));
     let is = |ending: &str| class.ends_with(ending);
-    let language_model = Head { vocabulary: true, ..Head::default() };
+    let language_model = Head {
+        vocabulary: true,
+        ..Head::default()
+    };
     Ok(match family.encoder {
-        true if is("SequenceClassification") => Head { pooler: true, classes, ..Head::default() },
-        true if is("TokenClassification") || is("QuestionAnswering") => Head { classes, ..Head::default() },
-        true if is("PreTraining") => Head { vocabulary: true, pooler: true, classes: Some(2) },
-        true if is("BertModel") => Head { pooler: true, ..Head::default() },
+        true if is("SequenceClassification") => Head {
+            pooler: true,
+            classes,
+            ..Head::default()
+        },
+        true if is("TokenClassification") || is("QuestionAnswering") => Head {
+            classes,
+            ..Head::default()
+        },
+        true if is("PreTraining") => Head {
+            vocabulary: true,
+            pooler: true,
+            classes: Some(2),
+        },
+        true if is("BertModel") => Head {
+            pooler: true,
+            ..Head::default()
+        },
         true if class.is_empty() => {
-            guesses.add("architectures", "none is named, so a masked-language-model head is simulated");
+            guesses.add(
+                "architectures",
+                "none is named, so a masked-language-model head is simulated",
+            );
             language_model
         }
         _ if class.is_empty() || ["LM", "LMHeadModel", "Generation"].into_iter().any(is) => language_model,
         _ => {
-            guesses.add("architectures", format!("`{class}` is simulated with a language-model head"));
+            guesses.add(
+                "architectures",
+                format!("`{class}` is simulated with a language-model head"),
+            );
             language_model
         }
     })

@@ -13,7 +13,9 @@ pub fn parse_json(text: &str) -> Result<Value> {
     let (mut clean, mut rest) = (String::with_capacity(text.len()), text);
     let (mut in_string, mut escaped) = (false, false);
     while let Some(next) = rest.chars().next() {
-        if let Some(word) = ["-Infinity", "Infinity", "NaN"].iter().find(|word| !in_string && rest.starts_with(**word))
+        if let Some(word) = ["-Infinity", "Infinity", "NaN"]
+            .iter()
+            .find(|word| !in_string && rest.starts_with(**word))
         {
             clean.push_str("null");
             rest = &rest[word.len()..];
@@ -35,17 +37,27 @@ pub struct Config<'a> {
 impl Config<'_> {
     /// The first of several spellings that is there. An explicit `null` hides the family's default.
     pub fn get<'k>(&self, keys: &[&'k str]) -> Option<(&'k str, &Value)> {
-        let first_in =
-            |map| keys.iter().find_map(|&key| Some((key, Map::get(map, key).filter(|value| !value.is_null())?)));
+        let first_in = |map| {
+            keys.iter()
+                .find_map(|&key| Some((key, Map::get(map, key).filter(|value| !value.is_null())?)))
+        };
         let is_null = keys.iter().any(|&key| self.given.contains_key(key));
         first_in(self.given).or_else(|| first_in(self.defaults).filter(|_| !is_null))
     }
 
     pub fn count(&self, keys: &[&str]) -> Result<Option<u64>> {
-        let Some((key, value)) = self.get(keys) else { return Ok(None) };
-        match value.as_f64().filter(|number| number.fract() == 0.0 && (0.0..=MOST_SIZE as f64).contains(number)) {
+        let Some((key, value)) = self.get(keys) else {
+            return Ok(None);
+        };
+        match value
+            .as_f64()
+            .filter(|number| number.fract() == 0.0 && (0.0..=MOST_SIZE as f64).contains(number))
+        {
             Some(number) => Ok(Some(number as u64)),
-            None => bail!("`{key}` is {value}", help("give a whole number from 0 to {MOST_SIZE}, without quotes")),
+            None => bail!(
+                "`{key}` is {value}",
+                help("give a whole number from 0 to {MOST_SIZE}, without quotes")
+            ),
         }
     }
 
@@ -55,8 +67,13 @@ impl Config<'_> {
     }
 
     pub fn size(&self, keys: &[&str]) -> Result<u64> {
-        self.positive(keys)?
-            .ok_or_else(|| error!("`{}` is missing or 0", keys[0], help("pass the model's own, whole config.json")))
+        self.positive(keys)?.ok_or_else(|| {
+            error!(
+                "`{}` is missing or 0",
+                keys[0],
+                help("pass the model's own, whole config.json")
+            )
+        })
     }
 
     pub fn flag(&self, key: &str, default: bool) -> Result<bool> {
@@ -72,10 +89,14 @@ impl Config<'_> {
     }
 
     pub fn list(&self, key: &str) -> &[Value] {
-        self.get(&[key]).and_then(|(_, value)| value.as_array()).map_or(&[], Vec::as_slice)
+        self.get(&[key])
+            .and_then(|(_, value)| value.as_array())
+            .map_or(&[], Vec::as_slice)
     }
 
     pub fn is_above_zero(&self, keys: &[&str]) -> bool {
-        self.get(keys).and_then(|(_, value)| value.as_f64()).is_some_and(|number| number > 0.0)
+        self.get(keys)
+            .and_then(|(_, value)| value.as_f64())
+            .is_some_and(|number| number > 0.0)
     }
 }

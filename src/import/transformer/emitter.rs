@@ -47,15 +47,26 @@ impl Emitter<'_> {
         outputs: &[(DType, Dims)],
     ) -> Result<Values> {
         let tensors = outputs.iter().map(|(dtype, dims)| {
-            Tensor::new(*dtype, dims.iter().map(|&(size, _)| size).collect::<crate::graph::Shape>())
+            Tensor::new(
+                *dtype,
+                dims.iter().map(|&(size, _)| size).collect::<crate::graph::Shape>(),
+            )
         });
         let node = Node::named(
-            if self.scope.is_empty() { name.into() } else { format_compact!("{}/{name}", self.scope) },
+            if self.scope.is_empty() {
+                name.into()
+            } else {
+                format_compact!("{}/{name}", self.scope)
+            },
             op_name,
         );
         let values = self.builder.add(node, inputs, Lowered::many(op, tensors))?;
         for (&value, (_, dims)) in values.iter().zip(outputs) {
-            self.builder.graph[value].axes.iter_mut().zip(dims).for_each(|(label, &(_, axis))| *label = axis);
+            self.builder.graph[value]
+                .axes
+                .iter_mut()
+                .zip(dims)
+                .for_each(|(label, &(_, axis))| *label = axis);
         }
         Ok(values)
     }
@@ -133,16 +144,41 @@ impl Emitter<'_> {
             inputs.push(self.weight(&format!("{name}.{part}"), &[columns])?);
         }
         if is_layer_norm || self.build.fused {
-            let (op_name, kind) =
-                if is_layer_norm { ("LayerNorm", NormKind::Layer) } else { ("RMSNorm", NormKind::Rms) };
-            return self.op(name, op_name, Op::Norm(Norm { kind, columns: columns.0 }), &inputs, self.dims(x));
+            let (op_name, kind) = if is_layer_norm {
+                ("LayerNorm", NormKind::Layer)
+            } else {
+                ("RMSNorm", NormKind::Rms)
+            };
+            return self.op(
+                name,
+                op_name,
+                Op::Norm(Norm {
+                    kind,
+                    columns: columns.0,
+                }),
+                &inputs,
+                self.dims(x),
+            );
         }
         // The transformers library spells an RMS norm in fp32, and autograd saves the wide copy.
         let (dims, width) = (self.dims(x), self.builder.tensor(x).last_dim());
-        let rows =
-            self.widened(x, width / columns.0, if width == columns.0 { Axis::Whole } else { dims[dims.len() - 1].1 });
+        let rows = self.widened(
+            x,
+            width / columns.0,
+            if width == columns.0 {
+                Axis::Whole
+            } else {
+                dims[dims.len() - 1].1
+            },
+        );
         let mut wide = |part: &str, op: Op, inputs: &[ValueId], dims: &Dims| -> Result<ValueId> {
-            Ok(self.add(&format!("{name}/{part}"), "RMSNorm", op, inputs, &[(DType::Fp32, dims.clone())])?[0])
+            Ok(self.add(
+                &format!("{name}/{part}"),
+                "RMSNorm",
+                op,
+                inputs,
+                &[(DType::Fp32, dims.clone())],
+            )?[0])
         };
         let widened = wide("to_fp32", Op::Map(Func::Cast), &[x], &dims)?;
         let squares = wide("square", Op::Map(Func::Square), &[widened], &dims)?;

@@ -52,10 +52,18 @@ impl Importer for Architecture {
         sizes.batch = sizes.batch.or((!has_batch).then_some(1));
         if sizes.seq.is_none() && !has_seq {
             let length = self.default_length(binding.build.training);
-            builder.guesses.add("seq", format!("taken as {length} tokens; set it with --seq"));
+            builder
+                .guesses
+                .add("seq", format!("taken as {length} tokens; set it with --seq"));
             sizes.seq = Some(length);
         }
-        let inputs = sizes.bind(&[DeclaredInput { name: "input_ids".to_owned(), dims: Some(dims) }], "")?;
+        let inputs = sizes.bind(
+            &[DeclaredInput {
+                name: "input_ids".to_owned(),
+                dims: Some(dims),
+            }],
+            "",
+        )?;
         stack::build(self, builder, &binding.build, inputs.shapes[0][0], inputs.shapes[0][1])?;
         builder.guesses.extend(&self.guesses);
         let mut idle = 0u64;
@@ -73,6 +81,12 @@ impl Importer for Architecture {
                 );
             }
         });
-        Ok(Facts { inputs, idle_parameters: idle, labels: Some(self.labels), is_literal: true, ..Facts::default() })
+        Ok(Facts {
+            inputs,
+            idle_parameters: idle,
+            labels: Some(self.labels),
+            is_literal: true,
+            ..Facts::default()
+        })
     }
 }

@@ -26,8 +26,15 @@ pub fn cached_config(id: &str) -> Option<PathBuf> {
     let named = std::fs::read_to_string(folder.join("refs/main"))
         .ok()
         .map(|revision| folder.join("snapshots").join(revision.trim()));
-    let mut snapshots: Vec<PathBuf> =
-        std::fs::read_dir(folder.join("snapshots")).ok()?.flatten().map(|entry| entry.path()).collect();
+    let mut snapshots: Vec<PathBuf> = std::fs::read_dir(folder.join("snapshots"))
+        .ok()?
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     snapshots.sort();
-    named.into_iter().chain(snapshots).map(|snapshot| snapshot.join("config.json")).find(|config| config.is_file())
+    named
+        .into_iter()
+        .chain(snapshots)
+        .map(|snapshot| snapshot.join("config.json"))
+        .find(|config| config.is_file())
 }

@@ -15,18 +15,39 @@ const LONGEST_PERIOD: usize = 8;
 pub fn build(architecture: &Architecture, builder: &mut Builder, build: &Build, batch: u64, length: u64) -> Result<()> {
     // A step of generation packs its sequences into one row.
     let packed = |step: &super::GenerationStep| {
-        step.batch.iter().fold(0u64, |total, group| total.saturating_add(group.count.saturating_mul(group.queries)))
+        step.batch.iter().fold(0u64, |total, group| {
+            total.saturating_add(group.count.saturating_mul(group.queries))
+        })
     };
     let (batch, length) = build.step.as_ref().map_or((batch, length), |step| (1, packed(step)));
-    ensure!(batch > 0 && length > 0, "the input has no tokens", help("give a batch and a length of 1 or more"));
-    let mut emitter = Emitter { builder, architecture, build, scope: String::new() };
+    ensure!(
+        batch > 0 && length > 0,
+        "the input has no tokens",
+        help("give a batch and a length of 1 or more")
+    );
+    let mut emitter = Emitter {
+        builder,
+        architecture,
+        build,
+        scope: String::new(),
+    };
     let dims = smallvec![(batch, Axis::Whole), (length, Axis::Sequence)];
-    let ids = emitter.add("input_ids", "Input", Op::Source(Role::Input), &[], &[(DType::Int64, dims)])?[0];
+    let ids = emitter.add(
+        "input_ids",
+        "Input",
+        Op::Source(Role::Input),
+        &[],
+        &[(DType::Int64, dims)],
+    )?[0];
     emitter.builder.graph.inputs.push(ids);
     let (table, mut x) = emitter.embed(ids)?;
     let (runs, mut first) = (runs(&architecture.layers), 0);
     for &(kinds, count) in &runs {
-        let name = if runs.len() == 1 { "layers".to_owned() } else { format!("layers_from_{first}") };
+        let name = if runs.len() == 1 {
+            "layers".to_owned()
+        } else {
+            format!("layers_from_{first}")
+        };
         x = emitter.layers(&name, x, kinds, count)?;
         first += kinds.len() as u64 * count;
     }
@@ -36,12 +57,19 @@ pub fn build(architecture: &Architecture, builder: &mut Builder, build: &Build, 
 
 /// The layers as repeated patterns, in order.
 fn runs(layers: &[LayerKind]) -> Vec<(&[LayerKind], u64)> {
-    let repeats_every =
-        |&period: &usize| layers.iter().enumerate().all(|(index, kind)| *kind == layers[index % period]);
+    let repeats_every = |&period: &usize| {
+        layers
+            .iter()
+            .enumerate()
+            .all(|(index, kind)| *kind == layers[index % period])
+    };
     let period = (1..=LONGEST_PERIOD.min(layers.len() / 2)).find(repeats_every);
     let (folded, rest) = layers.split_at(period.map_or(0, |period| layers.len() / period * period));
     let pattern = period.map(|period| (&folded[..period], (folded.len() / period) as u64));
-    pattern.into_iter().chain(rest.chunk_by(|a, b| a == b).map(|run| (&run[..1], run.len() as u64))).collect()
+    pattern
+        .into_iter()
+        .chain(rest.chunk_by(|a, b| a == b).map(|run| (&run[..1], run.len() as u64)))
+        .collect()
 }
 
 impl Emitter<'_> {
@@ -49,21 +77,28 @@ impl Emitter<'_> {
     fn embed(&mut self, ids: ValueId) -> Result<(ValueId, ValueId)> {
         let model = self.architecture;
         self.scope = "embedding".to_owned();
-        let table =
-            self.weight("tokens.weight", &[(model.vocabulary, Axis::Vocabulary), (model.embedding, Axis::Whole)])?;
+        let table = self.weight(
+            "tokens.weight",
+            &[(model.vocabulary, Axis::Vocabulary), (model.embedding, Axis::Whole)],
+        )?;
         let mut dims = self.dims(ids);
         dims.push((model.embedding, Axis::Whole));
         let mut x = self.op("tokens", "Embedding", Op::Gather, &[table, ids], dims)?;
         if model.embedding != model.hidden {
             x = self.linear(x, ("project_in", model.hidden, Axis::Whole), false)?;
         }
-        let positions = model.position_limit.filter(|_| model.family.positions == Positions::Learned);
+        let positions = model
+            .position_limit
+            .filter(|_| model.family.positions == Positions::Learned);
         for (name, rows) in [
             ("positions", positions.map(|limit| limit + model.family.spare_positions)),
             ("token_types", model.token_types),
         ] {
             let Some(rows) = rows else { continue };
-            let table = self.weight(&format!("{name}.weight"), &[(rows, Axis::Whole), (model.hidden, Axis::Whole)])?;
+            let table = self.weight(
+                &format!("{name}.weight"),
+                &[(rows, Axis::Whole), (model.hidden, Axis::Whole)],
+            )?;
             let looked_up = self.op(name, "Embedding", Op::Gather, &[table, ids], self.dims(x))?;
             x = self.map(&format!("add_{name}"), "Add", Func::Add, &[x, looked_up])?;
         }
@@ -75,13 +110,21 @@ impl Emitter<'_> {
 
     fn layers(&mut self, name: &str, x: ValueId, kinds: &[LayerKind], count: u64) -> Result<ValueId> {
         let (dims, mut child) = (self.dims(x), self.builder.child()?);
-        let mut inner =
-            Emitter { builder: &mut child, architecture: self.architecture, build: self.build, scope: name.to_owned() };
+        let mut inner = Emitter {
+            builder: &mut child,
+            architecture: self.architecture,
+            build: self.build,
+            scope: name.to_owned(),
+        };
         let argument = inner.op("input", "Argument", Op::Source(Role::Argument), &[], dims.clone())?;
         let mut result = argument;
         for (index, &kind) in kinds.iter().enumerate() {
             result = inner.layer(
-                &if kinds.len() == 1 { name.to_owned() } else { format!("{name}/{index}") },
+                &if kinds.len() == 1 {
+                    name.to_owned()
+                } else {
+                    format!("{name}/{index}")
+                },
                 result,
                 kind,
             )?;
@@ -89,7 +132,18 @@ impl Emitter<'_> {
         (child.graph.inputs, child.graph.outputs) = (vec![argument], vec![result]);
         let body = self.builder.adopt(child);
         self.scope.clear();
-        self.op(name, "Layers", Op::Repeat(Box::new(Repeat { count, carried: 1, layers: true, body })), &[x], dims)
+        self.op(
+            name,
+            "Layers",
+            Op::Repeat(Box::new(Repeat {
+                count,
+                carried: 1,
+                layers: true,
+                body,
+            })),
+            &[x],
+            dims,
+        )
     }
 
     fn layer(&mut self, name: &str, mut x: ValueId, kind: LayerKind) -> Result<ValueId> {

@@ -12,7 +12,9 @@ fn run(model: &Value, flags: &[(&str, &str)]) -> Result<Report> {
     let scenario = model.as_str().map_or_else(|| Scenario::new(&file), Scenario::new);
     let usual = [("cluster", "h100-sxm"), ("prompt", "1"), ("output", "1")];
     let flags = usual[..if is_encoder(model) { 1 } else { 3 }].iter().chain(flags);
-    let scenario = flags.into_iter().try_fold(scenario, |scenario, (flag, value)| scenario.with(flag, value))?;
+    let scenario = flags
+        .into_iter()
+        .try_fold(scenario, |scenario, (flag, value)| scenario.with(flag, value))?;
     Ok(Simulator::new().evaluate(&scenario)?.into_verdict().into_report())
 }
 
@@ -22,7 +24,10 @@ fn is_encoder(model: &Value) -> bool {
 
 fn preset_with(name: &str, keys: Value) -> Value {
     let mut config = PRESETS[name].clone();
-    config.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    config
+        .as_object_mut()
+        .unwrap()
+        .extend(keys.as_object().unwrap().clone());
     config
 }
 
@@ -62,12 +67,20 @@ fn generation_does_each_product_once_for_each_token() {
     let report = run(&"gpt2".into(), &[("prompt", "100"), ("output", "21")]).unwrap();
     let (layer, pairs) = (12 * 768 * 768, 100 * 100 + (101..=120).sum::<u64>());
     let expected = 2 * (120 * 12 * layer + 21 * 768 * 50_257 + 12 * pairs * 2 * 768);
-    assert!((report.matmul_flops / expected as f64 - 1.0).abs() < 1e-9, "{}", report.matmul_flops);
+    assert!(
+        (report.matmul_flops / expected as f64 - 1.0).abs() < 1e-9,
+        "{}",
+        report.matmul_flops
+    );
 }
 
 #[test]
 fn a_nested_config_is_its_language_model() {
-    let nested = run(&json!({ "model_type": "gemma3", "text_config": PRESETS["gemma-3-27b"] }), &[]).unwrap();
+    let nested = run(
+        &json!({ "model_type": "gemma3", "text_config": PRESETS["gemma-3-27b"] }),
+        &[],
+    )
+    .unwrap();
     assert_eq!(nested.parameters, run(&"gemma-3-27b".into(), &[]).unwrap().parameters);
     assert!(nested.guesses.iter().any(|guess| guess.subject == "text_config"));
 }
@@ -75,13 +88,26 @@ fn a_nested_config_is_its_language_model() {
 #[test]
 fn a_quantized_checkpoint_names_its_types() {
     let types = |quantization: Value| {
-        let read = Architecture::read(&preset_with("llama-3-8b", json!({ "quantization_config": quantization })));
-        read.map(|architecture| (architecture.quantization.products, architecture.quantization.weights)).ok()
+        let read = Architecture::read(&preset_with(
+            "llama-3-8b",
+            json!({ "quantization_config": quantization }),
+        ));
+        read.map(|architecture| (architecture.quantization.products, architecture.quantization.weights))
+            .ok()
     };
-    assert_eq!(types(json!({ "quant_method": "awq", "bits": 4 })), Some((None, Some(DType::Int4))));
-    assert_eq!(types(json!({ "quant_method": "bitsandbytes", "load_in_4bit": true })), Some((None, Some(DType::Nf4))));
+    assert_eq!(
+        types(json!({ "quant_method": "awq", "bits": 4 })),
+        Some((None, Some(DType::Int4)))
+    );
+    assert_eq!(
+        types(json!({ "quant_method": "bitsandbytes", "load_in_4bit": true })),
+        Some((None, Some(DType::Nf4)))
+    );
     let group = json!({ "weights": { "type": "float", "num_bits": 8 }, "input_activations": {} });
-    assert_eq!(types(json!({ "config_groups": { "group_0": group } })), Some((Some(DType::Fp8), None)));
+    assert_eq!(
+        types(json!({ "config_groups": { "group_0": group } })),
+        Some((Some(DType::Fp8), None))
+    );
     assert_eq!(types(json!({ "quant_method": "gptq", "bits": 3 })), None);
 }
 
@@ -101,7 +127,10 @@ fn a_bad_key_is_named() {
 
 #[test]
 fn python_writes_infinity_bare() {
-    assert_eq!(parse_json(r#"{"a": [-Infinity, NaN], "b\"": "NaN"}"#), Ok(json!({ "a": [null, null], "b\"": "NaN" })));
+    assert_eq!(
+        parse_json(r#"{"a": [-Infinity, NaN], "b\"": "NaN"}"#),
+        Ok(json!({ "a": [null, null], "b\"": "NaN" }))
+    );
 }
 
 #[test]
@@ -112,9 +141,10 @@ fn a_quantization_is_found_wherever_it_stands() {
         "kv_cache_scheme": scheme(8, "float"),
     });
     let nested = preset_with("llama-3-8b", json!({ "quantization_config": quantization }));
-    for config in
-        [preset_with("llama-3-8b", json!({ "compression_config": quantization })), json!({ "text_config": nested })]
-    {
+    for config in [
+        preset_with("llama-3-8b", json!({ "compression_config": quantization })),
+        json!({ "text_config": nested }),
+    ] {
         let scenario = run(&config, &[]).unwrap().scenario;
         let types = ["precision", "weight-precision", "kv-precision"].map(|flag| scenario[flag].clone());
         assert_eq!(types, ["int8", "int4", "fp8"]);
@@ -128,7 +158,9 @@ fn what_a_quantization_leaves_uncounted_is_a_guess() {
     let subjects = |spared: &str, group_size: u64| {
         let keys =
             json!({ "quant_method": "awq", "bits": 4, "group_size": group_size, "modules_to_not_convert": [spared] });
-        let guesses = run(&preset_with("llama-3-8b", json!({ "quantization_config": keys })), &[]).unwrap().guesses;
+        let guesses = run(&preset_with("llama-3-8b", json!({ "quantization_config": keys })), &[])
+            .unwrap()
+            .guesses;
         ["unquantized", "scales"].map(|subject| guesses.iter().any(|guess| guess.subject == subject))
     };
     assert_eq!(subjects("mlp.gate", 128), [false, false]);
@@ -145,5 +177,10 @@ fn older_and_shortened_configs_have_their_real_sizes() {
     let llava = json!({ "model_type": "llava", "text_config": { "model_type": "llama", "vocab_size": 32064 } });
     assert_eq!(run(&llava, &[]).unwrap().parameters, 6_738_939_904);
     let multi_query = preset_with("gpt2", json!({ "attention_head_type": "multiquery" }));
-    assert!(run(&multi_query, &[]).unwrap_err().cause().contains("attention_head_type"));
+    assert!(
+        run(&multi_query, &[])
+            .unwrap_err()
+            .cause()
+            .contains("attention_head_type")
+    );
 }

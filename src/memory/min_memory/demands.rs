@@ -37,12 +37,16 @@ impl Demands {
         let mut current = NodeId::new(0);
         let owners: Vec<NodeId> = (tracked.steps.iter())
             .map(|step| {
-                current = nodes.next_if(|&next| std::ptr::eq(&graph[next], step.node)).unwrap_or(current);
+                current = nodes
+                    .next_if(|&next| std::ptr::eq(&graph[next], step.node))
+                    .unwrap_or(current);
                 current
             })
             .collect();
-        let mut uses: Vec<(u32, Option<NodeId>)> =
-            uses.into_iter().map(|(buffer, step)| (buffer, owners.get(step as usize).copied())).collect();
+        let mut uses: Vec<(u32, Option<NodeId>)> = uses
+            .into_iter()
+            .map(|(buffer, step)| (buffer, owners.get(step as usize).copied()))
+            .collect();
         uses.sort_unstable();
         uses.dedup();
 
@@ -61,7 +65,10 @@ impl Demands {
                 }
             }
             shared_uses.extend(users.iter().filter_map(|&(_, node)| Some((node?, shared.len() as u32))));
-            shared.push(Shared { size: buffer.size, users: users.len() as u32 });
+            shared.push(Shared {
+                size: buffer.size,
+                users: users.len() as u32,
+            });
         }
         let mut passing = Arena::<NodeId, u64>::filled(count, 0);
         for (&node, bytes) in owners.iter().zip(tracked.sum_by_step(own.into_iter())) {
@@ -78,12 +85,28 @@ impl Demands {
         waits.dedup();
         let awaited: Vec<_> = waits.iter().map(|&(node, earlier)| (earlier, node)).collect();
         let (before, after) = (Lists::group(count, &waits), Lists::group(count, &awaited));
-        Self { initial, made, passing, shared, uses: Lists::group(count, &shared_uses), before, after }
+        Self {
+            initial,
+            made,
+            passing,
+            shared,
+            uses: Lists::group(count, &shared_uses),
+            before,
+            after,
+        }
     }
 
     /// No order has a lower peak than the hungriest node.
     pub fn lower_bound(&self) -> u64 {
-        let held = |node| self.uses[node].iter().map(|&buffer| self.shared[buffer as usize].size).sum::<u64>();
-        self.passing.entries().map(|(node, passing)| passing + held(node)).fold(self.initial, u64::max)
+        let held = |node| {
+            self.uses[node]
+                .iter()
+                .map(|&buffer| self.shared[buffer as usize].size)
+                .sum::<u64>()
+        };
+        self.passing
+            .entries()
+            .map(|(node, passing)| passing + held(node))
+            .fold(self.initial, u64::max)
     }
 }

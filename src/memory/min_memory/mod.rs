@@ -16,7 +16,9 @@ pub fn min_memory_ranks(graph: &Graph, rules: Rules<'_>) -> Arena<NodeId, i64> {
     let mut search = Search::new(&demands);
     let program: Vec<NodeId> = graph.nodes.ids().collect();
     // Each start is good where the other is poor, and the search mends only what is near a peak.
-    [program, depth_first(&demands)].iter().for_each(|start| search.improve(start));
+    [program, depth_first(&demands)]
+        .iter()
+        .for_each(|start| search.improve(start));
     places(search.best())
 }
 

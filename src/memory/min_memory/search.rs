@@ -59,8 +59,17 @@ impl<'a> State<'a> {
         Self {
             demands,
             places: places(order),
-            ready: order.iter().rev().copied().filter(|&node| demands.before[node].is_empty()).collect(),
-            waiting_for: demands.made.ids().map(|node| demands.before[node].len() as u32).collect(),
+            ready: order
+                .iter()
+                .rev()
+                .copied()
+                .filter(|&node| demands.before[node].is_empty())
+                .collect(),
+            waiting_for: demands
+                .made
+                .ids()
+                .map(|node| demands.before[node].len() as u32)
+                .collect(),
             users_left: demands.shared.iter().map(|buffer| buffer.users).collect(),
             live: demands.initial,
             fingerprint: 0,
@@ -73,20 +82,31 @@ impl<'a> State<'a> {
     }
 
     fn freed_by(&self, node: NodeId) -> u64 {
-        let last_uses = self.demands.uses[node].iter().filter(|&&buffer| self.users_left[buffer as usize] == 1);
+        let last_uses = self.demands.uses[node]
+            .iter()
+            .filter(|&&buffer| self.users_left[buffer as usize] == 1);
         last_uses.map(|&buffer| self.demands.shared[buffer as usize].size).sum()
     }
 
     fn position_of(&self, node: NodeId) -> usize {
-        self.ready.partition_point(|&other| self.places[other] > self.places[node])
+        self.ready
+            .partition_point(|&other| self.places[other] > self.places[node])
     }
 
     fn run(&mut self, position: usize, is_forced: bool) {
         let (demands, node) = (self.demands, self.ready.remove(position));
-        self.moves.push(Move { node, position, is_forced, live: self.live, needed: self.needed_by(node) });
+        self.moves.push(Move {
+            node,
+            position,
+            is_forced,
+            live: self.live,
+            needed: self.needed_by(node),
+        });
         self.live = self.live + demands.made[node] - self.freed_by(node);
         self.fingerprint ^= fingerprint(node);
-        demands.uses[node].iter().for_each(|&buffer| self.users_left[buffer as usize] -= 1);
+        demands.uses[node]
+            .iter()
+            .for_each(|&buffer| self.users_left[buffer as usize] -= 1);
         for &next in &demands.after[node] {
             self.waiting_for[next] -= 1;
             if self.waiting_for[next] == 0 {
@@ -103,7 +123,9 @@ impl<'a> State<'a> {
             }
             self.waiting_for[next] += 1;
         }
-        demands.uses[last.node].iter().for_each(|&buffer| self.users_left[buffer as usize] += 1);
+        demands.uses[last.node]
+            .iter()
+            .for_each(|&buffer| self.users_left[buffer as usize] += 1);
         self.ready.insert(last.position, last.node);
         (self.live, self.fingerprint) = (last.live, self.fingerprint ^ fingerprint(last.node));
         Some(last)
@@ -112,7 +134,13 @@ impl<'a> State<'a> {
 
 impl<'a> Search<'a> {
     pub fn new(demands: &'a Demands) -> Self {
-        Self { demands, best: Vec::new(), best_peak: u64::MAX, dead_ends: FxHashSet::default(), is_proven: false }
+        Self {
+            demands,
+            best: Vec::new(),
+            best_peak: u64::MAX,
+            dead_ends: FxHashSet::default(),
+            is_proven: false,
+        }
     }
 
     pub fn best(&self) -> &[NodeId] {
@@ -138,7 +166,11 @@ impl<'a> Search<'a> {
             if state.ready.is_empty() {
                 self.record(&state);
                 work = work.saturating_sub(start.len() as u64);
-                let too_high = state.moves.iter().position(|done| done.needed >= self.best_peak).unwrap_or(0);
+                let too_high = state
+                    .moves
+                    .iter()
+                    .position(|done| done.needed >= self.best_peak)
+                    .unwrap_or(0);
                 while state.moves.len() > too_high {
                     state.take_back();
                 }
@@ -164,7 +196,11 @@ impl<'a> Search<'a> {
     /// The position of the ready node to run next, and whether it is forced.
     fn choose(&self, state: &State<'_>, tried: Option<usize>, work: &mut u64) -> Option<(usize, bool)> {
         let mut choice = None;
-        for (position, &node) in state.ready[..tried.unwrap_or(state.ready.len())].iter().enumerate().rev() {
+        for (position, &node) in state.ready[..tried.unwrap_or(state.ready.len())]
+            .iter()
+            .enumerate()
+            .rev()
+        {
             *work = work.saturating_sub(1);
             if state.needed_by(node) >= self.best_peak {
                 continue;

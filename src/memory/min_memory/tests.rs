@@ -13,11 +13,21 @@ fn peaks(pass: &Pass) -> Vec<u64> {
 /// Replays every valid order that begins with `done`.
 fn lowest_peak(graph: &Graph, rules: Rules<'_>, done: &mut Vec<Node>, left: &[Node]) -> u64 {
     if left.is_empty() {
-        let reordered = Graph { nodes: done.iter().cloned().collect(), ..graph.clone() };
-        return Lifetimes::of(&reordered, None, rules).live_bytes(Area::working(0)).into_iter().max().unwrap();
+        let reordered = Graph {
+            nodes: done.iter().cloned().collect(),
+            ..graph.clone()
+        };
+        return Lifetimes::of(&reordered, None, rules)
+            .live_bytes(Area::working(0))
+            .into_iter()
+            .max()
+            .unwrap();
     }
-    let is_ready =
-        |node: &Node| !node.awaited().any(|value| left.iter().any(|other| other.produced().any(|made| made == value)));
+    let is_ready = |node: &Node| {
+        !node
+            .awaited()
+            .any(|value| left.iter().any(|other| other.produced().any(|made| made == value)))
+    };
     let peaks = (0..left.len()).filter(|&next| is_ready(&left[next])).map(|next| {
         done.push(left[next].clone());
         let lowest = lowest_peak(graph, rules, done, &[&left[..next], &left[next + 1..]].concat());
@@ -30,10 +40,14 @@ fn lowest_peak(graph: &Graph, rules: Rules<'_>, done: &mut Vec<Node>, left: &[No
 #[test]
 fn a_large_tree_that_the_file_lists_by_levels_is_walked_depth_first() {
     let rig = Rig::of(|graph| {
-        let mut level: Vec<_> = (0..1024).map(|leaf| graph.kernel(&format!("leaf{leaf}"), &[], 100)).collect();
+        let mut level: Vec<_> = (0..1024)
+            .map(|leaf| graph.kernel(&format!("leaf{leaf}"), &[], 100))
+            .collect();
         while level.len() > 1 {
             let pairs = level.chunks(2).enumerate();
-            level = pairs.map(|(index, pair)| graph.kernel(&format!("{}/{index}", level.len()), pair, 100)).collect();
+            level = pairs
+                .map(|(index, pair)| graph.kernel(&format!("{}/{index}", level.len()), pair, 100))
+                .collect();
         }
         level
     });

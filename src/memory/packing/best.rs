@@ -12,16 +12,28 @@ const BISECTIONS: u64 = 8;
 pub fn place(problem: &Problem) -> Vec<u64> {
     let (bound, mut best) = (problem.lower_bound(), problem.greedy());
     type Key = fn(&Item) -> (u64, u64);
-    let keys: [Key; 3] =
-        [|item| (item.length(), item.size), |item| (item.area(), 0), |item| (u64::from(!item.first), item.length())];
+    let keys: [Key; 3] = [
+        |item| (item.length(), item.size),
+        |item| (item.area(), 0),
+        |item| (u64::from(!item.first), item.length()),
+    ];
     for key in keys {
         if problem.height(&best) > bound {
             let other = first_fit::place(problem, &problem.descending(key));
             best = std::cmp::min_by_key(best, other, |offsets| problem.height(offsets));
         }
     }
-    let mut search = Restarts { problem, skyline: Skyline::new(problem), count: 0, noise: 1 };
-    let work = search.skyline.descent_work().saturating_mul(MOST_DESCENTS).min(MOST_WORK);
+    let mut search = Restarts {
+        problem,
+        skyline: Skyline::new(problem),
+        count: 0,
+        noise: 1,
+    };
+    let work = search
+        .skyline
+        .descent_work()
+        .saturating_mul(MOST_DESCENTS)
+        .min(MOST_WORK);
     // Every height is a multiple of this.
     let unit = problem.items.iter().fold(0, |unit, item| gcd(unit, item.size));
     let mut lowest = bound;
@@ -30,8 +42,11 @@ pub fn place(problem: &Problem) -> Vec<u64> {
         if lowest >= height {
             break;
         }
-        let (target, share) =
-            if step == 0 { (bound, 2) } else { (lowest + (height - lowest) / unit / 2 * unit, 2 * BISECTIONS) };
+        let (target, share) = if step == 0 {
+            (bound, 2)
+        } else {
+            (lowest + (height - lowest) / unit / 2 * unit, 2 * BISECTIONS)
+        };
         match search.within(target, work / share) {
             Some(offsets) => best = offsets,
             None => lowest = target + unit,
@@ -60,7 +75,10 @@ impl Restarts<'_> {
             // Now and then a longer one, which can prove that there is no plan.
             let length = descent << (self.count.trailing_zeros() / 2);
             let preference = self.preference();
-            match self.skyline.search(height, &preference, length.min(most_work - self.skyline.work)) {
+            match self
+                .skyline
+                .search(height, &preference, length.min(most_work - self.skyline.work))
+            {
                 Outcome::Found => return Some(self.skyline.offsets()),
                 Outcome::Impossible => break,
                 Outcome::OutOfWork => {}
@@ -74,7 +92,10 @@ impl Restarts<'_> {
         let by_area = self.count.is_multiple_of(3);
         let score = |item: &Item| {
             // Knuth's linear congruential generator.
-            self.noise = self.noise.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+            self.noise = self
+                .noise
+                .wrapping_mul(6_364_136_223_846_793_005)
+                .wrapping_add(1_442_695_040_888_963_407);
             u128::from(if by_area { item.area() } else { item.length() }) * u128::from(256 + (self.noise >> 56))
         };
         self.problem.items.iter().map(score).collect()

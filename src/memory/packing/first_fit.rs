@@ -27,7 +27,10 @@ impl Taken {
 
     /// The first range that meets `size` bytes at `offset`.
     fn obstacle(&self, offset: u64, size: u64) -> Option<Range> {
-        self.0.get(self.0.partition_point(|range| range.1 <= offset)).copied().filter(|range| range.0 < offset + size)
+        self.0
+            .get(self.0.partition_point(|range| range.1 <= offset))
+            .copied()
+            .filter(|range| range.0 < offset + size)
     }
 }
 
@@ -61,8 +64,12 @@ impl Cover {
         for level in 1..=leaves.ilog2() {
             let (left, right) = (first >> level, (end - 1) >> level);
             let sticks_out = |&node: &usize| node << level < first || (node + 1) << level > end;
-            self.ancestors
-                .extend([Some(left), (right != left).then_some(right)].into_iter().flatten().filter(sticks_out));
+            self.ancestors.extend(
+                [Some(left), (right != left).then_some(right)]
+                    .into_iter()
+                    .flatten()
+                    .filter(sticks_out),
+            );
         }
     }
 }
@@ -78,12 +85,24 @@ pub fn place(problem: &Problem, order: &[u32]) -> Vec<u64> {
         // Long lives that interleave in memory are spread over many ancestors. Copied down, their ranges join.
         for &(ancestor, range) in leaps.iter().filter(|_| leaps.len() > LONG_SEARCH) {
             let is_below = |&&part: &&usize| part > ancestor && part >> (part.ilog2() - ancestor.ilog2()) == ancestor;
-            cover.parts.iter().filter(is_below).for_each(|&part| tree[part].sometime.insert(range));
+            cover
+                .parts
+                .iter()
+                .filter(is_below)
+                .for_each(|&part| tree[part].sometime.insert(range));
         }
         let range = (offset, offset + item.size);
         // A leaf is no ancestor.
-        cover.parts.iter().filter(|&&part| part < leaves).for_each(|&part| tree[part].throughout.insert(range));
-        cover.parts.iter().chain(&cover.ancestors).for_each(|&node| tree[node].sometime.insert(range));
+        cover
+            .parts
+            .iter()
+            .filter(|&&part| part < leaves)
+            .for_each(|&part| tree[part].throughout.insert(range));
+        cover
+            .parts
+            .iter()
+            .chain(&cover.ancestors)
+            .for_each(|&node| tree[node].sometime.insert(range));
         offsets[index as usize] = offset;
     }
     offsets

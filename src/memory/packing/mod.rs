@@ -46,7 +46,10 @@ pub fn place(buffers: &[Interval], strategy: Strategy) -> Vec<u64> {
         Strategy::Best => best::place(&problem),
     };
     let mut placed = placed.into_iter();
-    buffers.iter().map(|buffer| takes_room(buffer).then(|| placed.next()).flatten().unwrap_or(0)).collect()
+    buffers
+        .iter()
+        .map(|buffer| takes_room(buffer).then(|| placed.next()).flatten().unwrap_or(0))
+        .collect()
 }
 
 /// The most bytes that are alive at once, which no plan can beat.
@@ -90,7 +93,11 @@ impl Problem {
     fn of(buffers: &[Interval]) -> Self {
         let (mut items, mut events) = (Vec::new(), Vec::new());
         for (index, buffer) in (0u32..).zip(buffers.iter().filter(|buffer| takes_room(buffer))) {
-            items.push(Item { first: 0, end: 0, size: buffer.size });
+            items.push(Item {
+                first: 0,
+                end: 0,
+                size: buffer.size,
+            });
             events.extend([(buffer.lower, true, index), (buffer.upper, false, index)]);
         }
         events.sort_unstable();
@@ -101,7 +108,10 @@ impl Problem {
             *(if is_start { &mut item.first } else { &mut item.end }) = sections;
             was_start = is_start;
         }
-        Self { items, sections: sections as usize }
+        Self {
+            items,
+            sections: sections as usize,
+        }
     }
 
     /// The bytes that are alive in each section.
@@ -123,12 +133,22 @@ impl Problem {
     }
 
     fn height(&self, offsets: &[u64]) -> u64 {
-        self.items.iter().zip(offsets).map(|(item, offset)| offset + item.size).max().unwrap_or(0)
+        self.items
+            .iter()
+            .zip(offsets)
+            .map(|(item, offset)| offset + item.size)
+            .max()
+            .unwrap_or(0)
     }
 
     /// The items from the largest key to the smallest, the later first among equals.
     fn descending<K: Ord>(&self, mut key: impl FnMut(&Item) -> K) -> Vec<u32> {
-        let mut keyed: Vec<_> = self.items.iter().zip(0..).map(|(item, index)| Reverse((key(item), index))).collect();
+        let mut keyed: Vec<_> = self
+            .items
+            .iter()
+            .zip(0..)
+            .map(|(item, index)| Reverse((key(item), index)))
+            .collect();
         keyed.sort_unstable();
         keyed.into_iter().map(|Reverse((_, index))| index).collect()
     }

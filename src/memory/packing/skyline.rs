@@ -76,12 +76,27 @@ impl<'a> Skyline<'a> {
     pub fn new(problem: &'a Problem) -> Self {
         let (open, rests, trail, agenda, decisions, sections) = Default::default();
         let dead_ends = vec![0; problem.sections];
-        Self { items: &problem.items, open, rests, trail, agenda, decisions, sections, dead_ends, work: 0 }
+        Self {
+            items: &problem.items,
+            open,
+            rests,
+            trail,
+            agenda,
+            decisions,
+            sections,
+            dead_ends,
+            work: 0,
+        }
     }
 
     /// About the work of placing every buffer without a wrong turn.
     pub fn descent_work(&self) -> u64 {
-        self.items.iter().map(|item| VISIT + item.length()).sum::<u64>().saturating_mul(self.items.len() as u64) / 2
+        self.items
+            .iter()
+            .map(|item| VISIT + item.length())
+            .sum::<u64>()
+            .saturating_mul(self.items.len() as u64)
+            / 2
     }
 
     /// The plan, after [`Outcome::Found`].
@@ -124,7 +139,10 @@ impl<'a> Skyline<'a> {
             let item = self.items[self.open[position] as usize];
             match self.agenda.last_mut().filter(|_| item.first < reach) {
                 Some(part) => part.members.end += 1,
-                None => self.agenda.push(Part { members: position..position + 1, cause }),
+                None => self.agenda.push(Part {
+                    members: position..position + 1,
+                    cause,
+                }),
             }
             reach = reach.max(item.end);
         }
@@ -139,11 +157,25 @@ impl<'a> Skyline<'a> {
         for &index in &members[1..] {
             let (item, rest) = (self.items[index as usize], &mut self.rests[index as usize]);
             if item.first < placed.end && placed.first < item.end && rest.offset < top {
-                self.trail.push((index, std::mem::replace(rest, Rest { offset: top, is_barred: false })));
+                self.trail.push((
+                    index,
+                    std::mem::replace(
+                        rest,
+                        Rest {
+                            offset: top,
+                            is_barred: false,
+                        },
+                    ),
+                ));
             }
         }
         let others = part.members.start + 1..part.members.end;
-        self.decisions.push(Decision { part, position, trail_len, agenda_len: self.agenda.len() });
+        self.decisions.push(Decision {
+            part,
+            position,
+            trail_len,
+            agenda_len: self.agenda.len(),
+        });
         self.split(others, Some(self.decisions.len() - 1));
     }
 
@@ -152,10 +184,19 @@ impl<'a> Skyline<'a> {
         for Decision { part, position, .. } in self.decisions[wrong..].iter().rev() {
             self.open[part.members.clone()][..=*position].rotate_left(1);
         }
-        let Some(Decision { part, position, trail_len, agenda_len }) = self.decisions.drain(wrong..).next() else {
+        let Some(Decision {
+            part,
+            position,
+            trail_len,
+            agenda_len,
+        }) = self.decisions.drain(wrong..).next()
+        else {
             return;
         };
-        self.trail.drain(trail_len..).rev().for_each(|(index, rest)| self.rests[index as usize] = rest);
+        self.trail
+            .drain(trail_len..)
+            .rev()
+            .for_each(|(index, rest)| self.rests[index as usize] = rest);
         let members = &self.open[part.members.clone()];
         let tried = self.items[members[position] as usize];
         for &index in members.iter().filter(|&&index| self.items[index as usize] == tried) {
@@ -170,22 +211,32 @@ impl<'a> Skyline<'a> {
     fn choose<K: Ord>(&mut self, part: &Part, height: u64, preference: &[K]) -> Option<usize> {
         let (level, span) = self.survey(part)?;
         let mut fits = true;
-        for (section, dead_ends) in self.sections[span.clone()].iter().zip(&mut self.dead_ends[span.clone()]) {
+        for (section, dead_ends) in self.sections[span.clone()]
+            .iter()
+            .zip(&mut self.dead_ends[span.clone()])
+        {
             let overflows = section.floor + section.load > height;
             *dead_ends += u64::from(overflows);
             fits &= !overflows;
         }
-        let tightest = span.filter(|&at| fits && self.sections[at].choices > 0).min_by_key(|&at| {
-            let slack = height - level - self.sections[at].load;
-            // With slack, leaving the level empty is one more choice.
-            let choices = self.sections[at].choices + u64::from(slack > 0);
-            ((choices << 20) / (1 + self.dead_ends[at]), slack)
-        })?;
-        let choices = self.open[part.members.clone()].iter().enumerate().filter(|&(_, &index)| {
-            let rest = self.rests[index as usize];
-            !rest.is_barred && rest.offset == level && self.items[index as usize].sections().contains(&tightest)
-        });
-        choices.max_by_key(|&(_, &index)| &preference[index as usize]).map(|(position, _)| position)
+        let tightest = span
+            .filter(|&at| fits && self.sections[at].choices > 0)
+            .min_by_key(|&at| {
+                let slack = height - level - self.sections[at].load;
+                // With slack, leaving the level empty is one more choice.
+                let choices = self.sections[at].choices + u64::from(slack > 0);
+                ((choices << 20) / (1 + self.dead_ends[at]), slack)
+            })?;
+        let choices = self.open[part.members.clone()]
+            .iter()
+            .enumerate()
+            .filter(|&(_, &index)| {
+                let rest = self.rests[index as usize];
+                !rest.is_barred && rest.offset == level && self.items[index as usize].sections().contains(&tightest)
+            });
+        choices
+            .max_by_key(|&(_, &index)| &preference[index as usize])
+            .map(|(position, _)| position)
     }
 
     /// Fills in a part's sections. Returns its lowest open level and those sections, unless it is a dead end.
@@ -194,20 +245,34 @@ impl<'a> Skyline<'a> {
             .iter()
             .map(|&index| (self.items[index as usize], self.rests[index as usize]));
         self.work += VISIT * members.len() as u64;
-        let level = members.clone().filter(|(_, rest)| !rest.is_barred).map(|(_, rest)| rest.offset).min()?;
+        let level = members
+            .clone()
+            .filter(|(_, rest)| !rest.is_barred)
+            .map(|(_, rest)| rest.offset)
+            .min()?;
         let barred = members.clone().filter(|(_, rest)| rest.is_barred);
         // It would fit in the hole that it leaves, and that plan has been tried.
         if barred.clone().any(|(item, rest)| rest.offset + item.size <= level) {
             return None;
         }
-        let span = members.clone().map(|(item, _)| item.sections()).reduce(|a, b| a.start..a.end.max(b.end))?;
-        let empty = Section { load: 0, floor: u64::MAX, top: u64::MAX, choices: 0 };
+        let span = members
+            .clone()
+            .map(|(item, _)| item.sections())
+            .reduce(|a, b| a.start..a.end.max(b.end))?;
+        let empty = Section {
+            load: 0,
+            floor: u64::MAX,
+            top: u64::MAX,
+            choices: 0,
+        };
         self.sections.resize(self.dead_ends.len(), empty);
         self.sections[span.clone()].fill(empty);
         for (item, rest) in members {
             self.work += item.length();
-            let (floor, top) =
-                (if rest.is_barred { u64::MAX } else { rest.offset }, rest.offset.max(level) + item.size);
+            let (floor, top) = (
+                if rest.is_barred { u64::MAX } else { rest.offset },
+                rest.offset.max(level) + item.size,
+            );
             for section in &mut self.sections[item.sections()] {
                 section.load += item.size;
                 (section.floor, section.top) = (section.floor.min(floor), section.top.min(top));
@@ -217,7 +282,9 @@ impl<'a> Skyline<'a> {
         for (item, _) in barred {
             let sections = &mut self.sections[item.sections()];
             let lowest = sections.iter().map(|section| section.top).min()?;
-            sections.iter_mut().for_each(|section| section.floor = section.floor.min(lowest));
+            sections
+                .iter_mut()
+                .for_each(|section| section.floor = section.floor.min(lowest));
         }
         Some((level, span))
     }

@@ -11,11 +11,19 @@ fn meet(a: &Interval, b: &Interval) -> bool {
 fn first_fit(buffers: &[Interval], order: &[usize]) -> Vec<u64> {
     let mut offsets = vec![0; buffers.len()];
     for (done, &index) in order.iter().enumerate().filter(|&(_, &index)| buffers[index].size > 0) {
-        let others = order[..done].iter().filter(|&&other| meet(&buffers[index], &buffers[other]));
-        let mut taken: Vec<_> = others.map(|&other| (offsets[other], offsets[other] + buffers[other].size)).collect();
+        let others = order[..done]
+            .iter()
+            .filter(|&&other| meet(&buffers[index], &buffers[other]));
+        let mut taken: Vec<_> = others
+            .map(|&other| (offsets[other], offsets[other] + buffers[other].size))
+            .collect();
         taken.sort_unstable();
         let pass = |offset, (start, end): (u64, u64)| {
-            if offset + buffers[index].size <= start { offset } else { end.max(offset) }
+            if offset + buffers[index].size <= start {
+                offset
+            } else {
+                end.max(offset)
+            }
         };
         offsets[index] = taken.into_iter().fold(0, pass);
     }
@@ -28,7 +36,10 @@ fn height(buffers: &[Interval], offsets: &[u64]) -> u64 {
     for (one, end) in ends().enumerate() {
         for (other, other_end) in ends().enumerate().take(one) {
             let share_bytes = offsets[one].max(offsets[other]) < end.min(other_end);
-            assert!(!(share_bytes && meet(&buffers[one], &buffers[other])), "{one} overlaps {other}");
+            assert!(
+                !(share_bytes && meet(&buffers[one], &buffers[other])),
+                "{one} overlaps {other}"
+            );
         }
     }
     ends().max().unwrap_or(0)
@@ -49,24 +60,38 @@ fn lowest_height(buffers: &[Interval], order: &mut [usize], fixed: usize) -> u64
 }
 
 fn intervals(rows: impl IntoIterator<Item = (u64, u64, u64)>) -> Vec<Interval> {
-    rows.into_iter().map(|(lower, upper, size)| Interval { lower, upper, size }).collect()
+    rows.into_iter()
+        .map(|(lower, upper, size)| Interval { lower, upper, size })
+        .collect()
 }
 
 fn buffers(most: usize, span: u64, largest: u64) -> impl Strategy<Value = Vec<Interval>> {
     let rows = prop::collection::vec((0..span, prop_oneof![1..4u64, 1..span], 0..=largest), 0..=most);
-    rows.prop_map(|rows| intervals(rows.into_iter().map(|(lower, length, size)| (lower, lower + length, size))))
+    rows.prop_map(|rows| {
+        intervals(
+            rows.into_iter()
+                .map(|(lower, length, size)| (lower, lower + length, size)),
+        )
+    })
 }
 
 /// A rectangle, filled from the bottom up without a gap.
 fn perfect_packing(picks: &[(u8, u8)], width: usize, top: u64) -> Vec<Interval> {
     let (mut floors, mut rows) = (vec![0; width], Vec::new());
     for &(length, size) in picks.iter().cycle() {
-        let Some((first, &floor)) =
-            floors.iter().enumerate().min_by_key(|&(_, floor)| floor).filter(|(_, floor)| **floor < top)
+        let Some((first, &floor)) = floors
+            .iter()
+            .enumerate()
+            .min_by_key(|&(_, floor)| floor)
+            .filter(|(_, floor)| **floor < top)
         else {
             break;
         };
-        let length = floors[first..].iter().take(length.into()).take_while(|&&other| other == floor).count();
+        let length = floors[first..]
+            .iter()
+            .take(length.into())
+            .take_while(|&&other| other == floor)
+            .count();
         let size = u64::from(size).min(top - floor);
         floors[first..first + length].fill(floor + size);
         rows.push((first as u64, (first + length) as u64, size));
@@ -79,7 +104,10 @@ fn the_search_closes_a_gap_that_greedy_leaves() {
     // Greedy puts both 3s on the ground, and the 2s, which meet them and each other, at 3 and 5.
     let chain = intervals([(0, 2, 3), (1, 3, 2), (2, 4, 2), (3, 5, 3)]);
     assert_eq!(place(&chain, Packing::Greedy), [0, 5, 3, 0]);
-    assert_eq!((height(&chain, &place(&chain, Packing::Best)), lower_bound(&chain)), (5, 5));
+    assert_eq!(
+        (height(&chain, &place(&chain, Packing::Best)), lower_bound(&chain)),
+        (5, 5)
+    );
 }
 
 proptest! {

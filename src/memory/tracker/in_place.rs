@@ -36,7 +36,13 @@ impl Storage {
     pub fn made_by(node: &Node, bytes: u64) -> Self {
         let is_callers = matches!(node.role(), Some(Role::Input | Role::Argument));
         let crosses_devices = matches!(node.op, Op::Transfer(_));
-        Self { bytes, device: node.device, is_callers, crosses_devices, ..Self::default() }
+        Self {
+            bytes,
+            device: node.device,
+            is_callers,
+            crosses_devices,
+            ..Self::default()
+        }
     }
 
     pub fn note_reader(&mut self, node: &Node, at: u32) {
@@ -65,7 +71,13 @@ impl<'a> Candidate<'a> {
         };
         let read = node.inputs.iter().map(|&input| homes[input]).collect();
         let producers = producers.map(|producers| node.inputs.iter().map(|&input| producers[input]).collect());
-        Some(Self { graph, node, read, written: homes[output]?, producers })
+        Some(Self {
+            graph,
+            node,
+            read,
+            written: homes[output]?,
+            producers,
+        })
     }
 }
 
@@ -78,9 +90,17 @@ impl Tracker<'_, '_> {
         let mut heads: Vec<u32> = (0..self.found.buffers.len() as u32).collect();
         for candidate in std::mem::take(&mut self.candidates) {
             let verdicts = || (0..candidate.read.len()).map(|position| (position, self.refusal(&candidate, position)));
-            let verdict = verdicts().find(|(_, refused)| refused.is_none()).or_else(|| verdicts().next());
+            let verdict = verdicts()
+                .find(|(_, refused)| refused.is_none())
+                .or_else(|| verdicts().next());
             let Some((position, refused)) = verdict else { continue };
-            let Candidate { graph, node, read, written, producers } = candidate;
+            let Candidate {
+                graph,
+                node,
+                read,
+                written,
+                producers,
+            } = candidate;
             if let Some(overwritten) = read[position].filter(|_| refused.is_none()) {
                 let (head, result) = (heads[overwritten as usize], self.found.buffers[written as usize]);
                 heads[written as usize] = head;
@@ -90,11 +110,19 @@ impl Tracker<'_, '_> {
                 merged.last_reader = merged.last_reader.max(result.last_reader);
             }
             let input = node.inputs[position];
-            let merge =
-                producers.map(|producers| Merge { graph, node, input, input_producer: producers[position], refused });
+            let merge = producers.map(|producers| Merge {
+                graph,
+                node,
+                input,
+                input_producer: producers[position],
+                refused,
+            });
             self.found.merges.extend(merge);
         }
-        self.uses.iter_mut().flatten().for_each(|(buffer, _)| *buffer = heads[*buffer as usize]);
+        self.uses
+            .iter_mut()
+            .flatten()
+            .for_each(|(buffer, _)| *buffer = heads[*buffer as usize]);
     }
 
     fn refusal(&self, candidate: &Candidate<'_>, position: usize) -> Option<&'static str> {
@@ -103,19 +131,31 @@ impl Tracker<'_, '_> {
         else {
             return Some("the input is a constant or a variable");
         };
-        let (read, written) = (self.storages[buffer as usize], self.storages[candidate.written as usize]);
+        let (read, written) = (
+            self.storages[buffer as usize],
+            self.storages[candidate.written as usize],
+        );
         let (input, output) = (&graph[node.inputs[position]], &graph[node.outputs[0]]);
         let is_broadcast = input.touched.is_some() && !input.dynamic;
         let tests = [
             (read.is_callers, "the input belongs to the caller"),
             (read.is_output, "the input is an output of the graph"),
             (written.is_output, "the result is an output of the graph"),
-            (read.crosses_loop || written.crosses_loop, "the input or the result enters or leaves a loop"),
-            (read.crosses_devices || written.crosses_devices, "the input or the result crosses to another device"),
+            (
+                read.crosses_loop || written.crosses_loop,
+                "the input or the result enters or leaves a loop",
+            ),
+            (
+                read.crosses_devices || written.crosses_devices,
+                "the input or the result crosses to another device",
+            ),
             (read.has_several_readers, "the input has another reader"),
             (input.dtype != output.dtype, "the types differ"),
             (input.shape != output.shape, "the shapes differ"),
-            (read.bytes != input.bytes() || is_broadcast, "the input is a view of a tensor of another size"),
+            (
+                read.bytes != input.bytes() || is_broadcast,
+                "the input is a view of a tensor of another size",
+            ),
         ];
         // As in `x + transpose(x)`, which reads an element after it has been overwritten.
         let is_read_otherwise = || {

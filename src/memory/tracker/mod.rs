@@ -42,13 +42,24 @@ pub fn replay<'a>(graph: &'a Graph, timeline: Option<&'a Timeline>, rules: Rules
     let (mut found, _) = track(graph, timeline, rules, None);
     let last_step = found.steps.len().saturating_sub(1) as u32;
     found.buffers.retain(|buffer| buffer.size > 0);
-    found.buffers.iter_mut().for_each(|buffer| buffer.last = buffer.last.min(last_step));
+    found
+        .buffers
+        .iter_mut()
+        .for_each(|buffer| buffer.last = buffer.last.min(last_step));
     found
 }
 
 /// Replays program order, and pairs each buffer with the steps that use it. A step past the last is the caller.
 pub fn uses<'a>(graph: &'a Graph, rules: Rules<'_>) -> (Lifetimes<'a>, Vec<(u32, u32)>) {
-    track(graph, None, Rules { explains: false, ..rules }, Some(Vec::new()))
+    track(
+        graph,
+        None,
+        Rules {
+            explains: false,
+            ..rules
+        },
+        Some(Vec::new()),
+    )
 }
 
 fn track<'a>(
@@ -57,16 +68,31 @@ fn track<'a>(
     rules: Rules<'_>,
     uses: Option<Vec<(u32, u32)>>,
 ) -> (Lifetimes<'a>, Vec<(u32, u32)>) {
-    let mut tracker =
-        Tracker { rules, found: Lifetimes::default(), storages: Vec::new(), candidates: Vec::new(), uses };
+    let mut tracker = Tracker {
+        rules,
+        found: Lifetimes::default(),
+        storages: Vec::new(),
+        candidates: Vec::new(),
+        uses,
+    };
     tracker.found.steps.reserve(graph.nodes.len());
     tracker.found.buffers.reserve(graph.values.len());
     tracker.storages.reserve(graph.values.len());
     let mut homes = Homes::filled(graph.values.len(), None);
-    tracker.walk(Level { graph, timeline, entry: Clocks::default(), copies: 1 }, &mut homes);
+    tracker.walk(
+        Level {
+            graph,
+            timeline,
+            entry: Clocks::default(),
+            copies: 1,
+        },
+        &mut homes,
+    );
     for &output in &graph.outputs {
         tracker.keep(graph, &homes, output, END);
-        homes[output].into_iter().for_each(|buffer| tracker.storages[buffer as usize].is_output = true);
+        homes[output]
+            .into_iter()
+            .for_each(|buffer| tracker.storages[buffer as usize].is_output = true);
     }
     tracker.merge_in_place();
     (tracker.found, tracker.uses.unwrap_or_default())
@@ -85,16 +111,36 @@ impl<'a> Level<'a> {
     fn tasks(self) -> Vec<Task<'a>> {
         let Self { graph, entry, .. } = self;
         let Some(timeline) = self.timeline else {
-            let step = |node| Step { graph, node, lane: Lane::Compute(0), start: Picos::ZERO, end: Picos::ZERO };
+            let step = |node| Step {
+                graph,
+                node,
+                lane: Lane::Compute(0),
+                start: Picos::ZERO,
+                end: Picos::ZERO,
+            };
             return graph
                 .nodes
                 .iter()
-                .map(|node| Task { step: step(node), launched: Picos::ZERO, body: None })
+                .map(|node| Task {
+                    step: step(node),
+                    launched: Picos::ZERO,
+                    body: None,
+                })
                 .collect();
         };
         let tasks = timeline.levels(graph).map(|(slot, body)| {
             let (node, start, end) = (&graph[slot.node], entry.at(slot.start), entry.at(slot.end));
-            Task { step: Step { graph, node, lane: slot.lane, start, end }, launched: entry.host + slot.launch.0, body }
+            Task {
+                step: Step {
+                    graph,
+                    node,
+                    lane: slot.lane,
+                    start,
+                    end,
+                },
+                launched: entry.host + slot.launch.0,
+                body,
+            }
         });
         tasks.collect()
     }
@@ -113,7 +159,9 @@ impl<'a> Tracker<'a, '_> {
                 None => self.walk_node(task.step, level.copies, producers.as_ref(), homes),
             }
         }
-        overlap.into_iter().for_each(|overlap| self.widen(overlap, &tasks, homes));
+        overlap
+            .into_iter()
+            .for_each(|overlap| self.widen(overlap, &tasks, homes));
     }
 
     fn begin(&mut self, step: Step<'a>) -> u32 {
@@ -129,8 +177,14 @@ impl<'a> Tracker<'a, '_> {
 
     /// Keeps a value, and its companion, alive until a step.
     fn keep(&mut self, graph: &Graph, homes: &Homes, value: ValueId, until: u32) {
-        let buffers = [homes[value], graph[value].companion.and_then(|companion| homes[companion])];
-        buffers.into_iter().flatten().for_each(|buffer| self.keep_buffer(buffer, until));
+        let buffers = [
+            homes[value],
+            graph[value].companion.and_then(|companion| homes[companion]),
+        ];
+        buffers
+            .into_iter()
+            .flatten()
+            .for_each(|buffer| self.keep_buffer(buffer, until));
     }
 
     /// Like [`Self::keep`], for an input of the step. `needs_data` is false for a view, or a question about its shape.
@@ -158,12 +212,22 @@ impl<'a> Tracker<'a, '_> {
             value,
             last_reader: None,
             kind,
-            area: Area { device, holds_weights: has_weight_area && is_stored && kind == MemoryKind::Weights },
+            area: Area {
+                device,
+                holds_weights: has_weight_area && is_stored && kind == MemoryKind::Weights,
+            },
             is_stored,
         });
         self.storages.push(Storage::made_by(node, bytes));
         let buffer = self.found.buffers.len() as u32 - 1;
-        self.keep_buffer(buffer, if is_stored || (is_input && self.rules.runtime.holds_inputs) { END } else { at });
+        self.keep_buffer(
+            buffer,
+            if is_stored || (is_input && self.rules.runtime.holds_inputs) {
+                END
+            } else {
+                at
+            },
+        );
         buffer
     }
 
@@ -198,7 +262,9 @@ impl<'a> Tracker<'a, '_> {
         if is_bound || (node.is_stored() && copies == 0) {
             return;
         }
-        node.inputs.iter().for_each(|&input| self.read(graph, homes, input, at, !node.is_free()));
+        node.inputs
+            .iter()
+            .for_each(|&input| self.read(graph, homes, input, at, !node.is_free()));
         for (port, &output) in node.outputs.iter().enumerate() {
             if let Some(input) = node.shared_input(port) {
                 homes[output] = homes[input];
@@ -224,9 +290,12 @@ impl<'a> Tracker<'a, '_> {
 /// An LSTM kernel keeps its four gates apart, in at least 16 bits.
 fn scratch(graph: &Graph, node: &Node) -> impl Iterator<Item = u64> {
     let gate_bytes = match (&node.op, node.outputs.first().map(|&output| &graph[output])) {
-        (Op::Recurrent(layer), Some(output)) => {
-            Some(layer.batch.saturating_mul(output.last_dim()).saturating_mul(output.dtype.bytes(1).max(2)))
-        }
+        (Op::Recurrent(layer), Some(output)) => Some(
+            layer
+                .batch
+                .saturating_mul(output.last_dim())
+                .saturating_mul(output.dtype.bytes(1).max(2)),
+        ),
         _ => None,
     };
     gate_bytes.into_iter().flat_map(|bytes| [bytes; 4])

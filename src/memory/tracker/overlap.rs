@@ -16,7 +16,9 @@ impl Task<'_> {
 
 fn any_overtakes<'a>(tasks: impl Iterator<Item = &'a Task<'a>>) -> bool {
     let mut reached = Picos::ZERO;
-    tasks.filter(|task| task.takes_time()).any(|task| task.step.start < std::mem::replace(&mut reached, task.step.end))
+    tasks
+        .filter(|task| task.takes_time())
+        .any(|task| task.step.start < std::mem::replace(&mut reached, task.step.end))
 }
 
 impl Overlap {
@@ -42,9 +44,13 @@ impl Tracker<'_, '_> {
         overlap.mark(&self.found);
         let marks = overlap.0;
         // The earliest start from each task on.
-        let mut starts: Vec<Picos> =
-            tasks.iter().map(|task| if task.takes_time() { task.step.start } else { Picos::MAX }).collect();
-        (1..starts.len()).rev().for_each(|index| starts[index - 1] = starts[index - 1].min(starts[index]));
+        let mut starts: Vec<Picos> = tasks
+            .iter()
+            .map(|task| if task.takes_time() { task.step.start } else { Picos::MAX })
+            .collect();
+        (1..starts.len())
+            .rev()
+            .for_each(|index| starts[index - 1] = starts[index - 1].min(starts[index]));
         for (index, Task { step, .. }) in tasks.iter().enumerate().filter(|(_, task)| task.takes_time()) {
             let reach = starts.partition_point(|&start| start < step.end);
             let ((first_step, first_buffer), (_, next_buffer), (end_step, end_buffer)) =
@@ -52,7 +58,9 @@ impl Tracker<'_, '_> {
             if step.node.repeat().is_some() {
                 // A loop's own buffers come and go, so what runs beside it is alive during all of it instead.
                 let beside = &mut self.found.buffers[next_buffer as usize..end_buffer as usize];
-                beside.iter_mut().for_each(|buffer| buffer.first = buffer.first.min(first_step));
+                beside
+                    .iter_mut()
+                    .for_each(|buffer| buffer.first = buffer.first.min(first_step));
             } else {
                 let values = step.node.inputs.iter().chain(&step.node.outputs);
                 values.for_each(|&value| self.keep(step.graph, homes, value, end_step - 1));

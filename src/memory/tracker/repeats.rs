@@ -19,7 +19,10 @@ const MOST_LUMP_BYTES: u64 = 1 << 56;
 type Held = (Option<u32>, Option<u32>);
 
 fn held(graph: &Graph, homes: &Homes, value: ValueId) -> Held {
-    (homes[value], graph[value].companion.and_then(|companion| homes[companion]))
+    (
+        homes[value],
+        graph[value].companion.and_then(|companion| homes[companion]),
+    )
 }
 
 fn bind(graph: &Graph, homes: &mut Homes, value: ValueId, (data, shape): Held) {
@@ -42,8 +45,13 @@ fn special_trips(repeat: &Repeat) -> u64 {
 impl<'a> Tracker<'a, '_> {
     pub(super) fn walk_repeat(&mut self, task: Task<'a>, repeat: &'a Repeat, copies: u64, homes: &mut Homes) {
         let (step @ Step { graph, node, .. }, body) = (task.step, &repeat.body);
-        let entry = self.begin(Step { end: step.start, ..step });
-        node.inputs.iter().for_each(|&input| self.read(graph, homes, input, entry, false));
+        let entry = self.begin(Step {
+            end: step.start,
+            ..step
+        });
+        node.inputs
+            .iter()
+            .for_each(|&input| self.read(graph, homes, input, entry, false));
         let mut state: Vec<Held> = node.inputs.iter().map(|&input| held(graph, homes, input)).collect();
         self.mark_edge(repeat, &state);
 
@@ -59,12 +67,25 @@ impl<'a> Tracker<'a, '_> {
                 resumed = self.found.steps.len() as u32;
             }
             let mut inner = Homes::filled(body.values.len(), None);
-            body.inputs.iter().zip(&state).for_each(|(&argument, &buffers)| bind(body, &mut inner, argument, buffers));
+            body.inputs
+                .iter()
+                .zip(&state)
+                .for_each(|(&argument, &buffers)| bind(body, &mut inner, argument, buffers));
             let (trip, start) = (if index < leading { index } else { index + skipped }, step.start);
-            let clocks = Clocks { host: task.launched, device: start };
-            let entry = task.body.map_or(clocks, |timeline| timeline.summary.advance(clocks, trip));
+            let clocks = Clocks {
+                host: task.launched,
+                device: start,
+            };
+            let entry = task
+                .body
+                .map_or(clocks, |timeline| timeline.summary.advance(clocks, trip));
             self.walk(
-                Level { graph: body, timeline: task.body, entry, copies: std::mem::take(&mut copies) },
+                Level {
+                    graph: body,
+                    timeline: task.body,
+                    entry,
+                    copies: std::mem::take(&mut copies),
+                },
                 &mut inner,
             );
             let mut results: Vec<Held> = body.outputs.iter().map(|&output| held(body, &inner, output)).collect();
@@ -77,9 +98,14 @@ impl<'a> Tracker<'a, '_> {
         }
         if is_cut_short {
             let last = self.found.steps.len() as u32 - 1;
-            node.inputs.iter().for_each(|&input| self.keep(graph, homes, input, last));
+            node.inputs
+                .iter()
+                .for_each(|&input| self.keep(graph, homes, input, last));
         }
-        let exit = Step { start: step.end, ..step };
+        let exit = Step {
+            start: step.end,
+            ..step
+        };
         self.stack(exit, repeat, &slices, (skipped, entry, resumed), homes);
         let at = self.begin(exit);
         for (index, (&output, buffers)) in node.outputs.iter().zip(state).take(repeat.carried).enumerate() {
@@ -101,7 +127,12 @@ impl<'a> Tracker<'a, '_> {
         body.visit(&mut |graph, node, times| {
             if node.is_stored() {
                 let mut homes = Homes::filled(graph.values.len(), None);
-                self.walk_node(Step { graph, node, ..outer }, copies.saturating_mul(times.copies), None, &mut homes);
+                self.walk_node(
+                    Step { graph, node, ..outer },
+                    copies.saturating_mul(times.copies),
+                    None,
+                    &mut homes,
+                );
             }
         });
     }
@@ -120,15 +151,21 @@ impl<'a> Tracker<'a, '_> {
         for (stack, &output) in exit.node.outputs[repeat.carried..].iter().enumerate() {
             let at = self.begin(exit);
             for &(data, shape) in slices.iter().map(|trip| &trip[stack]) {
-                [data, shape].into_iter().flatten().for_each(|buffer| self.keep_buffer(buffer, at));
-                data.into_iter().for_each(|buffer| self.storages[buffer as usize].note_reader(exit.node, at));
+                [data, shape]
+                    .into_iter()
+                    .flatten()
+                    .for_each(|buffer| self.keep_buffer(buffer, at));
+                data.into_iter()
+                    .for_each(|buffer| self.storages[buffer as usize].note_reader(exit.node, at));
             }
             let last = slices.last().map_or([None; 2], |trip| trip[stack].into());
             for buffer in last.into_iter().flatten().filter(|_| skipped > 0) {
                 let slice = self.found.buffers[buffer as usize];
                 if slice.origin > entry && !slice.is_stored {
                     let bytes = slice.size.saturating_mul(skipped).min(MOST_LUMP_BYTES);
-                    let lump = *lumps.entry(buffer).or_insert_with(|| self.allocate(at, bytes, Some(output)));
+                    let lump = *lumps
+                        .entry(buffer)
+                        .or_insert_with(|| self.allocate(at, bytes, Some(output)));
                     let buffer = &mut self.found.buffers[lump as usize];
                     (buffer.first, buffer.area) = (resumed, slice.area);
                     self.keep_buffer(lump, at);

@@ -51,7 +51,9 @@ pub fn calibrate_device(
             // Timings say nothing about these.
             (entry.price_per_hour, entry.price_date, entry.reports_as) = Default::default();
             entry.unconfirmed.get_or_insert_default().push("memory".to_owned());
-            warnings.push(format!("{name} gets the memory and links of {old}, and no price; edit them in the file"));
+            warnings.push(format!(
+                "{name} gets the memory and links of {old}, and no price; edit them in the file"
+            ));
         }
     }
     fit_samples(base, &samples, warnings)
@@ -65,8 +67,15 @@ fn add_rows(
     samples: &mut Vec<Sample>,
     warnings: &mut Vec<String>,
 ) -> Result<Option<String>> {
-    let rows = || tables.iter().flat_map(|kernels| kernels.table.rows().map(move |row| (kernels, row)));
-    let named: BTreeSet<String> = rows().filter_map(|(_, row)| row.get("device")).map(names::fold).collect();
+    let rows = || {
+        tables
+            .iter()
+            .flat_map(|kernels| kernels.table.rows().map(move |row| (kernels, row)))
+    };
+    let named: BTreeSet<String> = rows()
+        .filter_map(|(_, row)| row.get("device"))
+        .map(names::fold)
+        .collect();
     let own = names::fold(&base.main().device.name);
     let wanted = if named.len() > 1 { Some(&own) } else { named.first() };
     if named.len() > 1 {
@@ -78,7 +87,9 @@ fn add_rows(
         );
         warnings.push(format!("the rows are of several devices; only those of {own} are used"));
     }
-    tables.iter().try_for_each(|kernels| kernels.table.require(&["seconds"]))?;
+    tables
+        .iter()
+        .try_for_each(|kernels| kernels.table.require(&["seconds"]))?;
     let mut runtimes = Runtimes::new(settings);
     for (kernels, row) in
         rows().filter(|(_, row)| row.get("device").is_none_or(|name| Some(&names::fold(name)) == wanted))
@@ -109,26 +120,51 @@ fn fit_samples(base: Cluster, samples: &[Sample], mut warnings: Vec<String>) -> 
         ));
     }
 
-    let constants: Vec<Constant> =
-        Constant::ALL.iter().copied().filter(|&constant| device.constants[constant] > 0.0).collect();
+    let constants: Vec<Constant> = Constant::ALL
+        .iter()
+        .copied()
+        .filter(|&constant| device.constants[constant] > 0.0)
+        .collect();
     let parameter = |&constant: &Constant| {
         let (start, (low, high)) = (device.constants[constant], constant.unit().range());
-        let high = if constant.unit() == Unit::Fraction && !may_exceed { start.max(1.0) } else { high };
-        Parameter { name: constant.key(), start, low, high }
+        let high = if constant.unit() == Unit::Fraction && !may_exceed {
+            start.max(1.0)
+        } else {
+            high
+        };
+        Parameter {
+            name: constant.key(),
+            start,
+            low,
+            high,
+        }
     };
     let parameters: Vec<Parameter> = constants.iter().map(parameter).collect();
     let found = fit(&parameters, |values| {
         let mut cluster = base.clone();
         let trial = &mut main_device(&mut cluster).constants;
-        constants.iter().zip(values).for_each(|(&constant, &value)| trial[constant] = value);
-        Ok(samples.iter().map(|sample| sample.weight * sample.ratio(&cluster).ln()).collect())
+        constants
+            .iter()
+            .zip(values)
+            .for_each(|(&constant, &value)| trial[constant] = value);
+        Ok(samples
+            .iter()
+            .map(|sample| sample.weight * sample.ratio(&cluster).ln())
+            .collect())
     })?;
 
     let (mut cluster, mut moved) = (base, Vec::new());
     for index in (0..constants.len()).filter(|&index| found.informed[index]) {
-        let (change, device) = (Moved::new(&parameters[index], found.values[index]), main_device(&mut cluster));
+        let (change, device) = (
+            Moved::new(&parameters[index], found.values[index]),
+            main_device(&mut cluster),
+        );
         device.constants[constants[index]] = change.after;
-        device.entry.fitted.get_or_insert_default().insert(change.name.to_owned(), change.after);
+        device
+            .entry
+            .fitted
+            .get_or_insert_default()
+            .insert(change.name.to_owned(), change.after);
         moved.push(change);
     }
     let after = ratios(&cluster);
@@ -141,7 +177,10 @@ fn fit_samples(base: Cluster, samples: &[Sample], mut warnings: Vec<String>) -> 
     );
 
     let mut kinds = BTreeMap::<Measured, Vec<usize>>::new();
-    samples.iter().enumerate().for_each(|(index, sample)| kinds.entry(sample.call.kind()).or_default().push(index));
+    samples
+        .iter()
+        .enumerate()
+        .for_each(|(index, sample)| kinds.entry(sample.call.kind()).or_default().push(index));
     let mut errors = Vec::new();
     for (kind, rows) in kinds {
         let of = |ratios: &[f64]| Errors::of(rows.iter().map(|&row| ratios[row]));
@@ -177,13 +216,20 @@ fn fit_samples(base: Cluster, samples: &[Sample], mut warnings: Vec<String>) -> 
         "# Written by `dryfit calibrate`. Use it with --cluster.\n{}",
         ClusterFile::describing(&cluster).to_toml()?
     );
-    Ok(Fitted { name: device.entry.name.clone().unwrap_or_default(), text, moved, errors, warnings })
+    Ok(Fitted {
+        name: device.entry.name.clone().unwrap_or_default(),
+        text,
+        moved,
+        errors,
+        warnings,
+    })
 }
 
 /// By how much the longer of the two times exceeds the shorter, at this quantile of the samples' weight.
 fn weighted_error<'a>(ratios: impl Iterator<Item = (&'a Sample, &'a f64)>, quantile: f64) -> f64 {
-    let mut errors: Vec<(f64, f64)> =
-        ratios.map(|(sample, ratio)| (ratio.max(ratio.recip()) - 1.0, sample.weight)).collect();
+    let mut errors: Vec<(f64, f64)> = ratios
+        .map(|(sample, ratio)| (ratio.max(ratio.recip()) - 1.0, sample.weight))
+        .collect();
     errors.sort_by(|a, b| a.0.total_cmp(&b.0));
     let mut left = quantile * errors.iter().map(|(_, weight)| weight).sum::<f64>();
     let is_reached = |(_, weight): &&(f64, f64)| {
@@ -197,7 +243,11 @@ fn weighted_error<'a>(ratios: impl Iterator<Item = (&'a Sample, &'a f64)>, quant
 fn screen(samples: &[Sample], ratios: &[f64], base: &Cluster) -> Result<f64> {
     let name = &base.main().device.name;
     let ideals: Vec<f64> = samples.iter().map(|sample| sample.ideal_seconds(base)).collect();
-    let different = ideals.iter().map(|ideal| ideal.to_bits()).collect::<BTreeSet<_>>().len();
+    let different = ideals
+        .iter()
+        .map(|ideal| ideal.to_bits())
+        .collect::<BTreeSet<_>>()
+        .len();
     ensure!(
         different >= LEAST_KERNELS,
         "{different} different kernels are too few to fit a device",
@@ -207,7 +257,11 @@ fn screen(samples: &[Sample], ratios: &[f64], base: &Cluster) -> Result<f64> {
         )
     );
 
-    let speeds: Vec<f64> = samples.iter().zip(&ideals).map(|(sample, ideal)| ideal / sample.measured_seconds).collect();
+    let speeds: Vec<f64> = samples
+        .iter()
+        .zip(&ideals)
+        .map(|(sample, ideal)| ideal / sample.measured_seconds)
+        .collect();
     let typical = |numbers: &[f64]| median(numbers.iter().copied()).ok_or_else(|| error!("there are no kernels"));
     let (speed, ratio) = (typical(&speeds)?, typical(ratios)?);
     ensure!(

@@ -45,7 +45,13 @@ mod tests {
 
     #[test]
     fn worked_example() {
-        let expected = Errors { rows: 4, median_error: 0.375, mean_error: 0.4375, p90_error: 1.0, bias: -0.125 };
+        let expected = Errors {
+            rows: 4,
+            median_error: 0.375,
+            mean_error: 0.4375,
+            p90_error: 1.0,
+            bias: -0.125,
+        };
         assert_eq!(Errors::of([0.5, 0.75, 1.0, 2.0]), Some(expected));
         assert_eq!(Errors::of([]), None);
     }

@@ -34,24 +34,51 @@ pub struct Fit {
 /// Finds the values that bring `residuals`, usually `ln(predicted / measured)`, nearest to zero. Scaling a residual
 /// weighs it. The answer is the same at any thread count.
 pub fn fit(parameters: &[Parameter], residuals: impl Fn(&[f64]) -> Result<Vec<f64>> + Sync) -> Result<Fit> {
-    let start: Vec<f64> = parameters.iter().map(|each| each.start.clamp(each.low, each.high).ln()).collect();
-    let mut problem = Problem { parameters, residuals, start: &start, pulls: Vec::new() };
+    let start: Vec<f64> = parameters
+        .iter()
+        .map(|each| each.start.clamp(each.low, each.high).ln())
+        .collect();
+    let mut problem = Problem {
+        parameters,
+        residuals,
+        start: &start,
+        pulls: Vec::new(),
+    };
     let (mut logs, mut free) = (start.clone(), (0..start.len()).collect::<Vec<_>>());
     let slopes = problem.slopes(&logs, &problem.at(&logs)?, &free)?;
-    let touched: Vec<usize> =
-        slopes.iter().map(|slopes| slopes.iter().filter(|&&slope| slope != 0.0).count()).collect();
+    let touched: Vec<usize> = slopes
+        .iter()
+        .map(|slopes| slopes.iter().filter(|&&slope| slope != 0.0).count())
+        .collect();
     problem.pulls = touched.iter().map(|&rows| PULL.0 + PULL.1 * rows as f64).collect();
     free.retain(|&index| touched[index] > 0);
     problem.descend(&mut logs, &free)?;
     let tried = free.len();
     free = problem.informed(&logs, free)?;
     if free.len() < tried {
-        logs = (0..logs.len()).map(|index| if free.contains(&index) { logs[index] } else { start[index] }).collect();
+        logs = (0..logs.len())
+            .map(|index| {
+                if free.contains(&index) {
+                    logs[index]
+                } else {
+                    start[index]
+                }
+            })
+            .collect();
         problem.descend(&mut logs, &free)?;
     }
     let informed: Vec<bool> = (0..logs.len()).map(|index| free.contains(&index)).collect();
-    let value = |index: usize| if informed[index] { logs[index].exp() } else { parameters[index].start };
-    Ok(Fit { values: (0..logs.len()).map(value).collect(), informed })
+    let value = |index: usize| {
+        if informed[index] {
+            logs[index].exp()
+        } else {
+            parameters[index].start
+        }
+    };
+    Ok(Fit {
+        values: (0..logs.len()).map(value).collect(),
+        informed,
+    })
 }
 
 struct Problem<'a, R> {
@@ -77,18 +104,32 @@ impl<R: Fn(&[f64]) -> Result<Vec<f64>> + Sync> Problem<'_, R> {
     }
 
     fn loss(&self, logs: &[f64], residuals: &[f64]) -> f64 {
-        let pulled: f64 =
-            (0..logs.len()).map(|index| self.pulls[index] * (logs[index] - self.start[index]).powi(2)).sum();
-        residuals.iter().map(|residual| residual.hypot(ROBUST_SCALE) - ROBUST_SCALE).sum::<f64>() + pulled
+        let pulled: f64 = (0..logs.len())
+            .map(|index| self.pulls[index] * (logs[index] - self.start[index]).powi(2))
+            .sum();
+        residuals
+            .iter()
+            .map(|residual| residual.hypot(ROBUST_SCALE) - ROBUST_SCALE)
+            .sum::<f64>()
+            + pulled
     }
 
     /// The slope of every residual, for each free parameter.
     fn slopes(&self, logs: &[f64], residuals: &[f64], free: &[usize]) -> Result<Vec<Vec<f64>>> {
         let along = |&index: &usize| {
-            let step = if self.bounded(index, logs[index] + PROBE) < logs[index] + PROBE { -PROBE } else { PROBE };
+            let step = if self.bounded(index, logs[index] + PROBE) < logs[index] + PROBE {
+                -PROBE
+            } else {
+                PROBE
+            };
             let mut probed = logs.to_vec();
             probed[index] += step;
-            Ok(self.at(&probed)?.iter().zip(residuals).map(|(moved, here)| (moved - here) / step).collect())
+            Ok(self
+                .at(&probed)?
+                .iter()
+                .zip(residuals)
+                .map(|(moved, here)| (moved - here) / step)
+                .collect())
         };
         free.par_iter().map(along).collect::<Vec<_>>().into_iter().collect()
     }
@@ -99,7 +140,12 @@ impl<R: Fn(&[f64]) -> Result<Vec<f64>> + Sync> Problem<'_, R> {
         let least = (residuals.len() as f64 / 200.0).min(0.5);
         let slopes = self.slopes(logs, &residuals, &free)?;
         let is_informed = |slopes: &[f64]| slopes.iter().map(|slope| slope * slope).sum::<f64>() > least;
-        Ok(free.into_iter().zip(slopes).filter(|(_, slopes)| is_informed(slopes)).map(|(index, _)| index).collect())
+        Ok(free
+            .into_iter()
+            .zip(slopes)
+            .filter(|(_, slopes)| is_informed(slopes))
+            .map(|(index, _)| index)
+            .collect())
     }
 
     fn descend(&self, logs: &mut Vec<f64>, free: &[usize]) -> Result<()> {
@@ -130,9 +176,17 @@ impl<R: Fn(&[f64]) -> Result<Vec<f64>> + Sync> Problem<'_, R> {
 
     /// The normal equations, each with its right side last, for the parameters that no bound holds back.
     fn equations(&self, logs: &[f64], residuals: &[f64], free: &[usize]) -> Result<(Vec<usize>, Vec<Vec<f64>>)> {
-        let weights: Vec<f64> = residuals.iter().map(|residual| residual.hypot(ROBUST_SCALE).recip()).collect();
-        let dot =
-            |a: &[f64], b: &[f64]| a.iter().zip(b).zip(&weights).map(|((a, b), weight)| a * b * weight).sum::<f64>();
+        let weights: Vec<f64> = residuals
+            .iter()
+            .map(|residual| residual.hypot(ROBUST_SCALE).recip())
+            .collect();
+        let dot = |a: &[f64], b: &[f64]| {
+            a.iter()
+                .zip(b)
+                .zip(&weights)
+                .map(|((a, b), weight)| a * b * weight)
+                .sum::<f64>()
+        };
         let stiffness = |index: usize| 2.0 * self.pulls[index];
         let mut moving = Vec::new();
         for (&index, slopes) in free.iter().zip(self.slopes(logs, residuals, free)?) {
@@ -147,21 +201,33 @@ impl<R: Fn(&[f64]) -> Result<Vec<f64>> + Sync> Problem<'_, R> {
                 .map(|(other, its, _)| dot(slopes, its) + if other == index { stiffness(*index) } else { 0.0 });
             terms.chain([*downhill]).collect()
         };
-        Ok((moving.iter().map(|(index, ..)| *index).collect(), moving.iter().map(equation).collect()))
+        Ok((
+            moving.iter().map(|(index, ..)| *index).collect(),
+            moving.iter().map(equation).collect(),
+        ))
     }
 }
 
 /// Gauss-Jordan elimination. The matrix is positive definite, so it needs no pivoting.
 fn solve(mut equations: Vec<Vec<f64>>, damping: f64) -> Vec<f64> {
-    equations.iter_mut().enumerate().for_each(|(index, row)| row[index] *= 1.0 + damping);
+    equations
+        .iter_mut()
+        .enumerate()
+        .for_each(|(index, row)| row[index] *= 1.0 + damping);
     for column in 0..equations.len() {
         let pivot = equations[column].clone();
         for (_, row) in equations.iter_mut().enumerate().filter(|&(index, _)| index != column) {
             let factor = row[column] / pivot[column];
-            row.iter_mut().zip(&pivot).for_each(|(term, above)| *term -= factor * above);
+            row.iter_mut()
+                .zip(&pivot)
+                .for_each(|(term, above)| *term -= factor * above);
         }
     }
-    equations.iter().enumerate().map(|(index, row)| row[equations.len()] / row[index]).collect()
+    equations
+        .iter()
+        .enumerate()
+        .map(|(index, row)| row[equations.len()] / row[index])
+        .collect()
 }
 
 #[cfg(test)]
@@ -170,20 +236,34 @@ mod tests {
 
     /// Times of `3 + size / 50`, every tenth of them ten times too long, and a third parameter that nothing reads.
     fn fit_line(highest_rate: f64) -> Fit {
-        let parameter = |name, start, high| Parameter { name, start, low: 0.01, high };
-        let parameters =
-            [parameter("floor", 1.0, 100.0), parameter("rate", 10.0, highest_rate), parameter("idle", 7.0, 9.0)];
+        let parameter = |name, start, high| Parameter {
+            name,
+            start,
+            low: 0.01,
+            high,
+        };
+        let parameters = [
+            parameter("floor", 1.0, 100.0),
+            parameter("rate", 10.0, highest_rate),
+            parameter("idle", 7.0, 9.0),
+        ];
         let residual = |values: &[f64], row: i32| {
             let size = 1.1_f64.powi(row);
             ((values[0] + size / values[1]) / (3.0 + size / 50.0) / if row % 10 == 0 { 10.0 } else { 1.0 }).ln()
         };
-        fit(&parameters, |values| Ok((0..100).map(|row| residual(values, row)).collect())).unwrap()
+        fit(&parameters, |values| {
+            Ok((0..100).map(|row| residual(values, row)).collect())
+        })
+        .unwrap()
     }
 
     #[test]
     fn finds_the_line_despite_outliers() {
         let Fit { values, informed } = fit_line(1000.0);
-        assert!((values[0] / 3.0 - 1.0).abs() < 0.02 && (values[1] / 50.0 - 1.0).abs() < 0.02, "{values:?}");
+        assert!(
+            (values[0] / 3.0 - 1.0).abs() < 0.02 && (values[1] / 50.0 - 1.0).abs() < 0.02,
+            "{values:?}"
+        );
         assert_eq!((values[2], informed), (7.0, vec![true, true, false]));
     }
 

@@ -11,13 +11,19 @@ use crate::fuzz::{self, Mutator, Tree};
 use crate::scenario::Settings;
 
 fn on(device: &str) -> Settings {
-    Settings { cluster: Some(device.to_owned()), ..Settings::default() }
+    Settings {
+        cluster: Some(device.to_owned()),
+        ..Settings::default()
+    }
 }
 
 /// A trace of one op within another, with its tensor arguments and then its others.
 fn pytorch_trace(op: &str, dims: &[&[u64]], others: &[&str], on_gpu: bool) -> Value {
     let padded = |tensors: Vec<Value>, other: &dyn Fn(&str) -> Value| {
-        tensors.into_iter().chain(others.iter().map(|text| other(text))).collect::<Value>()
+        tensors
+            .into_iter()
+            .chain(others.iter().map(|text| other(text)))
+            .collect::<Value>()
     };
     let args = json!({
         "Input Dims": padded(dims.iter().map(|shape| json!(shape)).collect(), &|_| json!([])),
@@ -30,10 +36,18 @@ fn pytorch_trace(op: &str, dims: &[&[u64]], others: &[&str], on_gpu: bool) -> Va
             "ph": "X", "cat": cat, "name": name, "pid": 1, "tid": 1, "ts": ts, "dur": dur, "args": args
         })
     };
-    let mut events =
-        vec![event("cpu_op", "outer", 0, 90.0, json!({})), event("cpu_op", &format!("aten::{op}"), 5, 80.0, args)];
+    let mut events = vec![
+        event("cpu_op", "outer", 0, 90.0, json!({})),
+        event("cpu_op", &format!("aten::{op}"), 5, 80.0, args),
+    ];
     if on_gpu {
-        events.push(event("cuda_runtime", "cudaLaunchKernel", 10, 4.0, json!({"correlation": 7})));
+        events.push(event(
+            "cuda_runtime",
+            "cudaLaunchKernel",
+            10,
+            4.0,
+            json!({"correlation": 7}),
+        ));
         events.push(event("kernel", "gemm_tf32", 20, 30.5, json!({"correlation": 7})));
     }
     json!({"traceEvents": events})
@@ -49,14 +63,33 @@ fn onnxruntime_trace(op: &str, inputs: &[&[u64]], output: &[u64]) -> Value {
 #[test]
 fn profiles() {
     let (image, filter, heads): (&[u64], &[u64], &[u64]) = (&[2, 8, 16, 16], &[8, 4, 3, 3], &[2, 4, 32, 16]);
-    let conv = ["", "[1, 1]", "[1, 1]", "[1, 1]", "False", "[0, 0]", "2", "[True, True, False]"];
+    let conv = [
+        "",
+        "[1, 1]",
+        "[1, 1]",
+        "[1, 1]",
+        "False",
+        "[0, 0]",
+        "2",
+        "[True, True, False]",
+    ];
     let traces = [false, true].into_iter().flat_map(|on_gpu| {
         [
             pytorch_trace("addmm", &[&[8], &[4, 16], &[16, 8]], &["1", "1"], on_gpu),
             pytorch_trace("convolution", &[image, filter], &conv[..7], on_gpu),
             pytorch_trace("convolution_backward", &[image, image, filter], &conv, on_gpu),
-            pytorch_trace("_scaled_dot_product_flash_attention", &[heads; 3], &["0.", "True"], on_gpu),
-            pytorch_trace("max_pool2d", &[image], &["[2, 2]", "[2, 2]", "[0, 0]", "[1, 1]"], on_gpu),
+            pytorch_trace(
+                "_scaled_dot_product_flash_attention",
+                &[heads; 3],
+                &["0.", "True"],
+                on_gpu,
+            ),
+            pytorch_trace(
+                "max_pool2d",
+                &[image],
+                &["[2, 2]", "[2, 2]", "[0, 0]", "[1, 1]"],
+                on_gpu,
+            ),
             pytorch_trace("native_layer_norm", &[image], &["[16]"], on_gpu),
             pytorch_trace("add_", &[image, &[16]], &["1"], on_gpu),
         ]
@@ -73,18 +106,32 @@ fn profiles() {
     );
     let make = |dice: &mut fuzz::Dice| {
         let text = mutator.mutated(dice).into_json().to_string();
-        if dice.below(8) == 0 { fuzz::mutated_text(dice, &[text]) } else { text }.into()
+        if dice.below(8) == 0 {
+            fuzz::mutated_text(dice, &[text])
+        } else {
+            text
+        }
+        .into()
     };
     let gpu = cluster_with(&on("t4"), Evidence::All).unwrap();
     let mut cpu = gpu.clone();
     std::sync::Arc::make_mut(&mut cpu.members[gpu.main_index()].device).kind = crate::DeviceKind::Cpu;
     fuzz::run("profiles", 500, make, |bytes, _| {
-        let (cluster, settings) =
-            (if String::from_utf8_lossy(bytes).contains("correlation") { &gpu } else { &cpu }, on("t4"));
+        let (cluster, settings) = (
+            if String::from_utf8_lossy(bytes).contains("correlation") {
+                &gpu
+            } else {
+                &cpu
+            },
+            on("t4"),
+        );
         let mut profiles = Profiles::new(cluster, &settings, &[]);
         profiles.read(bytes)?;
         for sample in profiles.finish()?.0 {
-            assert!((sample.weight * sample.ratio(cluster).ln()).is_finite(), "this would spoil a fit: {sample:?}");
+            assert!(
+                (sample.weight * sample.ratio(cluster).ln()).is_finite(),
+                "this would spoil a fit: {sample:?}"
+            );
         }
         Ok(())
     });
@@ -103,8 +150,18 @@ fn kernel_tables() {
     ];
     let read = |_: &[u8], path: &Path| {
         let priced = price_table(path, &on("h100-sxm"), Evidence::All)?;
-        assert!(priced.predicted_seconds.iter().all(|seconds| seconds.is_finite() && *seconds >= 0.0));
+        assert!(
+            priced
+                .predicted_seconds
+                .iter()
+                .all(|seconds| seconds.is_finite() && *seconds >= 0.0)
+        );
         Ok(())
     };
-    fuzz::run("kernel-tables", 500, |dice| fuzz::mutated_text(dice, &texts).into(), read);
+    fuzz::run(
+        "kernel-tables",
+        500,
+        |dice| fuzz::mutated_text(dice, &texts).into(),
+        read,
+    );
 }

@@ -42,6 +42,10 @@ impl Moved {
     /// With the fitted value rounded to three digits, as it is stored.
     pub fn new(parameter: &fit::Parameter, fitted: f64) -> Self {
         let after = format!("{fitted:.2e}").parse().unwrap_or(fitted);
-        Self { name: parameter.name, before: parameter.start, after }
+        Self {
+            name: parameter.name,
+            before: parameter.start,
+            after,
+        }
     }
 }

@@ -20,13 +20,29 @@ pub struct Layout {
 }
 
 const LAYOUTS: [Layout; 5] = [
-    Layout { name: "matmul", columns: &["dtype", "batch", "m", "n", "k"], read: matmul },
+    Layout {
+        name: "matmul",
+        columns: &["dtype", "batch", "m", "n", "k"],
+        read: matmul,
+    },
     Layout {
         name: "attention",
-        columns: &["dtype", "batch", "query_len", "context_len", "heads", "kv_heads", "head_dim"],
+        columns: &[
+            "dtype",
+            "batch",
+            "query_len",
+            "context_len",
+            "heads",
+            "kv_heads",
+            "head_dim",
+        ],
         read: attention,
     },
-    Layout { name: "memory-bound", columns: &["dtype", "op", "rows", "cols"], read: memory_bound },
+    Layout {
+        name: "memory-bound",
+        columns: &["dtype", "op", "rows", "cols"],
+        read: memory_bound,
+    },
     Layout {
         name: "conv",
         columns: &[
@@ -45,7 +61,11 @@ const LAYOUTS: [Layout; 5] = [
         ],
         read: conv,
     },
-    Layout { name: "collective", columns: &["op", "ranks", "nodes", "bytes"], read: collective },
+    Layout {
+        name: "collective",
+        columns: &["op", "ranks", "nodes", "bytes"],
+        read: collective,
+    },
 ];
 
 pub const OPTIONAL_COLUMNS: [&str; 6] = ["weight_dtype", "phase", "groups", "layout", "pass", "network"];
@@ -69,11 +89,20 @@ pub fn layout_of(table: &Table) -> Result<&'static Layout> {
         );
         return Err(error.at(table.source()));
     }
-    let Some(nearest) = LAYOUTS.iter().filter(|layout| share(layout) > 40).max_by_key(|layout| share(layout)) else {
-        let kinds: Vec<String> =
-            LAYOUTS.iter().map(|layout| format!("{} ({})", layout.columns.join(","), layout.name)).collect();
-        return Err(error!("this is not a table of kernels", help("give it the columns {}", kinds.join(", or ")))
-            .at(table.source()));
+    let Some(nearest) = LAYOUTS
+        .iter()
+        .filter(|layout| share(layout) > 40)
+        .max_by_key(|layout| share(layout))
+    else {
+        let kinds: Vec<String> = LAYOUTS
+            .iter()
+            .map(|layout| format!("{} ({})", layout.columns.join(","), layout.name))
+            .collect();
+        return Err(error!(
+            "this is not a table of kernels",
+            help("give it the columns {}", kinds.join(", or "))
+        )
+        .at(table.source()));
     };
     table.require(nearest.columns).map(|()| nearest)
 }
@@ -145,7 +174,11 @@ pub fn optional<T>(row: Row<'_>, column: &str, parse: impl FnOnce(&str) -> Resul
 
 fn number_type(text: &str) -> Result<DType> {
     let dtype: DType = text.trim_start_matches("torch.").parse()?;
-    ensure!(dtype.width() > 0.0, "`{text}` is not a type of number", help("give one such as fp32, bf16 or int8"));
+    ensure!(
+        dtype.width() > 0.0,
+        "`{text}` is not a type of number",
+        help("give one such as fp32, bf16 or int8")
+    );
     Ok(dtype)
 }
 
@@ -161,42 +194,82 @@ fn cast_to_fp8(source: Tensor) -> Step {
 
 fn matmul(row: Row<'_>) -> Result<Call> {
     let (dtype, [batch, m, n, k]) = (row.parse("dtype", number_type)?, sizes(row, ["batch", "m", "n", "k"])?);
-    let weights = Tensor::new(optional(row, "weight_dtype", number_type)?.unwrap_or(dtype), [batch, k, n]);
+    let weights = Tensor::new(
+        optional(row, "weight_dtype", number_type)?.unwrap_or(dtype),
+        [batch, k, n],
+    );
     // An fp8 row is a whole layer, from bf16 to bf16.
     let outer = if dtype == DType::Fp8 { DType::Bf16 } else { dtype };
     let cast = (outer != dtype).then(|| cast_to_fp8(Tensor::new(outer, [batch, m, k])));
     let operands = [Tensor::new(dtype, [batch, m, k]), weights];
-    let product = Step::new(Op::Contract(Product { batch, m, n, k }), operands, Tensor::new(outer, [batch, m, n]));
+    let product = Step::new(
+        Op::Contract(Product { batch, m, n, k }),
+        operands,
+        Tensor::new(outer, [batch, m, n]),
+    );
     checked(row, || Call::of(cast.into_iter().chain([product])))
 }
 
 fn attention(row: Row<'_>) -> Result<Call> {
-    let [count, queries, context, heads, kv_heads, head_size] =
-        sizes(row, ["batch", "query_len", "context_len", "heads", "kv_heads", "head_dim"])?;
-    let (dtype, phase) =
-        (row.parse("dtype", number_type)?, optional(row, "phase", str::parse)?.unwrap_or(Phase::Prefill));
+    let [count, queries, context, heads, kv_heads, head_size] = sizes(
+        row,
+        ["batch", "query_len", "context_len", "heads", "kv_heads", "head_dim"],
+    )?;
+    let (dtype, phase) = (
+        row.parse("dtype", number_type)?,
+        optional(row, "phase", str::parse)?.unwrap_or(Phase::Prefill),
+    );
     let tensor = |heads, length| Tensor::new(dtype, [count, heads, length, head_size]);
-    let (query, keys, new_keys) = (tensor(heads, queries), tensor(kv_heads, context), tensor(kv_heads, queries));
+    let (query, keys, new_keys) = (
+        tensor(heads, queries),
+        tensor(kv_heads, context),
+        tensor(kv_heads, queries),
+    );
     let backward = phase == Phase::Backward;
     let op = Attention {
         causal: true,
         backward,
-        ..Attention::new(Sequences { count, queries, context }, heads, kv_heads, head_size)
+        ..Attention::new(
+            Sequences {
+                count,
+                queries,
+                context,
+            },
+            heads,
+            kv_heads,
+            head_size,
+        )
     };
-    let mut kernel = Step::new(Op::Attention(Box::new(op)), [query.clone(), keys.clone(), keys.clone()], query.clone());
+    let mut kernel = Step::new(
+        Op::Attention(Box::new(op)),
+        [query.clone(), keys.clone(), keys.clone()],
+        query.clone(),
+    );
     if backward {
         kernel.inputs.extend([query.clone().into(), query.into()]);
         kernel.outputs.extend([keys.clone().into(), keys.clone().into()]);
     }
-    let storing = Step { in_place: true, ..Step::new(Op::Scatter, [keys.clone(), new_keys.clone(), new_keys], keys) };
+    let storing = Step {
+        in_place: true,
+        ..Step::new(Op::Scatter, [keys.clone(), new_keys.clone(), new_keys], keys)
+    };
     checked(row, || {
         ensure!(
             queries <= context,
             "`query_len` is longer than `context_len`",
             help("the context counts the queries too")
         );
-        ensure!(kv_heads <= heads, "there are more `kv_heads` than `heads`", help("swap the two"));
-        Call::of(matches!(phase, Phase::Prefill | Phase::Decode).then_some(storing).into_iter().chain([kernel]))
+        ensure!(
+            kv_heads <= heads,
+            "there are more `kv_heads` than `heads`",
+            help("swap the two")
+        );
+        Call::of(
+            matches!(phase, Phase::Prefill | Phase::Decode)
+                .then_some(storing)
+                .into_iter()
+                .chain([kernel]),
+        )
     })
 }
 
@@ -212,8 +285,20 @@ fn memory_bound(row: Row<'_>) -> Result<Call> {
         Streamed::Gelu => of(Op::Map(Func::Gelu), 1),
         Streamed::Tanh => of(Op::Map(Func::Tanh), 1),
         Streamed::Softmax => of(Op::Softmax { columns }, 1),
-        Streamed::LayerNorm => of(Op::Norm(Norm { kind: NormKind::Layer, columns }), 1),
-        Streamed::RmsNorm => of(Op::Norm(Norm { kind: NormKind::Rms, columns }), 1),
+        Streamed::LayerNorm => of(
+            Op::Norm(Norm {
+                kind: NormKind::Layer,
+                columns,
+            }),
+            1,
+        ),
+        Streamed::RmsNorm => of(
+            Op::Norm(Norm {
+                kind: NormKind::Rms,
+                columns,
+            }),
+            1,
+        ),
         Streamed::Transpose => of(Op::Copy(Movement::Transpose { innermost: true }), 1),
         Streamed::Sum => Step::new(Op::Reduce(Reduction::Sum), [x.clone()], x.with_shape([rows])),
         Streamed::CastFp8 => cast_to_fp8(x),
@@ -239,12 +324,16 @@ fn conv(row: Row<'_>) -> Result<Call> {
     let [batch, in_channels, out_channels] = sizes(row, ["batch", "in_channels", "out_channels"])?;
     let groups = row.get("groups").map_or(Ok(1), |_| size(row, "groups", 1))?;
     let mut products = [1u64; 4];
-    for [length, kernel, stride, pad] in
-        [["height", "kernel_h", "stride_h", "pad_h"], ["width", "kernel_w", "stride_w", "pad_w"]]
-    {
+    for [length, kernel, stride, pad] in [
+        ["height", "kernel_h", "stride_h", "pad_h"],
+        ["width", "kernel_w", "stride_w", "pad_w"],
+    ] {
         let [length, taps, stride] = sizes(row, [length, kernel, stride])?;
         let Some(room) = (length + 2 * size(row, pad, 0)?).checked_sub(taps) else {
-            return Err(row.blame(error!("`{kernel}` is larger than the padded input", help("check the sizes"))));
+            return Err(row.blame(error!(
+                "`{kernel}` is larger than the padded input",
+                help("check the sizes")
+            )));
         };
         for (product, factor) in products.iter_mut().zip([length, room / stride + 1, taps, stride]) {
             *product = product.saturating_mul(factor);
@@ -286,9 +375,12 @@ fn collective(row: Row<'_>) -> Result<Call> {
     let [ranks, nodes] = sizes(row, ["ranks", "nodes"])?;
     let network = optional(row, "network", str::parse)?.map(|rate: ByteRate| rate.0);
     checked(row, || match ranks {
-        2..=MOST_DEVICES if nodes <= ranks => {
-            Ok(Call::Collective { kind, bytes, span: Span { ranks, nodes }, network })
-        }
+        2..=MOST_DEVICES if nodes <= ranks => Ok(Call::Collective {
+            kind,
+            bytes,
+            span: Span { ranks, nodes },
+            network,
+        }),
         _ => {
             bail!(
                 "{ranks} ranks on {nodes} nodes make no collective",

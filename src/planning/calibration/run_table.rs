@@ -51,7 +51,12 @@ impl Run {
     }
 
     pub fn weight_of(&self, time: Time) -> f64 {
-        self.weight * if self.is_served() && time == Time::FirstToken { QUEUED_WEIGHT } else { 1.0 }
+        self.weight
+            * if self.is_served() && time == Time::FirstToken {
+                QUEUED_WEIGHT
+            } else {
+                1.0
+            }
     }
 
     /// Predicted over measured, for each of its times.
@@ -61,7 +66,11 @@ impl Run {
             [None, first_token, per_token]
         } else {
             let report = simulator.evaluate(&self.service.scenario)?.into_verdict().into_report();
-            [Some(report.step_seconds), report.first_token_seconds, report.per_token_seconds]
+            [
+                Some(report.step_seconds),
+                report.first_token_seconds,
+                report.per_token_seconds,
+            ]
         };
         let ratio = |&(time, measured): &(Time, f64)| match predicted[time as usize] {
             Some(seconds) => Ok(seconds / measured),
@@ -78,7 +87,9 @@ fn flags() -> impl Iterator<Item = &'static Flag> {
 /// Whether a file is a table of runs, and not of kernels or a profile.
 pub fn is_run_table(path: &Path) -> bool {
     let columns = Time::ALL.map(Time::column);
-    let is_text = !path.extension().is_some_and(|ending| ending == "json" || ending == "gz");
+    let is_text = !path
+        .extension()
+        .is_some_and(|ending| ending == "json" || ending == "gz");
     is_text && Table::read(path, &columns).is_ok()
 }
 
@@ -94,11 +105,15 @@ pub fn read_runs(paths: &[PathBuf], spec: &str, common: &Settings) -> Result<(Ve
     for path in paths {
         let table = Table::read(path, &known)?;
         table.require(&["model"])?;
-        if let Some(stray) =
-            table.columns().iter().find(|column| !column.is_empty() && !known.contains(&column.as_str()))
+        if let Some(stray) = table
+            .columns()
+            .iter()
+            .find(|column| !column.is_empty() && !known.contains(&column.as_str()))
         {
             let help = "each column is a flag of `dryfit run`; remove the others, or name one of them `note`";
-            return Err(names::unknown("column", stray, known.iter().copied()).or_help(help).at(table.source()));
+            return Err(names::unknown("column", stray, known.iter().copied())
+                .or_help(help)
+                .at(table.source()));
         }
         for row in table.rows() {
             let is_own = |name: &str| runtime::file_in(spec).is_some() || names::fold(name) == names::fold(spec);
@@ -116,9 +131,15 @@ pub fn read_runs(paths: &[PathBuf], spec: &str, common: &Settings) -> Result<(Ve
         "there is no timed run under the runtime `{spec}`",
         help("give a row for each run, with `model`, its flags and `step_seconds`")
     );
-    let skipped =
-        [(others, "are of other runtimes"), (untimed, "have no time")].into_iter().filter(|(count, _)| *count > 0);
-    Ok((runs, skipped.map(|(count, why)| format!("{count} of the rows {why}, and are left out")).collect()))
+    let skipped = [(others, "are of other runtimes"), (untimed, "have no time")]
+        .into_iter()
+        .filter(|(count, _)| *count > 0);
+    Ok((
+        runs,
+        skipped
+            .map(|(count, why)| format!("{count} of the rows {why}, and are left out"))
+            .collect(),
+    ))
 }
 
 fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
@@ -138,22 +159,34 @@ fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
     let mut document = given(Scenario::FLAGS)?;
     document.insert("model".to_owned(), row.text("model")?.into());
     let mut scenario = Scenario::from_document(&document.clone().into(), folder).map_err(|error| row.blame(error))?;
-    for (flag, value) in common.json().iter().filter(|(flag, _)| !document.contains_key(*flag) || *flag == "runtime") {
+    for (flag, value) in common
+        .json()
+        .iter()
+        .filter(|(flag, _)| !document.contains_key(*flag) || *flag == "runtime")
+    {
         scenario.set_json(flag, value)?;
     }
     if scenario.settings.cluster.is_none() {
-        return Err(
-            row.blame(error!("the run has no cluster", help("add a column `cluster`, or give --cluster for all rows")))
-        );
+        return Err(row.blame(error!(
+            "the run has no cluster",
+            help("add a column `cluster`, or give --cluster for all rows")
+        )));
     }
     let mut service = Service::new(scenario);
     for (flag, value) in given(Service::FLAGS)? {
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         service.options.set(&flag, &text).map_err(|error| row.blame(error))?;
     }
-    service.options.requests.iter_mut().for_each(|name| *name = folder.join(&*name).to_string_lossy().into_owned());
+    service
+        .options
+        .requests
+        .iter_mut()
+        .for_each(|name| *name = folder.join(&*name).to_string_lossy().into_owned());
     let positive = |column: &str| match row.number(column)? {
-        0.0 => Err(row.blame(error!("`{column}` is 0", help("give a number above 0, or leave the cell empty")))),
+        0.0 => Err(row.blame(error!(
+            "`{column}` is 0",
+            help("give a number above 0, or leave the cell empty")
+        ))),
         number => Ok(number),
     };
     let times = Time::ALL.into_iter().filter(|time| row.get(time.column()).is_some());
@@ -162,6 +195,8 @@ fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
         source: row.get("source").unwrap_or_default().to_owned(),
         service,
         weight: row.get("weight").map_or(Ok(1.0), |_| positive("weight"))?,
-        measured: times.map(|time| Ok((time, positive(time.column())?))).collect::<Result<_>>()?,
+        measured: times
+            .map(|time| Ok((time, positive(time.column())?)))
+            .collect::<Result<_>>()?,
     })
 }

@@ -82,22 +82,33 @@ struct Problem<'a> {
 impl Problem<'_> {
     /// Each measured time, with the run that it is of.
     fn times(&self) -> impl Iterator<Item = (&Run, Time)> {
-        self.runs.iter().flat_map(|run| run.measured.iter().map(move |&(time, _)| (run, time)))
+        self.runs
+            .iter()
+            .flat_map(|run| run.measured.iter().map(move |&(time, _)| (run, time)))
     }
 
     /// Predicted over measured, in the order of [`Self::times`], with some keys changed.
     fn ratios<'k>(&self, changes: impl Iterator<Item = (&'k str, Value)>) -> Result<Vec<f64>> {
         let mut profile = self.profile.clone();
         changes.for_each(|(key, value)| profile[key] = value);
-        let simulator = self.simulator.with_profile(self.spec, files::from_json::<Runtime>(&profile)?)?;
-        let ratios: Vec<_> = self.runs.par_iter().map(|run| run.ratios(&simulator).at(|| &run.place)).collect();
+        let simulator = self
+            .simulator
+            .with_profile(self.spec, files::from_json::<Runtime>(&profile)?)?;
+        let ratios: Vec<_> = self
+            .runs
+            .par_iter()
+            .map(|run| run.ratios(&simulator).at(|| &run.place))
+            .collect();
         Ok(ratios.into_iter().collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// The keys that may move, each with its value in the base.
     fn parameters(&self, only: &[String]) -> Result<Vec<(Parameter, Unit, f64)>> {
         let is_named = |name: &str, key: &str| names::fold(name) == names::fold(key);
-        if let Some(stray) = only.iter().find(|name| !KEYS.iter().any(|(key, ..)| is_named(name, key))) {
+        if let Some(stray) = only
+            .iter()
+            .find(|name| !KEYS.iter().any(|(key, ..)| is_named(name, key)))
+        {
             return Err(names::unknown("key to fit", stray, KEYS.iter().map(|(key, ..)| *key)).at("--fit"));
         }
         let mut parameters = Vec::new();
@@ -105,7 +116,16 @@ impl Problem<'_> {
             let value = unit.read(&self.profile[name])?;
             if only.iter().any(|asked| is_named(asked, name)) || (only.is_empty() && value > 0.0) {
                 let start = if value > 0.0 { value } else { usual };
-                parameters.push((Parameter { name, start, low: low.min(start), high: high.max(start) }, unit, value));
+                parameters.push((
+                    Parameter {
+                        name,
+                        start,
+                        low: low.min(start),
+                        high: high.max(start),
+                    },
+                    unit,
+                    value,
+                ));
             }
         }
         Ok(parameters)
@@ -136,8 +156,10 @@ impl Problem<'_> {
                 .map(|(_, ratio)| ratio.max(ratio.recip()))
                 .collect()
         };
-        let misses =
-            [Time::Step, Time::PerToken].into_iter().map(misses).find(|misses| misses.len() >= LEAST_FOR_SPREAD)?;
+        let misses = [Time::Step, Time::PerToken]
+            .into_iter()
+            .map(misses)
+            .find(|misses| misses.len() >= LEAST_FOR_SPREAD)?;
         let errors = Errors::of(misses)?;
         // The more keys move for each row, the more a fit flatters the rows.
         let spread = errors.p90_error * (1.0 + (moved + 1) as f64 / errors.rows as f64);
@@ -156,7 +178,12 @@ pub fn calibrate_runtime(paths: &[PathBuf], settings: &Settings, only: &[String]
     })?;
     let profile = serde_json::to_value(Runtime::from_spec(spec)?).map_err(Error::new)?;
     let (runs, mut warnings) = read_runs(paths, spec, settings)?;
-    let problem = Problem { spec, profile, simulator: Simulator::new(), runs };
+    let problem = Problem {
+        spec,
+        profile,
+        simulator: Simulator::new(),
+        runs,
+    };
     let (keys, before) = (problem.parameters(only)?, problem.ratios(std::iter::empty())?);
     ensure!(
         before.len() >= LEAST_TIMES,
@@ -177,21 +204,36 @@ pub fn calibrate_runtime(paths: &[PathBuf], settings: &Settings, only: &[String]
     let weights: Vec<f64> = problem.times().map(|(run, time)| run.weight_of(time)).collect();
     let found = fit(&parameters, |values| {
         let ratios = problem.ratios(
-            keys.iter().zip(values).map(|((parameter, unit, _), &value)| (parameter.name, unit.write(value))),
+            keys.iter()
+                .zip(values)
+                .map(|((parameter, unit, _), &value)| (parameter.name, unit.write(value))),
         )?;
-        Ok(ratios.iter().zip(&weights).map(|(ratio, weight)| weight * ratio.ln()).collect())
+        Ok(ratios
+            .iter()
+            .zip(&weights)
+            .map(|(ratio, weight)| weight * ratio.ln())
+            .collect())
     })?;
 
     let (mut moved, mut changes) = (Vec::new(), Vec::new());
     for (index, (parameter, unit, before)) in keys.iter().enumerate() {
-        let (name, change) = (parameter.name, Moved { before: *before, ..Moved::new(parameter, found.values[index]) });
+        let (name, change) = (
+            parameter.name,
+            Moved {
+                before: *before,
+                ..Moved::new(parameter, found.values[index])
+            },
+        );
         if !found.informed[index] {
             warnings.extend(
                 (!only.is_empty()).then(|| format!("the runs say too little about `{name}`, which is unchanged")),
             );
             continue;
         }
-        if [parameter.low, parameter.high].iter().any(|bound| (change.after / bound - 1.0).abs() < 0.01) {
+        if [parameter.low, parameter.high]
+            .iter()
+            .any(|bound| (change.after / bound - 1.0).abs() < 0.01)
+        {
             warnings.push(format!(
                 "`{name}` stopped at its bound, so the runs may hold something that the simulation lacks"
             ));
@@ -226,5 +268,11 @@ pub fn calibrate_runtime(paths: &[PathBuf], settings: &Settings, only: &[String]
         "# Written by `dryfit calibrate`. Use it with --runtime.\n{}",
         toml::to_string(&document).map_err(Error::new)?
     );
-    Ok(Fitted { name: spec.to_owned(), text, moved, errors: problem.compare(&before, &after), warnings })
+    Ok(Fitted {
+        name: spec.to_owned(),
+        text,
+        moved,
+        errors: problem.compare(&before, &after),
+        warnings,
+    })
 }

@@ -34,25 +34,51 @@ pub struct Step {
 
 impl Step {
     pub fn new<V: Into<Value>>(op: Op, inputs: impl IntoIterator<Item = V>, output: V) -> Self {
-        Self { op, inputs: inputs.into_iter().map(Into::into).collect(), outputs: vec![output.into()], in_place: false }
+        Self {
+            op,
+            inputs: inputs.into_iter().map(Into::into).collect(),
+            outputs: vec![output.into()],
+            in_place: false,
+        }
     }
 }
 
 impl Call {
     pub fn of(steps: impl IntoIterator<Item = Step>) -> Result<Self> {
         let mut graph = Graph::default();
-        for Step { op, inputs, outputs, in_place } in steps {
-            let is_possible = inputs.iter().chain(&outputs).all(|value| value.elements() <= MOST_ELEMENTS);
-            ensure!(is_possible, "a tensor of these sizes fits no device", help("check the sizes"));
+        for Step {
+            op,
+            inputs,
+            outputs,
+            in_place,
+        } in steps
+        {
+            let is_possible = inputs
+                .iter()
+                .chain(&outputs)
+                .all(|value| value.elements() <= MOST_ELEMENTS);
+            ensure!(
+                is_possible,
+                "a tensor of these sizes fits no device",
+                help("check the sizes")
+            );
             let mut add = |values: Vec<Value>| values.into_iter().map(|value| graph.add_value(value)).collect();
-            let node = Node { op, inputs: add(inputs), outputs: add(outputs), in_place, ..Node::named("", "") };
+            let node = Node {
+                op,
+                inputs: add(inputs),
+                outputs: add(outputs),
+                in_place,
+                ..Node::named("", "")
+            };
             graph.nodes.push(node);
         }
         Ok(Self::Kernels(graph))
     }
 
     pub fn kind(&self) -> Measured {
-        let Self::Kernels(graph) = self else { return Measured::Collective };
+        let Self::Kernels(graph) = self else {
+            return Measured::Collective;
+        };
         let class = graph.nodes.iter().last().and_then(|node| KernelClass::of(&node.op));
         class.map_or(Measured::Collective, KernelClass::measured)
     }
@@ -63,12 +89,31 @@ impl Call {
             Self::Kernels(graph) => {
                 let (estimator, known) = (cost::built_in(estimator), &KnownCosts::default());
                 let devices = std::slice::from_ref(&cluster.main().device);
-                let pricer = Pricer { estimator, runtime, cluster, devices, mesh: Mesh::SINGLE, known };
-                graph.nodes.iter().map(|node| pricer.price(graph, node).total.seconds()).sum()
+                let pricer = Pricer {
+                    estimator,
+                    runtime,
+                    cluster,
+                    devices,
+                    mesh: Mesh::SINGLE,
+                    known,
+                };
+                graph
+                    .nodes
+                    .iter()
+                    .map(|node| pricer.price(graph, node).total.seconds())
+                    .sum()
             }
-            &Self::Collective { kind, bytes, span, network } => {
+            &Self::Collective {
+                kind,
+                bytes,
+                span,
+                network,
+            } => {
                 let usual = Fabric::of(cluster);
-                let fabric = Fabric { inter_node: network.unwrap_or(usual.inter_node), ..usual };
+                let fabric = Fabric {
+                    inter_node: network.unwrap_or(usual.inter_node),
+                    ..usual
+                };
                 match estimator {
                     EstimatorKind::Calibrated => fabric.time(kind, bytes, span).seconds(),
                     _ => fabric.ideal_time(kind, bytes, span).seconds(),

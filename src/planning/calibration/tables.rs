@@ -39,7 +39,9 @@ impl KernelTable {
         let absent = || rows::OPTIONAL_COLUMNS.into_iter().filter(|column| !table.has(column));
         for column in table.columns() {
             if let Some(meant) = absent().find(|meant| meant.len() > 4 && strsim::osa_distance(column, meant) == 1) {
-                return Err(error!("there is no such column as `{column}`", help("did you mean `{meant}`?")).at(source));
+                return Err(
+                    error!("there is no such column as `{column}`", help("did you mean `{meant}`?")).at(source),
+                );
             }
         }
         if table.rows().len() == 0 {
@@ -60,7 +62,13 @@ impl KernelTable {
     pub fn sample(&self, row: Row<'_>, cluster: &Cluster, runtimes: &mut Runtimes<'_>) -> Result<Sample> {
         let (runtime, dispatch_seconds) = runtimes.of(row, cluster)?;
         let call = self.call(row, runtimes.settings)?;
-        Ok(Sample { call, runtime, dispatch_seconds, measured_seconds: measured_seconds(row)?, weight: 1.0 })
+        Ok(Sample {
+            call,
+            runtime,
+            dispatch_seconds,
+            measured_seconds: measured_seconds(row)?,
+            weight: 1.0,
+        })
     }
 }
 
@@ -84,7 +92,10 @@ pub struct Runtimes<'a> {
 
 impl<'a> Runtimes<'a> {
     pub fn new(settings: &'a Settings) -> Self {
-        Self { settings, loaded: BTreeMap::new() }
+        Self {
+            settings,
+            loaded: BTreeMap::new(),
+        }
     }
 
     /// The profile that prices a row's kernels, and the time of its dispatch.
@@ -92,14 +103,26 @@ impl<'a> Runtimes<'a> {
         let name = row.get("runtime").unwrap_or(DEFAULT_RUNTIME);
         if !self.loaded.contains_key(name) {
             let runtime = Simulator::new().runtime(&mut self.settings.clone(), name);
-            let runtime =
-                runtime.map_err(|error| if self.settings.runtime.is_none() { row.blame(error) } else { error })?;
+            let runtime = runtime.map_err(|error| {
+                if self.settings.runtime.is_none() {
+                    row.blame(error)
+                } else {
+                    error
+                }
+            })?;
             // A profile's speeds are relative to kernels that are timed alone, which these are.
-            let plain = Runtime { estimator: runtime.estimator, ..Runtime::default() };
+            let plain = Runtime {
+                estimator: runtime.estimator,
+                ..Runtime::default()
+            };
             self.loaded.insert(name.to_owned(), (runtime, Arc::new(plain)));
         }
         let (runtime, plain) = &self.loaded[name];
-        let waking = if cluster.main().device.kind == DeviceKind::Cpu { 0.0 } else { runtime.wake_time.0.seconds() };
+        let waking = if cluster.main().device.kind == DeviceKind::Cpu {
+            0.0
+        } else {
+            runtime.wake_time.0.seconds()
+        };
         Ok((plain.clone(), runtime.launch_time.0.seconds() + waking))
     }
 }
@@ -132,7 +155,10 @@ impl PricedTable {
             let is_size = column == "groups" || rows::known_columns().any(|known| known == column);
             let number = match column.as_str() {
                 "seconds" if cell.contains(',') => row.number(column).map(|seconds| seconds.to_string()).ok(),
-                _ => is_size.then(|| row.count(column).ok()).flatten().map(|size| size.to_string()),
+                _ => is_size
+                    .then(|| row.count(column).ok())
+                    .flatten()
+                    .map(|size| size.to_string()),
             };
             number.unwrap_or_else(|| cell.to_owned())
         };
@@ -150,12 +176,19 @@ pub fn price_table(path: &Path, settings: &Settings, evidence: Evidence) -> Resu
     let (mut predicted_seconds, mut ratios) = (Vec::new(), Vec::new());
     for row in kernels.table.rows() {
         let Some(spec) = settings.cluster.as_deref().or(row.get("device")) else {
-            return Err(
-                row.blame(error!("the row names no device", help("fill in a column `device`, or give --cluster")))
-            );
+            return Err(row.blame(error!(
+                "the row names no device",
+                help("fill in a column `device`, or give --cluster")
+            )));
         };
         if !clusters.contains_key(spec) {
-            let cluster = cluster_with(&Settings { cluster: Some(spec.to_owned()), ..settings.clone() }, evidence);
+            let cluster = cluster_with(
+                &Settings {
+                    cluster: Some(spec.to_owned()),
+                    ..settings.clone()
+                },
+                evidence,
+            );
             clusters.insert(spec, cluster.map_err(|error| row.blame(error))?);
         }
         let (cluster, call) = (&clusters[spec], kernels.call(row, settings)?);
@@ -167,7 +200,12 @@ pub fn price_table(path: &Path, settings: &Settings, evidence: Evidence) -> Resu
         predicted_seconds.push(seconds);
         guess_about(&call, cluster, settings, &mut guesses);
     }
-    Ok(PricedTable { predicted_seconds, errors: Errors::of(ratios), guesses, table: kernels.table })
+    Ok(PricedTable {
+        predicted_seconds,
+        errors: Errors::of(ratios),
+        guesses,
+        table: kernels.table,
+    })
 }
 
 fn guess_about(call: &Call, cluster: &Cluster, settings: &Settings, guesses: &mut Guesses) {
@@ -181,15 +219,28 @@ fn guess_about(call: &Call, cluster: &Cluster, settings: &Settings, guesses: &mu
     }
     if matches!(call, Call::Collective { span, .. } if span.ranks > span.nodes.saturating_mul(cluster.per_node())) {
         let usual = cluster.per_node();
-        guesses.add("nodes", format!("a node has {usual} devices, but rows with more are priced as if it had them"));
+        guesses.add(
+            "nodes",
+            format!("a node has {usual} devices, but rows with more are priced as if it had them"),
+        );
     }
     match call {
         Call::Kernels(graph) if kind != Measured::MemoryBound => {
-            graph.nodes.iter().last().into_iter().for_each(|node| device.guess_type(graph.work(node).dtype, guesses));
+            graph
+                .nodes
+                .iter()
+                .last()
+                .into_iter()
+                .for_each(|node| device.guess_type(graph.work(node).dtype, guesses));
         }
-        Call::Collective { span, network: None, .. } if span.nodes > 1 && settings.network.is_none() => {
+        Call::Collective {
+            span, network: None, ..
+        } if span.nodes > 1 && settings.network.is_none() => {
             let rate = crate::units::show::byte_rate(cluster.inter_node());
-            guesses.add("network", format!("nodes are taken to be linked at {rate} for each device; set --network"));
+            guesses.add(
+                "network",
+                format!("nodes are taken to be linked at {rate} for each device; set --network"),
+            );
         }
         _ => {}
     }

@@ -17,7 +17,14 @@ use crate::scenario::{Scenario, Setup};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Keys of a device or a runtime that no figure depends on.
-const PROSE: [&str; 6] = ["description", "source", "unconfirmed", "price_date", "reports_as", "format"];
+const PROSE: [&str; 6] = [
+    "description",
+    "source",
+    "unconfirmed",
+    "price_date",
+    "reports_as",
+    "format",
+];
 const LISTED_KEYS: usize = 4;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -52,8 +59,14 @@ impl Input {
     fn file(path: &Path) -> Result<Self> {
         let (bytes, mut checksum) = (files::map(path)?, flate2::Crc::new());
         checksum.update(&bytes);
-        let values = [("bytes", bytes.len().into()), ("crc32", format!("{:08x}", checksum.sum()).into())];
-        Ok(Self { built_in: false, values: values.into_iter().map(|(key, value)| (key.to_owned(), value)).collect() })
+        let values = [
+            ("bytes", bytes.len().into()),
+            ("crc32", format!("{:08x}", checksum.sum()).into()),
+        ];
+        Ok(Self {
+            built_in: false,
+            values: values.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
+        })
     }
 
     fn described(built_in: bool, description: impl Serialize) -> Result<Self> {
@@ -61,7 +74,11 @@ impl Input {
             match value {
                 Value::Object(pairs) => {
                     for (key, value) in pairs.into_iter().filter(|(key, _)| !PROSE.contains(&key.as_str())) {
-                        flatten(&if path.is_empty() { key } else { format!("{path}.{key}") }, value, values);
+                        flatten(
+                            &if path.is_empty() { key } else { format!("{path}.{key}") },
+                            value,
+                            values,
+                        );
                     }
                 }
                 Value::Array(items) if items.iter().all(Value::is_object) => {
@@ -82,7 +99,9 @@ impl Input {
 /// The settings that are set, with each path cut down to its file's name.
 fn portable(mut settings: Map<String, Value>) -> Map<String, Value> {
     let name_of = |path: &str| {
-        Path::new(path).file_name().map_or_else(|| path.to_owned(), |name| name.to_string_lossy().into_owned())
+        Path::new(path)
+            .file_name()
+            .map_or_else(|| path.to_owned(), |name| name.to_string_lossy().into_owned())
     };
     for key in ["model", "cluster", "runtime", "costs", "inputs"] {
         if let Some(Value::String(text)) = settings.get_mut(key) {
@@ -105,29 +124,49 @@ impl Baseline {
             Some(path) => Input::file(path)?,
             None => Input::described(true, presets::find(&scenario.model))?,
         };
-        let devices: BTreeMap<_, _> =
-            setup.cluster.members.iter().map(|member| (&member.device.name, &member.device.entry)).collect();
+        let devices: BTreeMap<_, _> = setup
+            .cluster
+            .members
+            .iter()
+            .map(|member| (&member.device.name, &member.device.entry))
+            .collect();
         let is_host = cluster.eq_ignore_ascii_case("host");
         let mut inputs = BTreeMap::from([
             ("model", model),
             ("device", Input::described(!is_host, devices)?),
             ("profile", Input::described(true, Runtime::from_spec(runtime)?)?),
         ]);
-        for (role, path) in [("cluster", Cluster::file_in(cluster)), ("runtime", runtime::file_in(runtime))] {
+        for (role, path) in [
+            ("cluster", Cluster::file_in(cluster)),
+            ("runtime", runtime::file_in(runtime)),
+        ] {
             if let Some(path) = path {
                 inputs.insert(role, Input::described(false, files::read_document(path)?)?);
             }
         }
         for (role, path) in [("costs", &settings.costs), ("inputs", &settings.inputs)] {
-            inputs
-                .extend(path.as_ref().map(|path| Input::file(Path::new(path))).transpose()?.map(|input| (role, input)));
+            inputs.extend(
+                path.as_ref()
+                    .map(|path| Input::file(Path::new(path)))
+                    .transpose()?
+                    .map(|input| (role, input)),
+            );
         }
         let mut given = Map::from_iter([("model".to_owned(), scenario.model.clone().into())]);
         given.extend(scenario.settings.json());
         let mut report = Snapshot::of(report)?;
         report.scenario = portable(report.scenario);
-        let inputs = inputs.into_iter().map(|(role, input)| (role.to_owned(), input)).collect();
-        Ok(Self { format: files::FORMAT, dryfit: VERSION.to_owned(), given: portable(given), inputs, report })
+        let inputs = inputs
+            .into_iter()
+            .map(|(role, input)| (role.to_owned(), input))
+            .collect();
+        Ok(Self {
+            format: files::FORMAT,
+            dryfit: VERSION.to_owned(),
+            given: portable(given),
+            inputs,
+            report,
+        })
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -149,7 +188,9 @@ impl Baseline {
 
     pub fn write(&self, path: &Path) -> Result<()> {
         files::write_atomically(path, |out| {
-            serde_json::to_writer_pretty(&mut *out, self).map_err(Into::into).and_then(|()| writeln!(out))
+            serde_json::to_writer_pretty(&mut *out, self)
+                .map_err(Into::into)
+                .and_then(|()| writeln!(out))
         })
     }
 
@@ -164,7 +205,10 @@ impl Baseline {
         };
         let mut causes = Vec::new();
         if !edited.is_empty() {
-            causes.push(Cause { is_dryfit: false, message: format!("the scenario changed: {}", listed(&edited)) });
+            causes.push(Cause {
+                is_dryfit: false,
+                message: format!("the scenario changed: {}", listed(&edited)),
+            });
         }
         for role in now.inputs.keys().map(String::as_str) {
             // A description also changes when the user picks or edits another.
@@ -176,7 +220,9 @@ impl Baseline {
                 }
                 _ => is_edited(&[role]),
             };
-            let Some((is_dryfit, keys)) = differences(role).filter(|_| !is_explained) else { continue };
+            let Some((is_dryfit, keys)) = differences(role).filter(|_| !is_explained) else {
+                continue;
+            };
             let message = match (is_dryfit, role) {
                 (true, "profile") => format!("dryfit's catalogue changed this runtime: {}", listed(&keys)),
                 (true, _) => format!("dryfit's catalogue changed this {role}: {}", listed(&keys)),
@@ -210,10 +256,14 @@ fn listed(changes: &[diff::Change]) -> String {
     let mut changes: Vec<&diff::Change> = changes.iter().collect();
     changes.sort_by_key(|change| change.before.is_none());
     let text = |amount: &Option<diff::Amount>| amount.as_ref().map_or_else(|| "unset".to_owned(), ToString::to_string);
-    let each = changes
-        .iter()
-        .take(LISTED_KEYS)
-        .map(|change| format!("{} from {} to {}", change.name, text(&change.before), text(&change.after)));
+    let each = changes.iter().take(LISTED_KEYS).map(|change| {
+        format!(
+            "{} from {} to {}",
+            change.name,
+            text(&change.before),
+            text(&change.after)
+        )
+    });
     let more = (changes.len() > LISTED_KEYS).then(|| format!("and {} more", changes.len() - LISTED_KEYS));
     each.chain(more).collect::<Vec<_>>().join(", ")
 }

@@ -59,19 +59,29 @@ fn baseline_of(file: &Path) -> PathBuf {
 impl Simulator {
     /// No baseline is written until every scenario has been simulated.
     pub(crate) fn check(&self, paths: &[PathBuf], options: &Options) -> Result<CheckReport> {
-        let outcomes: Vec<_> = paths.par_iter().map(|path| self.check_one(path, paths, options)).collect();
+        let outcomes: Vec<_> = paths
+            .par_iter()
+            .map(|path| self.check_one(path, paths, options))
+            .collect();
         let outcomes = outcomes.into_iter().collect::<Result<Vec<_>>>()?;
         for (path, (_, now)) in paths.iter().zip(&outcomes).filter(|_| options.update) {
             now.write(&baseline_of(path))?;
         }
         let scenarios: Vec<Checked> = outcomes.into_iter().map(|(checked, _)| checked).collect();
         let passed = scenarios.iter().all(|checked| checked.passed);
-        Ok(CheckReport { format: FormatVersion::default(), passed, updated: options.update, scenarios })
+        Ok(CheckReport {
+            format: FormatVersion::default(),
+            passed,
+            updated: options.update,
+            scenarios,
+        })
     }
 
     fn check_one(&self, path: &Path, all: &[PathBuf], options: &Options) -> Result<(Checked, Baseline)> {
         let (place, stored) = (|| path.display(), baseline_of(path));
-        let is_scenario = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml"));
+        let is_scenario = path
+            .extension()
+            .is_some_and(|ending| ending.eq_ignore_ascii_case("toml"));
         ensure!(
             is_scenario,
             "{} is not a scenario file",
@@ -85,9 +95,17 @@ impl Simulator {
         );
         let document = files::read_document(path)?;
         let mut scenario = Scenario::from_document(&document, path.parent().unwrap_or(Path::new(""))).at(place)?;
-        options.overrides.iter().try_for_each(|(flag, text)| scenario.settings.set(flag, text))?;
-        let rules: Rules =
-            document.get("check").map(files::from_json).transpose().at(|| "[check]").at(place)?.unwrap_or_default();
+        options
+            .overrides
+            .iter()
+            .try_for_each(|(flag, text)| scenario.settings.set(flag, text))?;
+        let rules: Rules = document
+            .get("check")
+            .map(files::from_json)
+            .transpose()
+            .at(|| "[check]")
+            .at(place)?
+            .unwrap_or_default();
         let earlier = match options.update {
             true => files::check_writable(&stored, &scenario.files()).map(|()| Baseline::read(&stored).ok())?,
             false => Some(Baseline::read(&stored)?),
@@ -97,23 +115,48 @@ impl Simulator {
         let (setup, report) = (Setup::resolve(self, &sized).at(place)?, simulation.report);
         let now = Baseline::new(&scenario, &setup, &report).at(place)?;
         let tolerances = (!options.update).then(|| rules.tolerances(options.tolerance));
-        let mut comparison =
-            earlier.as_ref().map(|earlier| diff::compare(&earlier.report, &now.report, tolerances)).unwrap_or_default();
-        let causes =
-            earlier.filter(|_| !comparison.changes.is_empty()).map(|earlier| earlier.causes(&now)).unwrap_or_default();
+        let mut comparison = earlier
+            .as_ref()
+            .map(|earlier| diff::compare(&earlier.report, &now.report, tolerances))
+            .unwrap_or_default();
+        let causes = earlier
+            .filter(|_| !comparison.changes.is_empty())
+            .map(|earlier| earlier.causes(&now))
+            .unwrap_or_default();
         if rules.must_fit() && !report.fits {
-            comparison.failures.insert(0, report.verdict_line().replacen("Does", "it does", 1));
+            comparison
+                .failures
+                .insert(0, report.verdict_line().replacen("Does", "it does", 1));
         }
-        comparison.failures.extend(report.failure.iter().filter(|_| report.fits).map(|failure| failure.line()));
-        comparison.failures.extend(rules.missed(&now.report).at(|| "[check]").at(place)?);
+        comparison.failures.extend(
+            report
+                .failure
+                .iter()
+                .filter(|_| report.fits)
+                .map(|failure| failure.line()),
+        );
+        comparison
+            .failures
+            .extend(rules.missed(&now.report).at(|| "[check]").at(place)?);
 
         let mut warnings = report.warnings;
-        if setup.settings.cluster.as_deref().is_some_and(|spec| spec.eq_ignore_ascii_case("host")) {
+        if setup
+            .settings
+            .cluster
+            .as_deref()
+            .is_some_and(|spec| spec.eq_ignore_ascii_case("host"))
+        {
             warnings.push("the figures depend on the machine that runs the check; set `cluster`".to_owned());
         }
-        let is_ambiguous = all.iter().any(|other| other != path && other.file_stem() == path.file_stem());
-        let name =
-            path.file_stem().filter(|_| !is_ambiguous).unwrap_or(path.as_os_str()).to_string_lossy().into_owned();
+        let is_ambiguous = all
+            .iter()
+            .any(|other| other != path && other.file_stem() == path.file_stem());
+        let name = path
+            .file_stem()
+            .filter(|_| !is_ambiguous)
+            .unwrap_or(path.as_os_str())
+            .to_string_lossy()
+            .into_owned();
         let checked = Checked {
             name,
             file: place().to_string(),

@@ -31,7 +31,10 @@ impl Rules {
     /// The command line's `given` overrides the file.
     pub fn tolerances(&self, given: Option<Share>) -> Tolerances {
         let of = |own: Option<Share>| given.or(own).or(self.tolerance).unwrap_or(DEFAULT_TOLERANCE).0;
-        Tolerances { time: of(self.time_tolerance), memory: of(self.memory_tolerance) }
+        Tolerances {
+            time: of(self.time_tolerance),
+            memory: of(self.memory_tolerance),
+        }
     }
 
     pub fn must_fit(&self) -> bool {
@@ -54,13 +57,23 @@ impl Rules {
             ("min_tokens_per_second", self.min_tokens_per_second, figures::TOKENS),
         ];
         let mut missed = Vec::new();
-        for (key, limit, figure) in limits.into_iter().filter_map(|(key, limit, figure)| Some((key, limit?, figure))) {
+        for (key, limit, figure) in limits
+            .into_iter()
+            .filter_map(|(key, limit, figure)| Some((key, limit?, figure)))
+        {
             ensure!(limit >= 0.0, "`{key}` cannot be negative");
             let Some(value) = (figure.read)(snapshot) else {
-                bail!("`{key}` is set, but this scenario has no {}", figure.name, help("drop the limit"));
+                bail!(
+                    "`{key}` is set, but this scenario has no {}",
+                    figure.name,
+                    help("drop the limit")
+                );
             };
-            let (is_missed, side) =
-                if figure.more_is_better { (value < limit, "under") } else { (value > limit, "over") };
+            let (is_missed, side) = if figure.more_is_better {
+                (value < limit, "under")
+            } else {
+                (value > limit, "over")
+            };
             let [value, limit] = [value, limit].map(figure.unit);
             missed.extend(
                 is_missed.then(|| format!("the {} is {value}, {side} the limit of {limit} ({key})", figure.name)),

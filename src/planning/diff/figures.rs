@@ -53,23 +53,38 @@ pub struct Figure {
 
 impl Figure {
     const fn new(name: &'static str, unit: fn(f64) -> Amount, gate: Gate, read: fn(&Snapshot) -> Option<f64>) -> Self {
-        Self { name, unit, gate, more_is_better: false, read }
+        Self {
+            name,
+            unit,
+            gate,
+            more_is_better: false,
+            read,
+        }
     }
 
     const fn the_more_the_better(self) -> Self {
-        Self { more_is_better: true, ..self }
+        Self {
+            more_is_better: true,
+            ..self
+        }
     }
 }
 
 pub const STEP: Figure = Figure::new("step", Amount::Seconds, Gate::Time, |s| Some(s.step_seconds));
 pub const FIRST_TOKEN: Figure = Figure::new("first token", Amount::Seconds, Gate::Time, |s| s.first_token_seconds);
 pub const PER_TOKEN: Figure = Figure::new("time per token", Amount::Seconds, Gate::Time, |s| s.per_token_seconds);
-pub const PEAK: Figure =
-    Figure::new("peak of tensors", Amount::Bytes, Gate::Memory, |s| Some(s.fullest()?.peak_bytes as f64));
-pub const MEMORY: Figure = Figure::new("memory needed", Amount::Bytes, Gate::Memory, |s| {
-    s.devices.iter().map(|device| device.required_bytes as f64).reduce(f64::max)
+pub const PEAK: Figure = Figure::new("peak of tensors", Amount::Bytes, Gate::Memory, |s| {
+    Some(s.fullest()?.peak_bytes as f64)
 });
-pub const WEIGHTS: Figure = Figure::new("size of weights", Amount::Bytes, Gate::Memory, |s| Some(s.weight_bytes()));
+pub const MEMORY: Figure = Figure::new("memory needed", Amount::Bytes, Gate::Memory, |s| {
+    s.devices
+        .iter()
+        .map(|device| device.required_bytes as f64)
+        .reduce(f64::max)
+});
+pub const WEIGHTS: Figure = Figure::new("size of weights", Amount::Bytes, Gate::Memory, |s| {
+    Some(s.weight_bytes())
+});
 pub const SAMPLES: Figure =
     Figure::new("sample rate", Amount::PerSecond, Gate::None, |s| s.samples_per_second).the_more_the_better();
 pub const TOKENS: Figure =
@@ -83,8 +98,10 @@ pub const ALL: [Figure; 12] = [
     PEAK,
     MEMORY,
     WEIGHTS,
-    Figure::new("largest size", Amount::Count, Gate::Memory, |s| Some(s.largest.as_ref()?.size as f64))
-        .the_more_the_better(),
+    Figure::new("largest size", Amount::Count, Gate::Memory, |s| {
+        Some(s.largest.as_ref()?.size as f64)
+    })
+    .the_more_the_better(),
     SAMPLES,
     TOKENS,
     COST,

@@ -74,8 +74,13 @@ impl Change {
         before: Option<f64>,
         after: Option<f64>,
     ) -> Option<Self> {
-        let is_same = before.zip(after).map_or(before == after, |(a, b)| (a - b).abs() <= NOISE * a.max(b));
-        let relative = before.zip(after).map(|(a, b)| b / a - 1.0).filter(|share| share.is_finite());
+        let is_same = before
+            .zip(after)
+            .map_or(before == after, |(a, b)| (a - b).abs() <= NOISE * a.max(b));
+        let relative = before
+            .zip(after)
+            .map(|(a, b)| b / a - 1.0)
+            .filter(|share| share.is_finite());
         (!is_same).then(|| Self {
             kind,
             name: name.to_owned(),
@@ -89,16 +94,32 @@ impl Change {
 
 /// Without `tolerances`, nothing is judged.
 pub fn compare(before: &Snapshot, after: &Snapshot, tolerances: Option<Tolerances>) -> Comparison {
-    let mut comparison = Comparison { failures: Vec::new(), changes: settings(&before.scenario, &after.scenario) };
+    let mut comparison = Comparison {
+        failures: Vec::new(),
+        changes: settings(&before.scenario, &after.scenario),
+    };
     let fits = |snapshot: &Snapshot| Some(Amount::Text((if snapshot.fits { "yes" } else { "no" }).to_owned()));
     if before.fits != after.fits {
-        let verdict = Some(if after.fits { Judgement::Better } else { Judgement::Worse });
+        let verdict = Some(if after.fits {
+            Judgement::Better
+        } else {
+            Judgement::Worse
+        });
         let (name, before, after) = ("fits".to_owned(), fits(before), fits(after));
-        comparison.changes.push(Change { kind: Kind::Figure, name, before, after, relative: None, verdict });
+        comparison.changes.push(Change {
+            kind: Kind::Figure,
+            name,
+            before,
+            after,
+            relative: None,
+            verdict,
+        });
     }
     for figure in &figures::ALL {
         let (old, new) = ((figure.read)(before), (figure.read)(after));
-        let Some(mut change) = Change::between(Kind::Figure, figure.name, figure.unit, old, new) else { continue };
+        let Some(mut change) = Change::between(Kind::Figure, figure.name, figure.unit, old, new) else {
+            continue;
+        };
         let tolerance = tolerances.and_then(|tolerances| match figure.gate {
             Gate::Time => Some(tolerances.time),
             Gate::Memory => Some(tolerances.memory),
@@ -109,8 +130,12 @@ pub fn compare(before: &Snapshot, after: &Snapshot, tolerances: Option<Tolerance
         {
             let is_worse = (new > old) != figure.more_is_better;
             change.verdict = Some(if is_worse { Judgement::Worse } else { Judgement::Better });
-            let (name, old, new, tolerance) =
-                (figure.name, (figure.unit)(old), (figure.unit)(new), show::percent(tolerance));
+            let (name, old, new, tolerance) = (
+                figure.name,
+                (figure.unit)(old),
+                (figure.unit)(new),
+                show::percent(tolerance),
+            );
             comparison.failures.extend(
                 is_worse.then(|| format!("the {name} went from {old} to {new}, beyond the tolerance of {tolerance}")),
             );
@@ -128,9 +153,16 @@ pub fn settings(before: &Map<String, Value>, after: &Map<String, Value>) -> Vec<
     let text = |map: &Map<String, Value>, key: &str| match map.get(key).filter(|value| is_given(value))? {
         Value::String(text) => Some(Amount::Text(text.clone())),
         // 1 and 1.0 are one value.
-        other => Some(Amount::Text(other.as_f64().map_or_else(|| other.to_string(), |number| number.to_string()))),
+        other => Some(Amount::Text(
+            other
+                .as_f64()
+                .map_or_else(|| other.to_string(), |number| number.to_string()),
+        )),
     };
-    let keys = after.keys().chain(before.keys().filter(|key| !after.contains_key(*key))).filter(|key| *key != "nodes");
+    let keys = after
+        .keys()
+        .chain(before.keys().filter(|key| !after.contains_key(*key)))
+        .filter(|key| *key != "nodes");
     let change = |key: &String| Change {
         kind: Kind::Setting,
         name: key.clone(),
@@ -139,7 +171,9 @@ pub fn settings(before: &Map<String, Value>, after: &Map<String, Value>) -> Vec<
         relative: None,
         verdict: None,
     };
-    keys.map(change).filter(|change| change.before != change.after).collect()
+    keys.map(change)
+        .filter(|change| change.before != change.after)
+        .collect()
 }
 
 /// A setting that is off or empty is the same as none, so that a flag which a later version adds is no change.
@@ -163,13 +197,17 @@ struct List<'a> {
 
 fn lists(snapshot: &Snapshot) -> [List<'_>; 6] {
     fn split<'a>(map: &'a Map<String, Value>, ending: &str) -> Vec<(&'a str, f64)> {
-        map.iter().filter_map(|(key, value)| key.strip_suffix(ending).zip(value.as_f64())).collect()
+        map.iter()
+            .filter_map(|(key, value)| key.strip_suffix(ending).zip(value.as_f64()))
+            .collect()
     }
     fn timed(list: &[snapshot::Timed]) -> Vec<(&str, f64)> {
         list.iter().map(|part| (part.name.as_str(), part.seconds)).collect()
     }
     fn sized(list: &[snapshot::Tensor]) -> Vec<(&str, f64)> {
-        list.iter().map(|part| (part.name.as_str(), part.bytes as f64)).collect()
+        list.iter()
+            .map(|part| (part.name.as_str(), part.bytes as f64))
+            .collect()
     }
     let device = snapshot.fullest();
     let area = device.and_then(|device| device.areas.first());
@@ -202,10 +240,21 @@ fn lists(snapshot: &Snapshot) -> [List<'_>; 6] {
 impl<'a> List<'a> {
     /// A report lists only the `most` largest parts.
     fn new(kind: Kind, unit: fn(f64) -> Amount, listed: Vec<(&'a str, f64)>, most: usize) -> Self {
-        let smallest = listed.iter().map(|&(_, amount)| amount).reduce(f64::min).filter(|_| listed.len() >= most);
+        let smallest = listed
+            .iter()
+            .map(|&(_, amount)| amount)
+            .reduce(f64::min)
+            .filter(|_| listed.len() >= most);
         let mut parts = BTreeMap::new();
-        listed.into_iter().for_each(|(name, amount)| *parts.entry(name).or_default() += amount);
-        Self { kind, unit, parts, unlisted: smallest.unwrap_or(0.0) }
+        listed
+            .into_iter()
+            .for_each(|(name, amount)| *parts.entry(name).or_default() += amount);
+        Self {
+            kind,
+            unit,
+            parts,
+            unlisted: smallest.unwrap_or(0.0),
+        }
     }
 
     fn get(&self, name: &str) -> Option<f64> {
@@ -214,7 +263,10 @@ impl<'a> List<'a> {
 
     /// The parts that certainly moved: those that grew most, and then those that shrank most.
     fn changes_to(&self, after: &Self) -> Vec<Change> {
-        let names = after.parts.keys().chain(self.parts.keys().filter(|name| !after.parts.contains_key(*name)));
+        let names = after
+            .parts
+            .keys()
+            .chain(self.parts.keys().filter(|name| !after.parts.contains_key(*name)));
         let moved = names.filter_map(|name| {
             let (old, new) = (self.get(name), after.get(name));
             let least_growth = match (old, new) {
@@ -223,7 +275,10 @@ impl<'a> List<'a> {
                 (Some(old), Some(new)) => new - old,
             };
             let is_certain = least_growth.abs() > NOISE * old.or(new)?;
-            Some((least_growth, Change::between(self.kind, name, self.unit, old, new).filter(|_| is_certain)?))
+            Some((
+                least_growth,
+                Change::between(self.kind, name, self.unit, old, new).filter(|_| is_certain)?,
+            ))
         });
         let mut moved: Vec<(f64, Change)> = moved.collect();
         moved.sort_by(|a, b| b.0.abs().total_cmp(&a.0.abs()));
@@ -252,8 +307,14 @@ mod tests {
         };
         let before = list(&[("a", 9.0), ("b", 5.0)]);
         // `c` may always have taken 4, and came into view because `a` shrank.
-        assert_eq!(moved(&before, &list(&[("b", 5.0), ("c", 4.0)])), [("a".to_owned(), true)]);
+        assert_eq!(
+            moved(&before, &list(&[("b", 5.0), ("c", 4.0)])),
+            [("a".to_owned(), true)]
+        );
         // At 7 it has grown, from an unknown size; `b` has only dropped out of view.
-        assert_eq!(moved(&before, &list(&[("a", 9.0), ("c", 7.0)])), [("c".to_owned(), false)]);
+        assert_eq!(
+            moved(&before, &list(&[("a", 9.0), ("c", 7.0)])),
+            [("c".to_owned(), false)]
+        );
     }
 }

@@ -91,7 +91,12 @@ impl Snapshot {
     pub fn weight_bytes(&self) -> f64 {
         let of = |device: &Device| {
             let beside: f64 = device.areas.iter().map(|area| area.required_bytes as f64).sum();
-            beside + device.memory.get("weights_bytes").and_then(Value::as_f64).unwrap_or(0.0)
+            beside
+                + device
+                    .memory
+                    .get("weights_bytes")
+                    .and_then(Value::as_f64)
+                    .unwrap_or(0.0)
         };
         self.devices.iter().map(of).sum()
     }

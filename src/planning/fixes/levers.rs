@@ -32,7 +32,10 @@ pub struct Change {
 pub type Lever = Vec<Change>;
 
 fn change(words: impl Into<String>, edit: impl Fn(&mut Settings) + 'static) -> Change {
-    Change { words: words.into(), edit: Box::new(edit) }
+    Change {
+        words: words.into(),
+        edit: Box::new(edit),
+    }
 }
 
 fn only_if(applies: bool, words: &str, edit: impl Fn(&mut Settings) + 'static) -> Lever {
@@ -54,7 +57,11 @@ impl Levers<'_> {
     }
 
     fn labels(self) -> Option<Labels> {
-        self.setup.model.architecture.as_ref().map(|architecture| architecture.labels)
+        self.setup
+            .model
+            .architecture
+            .as_ref()
+            .map(|architecture| architecture.labels)
     }
 
     fn dtype(self, flag: &str) -> Option<DType> {
@@ -63,18 +70,24 @@ impl Levers<'_> {
 
     pub fn flash_attention(self) -> Lever {
         let is_unfused = self.setup.settings.attention == Some(AttentionKernel::Unfused);
-        only_if(is_unfused, "use flash attention", |settings| settings.attention = Some(AttentionKernel::Flash))
+        only_if(is_unfused, "use flash attention", |settings| {
+            settings.attention = Some(AttentionKernel::Flash)
+        })
     }
 
     /// `replicas` says whether there will be any to shard over.
     pub fn zero(self, replicas: bool) -> Lever {
-        const SHARDED: [&str; 3] =
-            ["the optimizer", "the optimizer and gradients", "the optimizer, gradients and weights"];
+        const SHARDED: [&str; 3] = [
+            "the optimizer",
+            "the optimizer and gradients",
+            "the optimizer, gradients and weights",
+        ];
         let stages = (self.setup.settings.zero.unwrap_or(0) + 1..=3).filter(|_| self.trains() && replicas);
         let shard = |stage: u64| {
-            change(format!("shard {} (ZeRO {stage})", SHARDED[stage as usize - 1]), move |settings| {
-                settings.zero = Some(stage)
-            })
+            change(
+                format!("shard {} (ZeRO {stage})", SHARDED[stage as usize - 1]),
+                move |settings| settings.zero = Some(stage),
+            )
         };
         stages.map(shard).collect()
     }
@@ -86,21 +99,29 @@ impl Levers<'_> {
             (Recompute::Selective, has_scores, "recompute the attention scores"),
             (Recompute::Full, true, "recompute activations"),
         ];
-        let stronger =
-            modes.into_iter().filter(|&(mode, helps, _)| self.trains() && helps && Some(mode) > settings.recompute);
-        stronger.map(|(mode, _, words)| change(words, move |settings| settings.recompute = Some(mode))).collect()
+        let stronger = modes
+            .into_iter()
+            .filter(|&(mode, helps, _)| self.trains() && helps && Some(mode) > settings.recompute);
+        stronger
+            .map(|(mode, _, words)| change(words, move |settings| settings.recompute = Some(mode)))
+            .collect()
     }
 
     pub fn sequence_parallel(self) -> Lever {
         let applies = self.trains() && self.setup.mesh.tensor > 1 && !self.setup.settings.sequence_parallel;
-        only_if(applies, "use sequence parallelism", |settings| settings.sequence_parallel = true)
+        only_if(applies, "use sequence parallelism", |settings| {
+            settings.sequence_parallel = true
+        })
     }
 
     /// The factors by which data parallelism can give way to another kind, up to well beyond what is lacking.
     fn spare_factors(self) -> impl Iterator<Item = u64> + use<> {
         let (need, room) = self.device.need_and_room();
         let most = need.div_ceil(room.unwrap_or(1).max(1)).saturating_mul(MOST_OVERSHOOT);
-        divisors(self.setup.mesh.data).into_iter().skip(1).filter(move |&factor| factor <= most)
+        divisors(self.setup.mesh.data)
+            .into_iter()
+            .skip(1)
+            .filter(move |&factor| factor <= most)
     }
 
     /// Splits each replica `factor` times further: by tensors as far as a node and the heads allow, then by stages.
@@ -111,10 +132,16 @@ impl Levers<'_> {
         let part = divisors(factor).into_iter().rfind(is_allowed).unwrap_or(1);
         let tensor = (part > 1).then_some(mesh.tensor * part);
         let stages = (factor > part).then_some(mesh.pipeline * (factor / part));
-        let words = [tensor.map(|size| format!("split each layer over {size} devices")), stages.map(stage_words)];
-        change(words.into_iter().flatten().collect::<Vec<_>>().join(", "), move |settings| {
-            (settings.tp, settings.pp) = (tensor.or(settings.tp), stages.or(settings.pp));
-        })
+        let words = [
+            tensor.map(|size| format!("split each layer over {size} devices")),
+            stages.map(stage_words),
+        ];
+        change(
+            words.into_iter().flatten().collect::<Vec<_>>().join(", "),
+            move |settings| {
+                (settings.tp, settings.pp) = (tensor.or(settings.tp), stages.or(settings.pp));
+            },
+        )
     }
 
     pub fn model_parallel(self) -> Lever {
@@ -123,13 +150,19 @@ impl Levers<'_> {
 
     pub fn pipeline(self) -> Lever {
         let counts = self.spare_factors().map(|factor| factor * self.setup.mesh.pipeline);
-        counts.map(|stages| change(stage_words(stages), move |settings| settings.pp = Some(stages))).collect()
+        counts
+            .map(|stages| change(stage_words(stages), move |settings| settings.pp = Some(stages)))
+            .collect()
     }
 
     pub fn context_parallel(self) -> Lever {
-        let factors = self.spare_factors().filter(|_| self.trains() && self.labels().is_some());
+        let factors = self
+            .spare_factors()
+            .filter(|_| self.trains() && self.labels().is_some());
         let spread = |size: u64| {
-            change(format!("split each sequence over {size} devices"), move |settings| settings.cp = Some(size))
+            change(format!("split each sequence over {size} devices"), move |settings| {
+                settings.cp = Some(size)
+            })
         };
         factors.map(|factor| spread(factor * self.setup.mesh.context)).collect()
     }
@@ -141,7 +174,9 @@ impl Levers<'_> {
             .filter(|&size| size > mesh.expert && mesh.ranks_per_stage().is_multiple_of(size));
         sizes
             .map(|size| {
-                change(format!("spread the experts over {size} devices"), move |settings| settings.ep = Some(size))
+                change(format!("spread the experts over {size} devices"), move |settings| {
+                    settings.ep = Some(size)
+                })
             })
             .collect()
     }
@@ -156,7 +191,9 @@ impl Levers<'_> {
     pub fn tighter_packing(self) -> Lever {
         let slack = self.device.reserved_bytes.saturating_sub(self.device.peak_bytes);
         let applies = self.setup.runtime.allocator == Allocator::Greedy && self.is_near(slack);
-        only_if(applies, "pack the arena more tightly", |settings| settings.allocator = Some(Allocator::Best))
+        only_if(applies, "pack the arena more tightly", |settings| {
+            settings.allocator = Some(Allocator::Best)
+        })
     }
 
     pub fn leaner_order(self) -> Lever {
@@ -183,26 +220,40 @@ impl Levers<'_> {
         let halves = std::iter::successors(Size::Batch.of(self.report), |&batch| {
             Some(ladder.floor(batch / 2)).filter(|&half| half > 0)
         });
-        let lower =
-            |batch| change(self.batch_words(batch), move |settings| settings.batch = Some(Extent::Exactly(batch)));
+        let lower = |batch| {
+            change(self.batch_words(batch), move |settings| {
+                settings.batch = Some(Extent::Exactly(batch))
+            })
+        };
         halves.skip(1).map(lower).collect()
     }
 
     pub fn half_precision(self) -> Lever {
         let has_bf16 = self.setup.cluster.main().device.nearest_type(DType::Bf16) == DType::Bf16;
-        let half = if has_bf16 && (self.trains() || self.labels().is_some()) { DType::Bf16 } else { DType::Fp16 };
+        let half = if has_bf16 && (self.trains() || self.labels().is_some()) {
+            DType::Bf16
+        } else {
+            DType::Fp16
+        };
         let is_wide = matches!(self.dtype("precision"), Some(DType::Fp64 | DType::Fp32 | DType::Tf32));
-        only_if(is_wide, &format!("compute in {half}"), move |settings| settings.precision = Some(half))
+        only_if(is_wide, &format!("compute in {half}"), move |settings| {
+            settings.precision = Some(half)
+        })
     }
 
     pub fn narrow_cache(self) -> Lever {
         let is_wide = self.dtype("kv-precision").is_some_and(|dtype| dtype.width() > 1.0);
-        only_if(is_wide, "keep the KV cache in fp8", |settings| settings.kv_precision = Some(DType::Fp8))
+        only_if(is_wide, "keep the KV cache in fp8", |settings| {
+            settings.kv_precision = Some(DType::Fp8)
+        })
     }
 
     /// In training, this works only beside [`Self::adapters`].
     pub fn quantized_weights(self) -> Lever {
-        let now = self.dtype("weight-precision").or(self.dtype("precision")).map_or(0.0, DType::width);
+        let now = self
+            .dtype("weight-precision")
+            .or(self.dtype("precision"))
+            .map_or(0.0, DType::width);
         let types = [DType::Int8, if self.trains() { DType::Nf4 } else { DType::Int4 }];
         let narrower = types.into_iter().filter(|dtype| dtype.width() * 1.5 < now);
         narrower
@@ -216,34 +267,48 @@ impl Levers<'_> {
 
     pub fn lean_optimizer(self) -> Lever {
         let is_adam = matches!(self.setup.settings.optimizer, Some(Optimizer::Adam | Optimizer::AdamW));
-        only_if(is_adam, "use 8-bit Adam", |settings| settings.optimizer = Some(Optimizer::Adam8Bit))
+        only_if(is_adam, "use 8-bit Adam", |settings| {
+            settings.optimizer = Some(Optimizer::Adam8Bit)
+        })
     }
 
     pub fn adapters(self) -> Lever {
         // For a graph file, only where the training state is what is too large, as it is for a language model.
         let memory = self.device.memory;
-        let state = memory.weights_bytes.saturating_add(memory.gradients_bytes).saturating_add(memory.optimizer_bytes);
+        let state = memory
+            .weights_bytes
+            .saturating_add(memory.gradients_bytes)
+            .saturating_add(memory.optimizer_bytes);
         let helps = self.labels().is_some() || Some(state) > self.device.capacity_bytes;
         let applies = self.trains() && self.setup.settings.lora.is_none() && helps;
-        only_if(applies, "train only LoRA adapters", |settings| settings.lora = Some(LORA_RANK))
+        only_if(applies, "train only LoRA adapters", |settings| {
+            settings.lora = Some(LORA_RANK)
+        })
     }
 
     /// Each doubling of the cluster with its factor, where the cluster is of one kind of rented device.
     fn doublings(self) -> Vec<(u64, Change)> {
-        let (cluster, spec) = (&self.setup.cluster, self.setup.settings.cluster.as_deref().unwrap_or_default());
+        let (cluster, spec) = (
+            &self.setup.cluster,
+            self.setup.settings.cluster.as_deref().unwrap_or_default(),
+        );
         let main = cluster.main();
         let is_rented =
             cluster.members.len() == 1 && matches!(main.device.kind, DeviceKind::Gpu | DeviceKind::Accelerator);
-        let Some((_, name)) = split_count(spec).ok().filter(|_| is_rented && !self.setup.runtime.parity) else {
+        let Some((_, name)) = split_count(spec)
+            .ok()
+            .filter(|_| is_rented && !self.setup.runtime.parity)
+        else {
             return Vec::new();
         };
         let grow = |factor: u64| {
             let spec = format!("{}x{name}", main.count * factor);
             (
                 factor,
-                change(format!("use {} devices", show::grouped(main.count * factor)), move |settings| {
-                    settings.cluster = Some(spec.clone())
-                }),
+                change(
+                    format!("use {} devices", show::grouped(main.count * factor)),
+                    move |settings| settings.cluster = Some(spec.clone()),
+                ),
             )
         };
         (1..=MOST_DOUBLINGS).map(|power| grow(1 << power)).collect()
@@ -251,13 +316,21 @@ impl Levers<'_> {
 
     /// This helps only beside [`Self::zero`].
     pub fn more_replicas(self) -> Lever {
-        self.doublings().into_iter().filter(|_| self.trains()).map(|(_, grow)| grow).collect()
+        self.doublings()
+            .into_iter()
+            .filter(|_| self.trains())
+            .map(|(_, grow)| grow)
+            .collect()
     }
 
     pub fn more_devices(self) -> Lever {
         let with_split = |(factor, grow): (u64, Change)| {
             // Replicas share nothing in inference, so they become parts of one.
-            let split = self.split(if self.trains() { factor } else { factor * self.setup.mesh.data });
+            let split = self.split(if self.trains() {
+                factor
+            } else {
+                factor * self.setup.mesh.data
+            });
             change(format!("{}, {}", grow.words, split.words), move |settings| {
                 (grow.edit)(settings);
                 (split.edit)(settings);
@@ -291,10 +364,19 @@ impl Levers<'_> {
             .collect();
         let class = |device: &Device| (device.memory.unwrap_or(0) as f64 / MEMORY_CLASS).round() as u64;
         devices.sort_by_key(|device| {
-            (!is_kin(device), device.per_node != own.per_node, class(device), device.price_per_hour.map(f64::to_bits))
+            (
+                !is_kin(device),
+                device.per_node != own.per_node,
+                class(device),
+                device.price_per_hour.map(f64::to_bits),
+            )
         });
         let swap = |device: &Device| {
-            let spec = if main.count > 1 { format!("{}x{}", main.count, device.name) } else { device.name.clone() };
+            let spec = if main.count > 1 {
+                format!("{}x{}", main.count, device.name)
+            } else {
+                device.name.clone()
+            };
             change(format!("move to {spec}"), move |settings| {
                 (settings.cluster, settings.price) = (Some(spec.clone()), None)
             })
@@ -306,12 +388,19 @@ impl Levers<'_> {
     pub fn more_capacity(self) -> Lever {
         let is_own = self.setup.scenario.settings.capacity.is_some()
             || self.setup.cluster.main().device.entry.price_date.is_none();
-        let needed = self.device.required_bytes.saturating_add(u64::from(self.setup.runtime.parity));
+        let needed = self
+            .device
+            .required_bytes
+            .saturating_add(u64::from(self.setup.runtime.parity));
         // Rounded up to a whole number of a unit that is at most a hundredth of it.
-        let bytes = needed.checked_next_multiple_of(1024u64.pow((needed / 100).max(1).ilog(1024))).unwrap_or(needed);
-        only_if(is_own, &format!("find a device with {}", show::bytes(bytes)), move |settings| {
-            settings.capacity = Some(ByteSize(bytes))
-        })
+        let bytes = needed
+            .checked_next_multiple_of(1024u64.pow((needed / 100).max(1).ilog(1024)))
+            .unwrap_or(needed);
+        only_if(
+            is_own,
+            &format!("find a device with {}", show::bytes(bytes)),
+            move |settings| settings.capacity = Some(ByteSize(bytes)),
+        )
     }
 }
 

@@ -34,8 +34,18 @@ impl Simulator {
         let (Ok(setup), Some(device)) = (Setup::resolve(self, &scenario), report.fullest_device()) else {
             return Vec::new();
         };
-        let levers = Levers { setup: &setup, report, device };
-        Fixer { simulator: self, levers, search: Search::new(self, &scenario), fixes: Vec::new() }.find()
+        let levers = Levers {
+            setup: &setup,
+            report,
+            device,
+        };
+        Fixer {
+            simulator: self,
+            levers,
+            search: Search::new(self, &scenario),
+            fixes: Vec::new(),
+        }
+        .find()
     }
 }
 
@@ -56,8 +66,14 @@ impl Fixer<'_> {
 
     /// Looks for a fix only if there is room for one. Returns whether it was taken.
     fn offer(&mut self, find: impl FnOnce(&mut Self) -> Option<Found>) -> bool {
-        let found = if self.fixes.len() < MOST_FIXES { find(self) } else { None };
-        let new = found.map(|found| found.fix).filter(|new| self.fixes.iter().all(|fix| fix.args != new.args));
+        let found = if self.fixes.len() < MOST_FIXES {
+            find(self)
+        } else {
+            None
+        };
+        let new = found
+            .map(|found| found.fix)
+            .filter(|new| self.fixes.iter().all(|fix| fix.args != new.args));
         new.map(|fix| self.fixes.push(fix)).is_some()
     }
 
@@ -115,13 +131,17 @@ impl Fixer<'_> {
         let Levers { setup, report, device } = self.levers;
         let now = size.of(report).filter(|&now| now > 1)?;
         // No size changes what the weights and the optimizer take.
-        let lasting = device.memory.weights_bytes.saturating_add(device.memory.optimizer_bytes);
+        let lasting = device
+            .memory
+            .weights_bytes
+            .saturating_add(device.memory.optimizer_bytes);
         if device.overfull_area().is_some() || Some(lasting) > device.capacity_bytes {
             return None;
         }
         let (scenario, simulation) = self.simulator.largest(&setup.scenario, size).ok()?;
-        let found =
-            size.of(&simulation.report).filter(|found| simulation.report.fits && (least(now)..now).contains(found))?;
+        let found = size
+            .of(&simulation.report)
+            .filter(|found| simulation.report.fits && (least(now)..now).contains(found))?;
         Some(Found::new(&words(found), &scenario, &simulation.report))
     }
 
@@ -132,19 +152,31 @@ impl Fixer<'_> {
     /// With a global batch, a smaller pass is one of the other plans. Where no batch fits as it is, others help.
     fn smaller_batch(&mut self, has_plan: bool) -> Option<Found> {
         let levers = self.levers;
-        let alone = if levers.setup.settings.global_batch.is_none() { self.largest_batch() } else { None };
+        let alone = if levers.setup.settings.global_batch.is_none() {
+            self.largest_batch()
+        } else {
+            None
+        };
         if alone.is_some() || has_plan {
             return alone;
         }
         let zero = levers.zero(levers.setup.mesh.data > 1);
-        let help = if levers.trains() { levers.recompute() } else { levers.model_parallel() };
+        let help = if levers.trains() {
+            levers.recompute()
+        } else {
+            levers.model_parallel()
+        };
         self.mildest(&[levers.smaller_batch(), help, zero, levers.flash_attention()])
     }
 
     fn longest_context(&mut self) -> Option<Found> {
         let setup = self.levers.setup;
         let generates = setup.workload == Workload::Generate;
-        let size = if generates && setup.scenario.settings.seq.is_none() { Size::Prompt } else { Size::Seq };
+        let size = if generates && setup.scenario.settings.seq.is_none() {
+            Size::Prompt
+        } else {
+            Size::Seq
+        };
         let what = if generates { "prompt" } else { "sequence" };
         self.largest(
             size,
@@ -157,7 +189,11 @@ impl Fixer<'_> {
     fn narrower_types(&mut self, has_other: bool) -> Option<Found> {
         let levers = self.levers;
         let recipe = |with_batch: bool| {
-            let batch = if with_batch { levers.smaller_batch() } else { Lever::new() };
+            let batch = if with_batch {
+                levers.smaller_batch()
+            } else {
+                Lever::new()
+            };
             match levers.trains() {
                 true => vec![
                     levers.quantized_weights(),
@@ -177,17 +213,25 @@ impl Fixer<'_> {
                 ],
             }
         };
-        self.mildest(&recipe(false)).or_else(|| if has_other { None } else { self.mildest(&recipe(true)) })
+        self.mildest(&recipe(false))
+            .or_else(|| if has_other { None } else { self.mildest(&recipe(true)) })
     }
 
     fn larger_device(&mut self) -> Option<Found> {
-        self.levers.larger_devices().into_iter().find_map(|change| self.mildest(&[vec![change]]))
+        self.levers
+            .larger_devices()
+            .into_iter()
+            .find_map(|change| self.mildest(&[vec![change]]))
     }
 
     fn more_devices(&mut self) -> Option<Found> {
         let levers = self.levers;
         let sharded = [levers.more_replicas(), levers.recompute(), levers.zero(true)];
-        let split = [levers.more_devices(), levers.recompute(), levers.zero(levers.setup.mesh.data > 1)];
+        let split = [
+            levers.more_devices(),
+            levers.recompute(),
+            levers.zero(levers.setup.mesh.data > 1),
+        ];
         self.mildest(&sharded).or_else(|| self.mildest(&split))
     }
 }

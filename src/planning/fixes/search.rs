@@ -21,7 +21,14 @@ fn try_out(simulator: &Simulator, scenario: &Scenario) -> Trial {
     // A bound spares most rejected training plans their timeline and the allocator's replay.
     if scenario.settings.train {
         let step = simulator.training_step(scenario)?;
-        if step.setup.cluster.main().device.memory.is_some_and(|room| step.least_required_bytes(room) > room) {
+        if step
+            .setup
+            .cluster
+            .main()
+            .device
+            .memory
+            .is_some_and(|room| step.least_required_bytes(room) > room)
+        {
             return Ok(None);
         }
     }
@@ -47,32 +54,50 @@ impl Found {
             required_bytes: report.fullest_device().map_or(0, |device| device.required_bytes),
             capacity_bytes: report.fullest_device().and_then(|device| device.capacity_bytes),
         };
-        Self { fix, rate: report.rate().0 }
+        Self {
+            fix,
+            rate: report.rate().0,
+        }
     }
 }
 
 impl<'a> Search<'a> {
     pub fn new(simulator: &'a Simulator, base: &'a Scenario) -> Self {
-        Self { simulator, base, tried: FxHashMap::default() }
+        Self {
+            simulator,
+            base,
+            tried: FxHashMap::default(),
+        }
     }
 
     fn run(&mut self, changes: &[&Change]) -> (Scenario, &Trial) {
         let mut scenario = self.base.clone();
         changes.iter().for_each(|change| (change.edit)(&mut scenario.settings));
-        let trial = self.tried.entry(scenario.args()).or_insert_with(|| try_out(self.simulator, &scenario));
+        let trial = self
+            .tried
+            .entry(scenario.args())
+            .or_insert_with(|| try_out(self.simulator, &scenario));
         (scenario, trial)
     }
 
     /// Whether these changes fit, if they can be built at all.
     fn fits(&mut self, changes: &[&Change]) -> Option<bool> {
-        if changes.is_empty() { Some(false) } else { self.run(changes).1.as_ref().ok().map(Option::is_some) }
+        if changes.is_empty() {
+            Some(false)
+        } else {
+            self.run(changes).1.as_ref().ok().map(Option::is_some)
+        }
     }
 
     /// Pulls every lever all the way, and if that fits, eases each in turn as far as it can. Earlier levers are eased
     /// first, so they should be those that users mind most.
     pub fn mildest(&mut self, levers: &[Lever], rejected: &Report) -> Option<Found> {
         let chosen = |depths: &[usize]| -> Vec<&Change> {
-            levers.iter().zip(depths).filter_map(|(lever, depth)| lever.get(depth.checked_sub(1)?)).collect()
+            levers
+                .iter()
+                .zip(depths)
+                .filter_map(|(lever, depth)| lever.get(depth.checked_sub(1)?))
+                .collect()
         };
         let mut depths: Vec<usize> = levers.iter().map(Vec::len).collect();
         // The first lever may reach beyond what the model allows, such as more stages than it has layers.
@@ -95,7 +120,11 @@ impl<'a> Search<'a> {
             }
         }
         let changes = chosen(&depths);
-        let words = changes.iter().map(|change| change.words.as_str()).collect::<Vec<_>>().join(", ");
+        let words = changes
+            .iter()
+            .map(|change| change.words.as_str())
+            .collect::<Vec<_>>()
+            .join(", ");
         let (scenario, trial) = self.run(&changes);
         trial
             .as_ref()
@@ -107,11 +136,19 @@ impl<'a> Search<'a> {
 
 /// Names the defaults that moved along with the flags.
 fn side_effects(before: &Report, after: &Report) -> String {
-    let moved = |flag: &str| after.setting(flag).filter(|value| Some(value) != before.setting(flag).as_ref());
+    let moved = |flag: &str| {
+        after
+            .setting(flag)
+            .filter(|value| Some(value) != before.setting(flag).as_ref())
+    };
     let effects = [
         moved("runtime").map(|name| format!("the runtime {name}")),
         moved("global-batch").map(|size| format!("the global batch {size}")),
     ];
     let effects: Vec<String> = effects.into_iter().flatten().collect();
-    if effects.is_empty() { String::new() } else { format!(", which makes {}", effects.join(" and ")) }
+    if effects.is_empty() {
+        String::new()
+    } else {
+        format!(", which makes {}", effects.join(" and "))
+    }
 }

@@ -40,12 +40,20 @@ impl Search {
 
     /// Looks for the five fastest plans that leave 5% of memory free, on the scenario's own cluster.
     pub fn new(base: Scenario) -> Self {
-        Self { base, clusters: Vec::new(), objective: Objective::Time, top: 5, margin: 0.05, is_exhaustive: false }
+        Self {
+            base,
+            clusters: Vec::new(),
+            objective: Objective::Time,
+            top: 5,
+            margin: 0.05,
+            is_exhaustive: false,
+        }
     }
 
     /// Adds a cluster to choose from. These replace the scenario's own.
     pub fn cluster(mut self, spec: &str) -> Self {
-        self.clusters.extend(self.clusters.iter().all(|known| known != spec).then(|| spec.to_owned()));
+        self.clusters
+            .extend(self.clusters.iter().all(|known| known != spec).then(|| spec.to_owned()));
         self
     }
 
@@ -92,7 +100,10 @@ impl Search {
         if self.clusters.is_empty() {
             Ok(vec![base])
         } else {
-            self.clusters.iter().map(|spec| base.clone().with("cluster", spec)).collect()
+            self.clusters
+                .iter()
+                .map(|spec| base.clone().with("cluster", spec))
+                .collect()
         }
     }
 }
@@ -107,13 +118,22 @@ pub(crate) struct Watch<'a> {
 impl Simulator {
     /// Finds the best plans on rayon's threads. That no plan fits is an answer with no `plans`, not an error.
     pub fn search(&self, search: &Search) -> Result<SearchReport> {
-        self.search_watched(search, &Watch { advance: &|_| {}, stop: &AtomicBool::new(false) })
+        self.search_watched(
+            search,
+            &Watch {
+                advance: &|_| {},
+                stop: &AtomicBool::new(false),
+            },
+        )
     }
 
     pub(crate) fn search_watched(&self, search: &Search, watch: &Watch<'_>) -> Result<SearchReport> {
         let bases = search.bases(self)?;
-        let spaces: Vec<Space> =
-            bases.iter().enumerate().map(|(index, base)| Space::new(self, base, index)).collect::<Result<_>>()?;
+        let spaces: Vec<Space> = bases
+            .iter()
+            .enumerate()
+            .map(|(index, base)| Space::new(self, base, index))
+            .collect::<Result<_>>()?;
         let count: usize = spaces.iter().map(Space::count).sum();
         ensure!(
             count <= Search::MOST_PLANS,
@@ -129,8 +149,18 @@ impl Simulator {
             // The given flags leave no plan, and a run says why.
             self.evaluate(&bases[0])?;
         }
-        let weights = bases.iter().map(|base| self.weight(base, search.objective)).collect::<Result<_>>()?;
-        Searcher { simulator: self, search, bases, weights, candidates }.run(watch)
+        let weights = bases
+            .iter()
+            .map(|base| self.weight(base, search.objective))
+            .collect::<Result<_>>()?;
+        Searcher {
+            simulator: self,
+            search,
+            bases,
+            weights,
+            candidates,
+        }
+        .run(watch)
     }
 
     fn weight(&self, base: &Scenario, objective: Objective) -> Result<f64> {
@@ -142,6 +172,10 @@ impl Simulator {
             main.device.name,
             help("add --price, or use --objective time")
         );
-        Ok(main.device.price_per_hour.filter(|_| !by_time).map_or(1.0, |price| price * main.count as f64 / 3600.0))
+        Ok(main
+            .device
+            .price_per_hour
+            .filter(|_| !by_time)
+            .map_or(1.0, |price| price * main.count as f64 / 3600.0))
     }
 }

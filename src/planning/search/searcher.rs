@@ -61,7 +61,9 @@ impl Searcher<'_> {
         self.score(
             index,
             report.step_seconds,
-            report.samples_per_second.map(|rate| (rate * report.step_seconds).round()),
+            report
+                .samples_per_second
+                .map(|rate| (rate * report.step_seconds).round()),
         )
     }
 
@@ -73,8 +75,9 @@ impl Searcher<'_> {
         let scenario = self.scenario(index);
         if !scenario.settings.train {
             let report = self.simulator.evaluate(&scenario)?.report;
-            let (required_bytes, capacity_bytes) =
-                report.fullest_device().map_or((0, None), |device| device.need_and_room());
+            let (required_bytes, capacity_bytes) = report
+                .fullest_device()
+                .map_or((0, None), |device| device.need_and_room());
             return Ok(Prospect {
                 score: self.score_of(index, &report),
                 is_simulated: true,
@@ -107,7 +110,10 @@ impl Searcher<'_> {
         };
         let looked: Vec<Option<Result<Prospect>>> = (0..count).into_par_iter().map(look).collect();
         let buildable = || {
-            looked.iter().enumerate().filter_map(|(index, prospect)| Some((index, *prospect.as_ref()?.as_ref().ok()?)))
+            looked
+                .iter()
+                .enumerate()
+                .filter_map(|(index, prospect)| Some((index, *prospect.as_ref()?.as_ref().ok()?)))
         };
         if let (None, Some(Err(error))) = (buildable().next(), looked.iter().flatten().next()) {
             return Err(error.clone());
@@ -131,17 +137,25 @@ impl Searcher<'_> {
             let own = self.best(roomy(Some(cluster)), 1, watch, &mut 0)?;
             if own.is_empty() {
                 let is_buildable = buildable().any(|(index, _)| is_on_it(index));
-                let reason =
-                    if is_buildable { "no plan has room" } else { "no plan divides its devices and the batch" };
+                let reason = if is_buildable {
+                    "no plan has room"
+                } else {
+                    "no plan divides its devices and the batch"
+                };
                 let cluster = base.settings.cluster.clone().unwrap_or_default();
-                rejected.push(RejectedDevice { cluster, reason: reason.to_owned() });
+                rejected.push(RejectedDevice {
+                    cluster,
+                    reason: reason.to_owned(),
+                });
             }
             others.extend(own);
         }
 
         let fullness =
             |prospect: &Prospect| prospect.required_bytes as f64 / prospect.capacity_bytes.unwrap_or(1) as f64;
-        let nearest = buildable().filter(|_| found.is_empty()).min_by(|a, b| fullness(&a.1).total_cmp(&fullness(&b.1)));
+        let nearest = buildable()
+            .filter(|_| found.is_empty())
+            .min_by(|a, b| fullness(&a.1).total_cmp(&fullness(&b.1)));
         let listed = found.len();
         let mut plans = self.rank(found.into_iter().chain(others).collect());
         let other_clusters = plans.split_off(listed);
@@ -153,11 +167,20 @@ impl Searcher<'_> {
             candidates: buildable().count() as u64,
             evaluated: evaluated as u64,
             interrupted: watch.stop.load(Ordering::Relaxed),
-            nearest: nearest.map(|(index, Prospect { required_bytes, capacity_bytes, .. })| NearestPlan {
-                args: self.scenario(index).args(),
-                required_bytes,
-                capacity_bytes,
-            }),
+            nearest: nearest.map(
+                |(
+                    index,
+                    Prospect {
+                        required_bytes,
+                        capacity_bytes,
+                        ..
+                    },
+                )| NearestPlan {
+                    args: self.scenario(index).args(),
+                    required_bytes,
+                    capacity_bytes,
+                },
+            ),
             plans,
             other_clusters,
             rejected,
@@ -179,7 +202,14 @@ impl Searcher<'_> {
             (prospects.map(entry).collect(), Vec::new());
         while let Some(&Reverse((_, is_simulated, _))) = queue.peek().filter(|_| found.len() < count) {
             let is_stopped = watch.stop.load(Ordering::Relaxed);
-            let (mut round, size) = (Vec::new(), if is_simulated || is_stopped { count - found.len() } else { ROUND });
+            let (mut round, size) = (
+                Vec::new(),
+                if is_simulated || is_stopped {
+                    count - found.len()
+                } else {
+                    ROUND
+                },
+            );
             while let Some(&Reverse((_, depth, index))) = queue.peek().filter(|_| round.len() < size)
                 && (depth == is_simulated || is_stopped)
             {
@@ -202,9 +232,17 @@ impl Searcher<'_> {
                 };
                 found.extend(reports.into_iter().filter(|(_, report)| has_room(report)));
             } else {
-                let prospects: Vec<Result<_>> =
-                    round.into_par_iter().map(|index| Ok((index, self.prospect(index, true)?))).collect();
-                queue.extend(prospects.into_iter().collect::<Result<Vec<_>>>()?.into_iter().map(entry));
+                let prospects: Vec<Result<_>> = round
+                    .into_par_iter()
+                    .map(|index| Ok((index, self.prospect(index, true)?)))
+                    .collect();
+                queue.extend(
+                    prospects
+                        .into_iter()
+                        .collect::<Result<Vec<_>>>()?
+                        .into_iter()
+                        .map(entry),
+                );
             }
         }
         Ok(found)
@@ -212,10 +250,21 @@ impl Searcher<'_> {
 
     fn rank(&self, mut found: Vec<(usize, Report)>) -> Vec<RankedPlan> {
         found.sort_by(|a, b| self.score_of(a.0, &a.1).total_cmp(&self.score_of(b.0, &b.1)));
-        let best = found.first().map_or(0.0, |(index, report)| self.score_of(*index, report));
+        let best = found
+            .first()
+            .map_or(0.0, |(index, report)| self.score_of(*index, report));
         let ranked = found.into_iter().enumerate().map(|(place, (index, report))| {
-            let behind = if best > 0.0 { self.score_of(index, &report) / best - 1.0 } else { 0.0 };
-            RankedPlan { args: self.scenario(index).args(), behind, near_tie: place > 0 && behind <= NEAR_TIE, report }
+            let behind = if best > 0.0 {
+                self.score_of(index, &report) / best - 1.0
+            } else {
+                0.0
+            };
+            RankedPlan {
+                args: self.scenario(index).args(),
+                behind,
+                near_tie: place > 0 && behind <= NEAR_TIE,
+                report,
+            }
         });
         ranked.collect()
     }

@@ -36,7 +36,9 @@ pub struct Candidate {
 impl Candidate {
     /// Only what differs from a default is added to `base`.
     pub fn scenario(&self, base: &Scenario) -> Scenario {
-        let (given, above) = (&base.settings, |value: u64, usual: u64| (value > usual).then_some(value));
+        let (given, above) = (&base.settings, |value: u64, usual: u64| {
+            (value > usual).then_some(value)
+        });
         let settings = Settings {
             batch: self.batch.map(Extent::Exactly),
             tp: given.tp.or(above(self.tensor, 1)),
@@ -49,7 +51,10 @@ impl Candidate {
             sequence_parallel: self.sequence_parallel,
             ..given.clone()
         };
-        Scenario { model: base.model.clone(), settings }
+        Scenario {
+            model: base.model.clone(),
+            settings,
+        }
     }
 }
 
@@ -76,22 +81,32 @@ impl Space {
         let tensors = architecture.map_or(vec![1], |architecture| tensor_sizes(&architecture.labels));
         let tensors = up_to(tensors, hardware.per_node().saturating_mul(MOST_TENSOR_NODES));
         let tensors = unless_given(given.tp, tensors.filter(|&size| size > 1 || !given.sequence_parallel));
-        let length = architecture
-            .filter(|_| trains)
-            .map_or(1, |architecture| given.seq.and_then(Extent::exact).unwrap_or(architecture.default_length(true)));
+        let length = architecture.filter(|_| trains).map_or(1, |architecture| {
+            given
+                .seq
+                .and_then(Extent::exact)
+                .unwrap_or(architecture.default_length(true))
+        });
         let contexts = unless_given(given.cp, up_to(divisors(length), length / LEAST_CONTEXT_TOKENS));
-        let experts =
-            unless_given(given.ep, divisors(architecture.map_or(1, |architecture| architecture.labels.experts.max(1))));
+        let experts = unless_given(
+            given.ep,
+            divisors(architecture.map_or(1, |architecture| architecture.labels.experts.max(1))),
+        );
         let pipelines = unless_given(given.pp, up_to(divisors(devices), layers));
         let batch_is_open = trains && given.batch.is_none() && given.shapes.is_empty() && {
             let inputs = model.bind(&given.binding(&Runtime::default()))?.facts.inputs;
             inputs.is_open && inputs.batch.is_some() && given.dims.iter().all(|(name, _)| !name.starts_with("batch"))
         };
-        let most_batch = if architecture.is_some() { MOST_SEQUENCES } else { MOST_SAMPLES };
+        let most_batch = if architecture.is_some() {
+            MOST_SEQUENCES
+        } else {
+            MOST_SAMPLES
+        };
 
         let mut layouts = Vec::new();
-        for (&tensor, &context) in
-            tensors.iter().flat_map(|tensor| contexts.iter().map(move |context| (tensor, context)))
+        for (&tensor, &context) in tensors
+            .iter()
+            .flat_map(|tensor| contexts.iter().map(move |context| (tensor, context)))
         {
             for &pipeline in &pipelines {
                 let together = tensor.saturating_mul(context).saturating_mul(pipeline);
@@ -122,12 +137,21 @@ impl Space {
                     let interleaves = trains
                         && pipeline > 1
                         && architecture.is_some()
-                        && own.zip(batch).is_some_and(|(own, batch)| (own / batch).is_multiple_of(pipeline));
-                    let counts = 1..=if interleaves { (layers / pipeline).clamp(1, MOST_CHUNKS) } else { 1 };
+                        && own
+                            .zip(batch)
+                            .is_some_and(|(own, batch)| (own / batch).is_multiple_of(pipeline));
+                    let counts = 1..=if interleaves {
+                        (layers / pipeline).clamp(1, MOST_CHUNKS)
+                    } else {
+                        1
+                    };
                     let counts = counts
                         .filter(|&chunks| chunks <= MOST_UNEVEN_CHUNKS || layers.is_multiple_of(pipeline * chunks));
                     for chunks in unless_given(given.virtual_stages, counts) {
-                        for &expert in experts.iter().filter(|&&expert| (devices / pipeline).is_multiple_of(expert)) {
+                        for &expert in experts
+                            .iter()
+                            .filter(|&&expert| (devices / pipeline).is_multiple_of(expert))
+                        {
                             layouts.push((
                                 Candidate {
                                     cluster,
@@ -151,18 +175,32 @@ impl Space {
             (given.attention == Some(AttentionKernel::Unfused)).then_some(Recompute::Selective),
             Some(Recompute::Full),
         ];
-        let recomputations =
-            std::iter::once(None).chain(savers.into_iter().filter(|saver| is_open && saver.is_some())).collect();
-        layouts.iter_mut().for_each(|(layout, _)| layout.sequence_parallel = given.sequence_parallel);
-        Ok(Self { layouts, recomputations, may_split_sequence: trains && !given.sequence_parallel })
+        let recomputations = std::iter::once(None)
+            .chain(savers.into_iter().filter(|saver| is_open && saver.is_some()))
+            .collect();
+        layouts
+            .iter_mut()
+            .for_each(|(layout, _)| layout.sequence_parallel = given.sequence_parallel);
+        Ok(Self {
+            layouts,
+            recomputations,
+            may_split_sequence: trains && !given.sequence_parallel,
+        })
     }
 
     fn sequence_choices(&self, layout: &Candidate) -> &'static [bool] {
-        if self.may_split_sequence && layout.tensor > 1 { &[false, true] } else { &[false] }
+        if self.may_split_sequence && layout.tensor > 1 {
+            &[false, true]
+        } else {
+            &[false]
+        }
     }
 
     pub fn count(&self) -> usize {
-        self.layouts.iter().map(|(layout, zeros)| zeros.len() * self.sequence_choices(layout).len()).sum::<usize>()
+        self.layouts
+            .iter()
+            .map(|(layout, zeros)| zeros.len() * self.sequence_choices(layout).len())
+            .sum::<usize>()
             * self.recomputations.len()
     }
 

@@ -33,7 +33,9 @@ impl Cache {
     /// The bytes for `context` tokens of a request that will reach `length`. A window is taken whole at the start.
     pub fn bytes(&self, context: u64, length: u64) -> u64 {
         let windowed = self.window_bytes.saturating_mul(length.min(self.window) + self.slack);
-        self.token_bytes.saturating_mul(context + self.slack).saturating_add(windowed)
+        self.token_bytes
+            .saturating_mul(context + self.slack)
+            .saturating_add(windowed)
     }
 
     /// The longest request that fits alone. `None` when there is no limit.
@@ -53,20 +55,38 @@ impl Cache {
     ) -> Result<(Self, Footprint)> {
         let (count, page) = (runtime.step_sequences.min(runtime.step_tokens), runtime.page_tokens);
         let queries = runtime.step_tokens / count;
-        let stages = table.memory(Sequences { count, queries, context: queries }, 1)?;
+        let stages = table.memory(
+            Sequences {
+                count,
+                queries,
+                context: queries,
+            },
+            1,
+        )?;
         // Beyond the window, only the other layers grow.
-        let one = Sequences { count: 1, queries: 1, context: 1 };
-        let beyond =
-            window.map(|window| Ok((table.memory(one, window)?, table.memory(one, window + page)?))).transpose()?;
+        let one = Sequences {
+            count: 1,
+            queries: 1,
+            context: 1,
+        };
+        let beyond = window
+            .map(|window| Ok((table.memory(one, window)?, table.memory(one, window + page)?)))
+            .transpose()?;
         let of_stage = |(index, device): (usize, &DeviceReport)| {
             let held = device.memory.kv_cache_bytes;
-            let growth =
-                beyond.as_ref().map(|(at, after)| after[index].memory.kv_cache_bytes - at[index].memory.kv_cache_bytes);
+            let growth = beyond
+                .as_ref()
+                .map(|(at, after)| after[index].memory.kv_cache_bytes - at[index].memory.kv_cache_bytes);
             let all_layers = held / page.min(window.unwrap_or(page));
             let token_bytes = growth.map_or(all_layers, |growth| growth / page).min(all_layers);
-            let allowed = device.capacity_bytes.map(|bytes| (bytes as f64 * runtime.memory_fraction.0) as u64);
-            let footprint =
-                Footprint { needed: device.required_bytes - held, weights: device.memory.weights_bytes, allowed };
+            let allowed = device
+                .capacity_bytes
+                .map(|bytes| (bytes as f64 * runtime.memory_fraction.0) as u64);
+            let footprint = Footprint {
+                needed: device.required_bytes - held,
+                weights: device.memory.weights_bytes,
+                allowed,
+            };
             let room = allowed.map_or(u64::MAX / 2, |allowed| allowed.saturating_sub(footprint.needed));
             (
                 Self {

@@ -85,7 +85,11 @@ pub struct ServiceSearch {
 impl ServiceSearch {
     /// Looks for the ten cheapest plans, on the scenario's cluster or else on every GPU that has a price.
     pub fn new(service: Service) -> Self {
-        Self { service, clusters: Vec::new(), top: 10 }
+        Self {
+            service,
+            clusters: Vec::new(),
+            top: 10,
+        }
     }
 
     /// Adds a device to choose from. A count, as in `16xh100-sxm`, is the most that can be had.
@@ -106,8 +110,17 @@ impl Simulator {
         let (service, clusters, top) = (&search.service, &search.clusters, search.top);
         ensure!(top > 0, "--top cannot be 0", help("give 1 or more"));
         service.check()?;
-        let search = Searcher { simulator: self, service, load: Load::of(service)? };
-        let own = service.scenario.settings.cluster.as_deref().filter(|_| clusters.is_empty());
+        let search = Searcher {
+            simulator: self,
+            service,
+            load: Load::of(service)?,
+        };
+        let own = service
+            .scenario
+            .settings
+            .cluster
+            .as_deref()
+            .filter(|_| clusters.is_empty());
         let mut specs = distinct(clusters.iter().map(String::as_str).chain(own));
         if specs.is_empty() {
             let priced = catalogue::entries()
@@ -118,23 +131,44 @@ impl Simulator {
                 Cluster::from_spec(name).is_ok_and(|cluster| cluster.main().device.kind == DeviceKind::Gpu)
             }));
         }
-        let offers = specs.into_iter().map(|spec| search.offer(spec)).collect::<Result<Vec<_>>>()?;
-        let trials = offers.par_iter().map(|offer| search.try_offer(offer)).collect::<Vec<_>>();
+        let offers = specs
+            .into_iter()
+            .map(|spec| search.offer(spec))
+            .collect::<Result<Vec<_>>>()?;
+        let trials = offers
+            .par_iter()
+            .map(|offer| search.try_offer(offer))
+            .collect::<Vec<_>>();
 
-        let (model, load) = (self.model(&service.scenario.model)?.name.clone(), search.load.describe());
-        let (mut answer, mut found) = (ServingPlans { model, load, ..ServingPlans::default() }, Vec::new());
+        let (model, load) = (
+            self.model(&service.scenario.model)?.name.clone(),
+            search.load.describe(),
+        );
+        let (mut answer, mut found) = (
+            ServingPlans {
+                model,
+                load,
+                ..ServingPlans::default()
+            },
+            Vec::new(),
+        );
         for (offer, trials) in offers.iter().zip(trials) {
             let trials = trials?;
             answer.evaluated += trials.iter().map(|(_, trial)| trial.evaluated).sum::<u64>();
             found.extend(
-                trials.iter().filter_map(|(layout, trial)| Some((offer, *layout, *trial.found.as_ref().ok()?))),
+                trials
+                    .iter()
+                    .filter_map(|(layout, trial)| Some((offer, *layout, *trial.found.as_ref().ok()?))),
             );
             if trials.iter().all(|(_, trial)| trial.found.is_err()) {
                 let nearest = trials
                     .into_iter()
                     .filter_map(|(_, trial)| trial.found.err())
                     .fold(Failure::Devices, |a, b| if b > a { b } else { a });
-                answer.rejected.push(RejectedDevice { cluster: offer.spec.to_owned(), reason: offer.explain(nearest) });
+                answer.rejected.push(RejectedDevice {
+                    cluster: offer.spec.to_owned(),
+                    reason: offer.explain(nearest),
+                });
             }
         }
         let rent = |(offer, _, devices): &(&Offer<'_>, Layout, u64)| offer.price * *devices as f64;
@@ -154,9 +188,14 @@ impl Simulator {
             .collect::<Result<_>>()?;
         // Of plans at one price, the one with the most room to spare comes first.
         let key = |plan: &ServingPlan| {
-            (plan.report.dollars_per_hour.unwrap_or(0.0), -plan.report.capacity_requests_per_second)
+            (
+                plan.report.dollars_per_hour.unwrap_or(0.0),
+                -plan.report.capacity_requests_per_second,
+            )
         };
-        answer.plans.sort_by(|a, b| key(a).0.total_cmp(&key(b).0).then(key(a).1.total_cmp(&key(b).1)));
+        answer
+            .plans
+            .sort_by(|a, b| key(a).0.total_cmp(&key(b).0).then(key(a).1.total_cmp(&key(b).1)));
         Ok(answer)
     }
 }
@@ -164,7 +203,10 @@ impl Simulator {
 impl Offer<'_> {
     fn explain(&self, failure: Failure) -> String {
         match failure {
-            Failure::Devices => format!("the layout needs more than {} devices", show::grouped(self.most_devices)),
+            Failure::Devices => format!(
+                "the layout needs more than {} devices",
+                show::grouped(self.most_devices)
+            ),
             Failure::Memory => "no layout holds the model".to_owned(),
             Failure::Length => "no layout has cache for the longest request".to_owned(),
             Failure::Capacity => format!("{} devices cannot keep up", show::grouped(self.most_devices)),
@@ -175,7 +217,10 @@ impl Offer<'_> {
 
 impl Searcher<'_> {
     fn offer<'a>(&self, spec: &'a str) -> Result<Offer<'a>> {
-        let mut settings = Settings { cluster: Some(spec.to_owned()), ..self.service.scenario.settings.clone() };
+        let mut settings = Settings {
+            cluster: Some(spec.to_owned()),
+            ..self.service.scenario.settings.clone()
+        };
         let (cluster, (count, device)) = (self.simulator.cluster(&mut settings)?, split_count(spec.trim())?);
         ensure!(
             cluster.members.len() == 1,
@@ -188,7 +233,9 @@ impl Searcher<'_> {
                 help("give --price, or `price_per_hour` in a cluster file")
             )
         });
-        let most_devices = count.or(Some(cluster.main().count).filter(|&count| count > 1)).unwrap_or(MOST_DEVICES);
+        let most_devices = count
+            .or(Some(cluster.main().count).filter(|&count| count > 1))
+            .unwrap_or(MOST_DEVICES);
         Ok(Offer {
             spec,
             device,
@@ -200,30 +247,49 @@ impl Searcher<'_> {
 
     fn service_on(&self, offer: &Offer<'_>, layout: Layout, devices: u64) -> Service {
         let mut service = self.service.clone();
-        let (settings, above_one) = (&mut service.scenario.settings, |size: u64| Some(size).filter(|&size| size != 1));
+        let (settings, above_one) = (&mut service.scenario.settings, |size: u64| {
+            Some(size).filter(|&size| size != 1)
+        });
         settings.cluster = Some(format!("{devices}x{}", offer.device));
-        (settings.tp, settings.pp, settings.ep) =
-            (above_one(layout.tensor), above_one(layout.pipeline), above_one(layout.expert));
+        (settings.tp, settings.pp, settings.ep) = (
+            above_one(layout.tensor),
+            above_one(layout.pipeline),
+            above_one(layout.expert),
+        );
         service
     }
 
     fn layouts(&self, offer: &Offer<'_>, pipeline: u64) -> Result<Vec<Layout>> {
-        let (model, given) = (self.simulator.model(&self.service.scenario.model)?, &self.service.scenario.settings);
+        let (model, given) = (
+            self.simulator.model(&self.service.scenario.model)?,
+            &self.service.scenario.settings,
+        );
         let Some(architecture) = &model.architecture else {
-            return Ok(vec![Layout { tensor: 1, pipeline, expert: 1 }]);
+            return Ok(vec![Layout {
+                tensor: 1,
+                pipeline,
+                expert: 1,
+            }]);
         };
         let labels = &architecture.labels;
         let tiles = |tensor: &u64| offer.per_node.is_multiple_of(*tensor);
         let mut layouts = Vec::new();
-        for tensor in
-            given.tp.map_or_else(|| tensor_sizes(labels).into_iter().filter(tiles).collect(), |size| vec![size])
-        {
+        for tensor in given.tp.map_or_else(
+            || tensor_sizes(labels).into_iter().filter(tiles).collect(),
+            |size| vec![size],
+        ) {
             // Whole experts lie on the tensor-parallel ranks, or on all of a node.
             let spreads =
                 |&size: &u64| labels.experts > 0 && labels.experts.is_multiple_of(size) && size.is_multiple_of(tensor);
-            let open = [1].into_iter().chain([tensor, offer.per_node].into_iter().filter(spreads));
+            let open = [1]
+                .into_iter()
+                .chain([tensor, offer.per_node].into_iter().filter(spreads));
             let experts = given.ep.map_or_else(|| distinct(open), |size| vec![size]);
-            layouts.extend(experts.into_iter().map(|expert| Layout { tensor, pipeline, expert }));
+            layouts.extend(experts.into_iter().map(|expert| Layout {
+                tensor,
+                pipeline,
+                expert,
+            }));
         }
         let is_possible =
             |layout: &Layout| layout.tensor.max(layout.expert).saturating_mul(pipeline) <= offer.most_devices;
@@ -242,7 +308,10 @@ impl Searcher<'_> {
         for pipeline in pipelines {
             // A deeper pipeline is of interest only if it takes fewer devices than any plan so far.
             let fewest = trials.iter().filter_map(|(_, trial)| trial.found.clone().ok()).min();
-            let offer = &Offer { most_devices: fewest.map_or(offer.most_devices, |devices| devices - 1), ..*offer };
+            let offer = &Offer {
+                most_devices: fewest.map_or(offer.most_devices, |devices| devices - 1),
+                ..*offer
+            };
             let layouts = self.layouts(offer, pipeline)?;
             for trial in layouts
                 .par_iter()
@@ -258,7 +327,12 @@ impl Searcher<'_> {
     fn try_layout(&self, offer: &Offer<'_>, layout: Layout) -> Result<Trial> {
         let service = self.service_on(offer, layout, layout.unit());
         let deployment = Deployment::new(self.simulator, &service, &self.load)?;
-        let failed = |failure| Ok(Trial { found: Err(failure), evaluated: 1 });
+        let failed = |failure| {
+            Ok(Trial {
+                found: Err(failure),
+                evaluated: 1,
+            })
+        };
         if !deployment.fits() {
             return failed(Failure::Memory);
         }
@@ -279,16 +353,20 @@ impl Searcher<'_> {
             evaluated += 1;
             deployment.simulate(units * replicas).map(|outcome| failure(&outcome))
         })?;
-        Ok(Trial { found: found.map(|units| units * layout.unit()), evaluated })
+        Ok(Trial {
+            found: found.map(|units| units * layout.unit()),
+            evaluated,
+        })
     }
 
     /// Fewer units than the first are overloaded, and more than the second would stand idle.
     fn bounds(&self, schedulers: u64, capacity: f64, available: u64) -> (u64, u64) {
         let (least, useful) = match self.load.arrivals {
             Arrivals::Rate(rate) => ((rate / (capacity * MOST_UTILIZATION)).ceil() as u64, u64::MAX),
-            Arrivals::Clients(clients) => {
-                (clients.div_ceil(schedulers * Deployment::MOST_CLIENTS), clients.div_ceil(schedulers))
-            }
+            Arrivals::Clients(clients) => (
+                clients.div_ceil(schedulers * Deployment::MOST_CLIENTS),
+                clients.div_ceil(schedulers),
+            ),
             Arrivals::Replay => (1, (self.load.rows.len() as u64).div_ceil(schedulers)),
         };
         (least.max(1), available.min(useful))
@@ -297,7 +375,12 @@ impl Searcher<'_> {
 
 fn failure(outcome: &Outcome) -> Option<Failure> {
     let room = |limit: &Limit| limit.limit_seconds / limit.seconds;
-    match outcome.limits.iter().filter(|limit| !limit.is_met).min_by(|a, b| room(a).total_cmp(&room(b))) {
+    match outcome
+        .limits
+        .iter()
+        .filter(|limit| !limit.is_met)
+        .min_by(|a, b| room(a).total_cmp(&room(b)))
+    {
         _ if outcome.is_overloaded => Some(Failure::Capacity),
         worst => worst.map(|limit| Failure::Limits(room(limit), limit.describe())),
     }
@@ -326,7 +409,10 @@ mod tests {
     #[test]
     fn finds_the_first_count_that_passes() {
         for (least, needed) in [(1, 1), (1, 2), (3, 77), (40, 41), (40, 1000), (1000, 1000)] {
-            assert_eq!(fewest(least, 1000, |count| Ok((count < needed).then_some(()))), Ok(Ok(needed)));
+            assert_eq!(
+                fewest(least, 1000, |count| Ok((count < needed).then_some(()))),
+                Ok(Ok(needed))
+            );
         }
         assert_eq!(fewest(1, 1000, |count| Ok(Some(count))), Ok(Err(1000)));
     }

@@ -77,7 +77,11 @@ impl<'a> Deployment<'a> {
     pub fn new(simulator: &Simulator, service: &'a Service, load: &'a Load) -> Result<Self> {
         let (options, longest) = (&service.options, load.longest());
         let model = simulator.model(&service.scenario.model)?;
-        let Some(architecture) = model.architecture.as_ref().filter(|architecture| architecture.is_decoder()) else {
+        let Some(architecture) = model
+            .architecture
+            .as_ref()
+            .filter(|architecture| architecture.is_decoder())
+        else {
             bail!(
                 "{} is not the config of a decoder, so it generates nothing to serve",
                 model.name,
@@ -144,8 +148,12 @@ impl<'a> Deployment<'a> {
     }
 
     fn serve(&self, requests: Vec<Request>, closed: Option<ClosedLoop>) -> Result<History> {
-        Engine { runtime: &self.runtime, cache: self.cache, step_seconds: &|batch| self.table.seconds(batch) }
-            .serve(requests, closed)
+        Engine {
+            runtime: &self.runtime,
+            cache: self.cache,
+            step_seconds: &|batch| self.table.seconds(batch),
+        }
+        .serve(requests, closed)
     }
 
     pub fn schedulers(&self, replicas: u64) -> u64 {
@@ -165,14 +173,21 @@ impl<'a> Deployment<'a> {
     fn saturate(&self) -> Result<Saturation> {
         let mean = self.load.mean_request();
         let held = self.cache.room / self.cache.bytes(mean.prompt + 1, mean.length()).max(1);
-        let places =
-            held.min(self.runtime.step_sequences).min(self.runtime.step_tokens).clamp(1, MOST_REQUESTS / 16) as usize;
-        let wave = places.max(self.load.rows.len().min(LEAST_POISSON_REQUESTS) / SATURATED_WAVES).max(16);
+        let places = held
+            .min(self.runtime.step_sequences)
+            .min(self.runtime.step_tokens)
+            .clamp(1, MOST_REQUESTS / 16) as usize;
+        let wave = places
+            .max(self.load.rows.len().min(LEAST_POISSON_REQUESTS) / SATURATED_WAVES)
+            .max(16);
         let history = self.serve(self.load.draw((SATURATED_WAVES + 2) * wave + 1), None)?;
         let sequences = history.most_running.min(wave);
         let (first, timed) = (2 * wave, SATURATED_WAVES * wave / sequences * sequences);
         let seconds = history.served[first + timed].admitted - history.served[first].admitted;
-        Ok(Saturation { requests_per_second: timed as f64 / seconds.max(1e-12), sequences })
+        Ok(Saturation {
+            requests_per_second: timed as f64 / seconds.max(1e-12),
+            sequences,
+        })
     }
 
     fn closed_loop(&self, clients: u64) -> Result<History> {
@@ -192,12 +207,25 @@ impl<'a> Deployment<'a> {
             help("give at least {clients}, and better {}", clients * REQUESTS_PER_CLIENT)
         );
         let queries = self.load.mean_request().prompt.min(self.runtime.step_tokens) as f64;
-        let full = Group { count: (self.runtime.step_tokens as f64 / queries).floor(), queries, past: 0.0 };
+        let full = Group {
+            count: (self.runtime.step_tokens as f64 / queries).floor(),
+            queries,
+            past: 0.0,
+        };
         // Where prompts go first, no client gets ahead of another in any case.
         let pace = f64::from(self.runtime.mixes_prefill)
-            * self.table.seconds(&Batch { starting: full, ..Batch::default() })?
+            * self.table.seconds(&Batch {
+                starting: full,
+                ..Batch::default()
+            })?
             / (full.count * queries);
-        self.serve(self.load.draw(count as usize), Some(ClosedLoop { clients: clients as usize, pace }))
+        self.serve(
+            self.load.draw(count as usize),
+            Some(ClosedLoop {
+                clients: clients as usize,
+                pace,
+            }),
+        )
     }
 
     /// The requests after which a queue has settled, at a rate.
@@ -213,16 +241,23 @@ impl<'a> Deployment<'a> {
                 let kinds = [(schedulers - more, each), (more, each + 1)]
                     .into_iter()
                     .filter(|&(copies, clients)| copies > 0 && clients > 0);
-                kinds.map(|(copies, clients)| Ok((copies as f64, self.closed_loop(clients)?))).collect()
+                kinds
+                    .map(|(copies, clients)| Ok((copies as f64, self.closed_loop(clients)?)))
+                    .collect()
             }
             Arrivals::Rate(rate) => {
                 let count = self.options.count.unwrap_or(self.steady_count()?) as usize;
-                Ok(vec![(schedulers as f64, self.serve(self.load.poisson(count, rate, schedulers), None)?)])
+                Ok(vec![(
+                    schedulers as f64,
+                    self.serve(self.load.poisson(count, rate, schedulers), None)?,
+                )])
             }
             Arrivals::Replay => {
                 let (rows, stride) = (&self.load.rows, schedulers as usize);
                 let dealt = |first: usize| rows.iter().skip(first).step_by(stride).copied().collect();
-                (0..stride.min(rows.len())).map(|first| Ok((1.0, self.serve(dealt(first), None)?))).collect()
+                (0..stride.min(rows.len()))
+                    .map(|first| Ok((1.0, self.serve(dealt(first), None)?)))
+                    .collect()
             }
         }
     }
@@ -232,9 +267,15 @@ impl<'a> Deployment<'a> {
         let mut samples = Vec::new();
         for (copies, history) in histories {
             let all = history.served.len();
-            let unsteady = if matches!(self.load.arrivals, Arrivals::Rate(_)) { all / UNSTEADY_PART } else { 0 };
+            let unsteady = if matches!(self.load.arrivals, Arrivals::Rate(_)) {
+                all / UNSTEADY_PART
+            } else {
+                0
+            };
             samples.extend(
-                history.served[unsteady..all - unsteady].iter().filter_map(|served| Some((of(served)?, *copies))),
+                history.served[unsteady..all - unsteady]
+                    .iter()
+                    .filter_map(|served| Some((of(served)?, *copies))),
             );
         }
         samples
@@ -268,18 +309,29 @@ impl<'a> Deployment<'a> {
             }
             Some(rate) => rate > self.capacity(replicas)?,
         };
-        Ok(Outcome { histories, first_token, per_token, limits, is_overloaded })
+        Ok(Outcome {
+            histories,
+            first_token,
+            per_token,
+            limits,
+            is_overloaded,
+        })
     }
 
     fn throughput(&self, outcome: &Outcome, capacity: f64) -> f64 {
-        let end =
-            |history: &History| history.served.iter().map(|served| served.ended).fold(f64::MIN_POSITIVE, f64::max);
+        let end = |history: &History| {
+            history
+                .served
+                .iter()
+                .map(|served| served.ended)
+                .fold(f64::MIN_POSITIVE, f64::max)
+        };
         let histories = outcome.histories.iter();
         match self.load.arrivals {
             Arrivals::Rate(rate) => rate.min(capacity),
-            Arrivals::Clients(_) => {
-                histories.map(|(copies, history)| copies * history.served.len() as f64 / end(history)).sum()
-            }
+            Arrivals::Clients(_) => histories
+                .map(|(copies, history)| copies * history.served.len() as f64 / end(history))
+                .sum(),
             Arrivals::Replay => {
                 self.load.rows.len() as f64 / histories.map(|(_, history)| end(history)).fold(0.0, f64::max)
             }
@@ -288,18 +340,28 @@ impl<'a> Deployment<'a> {
 
     fn guesses(&self) -> Guesses {
         let (mut guesses, mesh) = (self.load.guesses.clone(), self.setup.mesh);
-        guesses.add("caching", "no prompt shares a prefix with another, and there is no speculative decoding");
+        guesses.add(
+            "caching",
+            "no prompt shares a prefix with another, and there is no speculative decoding",
+        );
         if mesh.data > 1 {
-            guesses
-                .add("replicas", "requests are dealt to the replicas in turn, and replicas do not wait for each other");
+            guesses.add(
+                "replicas",
+                "requests are dealt to the replicas in turn, and replicas do not wait for each other",
+            );
         }
         if mesh.pipeline > 1 {
-            let (batches, rule) =
-                (self.schedulers_per_replica, "have equal parts of the cache, and never wait for each other");
+            let (batches, rule) = (
+                self.schedulers_per_replica,
+                "have equal parts of the cache, and never wait for each other",
+            );
             guesses.add("pp", format!("the batches in a pipeline, {batches} at a time, {rule}"));
         }
         if self.runtime.page_tokens == 1 {
-            guesses.add("runtime", "this profile is not of a paged server, and is run as if it batched continuously");
+            guesses.add(
+                "runtime",
+                "this profile is not of a paged server, and is run as if it batched continuously",
+            );
         }
         guesses
     }
@@ -308,9 +370,15 @@ impl<'a> Deployment<'a> {
     pub fn report(&self, simulator: &Simulator, service: &Service) -> Result<ServingReport> {
         let (mean, replicas) = (self.load.mean_request(), self.setup.mesh.data);
         // One request alone tells what the steps rest on, and how sure their times are.
-        let alone = simulator.evaluate(&with_lengths(&service.scenario, mean))?.into_verdict().into_report();
+        let alone = simulator
+            .evaluate(&with_lengths(&service.scenario, mean))?
+            .into_verdict()
+            .into_report();
         let mut guesses = self.guesses();
-        alone.guesses.iter().for_each(|guess| guesses.add(&guess.subject, &guess.message));
+        alone
+            .guesses
+            .iter()
+            .for_each(|guess| guesses.add(&guess.subject, &guess.message));
         let options = Options {
             step_tokens: Some(self.runtime.step_tokens),
             step_sequences: Some(self.runtime.step_sequences),
@@ -363,12 +431,21 @@ impl<'a> Deployment<'a> {
     fn fill_in(&self, report: &mut ServingReport, outcome: Outcome, capacity: f64) {
         let (rate, mean) = (self.throughput(&outcome, capacity), self.load.mean_request());
         let total = |of: &dyn Fn(&History) -> f64| {
-            outcome.histories.iter().map(|(copies, history)| copies * of(history)).sum::<f64>()
+            outcome
+                .histories
+                .iter()
+                .map(|(copies, history)| copies * of(history))
+                .sum::<f64>()
         };
-        let per_million =
-            |tokens: u64| report.dollars_per_hour.map(|dollars| dollars / 3600.0 / (rate * tokens as f64) * 1e6);
-        (report.dollars_per_million_output_tokens, report.dollars_per_million_tokens) =
-            (per_million(mean.output), per_million(mean.length()));
+        let per_million = |tokens: u64| {
+            report
+                .dollars_per_hour
+                .map(|dollars| dollars / 3600.0 / (rate * tokens as f64) * 1e6)
+        };
+        (
+            report.dollars_per_million_output_tokens,
+            report.dollars_per_million_tokens,
+        ) = (per_million(mean.output), per_million(mean.length()));
         (report.requests_per_second, report.output_tokens_per_second) = (rate, rate * mean.output as f64);
         report.capacity_requests_per_second = capacity;
         let is_close = matches!(self.load.arrivals, Arrivals::Rate(_)) && rate * report.step_high_ratio > capacity;
@@ -381,8 +458,17 @@ impl<'a> Deployment<'a> {
         report.mean_batch = total(&|history| history.sequence_seconds) / total(&|history| history.busy_seconds);
         report.preemptions_per_request =
             total(&|history| history.preemptions as f64) / total(&|history| history.served.len() as f64);
-        report.simulated_requests = outcome.histories.iter().map(|(_, history)| history.served.len() as u64).sum();
-        let most_bytes = outcome.histories.iter().map(|(_, history)| history.most_bytes).max().unwrap_or(0);
+        report.simulated_requests = outcome
+            .histories
+            .iter()
+            .map(|(_, history)| history.served.len() as u64)
+            .sum();
+        let most_bytes = outcome
+            .histories
+            .iter()
+            .map(|(_, history)| history.most_bytes)
+            .max()
+            .unwrap_or(0);
         report.memory.peak_cache_bytes = most_bytes.saturating_mul(self.schedulers_per_replica);
         let whole = self.samples(&outcome.histories, |served| Some(served.ended - served.request.sent));
         report.whole_request = Latency::of(whole, 100.0).map(|(latency, _)| latency);

@@ -94,18 +94,26 @@ struct Run<'a> {
 impl Engine<'_> {
     /// Serves all the requests. In a closed loop their times of sending are ignored.
     pub fn serve(self, requests: Vec<Request>, closed: Option<ClosedLoop>) -> Result<History> {
-        let (unsent, pace) =
-            closed.map_or((requests.len(), 0.0), |closed| (closed.clients.min(requests.len()), closed.pace));
+        let (unsent, pace) = closed.map_or((requests.len(), 0.0), |closed| {
+            (closed.clients.min(requests.len()), closed.pace)
+        });
         let (mut incoming, mut delay) = (VecDeque::new(), self.runtime.admit_time.0.seconds());
         for (id, request) in requests[..unsent].iter().enumerate() {
             incoming.push_back((request.sent + delay, id));
             delay += pace * request.prompt as f64;
         }
-        let served =
-            requests.into_iter().map(|request| Served { request, admitted: 0.0, first_token: 0.0, ended: 0.0 });
+        let served = requests.into_iter().map(|request| Served {
+            request,
+            admitted: 0.0,
+            first_token: 0.0,
+            ended: 0.0,
+        });
         let mut run = Run {
             engine: self,
-            history: History { served: served.collect(), ..History::default() },
+            history: History {
+                served: served.collect(),
+                ..History::default()
+            },
             now: 0.0,
             last_start: None,
             step: 0,
@@ -131,24 +139,41 @@ impl Run<'_> {
     /// The cache that a request holds once it has `generated` tokens.
     fn bytes(&self, id: usize, generated: u64) -> u64 {
         let request = self.request(id);
-        let context = if self.engine.runtime.preempts { request.prompt + generated } else { request.length() };
+        let context = if self.engine.runtime.preempts {
+            request.prompt + generated
+        } else {
+            request.length()
+        };
         self.engine.cache.bytes(context, request.length())
     }
 
     /// What the cache grows by in one step of decoding.
     fn growth(&self) -> u64 {
-        if self.engine.runtime.preempts { self.engine.cache.token_bytes * self.decoding.len() as u64 } else { 0 }
+        if self.engine.runtime.preempts {
+            self.engine.cache.token_bytes * self.decoding.len() as u64
+        } else {
+            0
+        }
     }
 
     /// Takes the next step, or run of steps. Returns whether there was anything left to do.
     fn advance(&mut self) -> Result<bool> {
         let runtime = self.engine.runtime;
-        let planned_at = self.last_start.filter(|_| runtime.overlaps_scheduling).unwrap_or(self.now);
+        let planned_at = self
+            .last_start
+            .filter(|_| runtime.overlaps_scheduling)
+            .unwrap_or(self.now);
         while let Some((_, id)) = self.incoming.pop_front_if(|(seen, _)| *seen <= planned_at) {
-            self.waiting.push_back(Pending { id, generated: 0, done: 0 });
+            self.waiting.push_back(Pending {
+                id,
+                generated: 0,
+                done: 0,
+            });
         }
         if self.decoding.is_empty() && self.unfinished.is_none() && self.waiting.is_empty() {
-            let Some(&(seen, _)) = self.incoming.front() else { return Ok(false) };
+            let Some(&(seen, _)) = self.incoming.front() else {
+                return Ok(false);
+            };
             (self.now, self.last_start) = (self.now.max(seen), None);
             return Ok(true);
         }
@@ -174,8 +199,10 @@ impl Run<'_> {
         let history = &mut self.history;
         history.busy_seconds += each * steps as f64;
         history.sequence_seconds += each * steps as f64 * running as f64;
-        (history.most_running, history.most_bytes) =
-            (history.most_running.max(running), history.most_bytes.max(self.used_bytes));
+        (history.most_running, history.most_bytes) = (
+            history.most_running.max(running),
+            history.most_bytes.max(self.used_bytes),
+        );
         prefilled.into_iter().for_each(|pending| self.start_decoding(pending));
         while let Some(&(_, id)) = self.endings.first().filter(|(last, _)| *last == self.step) {
             self.stop_decoding(id);
@@ -187,43 +214,72 @@ impl Run<'_> {
     /// The decoding sequences, at the middle of the next `steps`.
     fn decoding_group(&self, steps: u64) -> Group {
         let count = self.decoding.len() as f64;
-        Group { count, queries: 1.0, past: self.contexts as f64 / count - 1.0 + (steps - 1) as f64 / 2.0 }
+        Group {
+            count,
+            queries: 1.0,
+            past: self.contexts as f64 / count - 1.0 + (steps - 1) as f64 / 2.0,
+        }
     }
 
     /// How many steps only decode, before a request ends or arrives or the cache runs out.
     fn quiet_steps(&self) -> Result<u64> {
         let until_end = self.endings.first().map_or(1, |(last, _)| last - self.step);
-        let until_full = (self.engine.cache.room - self.used_bytes).checked_div(self.growth()).unwrap_or(u64::MAX);
+        let until_full = (self.engine.cache.room - self.used_bytes)
+            .checked_div(self.growth())
+            .unwrap_or(u64::MAX);
         // Over a stretch in which the contexts grow by half, the middle step is still the mean one.
-        let steps = until_end.min(until_full).min(self.contexts / self.decoding.len() as u64 / 2).max(1);
+        let steps = until_end
+            .min(until_full)
+            .min(self.contexts / self.decoding.len() as u64 / 2)
+            .max(1);
         let Some((seen, _)) = self.incoming.front().filter(|_| steps > 1 && self.waiting.is_empty()) else {
             return Ok(steps);
         };
-        let each = (self.engine.step_seconds)(&Batch { decoding: self.decoding_group(steps), ..Batch::default() })?;
+        let each = (self.engine.step_seconds)(&Batch {
+            decoding: self.decoding_group(steps),
+            ..Batch::default()
+        })?;
         Ok((((seen - self.now) / each).ceil() as u64).clamp(1, steps))
     }
 
     /// Fills the step's budget of tokens with prompts, first come first served. Returns those that it completes.
     fn plan_prompts(&mut self) -> (Batch, Vec<Pending>) {
         let runtime = self.engine.runtime;
-        let mut budget =
-            runtime.step_tokens.saturating_sub(if runtime.mixes_prefill { self.decoding.len() as u64 } else { 0 });
+        let mut budget = runtime.step_tokens.saturating_sub(if runtime.mixes_prefill {
+            self.decoding.len() as u64
+        } else {
+            0
+        });
         let (mut batch, mut prefilled, mut tokens, mut squares) = (Batch::default(), Vec::new(), 0.0, 0.0);
         while budget > 0 {
-            let Some(mut pending) = self.unfinished.take().or_else(|| self.admit(prefilled.len())) else { break };
+            let Some(mut pending) = self.unfinished.take().or_else(|| self.admit(prefilled.len())) else {
+                break;
+            };
             let left = self.request(pending.id).prompt + pending.generated - pending.done;
             let chunk = left.min(budget);
             if pending.done > 0 {
-                batch.continuing = Group { count: 1.0, queries: chunk as f64, past: pending.done as f64 };
+                batch.continuing = Group {
+                    count: 1.0,
+                    queries: chunk as f64,
+                    past: pending.done as f64,
+                };
             } else {
                 (tokens, squares) = (tokens + chunk as f64, squares + (chunk as f64).powi(2));
             }
             (budget, pending.done) = (budget - chunk, pending.done + chunk);
-            if chunk == left { prefilled.push(pending) } else { self.unfinished = Some(pending) }
+            if chunk == left {
+                prefilled.push(pending)
+            } else {
+                self.unfinished = Some(pending)
+            }
         }
         if tokens > 0.0 {
             // Equal prompts with as many tokens, and as many attention scores.
-            batch.starting = Group { count: tokens * tokens / squares, queries: squares / tokens, past: 0.0 };
+            batch.starting = Group {
+                count: tokens * tokens / squares,
+                queries: squares / tokens,
+                past: 0.0,
+            };
         }
         (batch, prefilled)
     }
@@ -272,7 +328,11 @@ impl Run<'_> {
                 self.used_bytes -= self.bytes(pending.id, pending.generated + 1);
                 Pending { done: 0, ..pending }
             }
-            (None, Some((&id, _))) => Pending { id, generated: self.stop_decoding(id), done: 0 },
+            (None, Some((&id, _))) => Pending {
+                id,
+                generated: self.stop_decoding(id),
+                done: 0,
+            },
             (None, None) => return,
         };
         self.waiting.push_front(victim);

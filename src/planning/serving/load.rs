@@ -17,9 +17,22 @@ const MOST_CLIENTS: u64 = 1 << 30;
 const MOST_TOKENS: u64 = 1 << 26;
 const RATES: std::ops::RangeInclusive<f64> = 1e-6..=1e9;
 /// The columns of a table of requests, each under the names that published traces use.
-const PROMPT: &[&str] = &["prompt", "prompt_tokens", "prompt_len", "input_tokens", "input_length", "contexttokens"];
-const OUTPUT: &[&str] =
-    &["output", "output_tokens", "output_len", "completion_tokens", "output_length", "generatedtokens"];
+const PROMPT: &[&str] = &[
+    "prompt",
+    "prompt_tokens",
+    "prompt_len",
+    "input_tokens",
+    "input_length",
+    "contexttokens",
+];
+const OUTPUT: &[&str] = &[
+    "output",
+    "output_tokens",
+    "output_len",
+    "completion_tokens",
+    "output_length",
+    "generatedtokens",
+];
 const ARRIVAL: &[&str] = &["arrival_seconds", "arrival", "arrived_at"];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -60,7 +73,9 @@ fn gap(quantile: f64, replicas: u64) -> f64 {
         return -(1.0 - quantile).ln();
     }
     let ninth = 1.0 / (9.0 * replicas as f64);
-    (1.0 - ninth + Normal::standard().inverse_cdf(quantile) * ninth.sqrt()).max(0.0).powi(3)
+    (1.0 - ninth + Normal::standard().inverse_cdf(quantile) * ninth.sqrt())
+        .max(0.0)
+        .powi(3)
 }
 
 /// The requests of a table, and whether it has their times.
@@ -77,7 +92,11 @@ fn read_requests(path: &Path) -> Result<(Vec<Request>, bool)> {
     let mut requests = Vec::new();
     for row in table.rows() {
         let sent = if table.has(arrival) { row.number(arrival)? } else { 0.0 };
-        let request = Request { sent, prompt: row.count(prompt)?, output: row.count(output)? };
+        let request = Request {
+            sent,
+            prompt: row.count(prompt)?,
+            output: row.count(output)?,
+        };
         check_lengths(&request).map_err(|error| row.blame(error))?;
         requests.push(request);
     }
@@ -93,7 +112,10 @@ fn read_requests(path: &Path) -> Result<(Vec<Request>, bool)> {
     let start = requests[0].sent;
     requests.iter_mut().for_each(|request| request.sent -= start);
     if requests[requests.len() - 1].sent > 1e9 {
-        return refuse(error!("the arrivals span more than 30 years", help("give `{arrival}` in seconds")));
+        return refuse(error!(
+            "the arrivals span more than 30 years",
+            help("give `{arrival}` in seconds")
+        ));
     }
     Ok((requests, table.has(arrival)))
 }
@@ -142,13 +164,20 @@ impl Load {
                         with --length-spread or --requests",
                     );
                 }
-                let request = Request { sent: 0.0, prompt, output };
+                let request = Request {
+                    sent: 0.0,
+                    prompt,
+                    output,
+                };
                 check_lengths(&request)?;
                 (vec![request], false)
             }
         };
         let arrivals = match (options.concurrency, options.rate) {
-            (Some(_), Some(_)) => bail!("--concurrency and --rate are two different loads", help("drop one of them")),
+            (Some(_), Some(_)) => bail!(
+                "--concurrency and --rate are two different loads",
+                help("drop one of them")
+            ),
             (Some(clients), None) => {
                 ensure!(
                     (1..=MOST_CLIENTS).contains(&clients),
@@ -158,7 +187,11 @@ impl Load {
                 Arrivals::Clients(clients)
             }
             (None, Some(rate)) => {
-                ensure!(RATES.contains(&rate), "--rate is {rate}", help("give requests a second, from 1e-6 to 1e9"));
+                ensure!(
+                    RATES.contains(&rate),
+                    "--rate is {rate}",
+                    help("give requests a second, from 1e-6 to 1e9")
+                );
                 Arrivals::Rate(rate)
             }
             (None, None) if has_times => Arrivals::Replay,
@@ -169,7 +202,10 @@ impl Load {
                 )
             }
             (None, None) => {
-                bail!("there is no load", help("give --rate PER_SECOND, --concurrency N or --requests CSV"))
+                bail!(
+                    "there is no load",
+                    help("give --rate PER_SECOND, --concurrency N or --requests CSV")
+                )
             }
         };
         ensure!(
@@ -182,7 +218,13 @@ impl Load {
             "--count is out of range",
             help("give from 1 to {}", show::grouped(MOST_REQUESTS))
         );
-        Ok(Self { arrivals, rows, spread, seed: options.seed.unwrap_or(0), guesses })
+        Ok(Self {
+            arrivals,
+            rows,
+            spread,
+            seed: options.seed.unwrap_or(0),
+            guesses,
+        })
     }
 
     fn stretched(&self, length: u64, draw: f64) -> u64 {
@@ -191,16 +233,26 @@ impl Load {
 
     /// The request that needs the most cache.
     pub fn longest(&self) -> Request {
-        let row =
-            self.rows.iter().fold(self.rows[0], |most, row| if row.length() > most.length() { *row } else { most });
-        Request { prompt: self.stretched(row.prompt, 1.0), output: self.stretched(row.output, 1.0), ..row }
+        let row = self.rows.iter().fold(
+            self.rows[0],
+            |most, row| if row.length() > most.length() { *row } else { most },
+        );
+        Request {
+            prompt: self.stretched(row.prompt, 1.0),
+            output: self.stretched(row.output, 1.0),
+            ..row
+        }
     }
 
     pub fn mean_request(&self) -> Request {
         let mean = |of: fn(&Request) -> u64| {
             (self.rows.iter().map(of).sum::<u64>() as f64 / self.rows.len() as f64).round() as u64
         };
-        Request { sent: 0.0, prompt: mean(|row| row.prompt), output: mean(|row| row.output) }
+        Request {
+            sent: 0.0,
+            prompt: mean(|row| row.prompt),
+            output: mean(|row| row.output),
+        }
     }
 
     /// The requests a second that come whether or not the server keeps up.
@@ -208,9 +260,11 @@ impl Load {
         match self.arrivals {
             Arrivals::Clients(_) => None,
             Arrivals::Rate(rate) => Some(rate),
-            Arrivals::Replay => {
-                self.rows.last().filter(|last| last.sent > 0.0).map(|last| (self.rows.len() - 1) as f64 / last.sent)
-            }
+            Arrivals::Replay => self
+                .rows
+                .last()
+                .filter(|last| last.sent > 0.0)
+                .map(|last| (self.rows.len() - 1) as f64 / last.sent),
         }
     }
 
@@ -222,7 +276,11 @@ impl Load {
             rows.swap(at, at + (random.uniform() * (size - at) as f64) as usize);
             let [prompt, output] =
                 [rows[at].prompt, rows[at].output].map(|length| self.stretched(length, random.uniform()));
-            Request { sent: 0.0, prompt, output }
+            Request {
+                sent: 0.0,
+                prompt,
+                output,
+            }
         };
         (0..count).map(next).collect()
     }
@@ -235,7 +293,9 @@ impl Load {
             time += gap(random.uniform(), replicas);
         }
         let scale = count as f64 * replicas as f64 / rate / time.max(f64::MIN_POSITIVE);
-        requests.iter_mut().for_each(|request| request.sent *= scale.min(f64::MAX));
+        requests
+            .iter_mut()
+            .for_each(|request| request.sent *= scale.min(f64::MAX));
         requests
     }
 
@@ -245,11 +305,17 @@ impl Load {
             Arrivals::Clients(clients) => {
                 format!("{} client{} in a closed loop", show::grouped(clients), plural(clients))
             }
-            Arrivals::Rate(rate) => format!("{rate} request{} a second, at random", if rate == 1.0 { "" } else { "s" }),
+            Arrivals::Rate(rate) => format!(
+                "{rate} request{} a second, at random",
+                if rate == 1.0 { "" } else { "s" }
+            ),
             Arrivals::Replay => {
                 let (count, span) = (self.rows.len() as u64, self.rows.last().map_or(0.0, |last| last.sent));
-                let when =
-                    if span > 0.0 { format!("replayed over {}", show::seconds(span)) } else { "at once".to_owned() };
+                let when = if span > 0.0 {
+                    format!("replayed over {}", show::seconds(span))
+                } else {
+                    "at once".to_owned()
+                };
                 format!("{} request{} {when}", show::grouped(count), plural(count))
             }
         };

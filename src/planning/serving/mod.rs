@@ -103,7 +103,10 @@ impl Service {
 
     /// A service with no load yet: set `concurrency`, `rate` or `requests`.
     pub fn new(scenario: Scenario) -> Self {
-        Self { scenario, options: Options::default() }
+        Self {
+            scenario,
+            options: Options::default(),
+        }
     }
 
     /// Sets one flag of `dryfit serving`.
@@ -112,7 +115,13 @@ impl Service {
         match names::fold(flag).trim_start_matches('-') {
             name if own().any(|known| known == name) => self.options.set(name, &value.to_string())?,
             name if Self::SCENARIO_FLAGS.contains(&name) => self.scenario.settings.set(name, &value.to_string())?,
-            _ => return Err(names::unknown("setting", flag, own().chain(Self::SCENARIO_FLAGS.iter().copied()))),
+            _ => {
+                return Err(names::unknown(
+                    "setting",
+                    flag,
+                    own().chain(Self::SCENARIO_FLAGS.iter().copied()),
+                ));
+            }
         }
         Ok(self)
     }
@@ -124,12 +133,17 @@ impl Service {
 
     /// Refuses settings that mean nothing, whatever the model.
     fn check(&self) -> Result<()> {
-        let given = self.scenario.settings.json().into_iter().filter(|(_, value)| match value {
-            serde_json::Value::Bool(is_on) => *is_on,
-            serde_json::Value::Array(items) => !items.is_empty(),
-            serde_json::Value::Object(pairs) => !pairs.is_empty(),
-            other => !other.is_null(),
-        });
+        let given = self
+            .scenario
+            .settings
+            .json()
+            .into_iter()
+            .filter(|(_, value)| match value {
+                serde_json::Value::Bool(is_on) => *is_on,
+                serde_json::Value::Array(items) => !items.is_empty(),
+                serde_json::Value::Object(pairs) => !pairs.is_empty(),
+                other => !other.is_null(),
+            });
         for (flag, _) in given {
             ensure!(
                 Self::SCENARIO_FLAGS.contains(&flag.as_str()),

@@ -8,7 +8,13 @@ use crate::runtime::Runtime;
 use crate::scenario::steps::Batch;
 
 fn cache_of(tokens: u64) -> Cache {
-    Cache { room: tokens, token_bytes: 1, window_bytes: 0, window: 0, slack: 0 }
+    Cache {
+        room: tokens,
+        token_bytes: 1,
+        window_bytes: 0,
+        window: 0,
+        slack: 0,
+    }
 }
 
 fn prompt_tokens(batch: &Batch) -> f64 {
@@ -17,9 +23,15 @@ fn prompt_tokens(batch: &Batch) -> f64 {
 
 /// A step takes 1 s, and 0.01 s for each token of prompt.
 fn serve(runtime: &Runtime, tokens: u64, requests: &[(f64, u64, u64)], closed: Option<ClosedLoop>) -> History {
-    let requests = requests.iter().map(|&(sent, prompt, output)| Request { sent, prompt, output }).collect();
-    let engine =
-        Engine { runtime, cache: cache_of(tokens), step_seconds: &|batch| Ok(1.0 + prompt_tokens(batch) / 100.0) };
+    let requests = requests
+        .iter()
+        .map(|&(sent, prompt, output)| Request { sent, prompt, output })
+        .collect();
+    let engine = Engine {
+        runtime,
+        cache: cache_of(tokens),
+        step_seconds: &|batch| Ok(1.0 + prompt_tokens(batch) / 100.0),
+    };
     engine.serve(requests, closed).unwrap()
 }
 
@@ -38,11 +50,35 @@ fn a_prompt_delays_those_that_decode() {
     let with = |runtime: Runtime| times(&serve(&runtime, 1000, &requests, None));
     // The second arrives during the step that ends at 4, and its own step takes 3 s.
     assert_eq!(with(Runtime::default()), [[2.0, 13.0], [7.0, 8.0]]);
-    assert_eq!(with(Runtime { mixes_prefill: false, ..Runtime::default() }), [[2.0, 14.0], [7.0, 8.0]]);
-    assert_eq!(with(Runtime { overlaps_scheduling: true, ..Runtime::default() }), [[2.0, 13.0], [8.0, 9.0]]);
+    assert_eq!(
+        with(Runtime {
+            mixes_prefill: false,
+            ..Runtime::default()
+        }),
+        [[2.0, 14.0], [7.0, 8.0]]
+    );
+    assert_eq!(
+        with(Runtime {
+            overlaps_scheduling: true,
+            ..Runtime::default()
+        }),
+        [[2.0, 13.0], [8.0, 9.0]]
+    );
     // The first one's tokens leave 100 of the budget in each step.
-    assert_eq!(with(Runtime { step_tokens: 101, ..Runtime::default() }), [[2.0, 13.0], [8.0, 9.0]]);
-    assert_eq!(with(Runtime { step_sequences: 1, ..Runtime::default() }), [[2.0, 11.0], [14.0, 15.0]]);
+    assert_eq!(
+        with(Runtime {
+            step_tokens: 101,
+            ..Runtime::default()
+        }),
+        [[2.0, 13.0], [8.0, 9.0]]
+    );
+    assert_eq!(
+        with(Runtime {
+            step_sequences: 1,
+            ..Runtime::default()
+        }),
+        [[2.0, 11.0], [14.0, 15.0]]
+    );
 }
 
 #[test]
@@ -50,23 +86,61 @@ fn a_full_cache_evicts_the_youngest_or_makes_it_wait() {
     let requests = [(0.0, 100, 20), (0.0, 100, 20)];
     // Both have 10 tokens at 12 s, which fills the cache. The second computes its 110 tokens again from 22 s.
     let evicting = serve(&Runtime::default(), 220, &requests, None);
-    assert_eq!((times(&evicting), evicting.preemptions, evicting.most_bytes), (vec![[3.0, 22.0], [3.0, 33.1]], 1, 220));
-    let reserving = serve(&Runtime { preempts: false, ..Runtime::default() }, 220, &requests, None);
-    assert_eq!((times(&reserving), reserving.preemptions), (vec![[2.0, 21.0], [23.0, 42.0]], 0));
+    assert_eq!(
+        (times(&evicting), evicting.preemptions, evicting.most_bytes),
+        (vec![[3.0, 22.0], [3.0, 33.1]], 1, 220)
+    );
+    let reserving = serve(
+        &Runtime {
+            preempts: false,
+            ..Runtime::default()
+        },
+        220,
+        &requests,
+        None,
+    );
+    assert_eq!(
+        (times(&reserving), reserving.preemptions),
+        (vec![[2.0, 21.0], [23.0, 42.0]], 0)
+    );
 }
 
 #[test]
 fn a_client_sends_when_its_last_request_ends() {
-    let runtime = Runtime { admit_time: "500ms".parse().unwrap(), ..Runtime::default() };
-    let history = serve(&runtime, 1000, &[(0.0, 100, 3); 2], Some(ClosedLoop { clients: 1, pace: 0.0 }));
-    assert_eq!((times(&history), history.served[1].request.sent), (vec![[2.5, 4.5], [7.0, 9.0]], 4.5));
+    let runtime = Runtime {
+        admit_time: "500ms".parse().unwrap(),
+        ..Runtime::default()
+    };
+    let history = serve(
+        &runtime,
+        1000,
+        &[(0.0, 100, 3); 2],
+        Some(ClosedLoop { clients: 1, pace: 0.0 }),
+    );
+    assert_eq!(
+        (times(&history), history.served[1].request.sent),
+        (vec![[2.5, 4.5], [7.0, 9.0]], 4.5)
+    );
 }
 
 #[test]
 fn many_steps_at_once_take_as_long_as_one_by_one() {
     let step_seconds = &|batch: &Batch| Ok(batch.decoding.past);
-    let engine = Engine { runtime: &Runtime::default(), cache: cache_of(10_000), step_seconds };
-    let history = engine.serve(vec![Request { sent: 0.0, prompt: 10, output: 1001 }], None).unwrap();
+    let engine = Engine {
+        runtime: &Runtime::default(),
+        cache: cache_of(10_000),
+        step_seconds,
+    };
+    let history = engine
+        .serve(
+            vec![Request {
+                sent: 0.0,
+                prompt: 10,
+                output: 1001,
+            }],
+            None,
+        )
+        .unwrap();
     assert_eq!(history.served[0].ended, (10..1010).sum::<u64>() as f64);
 }
 
@@ -77,12 +151,27 @@ fn load(rate: f64) -> Load {
 /// Pollaczek and Khinchine: with a fixed service time of 1, the mean wait is `u / (2 (1 - u))` at utilization `u`.
 #[test]
 fn one_request_at_a_time_is_an_md1_queue() {
-    let requests = load(0.6).poisson(20_000, 0.6, 1).into_iter().map(|request| Request { output: 1, ..request });
-    let runtime = Runtime { step_sequences: 1, ..Runtime::default() };
-    let history = Engine { runtime: &runtime, cache: cache_of(10_000), step_seconds: &|_| Ok(1.0) }
-        .serve(requests.collect(), None);
-    let wait =
-        history.unwrap().served.iter().map(|served| served.admitted - served.request.sent).sum::<f64>() / 20_000.0;
+    let requests = load(0.6)
+        .poisson(20_000, 0.6, 1)
+        .into_iter()
+        .map(|request| Request { output: 1, ..request });
+    let runtime = Runtime {
+        step_sequences: 1,
+        ..Runtime::default()
+    };
+    let history = Engine {
+        runtime: &runtime,
+        cache: cache_of(10_000),
+        step_seconds: &|_| Ok(1.0),
+    }
+    .serve(requests.collect(), None);
+    let wait = history
+        .unwrap()
+        .served
+        .iter()
+        .map(|served| served.admitted - served.request.sent)
+        .sum::<f64>()
+        / 20_000.0;
     assert!((wait / 0.75 - 1.0).abs() < 0.06, "{wait}");
 }
 
@@ -90,7 +179,11 @@ fn one_request_at_a_time_is_an_md1_queue() {
 #[test]
 fn dealing_in_turn_evens_out_the_gaps() {
     let requests = load(4.0).poisson(10_000, 4.0, 4);
-    let variance = requests.windows(2).map(|pair| (pair[1].sent - pair[0].sent - 1.0).powi(2)).sum::<f64>() / 9999.0;
+    let variance = requests
+        .windows(2)
+        .map(|pair| (pair[1].sent - pair[0].sent - 1.0).powi(2))
+        .sum::<f64>()
+        / 9999.0;
     assert!((variance / 0.25 - 1.0).abs() < 0.06, "{variance}");
 }
 
@@ -99,11 +192,30 @@ fn the_longest_request_is_the_last_that_fits() {
     for (room, token_bytes, window_bytes, window) in
         [(1000, 3, 0, 0), (1000, 1, 5, 50), (200, 1, 5, 50), (200, 0, 5, 50)]
     {
-        let cache = Cache { room, token_bytes, window_bytes, window, slack: 8 };
+        let cache = Cache {
+            room,
+            token_bytes,
+            window_bytes,
+            window,
+            slack: 8,
+        };
         let longest = cache.longest().unwrap();
-        assert!(cache.bytes(longest, longest) <= room && cache.bytes(longest + 1, longest + 1) > room, "{cache:?}");
+        assert!(
+            cache.bytes(longest, longest) <= room && cache.bytes(longest + 1, longest + 1) > room,
+            "{cache:?}"
+        );
     }
-    assert_eq!(Cache { room: 1000, token_bytes: 0, window_bytes: 5, window: 50, slack: 8 }.longest(), None);
+    assert_eq!(
+        Cache {
+            room: 1000,
+            token_bytes: 0,
+            window_bytes: 5,
+            window: 50,
+            slack: 8
+        }
+        .longest(),
+        None
+    );
 }
 
 proptest! {

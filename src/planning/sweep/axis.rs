@@ -9,8 +9,9 @@ use crate::units::{parse_count, show};
 const MOST_VALUES: u64 = 1_000_000;
 const MODEL: &str = "model";
 /// Flags that change what is computed, and not only how.
-const WORK_FLAGS: [&str; 12] =
-    [MODEL, "seq", "prompt", "output", "train", "lora", "dim", "shape", "trips", "expect", "fetch", "feed"];
+const WORK_FLAGS: [&str; 12] = [
+    MODEL, "seq", "prompt", "output", "train", "lora", "dim", "shape", "trips", "expect", "fetch", "feed",
+];
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Axis {
@@ -23,12 +24,18 @@ pub struct Axis {
 impl Axis {
     /// `key` is a flag, `model`, or a flag and a name as in `dim.sequence`.
     pub fn new(key: &str, values: Vec<String>) -> Result<Self> {
-        let (typed, name) = key.split_once('.').map_or((key, None), |(flag, name)| (flag, Some(name.to_owned())));
+        let (typed, name) = key
+            .split_once('.')
+            .map_or((key, None), |(flag, name)| (flag, Some(name.to_owned())));
         let known = || Scenario::FLAGS.iter().map(|flag| flag.name).chain([MODEL]);
         let Some(flag) = known().find(|&flag| flag == names::fold(typed).trim_start_matches('-')) else {
             return Err(names::unknown("flag", typed, known()).or_help("`dryfit run --help` lists them"));
         };
-        ensure!(name.is_none() || takes_pairs(flag), "--{flag} takes no name", help("write {flag}=A,B"));
+        ensure!(
+            name.is_none() || takes_pairs(flag),
+            "--{flag} takes no name",
+            help("write {flag}=A,B")
+        );
         ensure!(
             !values.is_empty() && values.iter().all(|value| !value.is_empty()),
             "`{key}` lacks a value",
@@ -54,7 +61,9 @@ impl Axis {
     }
 
     pub fn key(&self) -> String {
-        self.name.as_ref().map_or_else(|| self.flag.to_owned(), |name| format!("{}.{name}", self.flag))
+        self.name
+            .as_ref()
+            .map_or_else(|| self.flag.to_owned(), |name| format!("{}.{name}", self.flag))
     }
 
     /// Results with different values of it are not alternatives to each other.
@@ -71,7 +80,10 @@ impl Axis {
             value.clone_into(&mut scenario.model);
             return Ok(());
         }
-        let text = self.name.as_ref().map_or_else(|| value.to_owned(), |name| format!("{name}={value}"));
+        let text = self
+            .name
+            .as_ref()
+            .map_or_else(|| value.to_owned(), |name| format!("{name}={value}"));
         scenario
             .settings
             .set(self.flag, &text)
@@ -80,23 +92,37 @@ impl Axis {
 }
 
 fn takes_pairs(name: &str) -> bool {
-    Scenario::FLAGS.iter().any(|flag| flag.name == name && flag.arity == Arity::Many && flag.value_name.contains('='))
+    Scenario::FLAGS
+        .iter()
+        .any(|flag| flag.name == name && flag.arity == Arity::Many && flag.value_name.contains('='))
 }
 
 /// The numbers of `A..B`, `A..B+STEP` or `A..BxFACTOR`, with both ends included. Other text is no range.
 fn range(text: &str) -> Result<Option<Vec<String>>> {
     let is_count = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    let Some((first, rest)) = text.split_once("..").filter(|(first, _)| is_count(first)) else { return Ok(None) };
+    let Some((first, rest)) = text.split_once("..").filter(|(first, _)| is_count(first)) else {
+        return Ok(None);
+    };
     let (last, step) = rest.split_once(['+', 'x']).unwrap_or((rest, "1"));
     let [first, last, step] = [first, last, step].map(parse_count);
     let (first, last, step, multiplies) = (first?, last?, step?, rest.contains('x'));
-    let next = |&value: &u64| if multiplies { value.checked_mul(step) } else { value.checked_add(step) };
+    let next = |&value: &u64| {
+        if multiplies {
+            value.checked_mul(step)
+        } else {
+            value.checked_add(step)
+        }
+    };
     ensure!(
         first <= last && next(&first).is_none_or(|second| second > first),
         "the range `{text}` does not rise",
         help("write it as 1..8, 8..64+8 or 1..1024x2")
     );
-    let count = if multiplies { 1 } else { ((last - first) / step).saturating_add(1) };
+    let count = if multiplies {
+        1
+    } else {
+        ((last - first) / step).saturating_add(1)
+    };
     ensure!(
         count <= MOST_VALUES,
         "the range `{text}` has {} values, and the most is {}",

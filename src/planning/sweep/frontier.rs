@@ -12,7 +12,12 @@ pub fn frontier(reports: &[&Report]) -> Vec<bool> {
         true => report.dollars_per_million().unwrap_or(f64::MAX),
         false => report.devices.iter().map(|device| device.count).sum::<u64>() as f64 / report.rate().0,
     };
-    unbeaten(&reports.iter().map(|report| (report.waiting_seconds(), cost(report))).collect::<Vec<_>>())
+    unbeaten(
+        &reports
+            .iter()
+            .map(|report| (report.waiting_seconds(), cost(report)))
+            .collect::<Vec<_>>(),
+    )
 }
 
 fn unbeaten(points: &[(f64, f64)]) -> Vec<bool> {
@@ -38,9 +43,16 @@ mod tests {
         for code in 0..9u32.pow(4) {
             let digit = |place: u32| f64::from(code / 3u32.pow(place) % 3);
             let points: Vec<(f64, f64)> = (0..4).map(|point| (digit(2 * point), digit(2 * point + 1))).collect();
-            let is_best =
-                |own: &(f64, f64)| !points.iter().any(|other| other.0 <= own.0 && other.1 <= own.1 && other != own);
-            assert_eq!(unbeaten(&points), points.iter().map(is_best).collect::<Vec<_>>(), "{points:?}");
+            let is_best = |own: &(f64, f64)| {
+                !points
+                    .iter()
+                    .any(|other| other.0 <= own.0 && other.1 <= own.1 && other != own)
+            };
+            assert_eq!(
+                unbeaten(&points),
+                points.iter().map(is_best).collect::<Vec<_>>(),
+                "{points:?}"
+            );
         }
     }
 }

@@ -42,12 +42,20 @@ impl Sweep {
 
     /// A sweep that varies nothing yet.
     pub fn new(base: Scenario) -> Self {
-        Self { base, axes: Vec::new(), shard: 0, shards: 1 }
+        Self {
+            base,
+            axes: Vec::new(),
+            shard: 0,
+            shards: 1,
+        }
     }
 
     /// Tries each value of a flag, of `model`, or of a named size such as `dim.sequence`. The last changes fastest.
     pub fn vary(self, flag: &str, values: impl IntoIterator<Item = impl Display>) -> Result<Self> {
-        self.with_axis(Axis::new(flag, values.into_iter().map(|value| value.to_string()).collect())?)
+        self.with_axis(Axis::new(
+            flag,
+            values.into_iter().map(|value| value.to_string()).collect(),
+        )?)
     }
 
     /// Like [`Self::vary`], from the text of a `--vary`.
@@ -73,7 +81,11 @@ impl Sweep {
             "there is no shard {number} of {count}",
             help("shards count from 1, as in 1/8 to 8/8")
         );
-        Ok(Self { shard: number - 1, shards: count, ..self })
+        Ok(Self {
+            shard: number - 1,
+            shards: count,
+            ..self
+        })
     }
 
     /// The count of all combinations, and the indices of this shard's.
@@ -82,8 +94,10 @@ impl Sweep {
         let total = sizes().try_fold(1u64, u64::checked_mul);
         let most = Self::MOST_COMBINATIONS;
         let Some(total) = total.filter(|total| total.div_ceil(self.shards) <= most) else {
-            let count = total
-                .map_or_else(|| format!("{:.1e}", sizes().map(|size| size as f64).product::<f64>()), show::grouped);
+            let count = total.map_or_else(
+                || format!("{:.1e}", sizes().map(|size| size as f64).product::<f64>()),
+                show::grouped,
+            );
             let spread = total
                 .map(|total| format!(", or spread it with --shard I/{}", total.div_ceil(most)))
                 .unwrap_or_default();
@@ -93,7 +107,12 @@ impl Sweep {
                 help("vary fewer values{spread}")
             );
         };
-        Ok((total, (self.shard..total).step_by(usize::try_from(self.shards).unwrap_or(usize::MAX)).collect()))
+        Ok((
+            total,
+            (self.shard..total)
+                .step_by(usize::try_from(self.shards).unwrap_or(usize::MAX))
+                .collect(),
+        ))
     }
 
     /// The position of a combination along each axis.
@@ -107,17 +126,24 @@ impl Sweep {
     }
 
     fn values_at(&self, index: u64) -> Vec<&str> {
-        self.positions_at(index).map(|(axis, position)| axis.values[position].as_str()).collect()
+        self.positions_at(index)
+            .map(|(axis, position)| axis.values[position].as_str())
+            .collect()
     }
 
     fn group_at(&self, index: u64) -> u64 {
         let of_work = self.positions_at(index).filter(|(axis, _)| axis.changes_work());
-        of_work.fold(0, |group, (axis, position)| group * axis.values.len() as u64 + position as u64)
+        of_work.fold(0, |group, (axis, position)| {
+            group * axis.values.len() as u64 + position as u64
+        })
     }
 
     fn scenario_with(&self, values: &[&str]) -> Result<Scenario> {
         let mut scenario = self.base.clone();
-        self.axes.iter().zip(values).try_for_each(|(axis, value)| axis.apply(value, &mut scenario))?;
+        self.axes
+            .iter()
+            .zip(values)
+            .try_for_each(|(axis, value)| axis.apply(value, &mut scenario))?;
         Ok(scenario)
     }
 
@@ -131,12 +157,19 @@ impl Sweep {
     fn mark_frontiers(&self, results: &mut [SweepResult]) {
         let mut alternatives = BTreeMap::<u64, Vec<usize>>::new();
         for (position, result) in results.iter().enumerate() {
-            if result.report.as_ref().is_some_and(|report| report.fits && report.failure.is_none()) {
+            if result
+                .report
+                .as_ref()
+                .is_some_and(|report| report.fits && report.failure.is_none())
+            {
                 alternatives.entry(result.group).or_default().push(position);
             }
         }
         for positions in alternatives.values() {
-            let reports: Vec<_> = positions.iter().filter_map(|&position| results[position].report.as_ref()).collect();
+            let reports: Vec<_> = positions
+                .iter()
+                .filter_map(|&position| results[position].report.as_ref())
+                .collect();
             for (&position, is_on) in positions.iter().zip(frontier::frontier(&reports)) {
                 results[position].frontier = is_on;
             }
@@ -161,8 +194,13 @@ impl Simulator {
             result
         };
         // `advance` unwinds to abandon the sweep. Without the fuse, rayon would still start every combination.
-        let mut results: Vec<SweepResult> =
-            indices.par_iter().panic_fuse().map(answer).collect::<Vec<_>>().into_iter().collect::<Result<_>>()?;
+        let mut results: Vec<SweepResult> = indices
+            .par_iter()
+            .panic_fuse()
+            .map(answer)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .collect::<Result<_>>()?;
         // One complaint about every combination is not about the varied flags.
         if let [first, rest @ ..] = &results[..]
             && (first.error.is_some() && sweep.shards == 1 && !rest.is_empty())
@@ -171,7 +209,12 @@ impl Simulator {
             self.evaluate_sized(&sweep.scenario_with(&sweep.values_at(0))?)?;
         }
         sweep.mark_frontiers(&mut results);
-        Ok(SweepReport { format: FormatVersion::default(), varied, combinations, results })
+        Ok(SweepReport {
+            format: FormatVersion::default(),
+            varied,
+            combinations,
+            results,
+        })
     }
 
     /// Reads every value once, and every file that one names.
@@ -181,7 +224,12 @@ impl Simulator {
             settings.check()?;
             self.model(&model)?;
             self.cluster(&mut settings)?;
-            settings.runtime.as_deref().map(crate::runtime::Runtime::from_spec).transpose().map(drop)
+            settings
+                .runtime
+                .as_deref()
+                .map(crate::runtime::Runtime::from_spec)
+                .transpose()
+                .map(drop)
         };
         let first = sweep.values_at(0);
         check(&first)?;
@@ -205,13 +253,25 @@ impl Simulator {
         values.resize(varied.len(), "max".to_owned());
         let (args, report, error) = match self.evaluate_sized(&scenario) {
             Ok((sized, simulation)) => (sized.args(), Some(simulation.report), None),
-            Err(error) => (scenario.args(), None, Some(error.to_string().replace("\n  help: ", "; "))),
+            Err(error) => (
+                scenario.args(),
+                None,
+                Some(error.to_string().replace("\n  help: ", "; ")),
+            ),
         };
         if let Some(largest) = report.as_ref().and_then(|report| report.largest.as_ref())
             && let Some(position) = varied.iter().position(|key| *key == largest.flag)
         {
             values[position] = largest.size.to_string();
         }
-        Ok(SweepResult { index, values, args, group: sweep.group_at(index), frontier: false, report, error })
+        Ok(SweepResult {
+            index,
+            values,
+            args,
+            group: sweep.group_at(index),
+            frontier: false,
+            report,
+            error,
+        })
     }
 }

@@ -44,8 +44,9 @@ pub struct Compiled {
 
 fn destination(setup: &Setup, batch: Option<u64>) -> Destination {
     let (settings, mesh, runtime) = (&setup.settings, setup.mesh, &setup.runtime);
-    let is_one_pass =
-        settings.global_batch.is_none_or(|global| Some(global) == batch.map(|batch| batch.saturating_mul(mesh.data)));
+    let is_one_pass = settings
+        .global_batch
+        .is_none_or(|global| Some(global) == batch.map(|batch| batch.saturating_mul(mesh.data)));
     let is_whole = settings.zero < Some(2) || mesh.data * mesh.context == 1;
     if runtime.fuses_accumulation {
         Destination::AccumulatedByProducts
@@ -89,12 +90,21 @@ impl Compiled {
         let compiled = with_batch(settings.batch.and_then(crate::scenario::Extent::exact))?;
         // Where the file decides the batch, it is known only now.
         let batch = compiled.facts.inputs.batch;
-        if destination(setup, batch) == compiled.destination { Ok(compiled) } else { with_batch(batch) }
+        if destination(setup, batch) == compiled.destination {
+            Ok(compiled)
+        } else {
+            with_batch(batch)
+        }
     }
 
     fn new(setup: &Setup, destination: Destination, cuts: usize) -> Result<Self> {
-        let Prepared { bound, parameters, matmul_flops, dtype, .. } =
-            setup.prepare(&setup.settings.binding(&setup.runtime))?;
+        let Prepared {
+            bound,
+            parameters,
+            matmul_flops,
+            dtype,
+            ..
+        } = setup.prepare(&setup.settings.binding(&setup.runtime))?;
         ensure!(
             !bound.facts.holds_training_step,
             "{} already holds its own training step",
@@ -109,8 +119,17 @@ impl Compiled {
         device.constants[Constant::BurstFactor] = device.constants[Constant::BurstFactor].min(1.0);
         let placement = Placement::on(&Arc::new(device));
         let (facts, guesses, segments) = (bound.facts, bound.guesses, Vec::new());
-        let mut compiled =
-            Self { segments, facts, guesses, placement, parameters, matmul_flops, dtype, destination, is_mixed };
+        let mut compiled = Self {
+            segments,
+            facts,
+            guesses,
+            placement,
+            parameters,
+            matmul_flops,
+            dtype,
+            destination,
+            is_mixed,
+        };
         let parts = match setup.model.architecture {
             Some(_) => cut_at_layers(&bound.graph, setup.settings.recompute),
             None => compiled.cut_file(setup, bound.graph, cuts)?,
@@ -137,7 +156,11 @@ impl Compiled {
             compiled.guess_frozen_weights();
         }
         // A rank's share has padding, so the whole model's count is scaled by what the backward pass adds to a share.
-        let all_flops: f64 = compiled.segments.iter().map(|segment| flops((&segment.graph, segment.trips))).sum();
+        let all_flops: f64 = compiled
+            .segments
+            .iter()
+            .map(|segment| flops((&segment.graph, segment.trips)))
+            .sum();
         compiled.matmul_flops *= all_flops / forward_flops.max(f64::MIN_POSITIVE);
         Ok(compiled)
     }
@@ -176,8 +199,10 @@ impl Compiled {
             );
         }
         if setup.settings.recompute == Some(Recompute::Full) && !recompute::mark_blocks(&mut graph) {
-            self.guesses
-                .add("recompute", "the file names no numbered blocks, so checkpoints are set at even distances");
+            self.guesses.add(
+                "recompute",
+                "the file names no numbered blocks, so checkpoints are set at even distances",
+            );
         }
         Ok(setup.split(graph, cuts)?.into_iter().map(|part| (part, 1)).collect())
     }
@@ -197,7 +222,13 @@ impl Compiled {
         }
         if is_last {
             let in_fp32 = self.is_mixed || setup.model.architecture.is_some();
-            transform::add_loss(&mut graph, Loss { in_fp32, fused: runtime.fused_loss })?;
+            transform::add_loss(
+                &mut graph,
+                Loss {
+                    in_fp32,
+                    fused: runtime.fused_loss,
+                },
+            )?;
         }
         let is_tied = |source: &Node| earlier_weights.contains(&source.name);
         let destination = |source: &Node| {
@@ -226,8 +257,15 @@ impl Compiled {
 
 /// The nodes before the layers, the body of each run of layers, and the nodes after them; each with its trips.
 fn cut_at_layers(graph: &Graph, recomputation: Option<Recompute>) -> Vec<(Graph, u64)> {
-    let repeats: Vec<_> = graph.nodes.entries().filter_map(|(id, node)| Some((id.index(), node.repeat()?))).collect();
-    let (first, after) = repeats.first().zip(repeats.last()).map_or((0, 0), |(first, last)| (first.0, last.0 + 1));
+    let repeats: Vec<_> = graph
+        .nodes
+        .entries()
+        .filter_map(|(id, node)| Some((id.index(), node.repeat()?)))
+        .collect();
+    let (first, after) = repeats
+        .first()
+        .zip(repeats.last())
+        .map_or((0, 0), |(first, last)| (first.0, last.0 + 1));
     let splitter = Splitter::new(graph);
     let mut parts = vec![(splitter.extract(0..first), 1)];
     for (_, repeat) in repeats {

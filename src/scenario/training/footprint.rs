@@ -35,7 +35,14 @@ pub struct Footprint {
 impl Footprint {
     /// `handover` is the last node of the forward pass. Nothing is kept unless this `is_only_pass` of its step.
     pub fn of(graph: &Graph, handover: u32, rules: Rules<'_>, is_only_pass: bool) -> Self {
-        let mut lifetimes = Lifetimes::of(graph, None, Rules { explains: false, ..rules });
+        let mut lifetimes = Lifetimes::of(
+            graph,
+            None,
+            Rules {
+                explains: false,
+                ..rules
+            },
+        );
         let end = lifetimes.steps.len() as u32;
         lifetimes.buffers.retain(|buffer| !buffer.is_stored);
         let is_kept = |buffer: &Buffer| {
@@ -44,19 +51,43 @@ impl Footprint {
         };
         let snapshot = |is_alive: &dyn Fn(&Buffer) -> bool| {
             let alive = lifetimes.buffers.iter().filter(|buffer| is_alive(buffer));
-            let bytes: ByKind = alive.clone().map(|buffer| ByKind::of(buffer.kind, buffer.bytes())).sum();
-            Snapshot { bytes, total: bytes.total(), tensors: live_tensors(&lifetimes, alive) }
+            let bytes: ByKind = alive
+                .clone()
+                .map(|buffer| ByKind::of(buffer.kind, buffer.bytes()))
+                .sum();
+            Snapshot {
+                bytes,
+                total: bytes.total(),
+                tensors: live_tensors(&lifetimes, alive),
+            }
         };
         let (curve, steps) = (lifetimes.curve(Area::working(0)), [0..handover + 1, handover + 1..end]);
         let peaks = steps.clone().map(|steps| {
-            let step = steps.rev().max_by_key(|&step| curve[step as usize].total()).unwrap_or(handover);
-            (snapshot(&|buffer| buffer.is_alive_at(step)), lifetimes.steps[step as usize].node.name.to_string())
+            let step = steps
+                .rev()
+                .max_by_key(|&step| curve[step as usize].total())
+                .unwrap_or(handover);
+            (
+                snapshot(&|buffer| buffer.is_alive_at(step)),
+                lifetimes.steps[step as usize].node.name.to_string(),
+            )
         });
-        let requests = lifetimes
-            .buffers
-            .iter()
-            .map(|buffer| (buffer.first, if is_kept(buffer) { RELEASE } else { buffer.last }, buffer.size, 0));
+        let requests = lifetimes.buffers.iter().map(|buffer| {
+            (
+                buffer.first,
+                if is_kept(buffer) { RELEASE } else { buffer.last },
+                buffer.size,
+                0,
+            )
+        });
         let saved = snapshot(&|buffer| buffer.first <= handover && (handover < buffer.last || is_kept(buffer)));
-        Self { peaks, saved, kept: snapshot(&is_kept), curve, tape: Tape::of(requests), steps }
+        Self {
+            peaks,
+            saved,
+            kept: snapshot(&is_kept),
+            curve,
+            tape: Tape::of(requests),
+            steps,
+        }
     }
 }

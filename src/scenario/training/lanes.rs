@@ -9,8 +9,20 @@ use crate::units::Picos;
 
 /// What a replay gets to see.
 pub enum Happening {
-    Block { segment: usize, trip: u64, index: usize, entry: Clocks },
-    Traffic { name: &'static str, kind: CollectiveKind, group: Group, bytes: u64, start: Picos, end: Picos },
+    Block {
+        segment: usize,
+        trip: u64,
+        index: usize,
+        entry: Clocks,
+    },
+    Traffic {
+        name: &'static str,
+        kind: CollectiveKind,
+        group: Group,
+        bytes: u64,
+        start: Picos,
+        end: Picos,
+    },
 }
 
 /// The data-parallel traffic of one stage, which goes on from one pass to the next.
@@ -37,7 +49,11 @@ pub struct Lanes<'a> {
 impl Step {
     /// ZeRO's stage, where there is anything to shard over.
     pub(super) fn zero(&self) -> u64 {
-        if self.setup.mesh.size_and_stride(Group::Data).0 > 1 { self.setup.settings.zero.unwrap_or(0) } else { 0 }
+        if self.setup.mesh.size_and_stride(Group::Data).0 > 1 {
+            self.setup.settings.zero.unwrap_or(0)
+        } else {
+            0
+        }
     }
 }
 
@@ -49,7 +65,15 @@ impl<'a> Lanes<'a> {
         observer: Option<&'a mut dyn FnMut(Happening)>,
     ) -> Self {
         let pricer = step.setup.pricer(&step.compiled.placement);
-        Self { step, pricer, observer, clocks, network, compute: Picos::ZERO, host: Picos::ZERO }
+        Self {
+            step,
+            pricer,
+            observer,
+            clocks,
+            network,
+            compute: Picos::ZERO,
+            host: Picos::ZERO,
+        }
     }
 
     /// Queues collectives that are ready at `ready`. Returns their length.
@@ -58,10 +82,20 @@ impl<'a> Lanes<'a> {
         for (group, bytes) in load.by_group() {
             let span = self.pricer.mesh.span(group);
             if span.ranks > 1 {
-                let (start, length) = (self.network.free_at.max(ready), self.pricer.collective(kind, bytes, span));
+                let (start, length) = (
+                    self.network.free_at.max(ready),
+                    self.pricer.collective(kind, bytes, span),
+                );
                 self.network.free_at = start + length;
                 self.observer.iter_mut().for_each(|observer| {
-                    observer(Happening::Traffic { name, kind, group, bytes, start, end: start + length })
+                    observer(Happening::Traffic {
+                        name,
+                        kind,
+                        group,
+                        bytes,
+                        start,
+                        end: start + length,
+                    })
                 });
                 total += length;
             }
@@ -70,7 +104,11 @@ impl<'a> Lanes<'a> {
     }
 
     fn reduce_pending(&mut self, ready: Picos) -> Picos {
-        let kind = if self.step.zero() == 0 { CollectiveKind::AllReduce } else { CollectiveKind::ReduceScatter };
+        let kind = if self.step.zero() == 0 {
+            CollectiveKind::AllReduce
+        } else {
+            CollectiveKind::ReduceScatter
+        };
         let pending = std::mem::take(&mut self.network.pending);
         self.communicate("gradients", kind, pending, ready)
     }
@@ -89,7 +127,14 @@ impl<'a> Lanes<'a> {
         let (gathers, reduces) = (zero == 3, is_backward && (zero >= 2 || is_last));
         if position == 0 && !is_backward {
             let delay = runtime.pass_time.0;
-            self.advance(&Summary { host: delay, cold: delay, ..Summary::default() }, 1);
+            self.advance(
+                &Summary {
+                    host: delay,
+                    cold: delay,
+                    ..Summary::default()
+                },
+                1,
+            );
         }
         let chunk = &step.chunks[position];
         // Weights are fetched one block ahead.
@@ -120,9 +165,14 @@ impl<'a> Lanes<'a> {
                 let (entry, summary) = (self.clocks, &block.timeline.summary);
                 self.network.lost += beside.min(summary.queued).scaled(runtime.overlap_loss.0);
                 prefetch_at = entry.device;
-                self.observer
-                    .iter_mut()
-                    .for_each(|observer| observer(Happening::Block { segment, trip, index, entry }));
+                self.observer.iter_mut().for_each(|observer| {
+                    observer(Happening::Block {
+                        segment,
+                        trip,
+                        index,
+                        entry,
+                    })
+                });
                 self.advance(summary, 1);
                 if reduces {
                     self.network.pending += block.gradients;

@@ -29,14 +29,40 @@ struct Crest<'a> {
 impl Step {
     /// Under ZeRO, the whole weights of two blocks are there at a time, and the whole gradients of one.
     fn unsharded_buffers(&self, stage: usize) -> impl Iterator<Item = (Holding, u64)> + use<> {
-        let blocks = || self.parts(stage).flat_map(|(segment, _)| self.segment(segment).blocks.iter().flatten());
-        let largest = |from_stage: u64, bytes: fn(&super::segment::Block) -> u64| {
-            if self.zero() >= from_stage { blocks().map(bytes).max().unwrap_or(0) } else { 0 }
+        let blocks = || {
+            self.parts(stage)
+                .flat_map(|(segment, _)| self.segment(segment).blocks.iter().flatten())
         };
-        let buffer = |suffix, kind, bytes| Holding { suffix, kind, bytes, during: During::Passes };
+        let largest = |from_stage: u64, bytes: fn(&super::segment::Block) -> u64| {
+            if self.zero() >= from_stage {
+                blocks().map(bytes).max().unwrap_or(0)
+            } else {
+                0
+            }
+        };
+        let buffer = |suffix, kind, bytes| Holding {
+            suffix,
+            kind,
+            bytes,
+            during: During::Passes,
+        };
         let buffers = [
-            (buffer("gathered weights", MemoryKind::Weights, largest(3, |block| block.weights.total())), 2),
-            (buffer("gradients to scatter", MemoryKind::Gradients, largest(2, |block| block.gradients.total())), 1),
+            (
+                buffer(
+                    "gathered weights",
+                    MemoryKind::Weights,
+                    largest(3, |block| block.weights.total()),
+                ),
+                2,
+            ),
+            (
+                buffer(
+                    "gradients to scatter",
+                    MemoryKind::Gradients,
+                    largest(2, |block| block.gradients.total()),
+                ),
+                1,
+            ),
         ];
         buffers.into_iter().filter(|(holding, _)| holding.bytes > 0)
     }
@@ -47,18 +73,32 @@ impl Step {
             .unsharded_buffers(stage)
             .map(|(holding, copies)| ByKind::of(holding.kind, holding.bytes).times(copies as i64))
             .sum();
-        self.parts(stage).fold([buffers, ByKind::default()], |[passes, update], (segment, trips)| {
-            let state = &self.states[segment];
-            [passes + state.in_passes.times(trips as i64), update + state.in_update.times(trips as i64)]
-        })
+        self.parts(stage)
+            .fold([buffers, ByKind::default()], |[passes, update], (segment, trips)| {
+                let state = &self.states[segment];
+                [
+                    passes + state.in_passes.times(trips as i64),
+                    update + state.in_update.times(trips as i64),
+                ]
+            })
     }
 
     /// Enough of the pipeline for a stage to spend `rounds` in its steady state.
     fn until_steady(&self, stage: usize, rounds: u64) -> Pipeline {
-        let Pipeline { stages, chunks, micro_batches } = self.pipeline;
-        let needed =
-            if chunks == 1 { self.pipeline.warm_up(stage) as u64 + rounds } else { stages as u64 * (rounds + 1) };
-        Pipeline { micro_batches: micro_batches.min(needed), ..self.pipeline }
+        let Pipeline {
+            stages,
+            chunks,
+            micro_batches,
+        } = self.pipeline;
+        let needed = if chunks == 1 {
+            self.pipeline.warm_up(stage) as u64 + rounds
+        } else {
+            stages as u64 * (rounds + 1)
+        };
+        Pipeline {
+            micro_batches: micro_batches.min(needed),
+            ..self.pipeline
+        }
     }
 
     fn visit_crests(&self, stage: usize, mut visit: impl FnMut(Crest<'_>)) {
@@ -94,7 +134,11 @@ impl Step {
                 }
             }
         }
-        visit(Crest { running: None, waiting: &waiting, bytes: live.saturating_add(in_update) });
+        visit(Crest {
+            running: None,
+            waiting: &waiting,
+            bytes: live.saturating_add(in_update),
+        });
     }
 
     fn peak_bytes(&self, stage: usize) -> i64 {
@@ -107,7 +151,10 @@ impl Step {
     pub fn least_required_bytes(&self, enough: u64) -> u64 {
         // Of two stages with the same segments, the earlier one has more micro-batches in flight.
         let is_dominated = |&stage: &usize| {
-            stage > 0 && self.positions(stage).all(|position| self.chunks[position] == self.chunks[position - 1])
+            stage > 0
+                && self
+                    .positions(stage)
+                    .all(|position| self.chunks[position] == self.chunks[position - 1])
         };
         let (overhead, mut most) = (overhead(&self.setup.cluster.main().device, &self.setup.runtime), 0);
         for stage in (0..self.pipeline.stages).filter(|stage| !is_dominated(stage)) {
@@ -122,9 +169,12 @@ impl Step {
     /// Each buffer of a stage's state, with the name of its tensor and its number of copies.
     fn state_buffers(&self, stage: usize) -> Vec<(&str, Holding, u64)> {
         let mut trips = std::collections::BTreeMap::<usize, u64>::new();
-        self.parts(stage).for_each(|(segment, count)| *trips.entry(segment).or_default() += count);
-        let mut buffers: Vec<_> =
-            self.unsharded_buffers(stage).map(|(holding, copies)| ("", holding, copies)).collect();
+        self.parts(stage)
+            .for_each(|(segment, count)| *trips.entry(segment).or_default() += count);
+        let mut buffers: Vec<_> = self
+            .unsharded_buffers(stage)
+            .map(|(holding, copies)| ("", holding, copies))
+            .collect();
         for (segment, copies) in trips {
             let segment = self.segment(segment);
             holdings(segment, &self.compiled, &self.setup, |stored, holding| {
@@ -136,8 +186,15 @@ impl Step {
 
     /// The bytes by kind, the running node and the largest tensors.
     fn explain(&self, stage: usize, crest: Crest<'_>) -> (ByKind, String, Vec<LiveTensor>) {
-        let absent = if crest.running.is_some() { During::Update } else { During::Passes };
-        let state = self.state_buffers(stage).into_iter().filter(|(_, holding, _)| holding.during != absent);
+        let absent = if crest.running.is_some() {
+            During::Update
+        } else {
+            During::Passes
+        };
+        let state = self
+            .state_buffers(stage)
+            .into_iter()
+            .filter(|(_, holding, _)| holding.during != absent);
         let mut tensors: Vec<LiveTensor> = state
             .map(|(name, holding, copies)| LiveTensor {
                 name: format!("{name}{}", holding.suffix),
@@ -156,7 +213,10 @@ impl Step {
                     .iter()
                     .position(|other| other.name == tensor.name && other.bytes / other.copies == tensor.bytes);
                 let index = same.unwrap_or_else(|| {
-                    tensors.push(LiveTensor { copies: 0, ..tensor.clone() });
+                    tensors.push(LiveTensor {
+                        copies: 0,
+                        ..tensor.clone()
+                    });
                     tensors.len() - 1
                 });
                 tensors[index].copies += copies as u64;
@@ -173,7 +233,11 @@ impl Step {
         own.into_iter().for_each(|(snapshot, _)| add(snapshot, 1));
         tensors.sort_by_key(|tensor| Reverse(tensor.bytes));
         tensors.truncate(LISTED_TENSORS);
-        (bytes, own.map_or("optimizer/step", |(_, node)| node).to_owned(), tensors)
+        (
+            bytes,
+            own.map_or("optimizer/step", |(_, node)| node).to_owned(),
+            tensors,
+        )
     }
 
     /// Plays a stage's steps through PyTorch's allocator.
@@ -220,7 +284,9 @@ impl Step {
                 }
             }
             passing.into_iter().for_each(|handle| allocator.free(handle));
-            allocate(allocator, During::Update).into_iter().for_each(|handle| allocator.free(handle));
+            allocate(allocator, During::Update)
+                .into_iter()
+                .for_each(|handle| allocator.free(handle));
             finished.into_iter().for_each(|(footprint, mut handles)| {
                 _ = allocator.play(&footprint.tape, RELEASE..RELEASE + 1, &mut handles)
             });
@@ -239,15 +305,26 @@ impl Step {
     fn deferred_bytes(&self, stage: usize) -> u64 {
         let segments = self.parts(stage).map(|(segment, trips)| (self.segment(segment), trips));
         if self.pipeline.stages > 1 {
-            return segments.map(|(segment, _)| segment.gathered_bytes(|_| true)).max().unwrap_or(0);
+            return segments
+                .map(|(segment, _)| segment.gathered_bytes(|_| true))
+                .max()
+                .unwrap_or(0);
         }
         segments
-            .map(|(segment, trips)| segment.gathered_bytes(|phase| phase == Phase::Forward).saturating_mul(trips))
+            .map(|(segment, trips)| {
+                segment
+                    .gathered_bytes(|phase| phase == Phase::Forward)
+                    .saturating_mul(trips)
+            })
             .fold(0, u64::saturating_add)
     }
 
     pub(super) fn memory_report(&self, stage: usize) -> DeviceReport {
-        let (device, runtime, most) = (&self.setup.cluster.main().device, &self.setup.runtime, self.peak_bytes(stage));
+        let (device, runtime, most) = (
+            &self.setup.cluster.main().device,
+            &self.setup.runtime,
+            self.peak_bytes(stage),
+        );
         let mut explained = None;
         self.visit_crests(stage, |crest| {
             if crest.bytes == most && explained.is_none() {
@@ -255,8 +332,15 @@ impl Step {
             }
         });
         let ((peak, node, peak_tensors), most) = (explained.unwrap_or_default(), most as u64);
-        let mut usage = Usage { peak, allocated: most, reserved: most, ..Usage::default() };
-        let limit = device.memory.map(|bytes| bytes.saturating_sub(overhead(device, runtime)));
+        let mut usage = Usage {
+            peak,
+            allocated: most,
+            reserved: most,
+            ..Usage::default()
+        };
+        let limit = device
+            .memory
+            .map(|bytes| bytes.saturating_sub(overhead(device, runtime)));
         if runtime.allocator == Allocator::Caching && most / HOPELESS_FACTOR <= limit.unwrap_or(1 << 48) {
             let allocator = self.replay_allocator(stage, limit);
             (usage.allocated, usage.reserved) = (allocator.most_allocated.max(most), allocator.most_reserved.max(most));

@@ -63,10 +63,24 @@ impl Step {
                 listed(divisors(micro_batches))
             )
         );
-        let pipeline = Pipeline { stages: stages as usize, chunks: chunks as usize, micro_batches };
+        let pipeline = Pipeline {
+            stages: stages as usize,
+            chunks: chunks as usize,
+            micro_batches,
+        };
         let chunks = deal(setup, &compiled, pipeline.stages * pipeline.chunks)?;
-        let states = compiled.segments.iter().map(|segment| State::of(segment, &compiled, setup)).collect();
-        Ok(Self { setup: setup.clone(), compiled, pipeline, chunks, states })
+        let states = compiled
+            .segments
+            .iter()
+            .map(|segment| State::of(segment, &compiled, setup))
+            .collect();
+        Ok(Self {
+            setup: setup.clone(),
+            compiled,
+            pipeline,
+            chunks,
+            states,
+        })
     }
 
     fn segment(&self, index: usize) -> &Segment {
@@ -80,12 +94,17 @@ impl Step {
 
     /// The segments of a stage, with their trips.
     fn parts(&self, stage: usize) -> impl Iterator<Item = (usize, u64)> + '_ {
-        self.positions(stage).flat_map(|position| self.chunks[position].iter().copied())
+        self.positions(stage)
+            .flat_map(|position| self.chunks[position].iter().copied())
     }
 
     /// The samples of one step, over all replicas.
     pub fn samples(&self) -> Option<f64> {
-        self.compiled.facts.inputs.batch.map(|batch| batch as f64 * self.passes())
+        self.compiled
+            .facts
+            .inputs
+            .batch
+            .map(|batch| batch as f64 * self.passes())
     }
 
     fn passes(&self) -> f64 {
@@ -94,15 +113,23 @@ impl Step {
 
     pub fn into_outcome(self) -> Result<Outcome> {
         let (setup, compiled, times) = (&self.setup, &self.compiled, self.times()?);
-        let mut outcome =
-            Outcome::new(&compiled.facts, compiled.dtype, compiled.guesses.clone(), compiled.placement.clone());
+        let mut outcome = Outcome::new(
+            &compiled.facts,
+            compiled.dtype,
+            compiled.guesses.clone(),
+            compiled.placement.clone(),
+        );
         (outcome.step, outcome.report.time) = (times.step, self.split(&times));
         outcome.samples = self.samples();
-        outcome.tokens =
-            outcome.samples.zip(compiled.facts.inputs.seq).map(|(samples, length)| samples * length as f64);
+        outcome.tokens = outcome
+            .samples
+            .zip(compiled.facts.inputs.seq)
+            .map(|(samples, length)| samples * length as f64);
         outcome.report.parameters = compiled.parameters;
         outcome.report.matmul_flops = compiled.matmul_flops * self.passes();
-        outcome.report.devices = (0..self.pipeline.stages).map(|stage| self.memory_report(stage)).collect();
+        outcome.report.devices = (0..self.pipeline.stages)
+            .map(|stage| self.memory_report(stage))
+            .collect();
 
         let pricer = setup.pricer(&compiled.placement);
         for segment in &compiled.segments {
@@ -158,11 +185,17 @@ fn deal(setup: &Setup, compiled: &Compiled, count: usize) -> Result<Vec<Chunk>> 
         return Ok((0..count).map(|index| Chunk::from_slice(&[(index, 1)])).collect());
     }
     let head = segments.len() - 1;
-    let layers: Vec<usize> =
-        (1..head).flat_map(|index| std::iter::repeat_n(index, segments[index].trips as usize)).collect();
+    let layers: Vec<usize> = (1..head)
+        .flat_map(|index| std::iter::repeat_n(index, segments[index].trips as usize))
+        .collect();
     let by_weights = setup.runtime.stage_balance == Balance::Weights;
-    let cost =
-        |segment: &Segment| if by_weights { segment.weight_bytes() as f64 } else { segment.device_time().seconds() };
+    let cost = |segment: &Segment| {
+        if by_weights {
+            segment.weight_bytes() as f64
+        } else {
+            segment.device_time().seconds()
+        }
+    };
     let each: Vec<f64> = segments.iter().map(cost).collect();
     let costs: Vec<f64> = layers.iter().map(|&index| each[index]).collect();
     let shares = if count == 1 {
@@ -173,7 +206,11 @@ fn deal(setup: &Setup, compiled: &Compiled, count: usize) -> Result<Vec<Chunk>> 
     let (mut chunks, mut rest) = (Vec::with_capacity(count), &layers[..]);
     for share in shares {
         let (own, later) = rest.split_at(share as usize);
-        chunks.push(own.chunk_by(|a, b| a == b).map(|run| (run[0], run.len() as u64)).collect::<Chunk>());
+        chunks.push(
+            own.chunk_by(|a, b| a == b)
+                .map(|run| (run[0], run.len() as u64))
+                .collect::<Chunk>(),
+        );
         rest = later;
     }
     chunks[0].insert(0, (0, 1));

@@ -36,36 +36,50 @@ impl Unroller {
             .iter()
             .map(|segment| segment.blocks.each_ref().map(|blocks| vec![false; blocks.len()]))
             .collect();
-        step.pipeline.shortened(3).unroll(&passes.chunks, step.blocks_on_sends(), |task, timing| {
-            let mut observer = |happening| {
-                let (Happening::Block { segment, index, entry, .. }, way) = (happening, usize::from(task.is_backward))
-                else {
-                    return;
+        step.pipeline
+            .shortened(3)
+            .unroll(&passes.chunks, step.blocks_on_sends(), |task, timing| {
+                let mut observer = |happening| {
+                    let (
+                        Happening::Block {
+                            segment, index, entry, ..
+                        },
+                        way,
+                    ) = (happening, usize::from(task.is_backward))
+                    else {
+                        return;
+                    };
+                    if !std::mem::replace(&mut is_listed[segment][way][index], true) {
+                        let segment = step.segment(segment);
+                        let runs = segment.trips.saturating_mul(step.pipeline.micro_batches);
+                        NodeReport::list(
+                            &segment.graph,
+                            &segment.blocks[way][index].timeline,
+                            entry,
+                            runs,
+                            names,
+                            &mut list,
+                        );
+                    }
                 };
-                if !std::mem::replace(&mut is_listed[segment][way][index], true) {
-                    let segment = step.segment(segment);
-                    let runs = segment.trips.saturating_mul(step.pipeline.micro_batches);
-                    NodeReport::list(
-                        &segment.graph,
-                        &segment.blocks[way][index].timeline,
-                        entry,
-                        runs,
-                        names,
-                        &mut list,
+                if task.micro_batch == 0 {
+                    let entry = passes.entry(timing.start, task.is_backward);
+                    Lanes::new(step, entry, Network::default(), Some(&mut observer)).pass(
+                        task.position,
+                        task.is_backward,
+                        false,
                     );
                 }
-            };
-            if task.micro_batch == 0 {
-                let entry = passes.entry(timing.start, task.is_backward);
-                Lanes::new(step, entry, Network::default(), Some(&mut observer)).pass(
-                    task.position,
-                    task.is_backward,
-                    false,
-                );
-            }
-        });
+            });
         let update = self.times.update(0);
-        NodeReport::list(&update.graph, &update.timeline, Clocks::idle_at(self.times.update_at), 1, names, &mut list);
+        NodeReport::list(
+            &update.graph,
+            &update.timeline,
+            Clocks::idle_at(self.times.update_at),
+            1,
+            names,
+            &mut list,
+        );
         list
     }
 
@@ -81,25 +95,54 @@ impl Unroller {
     ) {
         let (place, waiting) = (task.stage, &mut progress.waiting);
         let mut observer = |happening| match happening {
-            Happening::Traffic { name, kind, group, bytes, start, end } => {
-                visitor(Event::Traffic(Traffic { place, pass, name, kind, group, peer: None, bytes, start, end }));
+            Happening::Traffic {
+                name,
+                kind,
+                group,
+                bytes,
+                start,
+                end,
+            } => {
+                visitor(Event::Traffic(Traffic {
+                    place,
+                    pass,
+                    name,
+                    kind,
+                    group,
+                    peer: None,
+                    bytes,
+                    start,
+                    end,
+                }));
             }
-            Happening::Block { segment, trip, index, entry } => {
+            Happening::Block {
+                segment,
+                trip,
+                index,
+                entry,
+            } => {
                 let segment = self.step.segment(segment);
                 let (footprint, blocks) = (&segment.footprint, &segment.blocks[usize::from(task.is_backward)]);
                 if task.is_backward && index == 0 {
                     *waiting = *waiting + footprint.saved.bytes.times(-1);
                 }
-                blocks[index].timeline.unroll(&segment.graph, entry, (segment.trips > 1).then_some(trip), &mut |run| {
-                    visitor(Event::Node {
-                        place,
-                        pass,
-                        run,
-                        live: state + *waiting + footprint.curve[run.slot.node.index()],
+                blocks[index]
+                    .timeline
+                    .unroll(&segment.graph, entry, (segment.trips > 1).then_some(trip), &mut |run| {
+                        visitor(Event::Node {
+                            place,
+                            pass,
+                            run,
+                            live: state + *waiting + footprint.curve[run.slot.node.index()],
+                        });
                     });
-                });
                 if index + 1 == blocks.len() {
-                    *waiting = *waiting + if task.is_backward { footprint.kept.bytes } else { footprint.saved.bytes };
+                    *waiting = *waiting
+                        + if task.is_backward {
+                            footprint.kept.bytes
+                        } else {
+                            footprint.saved.bytes
+                        };
                 }
             }
         };
@@ -124,8 +167,11 @@ impl Replay for Unroller {
         let mut stages = vec![Progress::default(); pipeline.stages];
         pipeline.unroll(&times.passes.chunks, step.blocks_on_sends(), |task, timing| {
             let (place, is_last) = (task.stage, task.micro_batch + 1 == pipeline.micro_batches);
-            let pass =
-                if pipeline.micro_batches == 1 { PassLabel::Only } else { PassLabel::MicroBatch(task.micro_batch) };
+            let pass = if pipeline.micro_batches == 1 {
+                PassLabel::Only
+            } else {
+                PassLabel::MicroBatch(task.micro_batch)
+            };
             stages[place].clocks = times.passes.entry(timing.start, task.is_backward);
             self.observe(task, pass, states[place][0], &mut stages[place], visitor, |lanes| {
                 lanes.pass(task.position, task.is_backward, is_last)
@@ -136,17 +182,39 @@ impl Replay for Unroller {
                 Some(task.position + 1).filter(|&next| next < step.chunks.len())
             };
             if let Some(receiver) = receiver {
-                let name = if task.is_backward { "activation gradients" } else { "activations" };
-                let (kind, group, peer) =
-                    (CollectiveKind::SendReceive, Group::Pipeline, Some(receiver % pipeline.stages));
+                let name = if task.is_backward {
+                    "activation gradients"
+                } else {
+                    "activations"
+                };
+                let (kind, group, peer) = (
+                    CollectiveKind::SendReceive,
+                    Group::Pipeline,
+                    Some(receiver % pipeline.stages),
+                );
                 let (bytes, (start, end)) = (times.passes.sent_bytes[receiver.min(task.position)], timing.sent);
-                visitor(Event::Traffic(Traffic { place, pass, name, kind, group, peer, bytes, start, end }));
+                visitor(Event::Traffic(Traffic {
+                    place,
+                    pass,
+                    name,
+                    kind,
+                    group,
+                    peer,
+                    bytes,
+                    start,
+                    end,
+                }));
             }
         });
 
         let (pass, last_stage) = (PassLabel::Only, pipeline.stages - 1);
         for (place, progress) in stages.iter_mut().enumerate() {
-            let task = Task { stage: place, position: place, micro_batch: 0, is_backward: true };
+            let task = Task {
+                stage: place,
+                position: place,
+                micro_batch: 0,
+                is_backward: true,
+            };
             self.observe(task, pass, states[place][0], progress, visitor, |lanes| lanes.drain());
             let (bytes, start, end) = times.tied;
             if bytes > 0 && (place == 0 || place == last_stage) {
@@ -165,11 +233,15 @@ impl Replay for Unroller {
                 }));
             }
             let (update, live) = (times.update(place), states[place][1] + progress.waiting);
-            update.timeline.unroll(&update.graph, Clocks::idle_at(times.update_at), None, &mut |run| {
-                visitor(Event::Node { place, pass, run, live })
-            });
+            update
+                .timeline
+                .unroll(&update.graph, Clocks::idle_at(times.update_at), None, &mut |run| {
+                    visitor(Event::Node { place, pass, run, live })
+                });
             progress.clocks = Clocks::idle_at(times.update_at + update.timeline.duration());
-            self.observe(task, pass, live, progress, visitor, |lanes| _ = step.gather_weights(place, lanes));
+            self.observe(task, pass, live, progress, visitor, |lanes| {
+                _ = step.gather_weights(place, lanes)
+            });
         }
         Ok(())
     }

@@ -21,7 +21,11 @@ pub struct Load([u64; 2]);
 
 impl Load {
     pub fn of(value: &Value, bytes: u64) -> Self {
-        if replicas_of(value) == Group::Data { Self([bytes, 0]) } else { Self([0, bytes]) }
+        if replicas_of(value) == Group::Data {
+            Self([bytes, 0])
+        } else {
+            Self([0, bytes])
+        }
     }
 
     pub fn total(self) -> u64 {
@@ -33,7 +37,10 @@ impl Load {
     }
 
     pub fn by_group(self) -> impl Iterator<Item = (Group, u64)> {
-        [Group::Data, Group::ExpertData].into_iter().zip(self.0).filter(|&(_, bytes)| bytes > 0)
+        [Group::Data, Group::ExpertData]
+            .into_iter()
+            .zip(self.0)
+            .filter(|&(_, bytes)| bytes > 0)
     }
 }
 
@@ -45,7 +52,11 @@ impl AddAssign for Load {
 
 /// The ranks that hold the same stored tensor.
 pub fn replicas_of(value: &Value) -> Group {
-    if value.axes[0] == Axis::Experts { Group::ExpertData } else { Group::Data }
+    if value.axes[0] == Axis::Experts {
+        Group::ExpertData
+    } else {
+        Group::Data
+    }
 }
 
 /// Nodes between which no data-parallel traffic starts.
@@ -90,11 +101,17 @@ impl Segment {
         is_tied: &dyn Fn(&Node) -> bool,
     ) -> Result<Self> {
         // The forward pass ends with the node that hands over its results.
-        let handover =
-            graph.nodes.entries().rfind(|(_, node)| node.phase == Phase::Forward).map_or(0, |(id, _)| id.index());
+        let handover = graph
+            .nodes
+            .entries()
+            .rfind(|(_, node)| node.phase == Phase::Forward)
+            .map_or(0, |(id, _)| id.index());
         let gradients: FxHashMap<ValueId, ValueId> = trained.iter().copied().collect();
         let mut stored = Vec::new();
-        for (source, node) in graph.nodes.entries().filter(|(_, node)| node.is_stored() && node.phase == Phase::Forward)
+        for (source, node) in graph
+            .nodes
+            .entries()
+            .filter(|(_, node)| node.is_stored() && node.phase == Phase::Forward)
         {
             let gradient = |value| gradients.get(&value).map(|&gradient| graph[gradient].dtype);
             stored.extend(node.outputs.iter().map(|&value| Stored {
@@ -105,26 +122,45 @@ impl Segment {
             }));
         }
         // A layer is one block, so that the collectives within it can overlap with its kernels.
-        let bucket = if setup.model.architecture.is_some() { u64::MAX } else { setup.runtime.bucket_size.0.max(1) };
+        let bucket = if setup.model.architecture.is_some() {
+            u64::MAX
+        } else {
+            setup.runtime.bucket_size.0.max(1)
+        };
         let finished = finished_gradients(&graph, trained);
         let schedule = |nodes: Range<usize>| -> Result<Vec<Block>> {
             let cuts = cut(&graph, nodes, &finished, bucket).into_iter();
             setup.with_scheduler(&compiled.placement, |scheduler| {
                 cuts.map(|(nodes, weights, gradients)| {
-                    Ok(Block { timeline: scheduler.block(&graph, nodes)?, weights, gradients })
+                    Ok(Block {
+                        timeline: scheduler.block(&graph, nodes)?,
+                        weights,
+                        gradients,
+                    })
                 })
                 .collect()
             })
         };
         let blocks = [schedule(0..handover + 1)?, schedule(handover + 1..graph.nodes.len())?];
-        let result_bytes = graph[NodeId::new(handover)].inputs.iter().map(|&result| graph[result].bytes()).sum();
+        let result_bytes = graph[NodeId::new(handover)]
+            .inputs
+            .iter()
+            .map(|&result| graph[result].bytes())
+            .sum();
         let footprint = Footprint::of(
             &graph,
             handover as u32,
             setup.memory_rules(&compiled.placement),
             compiled.destination == Destination::Kept,
         );
-        Ok(Self { graph, trips, blocks, stored, result_bytes, footprint })
+        Ok(Self {
+            graph,
+            trips,
+            blocks,
+            stored,
+            result_bytes,
+            footprint,
+        })
     }
 
     /// The activations that one trip gathers from other ranks, in the phases that `counts`.
@@ -148,7 +184,11 @@ impl Segment {
 
     /// Of one trip, forward and backward.
     pub fn device_time(&self) -> Picos {
-        self.blocks.iter().flatten().map(|block| block.timeline.summary.queued).sum()
+        self.blocks
+            .iter()
+            .flatten()
+            .map(|block| block.timeline.summary.queued)
+            .sum()
     }
 }
 
@@ -156,7 +196,10 @@ impl Segment {
 fn finished_gradients(graph: &Graph, trained: &[(ValueId, ValueId)]) -> Arena<NodeId, Load> {
     let mut last_users = Arena::<ValueId, NodeId>::filled(graph.values.len(), NodeId::new(0));
     for (id, node) in graph.nodes.entries() {
-        node.inputs.iter().chain(&node.outputs).for_each(|&value| last_users[value] = id);
+        node.inputs
+            .iter()
+            .chain(&node.outputs)
+            .for_each(|&value| last_users[value] = id);
     }
     let mut finished = Arena::filled(graph.nodes.len(), Load::default());
     for &(weight, gradient) in trained {
@@ -182,9 +225,17 @@ fn cut(
             }
         }
         gradients += finished[id];
-        let filled = if graph[id].phase == Phase::Forward { weights } else { gradients };
+        let filled = if graph[id].phase == Phase::Forward {
+            weights
+        } else {
+            gradients
+        };
         if filled.total() >= bucket && id.index() + 1 < nodes.end {
-            blocks.push((start..id.index() + 1, std::mem::take(&mut weights), std::mem::take(&mut gradients)));
+            blocks.push((
+                start..id.index() + 1,
+                std::mem::take(&mut weights),
+                std::mem::take(&mut gradients),
+            ));
             start = id.index() + 1;
         }
     }

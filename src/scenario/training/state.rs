@@ -65,7 +65,13 @@ impl Optimizer {
                 [.., rows, columns] => [columns, rows].map(|summed| dtype.bytes(elements / summed.max(1))),
                 _ => [dtype.bytes(elements), 0],
             },
-            _ => [0, 1].map(|moment| if moment < self.moments() { dtype.bytes(elements) } else { 0 }),
+            _ => [0, 1].map(|moment| {
+                if moment < self.moments() {
+                    dtype.bytes(elements)
+                } else {
+                    0
+                }
+            }),
         }
     }
 
@@ -97,13 +103,32 @@ pub fn holdings(segment: &Segment, compiled: &Compiled, setup: &Setup, mut visit
         let value = &segment.graph[stored.value];
         let mut hold = |suffix, kind, bytes, from_stage, during| {
             let bytes = share(bytes, from_stage, value, setup);
-            (bytes > 0).then(|| visit(stored, Holding { suffix, kind, bytes, during }));
+            (bytes > 0).then(|| {
+                visit(
+                    stored,
+                    Holding {
+                        suffix,
+                        kind,
+                        bytes,
+                        during,
+                    },
+                )
+            });
         };
         let Some(gradient) = stored.gradient else {
-            hold("", value.kind, value.bytes(), if value.kind == Kind::Weights { 3 } else { u64::MAX }, Always);
+            hold(
+                "",
+                value.kind,
+                value.bytes(),
+                if value.kind == Kind::Weights { 3 } else { u64::MAX },
+                Always,
+            );
             continue;
         };
-        let (elements, wide) = (value.elements(), if compiled.is_mixed { DType::Fp32 } else { value.dtype });
+        let (elements, wide) = (
+            value.elements(),
+            if compiled.is_mixed { DType::Fp32 } else { value.dtype },
+        );
         if compiled.is_mixed && runtime.casts_weights {
             // The optimizer's copy is the only lasting one. FSDP shards it; PyTorch's sharded optimizer alone cannot.
             hold("", Kind::Weights, wide.bytes(elements), 2, Always);
@@ -112,7 +137,13 @@ pub fn holdings(segment: &Segment, compiled: &Compiled, setup: &Setup, mut visit
             }
         } else {
             hold("", Kind::Weights, value.bytes(), 3, Always);
-            hold(".master", Kind::Optimizer, if wide == value.dtype { 0 } else { wide.bytes(elements) }, 1, Always);
+            hold(
+                ".master",
+                Kind::Optimizer,
+                if wide == value.dtype { 0 } else { wide.bytes(elements) },
+                1,
+                Always,
+            );
         }
         if compiled.destination != Destination::Kept {
             hold(".grad", Kind::Gradients, gradient.bytes(elements), 2, Always);
@@ -122,12 +153,19 @@ pub fn holdings(segment: &Segment, compiled: &Compiled, setup: &Setup, mut visit
             hold(
                 ".bucket",
                 Kind::Gradients,
-                if runtime.casts_weights { gradient.bytes(elements) } else { value.bytes() },
+                if runtime.casts_weights {
+                    gradient.bytes(elements)
+                } else {
+                    value.bytes()
+                },
                 2,
                 Always,
             );
         }
-        for (suffix, bytes) in [".moment", ".second_moment"].into_iter().zip(optimizer.moment_bytes(value, wide)) {
+        for (suffix, bytes) in [".moment", ".second_moment"]
+            .into_iter()
+            .zip(optimizer.moment_bytes(value, wide))
+        {
             hold(suffix, Kind::Optimizer, bytes, 1, Always);
         }
         if optimizer.needs_temporary(runtime.fused_optimizer) {
@@ -147,20 +185,31 @@ impl State {
     pub fn of(segment: &Segment, compiled: &Compiled, setup: &Setup) -> Self {
         let mut state = Self::default();
         holdings(segment, compiled, setup, |_, holding| {
-            for (sum, absent) in [(&mut state.in_passes, During::Update), (&mut state.in_update, During::Passes)] {
+            for (sum, absent) in [
+                (&mut state.in_passes, During::Update),
+                (&mut state.in_update, During::Passes),
+            ] {
                 if holding.during != absent {
                     *sum = *sum + ByKind::of(holding.kind, holding.bytes);
                 }
             }
         });
         for stored in segment.stored.iter().filter(|stored| is_counted(stored, setup)) {
-            let (value, Some(gradient)) = (&segment.graph[stored.value], stored.gradient) else { continue };
+            let (value, Some(gradient)) = (&segment.graph[stored.value], stored.gradient) else {
+                continue;
+            };
             state.updated = state.updated.saturating_add(share(value.elements(), 1, value, setup));
-            let dtype = if compiled.keeps_wide_weights(setup) { DType::Fp32 } else { value.dtype };
+            let dtype = if compiled.keeps_wide_weights(setup) {
+                DType::Fp32
+            } else {
+                value.dtype
+            };
             state.trained += Load::of(value, dtype.bytes(value.elements()));
             if stored.is_tied {
                 state.tied_bytes =
-                    state.tied_bytes.saturating_add(share(gradient.bytes(value.elements()), 2, value, setup));
+                    state
+                        .tied_bytes
+                        .saturating_add(share(gradient.bytes(value.elements()), 2, value, setup));
             }
         }
         state

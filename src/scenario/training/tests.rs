@@ -17,8 +17,14 @@ fn config(layers: u64, is_tied: bool) -> serde_json::Value {
 }
 
 fn scenario(model: &str, flags: &[(&str, String)]) -> Scenario {
-    let base = Scenario::new(model).with("train", true).unwrap().with("precision", "bf16").unwrap();
-    flags.iter().fold(base, |scenario, (flag, value)| scenario.with(flag, value).unwrap())
+    let base = Scenario::new(model)
+        .with("train", true)
+        .unwrap()
+        .with("precision", "bf16")
+        .unwrap();
+    flags
+        .iter()
+        .fold(base, |scenario, (flag, value)| scenario.with(flag, value).unwrap())
 }
 
 fn written(config: &serde_json::Value) -> tempfile::NamedTempFile {

@@ -45,7 +45,10 @@ impl Times {
 impl Passes {
     /// The clocks of a pass that the device can start at `start`.
     pub fn entry(&self, start: Picos, is_backward: bool) -> Clocks {
-        Clocks { host: start - if is_backward { self.lead } else { Picos::ZERO }, device: start }
+        Clocks {
+            host: start - if is_backward { self.lead } else { Picos::ZERO },
+            device: start,
+        }
     }
 }
 
@@ -76,7 +79,11 @@ impl Step {
                 ),
                 None => Default::default(),
             };
-            passes.chunks.push(ChunkTimes { forward, backward: lanes.clocks.device - forward, send });
+            passes.chunks.push(ChunkTimes {
+                forward,
+                backward: lanes.clocks.device - forward,
+                send,
+            });
             passes.compute_and_host.push((lanes.compute, lanes.host));
             passes.sent_bytes.push(bytes);
         }
@@ -88,9 +95,17 @@ impl Step {
         let of_chunk = |position: usize| {
             let (own, back) = (
                 passes.chunks[position],
-                position.checked_sub(1).map_or(Picos::ZERO, |before| passes.chunks[before].send),
+                position
+                    .checked_sub(1)
+                    .map_or(Picos::ZERO, |before| passes.chunks[before].send),
             );
-            own.forward + own.backward + if self.blocks_on_sends() { own.send + back } else { Picos::ZERO }
+            own.forward
+                + own.backward
+                + if self.blocks_on_sends() {
+                    own.send + back
+                } else {
+                    Picos::ZERO
+                }
         };
         self.positions(stage).map(of_chunk).sum()
     }
@@ -120,7 +135,9 @@ impl Step {
 
     pub(super) fn times(&self) -> Result<Times> {
         let (passes, setup, last_stage) = (self.pass_times(), &self.setup, self.pipeline.stages - 1);
-        let starts = self.pipeline.last_backward_starts(&passes.chunks, self.blocks_on_sends());
+        let starts = self
+            .pipeline
+            .last_backward_starts(&passes.chunks, self.blocks_on_sends());
         let reduced_at: Vec<Picos> = (0..=last_stage)
             .map(|stage| {
                 let mut lanes = Lanes::new(self, Clocks::default(), Network::default(), None);
@@ -133,11 +150,16 @@ impl Step {
             })
             .collect();
 
-        let tied_bytes = self.states.iter().fold(0u64, |total, state| total.saturating_add(state.tied_bytes));
+        let tied_bytes = self
+            .states
+            .iter()
+            .fold(0u64, |total, state| total.saturating_add(state.tied_bytes));
         let tied_at = reduced_at[0].max(reduced_at[last_stage]);
         let span = setup.mesh.span_between(0, last_stage as u64);
         let tied_time = if tied_bytes > 0 {
-            setup.pricer(&self.compiled.placement).collective(CollectiveKind::AllReduce, tied_bytes, span)
+            setup
+                .pricer(&self.compiled.placement)
+                .collective(CollectiveKind::AllReduce, tied_bytes, span)
         } else {
             Picos::ZERO
         };
@@ -148,26 +170,47 @@ impl Step {
             let elements = self.parts(stage).fold(0u64, |total, (segment, trips)| {
                 total.saturating_add(self.states[segment].updated.saturating_mul(trips))
             });
-            let index = updates.0.iter().position(|update| update.elements == elements).unwrap_or(updates.0.len());
+            let index = updates
+                .0
+                .iter()
+                .position(|update| update.elements == elements)
+                .unwrap_or(updates.0.len());
             if index == updates.0.len() {
                 updates.0.push(Update::new(elements, &self.compiled, setup)?);
             }
             updates.1.push(index);
-            let gathering =
-                self.gather_weights(stage, &mut Lanes::new(self, Clocks::default(), Network::default(), None));
+            let gathering = self.gather_weights(
+                stage,
+                &mut Lanes::new(self, Clocks::default(), Network::default(), None),
+            );
             step = step.max(update_at + updates.0[index].timeline.duration() + gathering);
         }
         let passes_end = starts[0] + passes.chunks[0].backward;
-        Ok(Times { passes, passes_end, tied: (tied_bytes, tied_at, tied_at + tied_time), update_at, updates, step })
+        Ok(Times {
+            passes,
+            passes_end,
+            tied: (tied_bytes, tied_at, tied_at + tied_time),
+            update_at,
+            updates,
+            step,
+        })
     }
 
     /// The step as the busiest stage sees it.
     pub(super) fn split(&self, times: &Times) -> TimeSplit {
         let (passes, count) = (&times.passes, self.pipeline.micro_batches);
-        let busiest = (0..self.pipeline.stages).max_by_key(|&stage| self.occupation(passes, stage)).unwrap_or(0);
+        let busiest = (0..self.pipeline.stages)
+            .max_by_key(|&stage| self.occupation(passes, stage))
+            .unwrap_or(0);
         let update = times.update(busiest).timeline.summary;
-        let (mut compute, mut host) = (update.compute, update.cold - update.queued + self.setup.runtime.step_time.0);
-        for (own_compute, own_host) in self.positions(busiest).map(|position| passes.compute_and_host[position]) {
+        let (mut compute, mut host) = (
+            update.compute,
+            update.cold - update.queued + self.setup.runtime.step_time.0,
+        );
+        for (own_compute, own_host) in self
+            .positions(busiest)
+            .map(|position| passes.compute_and_host[position])
+        {
             compute += own_compute * count;
             host += own_host * count;
         }

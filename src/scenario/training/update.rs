@@ -20,9 +20,15 @@ struct Kernels {
 
 impl Kernels {
     fn push(&mut self, name: &str, op: Op, inputs: &[ValueId], outputs: &[ValueId]) {
-        let origin = Node { phase: Phase::Optimizer, ..Node::named("optimizer/", "") };
+        let origin = Node {
+            phase: Phase::Optimizer,
+            ..Node::named("optimizer/", "")
+        };
         let in_place = outputs.is_empty();
-        self.graph.nodes.push(Node { in_place, ..origin.derive(name, "Optimizer", op, inputs, outputs) });
+        self.graph.nodes.push(Node {
+            in_place,
+            ..origin.derive(name, "Optimizer", op, inputs, outputs)
+        });
     }
 
     fn make(&mut self, name: &str, op: Op, inputs: &[ValueId], dtype: DType) -> ValueId {
@@ -70,9 +76,19 @@ impl Update {
         let narrow = compiled.dtype.unwrap_or(DType::Fp32);
         let wide = if compiled.is_mixed { DType::Fp32 } else { narrow };
         let gradient_type = if runtime.fp32_gradients { wide } else { narrow };
-        let mut kernels = Kernels { graph: Graph::default(), elements };
-        let (gradient, weights) = (kernels.state("gradients", gradient_type), kernels.state("weights", wide));
-        let moment_type = if optimizer == Optimizer::Adam8Bit { DType::Int8 } else { wide };
+        let mut kernels = Kernels {
+            graph: Graph::default(),
+            elements,
+        };
+        let (gradient, weights) = (
+            kernels.state("gradients", gradient_type),
+            kernels.state("weights", wide),
+        );
+        let moment_type = if optimizer == Optimizer::Adam8Bit {
+            DType::Int8
+        } else {
+            wide
+        };
         let moments: Vec<ValueId> = ["moment", "second_moment"][..optimizer.moments() as usize]
             .iter()
             .map(|name| kernels.state(name, moment_type))
@@ -83,7 +99,12 @@ impl Update {
             kernels.sweep("clip", &[gradient]);
         }
         if runtime.fused_optimizer || optimizer == Optimizer::Adam8Bit {
-            kernels.push("step", Op::Map(Func::Update), &[&[gradient, weights], &moments[..]].concat(), &[]);
+            kernels.push(
+                "step",
+                Op::Map(Func::Update),
+                &[&[gradient, weights], &moments[..]].concat(),
+                &[],
+            );
         } else {
             kernels.unfused(optimizer, gradient, weights, &moments);
         }
@@ -96,6 +117,10 @@ impl Update {
         let graph = kernels.graph;
         let nodes = 0..if elements == 0 { 0 } else { graph.nodes.len() };
         let timeline = setup.with_scheduler(&compiled.placement, |scheduler| scheduler.block(&graph, nodes))?;
-        Ok(Self { elements, graph, timeline })
+        Ok(Self {
+            elements,
+            graph,
+            timeline,
+        })
     }
 }

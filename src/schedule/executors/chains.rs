@@ -26,7 +26,11 @@ fn working_parents(graph: &Graph, works: impl Fn(NodeId) -> bool) -> Parents {
     for node in graph.nodes.iter() {
         let mut own: SmallVec<[NodeId; 2]> = SmallVec::new();
         for parent in node.awaited().filter_map(|value| producers[value]) {
-            if works(parent) { own.push(parent) } else { own.extend_from_slice(&parents[parent]) }
+            if works(parent) {
+                own.push(parent)
+            } else {
+                own.extend_from_slice(&parents[parent])
+            }
         }
         own.sort_unstable();
         own.dedup();
@@ -83,7 +87,10 @@ impl Executor<'_> {
 
     fn form_chains(&self, working: &[NodeId]) -> (Vec<Vec<NodeId>>, Arena<NodeId, usize>) {
         let mut children = Arena::<NodeId, u32>::filled(self.parents.len(), 0);
-        working.iter().flat_map(|&id| &self.parents[id]).for_each(|&parent| children[parent] += 1);
+        working
+            .iter()
+            .flat_map(|&id| &self.parents[id])
+            .for_each(|&parent| children[parent] += 1);
         let (mut chains, mut chain_of) = (Vec::<Vec<NodeId>>::new(), Arena::filled(self.parents.len(), 0));
         for &id in working {
             let joins = |parent: NodeId| {
@@ -126,8 +133,14 @@ impl Executor<'_> {
             let (node, cost, began) = (&self.graph[id], self.costs[id], host);
             let lane = special_lane(node, runtime).unwrap_or(stream);
             let is_asynchronous = self.is_asynchronous(id);
-            host += if is_asynchronous { runtime.launch_time.0 } else { Picos::ZERO };
-            let (start, end) = self.streams.run(node.device, lane, host.max(self.inputs_end(id)), cost.total);
+            host += if is_asynchronous {
+                runtime.launch_time.0
+            } else {
+                Picos::ZERO
+            };
+            let (start, end) = self
+                .streams
+                .run(node.device, lane, host.max(self.inputs_end(id)), cost.total);
             let (launch, worker) = ((began, host), worker as u16);
             self.slots[id] = Some(Slot {
                 node: id,
@@ -156,13 +169,20 @@ impl Executor<'_> {
     fn releases_at(&self, parent: &Chain, first: NodeId) -> Picos {
         let parent_kind = self.kind(self.launcher(parent.nodes[parent.nodes.len() - 1]));
         let stream_can_wait = self.is_asynchronous(first) && parent_kind == self.kind(self.launcher(first));
-        if stream_can_wait && self.scheduler.pricer.runtime.launch_ahead { parent.released } else { parent.succeeded }
+        if stream_can_wait && self.scheduler.pricer.runtime.launch_ahead {
+            parent.released
+        } else {
+            parent.succeeded
+        }
     }
 }
 
 pub fn schedule(scheduler: &Scheduler<'_>, graph: &Graph) -> Result<Timeline> {
     let (runtime, mut bodies) = (scheduler.pricer.runtime, Vec::new());
-    let costs = graph.nodes.entries().map(|(id, node)| scheduler.whole_cost(graph, node, &mut bodies, id));
+    let costs = graph
+        .nodes
+        .entries()
+        .map(|(id, node)| scheduler.whole_cost(graph, node, &mut bodies, id));
     let costs: Arena<NodeId, Cost> = costs.collect::<Result<_>>()?;
     let works = |id: NodeId| costs[id].total > Picos::ZERO;
     let (working, idle): (Vec<NodeId>, Vec<NodeId>) = graph.nodes.ids().partition(|&id| works(id));
@@ -170,17 +190,31 @@ pub fn schedule(scheduler: &Scheduler<'_>, graph: &Graph) -> Result<Timeline> {
     drop_implied_edges(&mut parents);
     let pools = vec![vec![(runtime.pass_time.0, 0); runtime.workers as usize]; scheduler.pricer.devices.len()];
     let slots = Arena::filled(graph.nodes.len(), None);
-    let mut executor = Executor { scheduler, graph, costs, parents, pools, streams: Streams::default(), slots };
+    let mut executor = Executor {
+        scheduler,
+        graph,
+        costs,
+        parents,
+        pools,
+        streams: Streams::default(),
+        slots,
+    };
 
     let (chains, chain_of) = executor.form_chains(&working);
     let mut children = vec![Vec::new(); chains.len()];
-    let mut waiting: Vec<(usize, Picos)> =
-        chains.iter().map(|nodes| (executor.parents[nodes[0]].len(), Picos::ZERO)).collect();
+    let mut waiting: Vec<(usize, Picos)> = chains
+        .iter()
+        .map(|nodes| (executor.parents[nodes[0]].len(), Picos::ZERO))
+        .collect();
     for (index, nodes) in chains.iter().enumerate() {
-        executor.parents[nodes[0]].iter().for_each(|&parent| children[chain_of[parent]].push(index));
+        executor.parents[nodes[0]]
+            .iter()
+            .for_each(|&parent| children[chain_of[parent]].push(index));
     }
-    let mut submitted: BinaryHeap<_> =
-        (0..chains.len()).filter(|&index| waiting[index].0 == 0).map(|index| Reverse((Picos::ZERO, index))).collect();
+    let mut submitted: BinaryHeap<_> = (0..chains.len())
+        .filter(|&index| waiting[index].0 == 0)
+        .map(|index| Reverse((Picos::ZERO, index)))
+        .collect();
     let mut timeline = Timeline::default();
     while let Some(Reverse((time, index))) = submitted.pop() {
         let chain = executor.run_chain(&chains[index], time);
@@ -197,11 +231,23 @@ pub fn schedule(scheduler: &Scheduler<'_>, graph: &Graph) -> Result<Timeline> {
     for id in idle {
         let time = executor.inputs_end(id);
         let (at, cost) = (Moment::fixed(time), Cost::default());
-        executor.slots[id] =
-            Some(Slot { node: id, lane: Lane::Compute(0), worker: 0, launch: (time, time), start: at, end: at, cost });
+        executor.slots[id] = Some(Slot {
+            node: id,
+            lane: Lane::Compute(0),
+            worker: 0,
+            launch: (time, time),
+            start: at,
+            end: at,
+            cost,
+        });
     }
     timeline.slots = executor.slots.into_iter().flatten().collect();
     timeline.slots.sort_by_key(|slot| (slot.start.cold, slot.node.index()));
-    let end = timeline.chains.iter().map(|chain| chain.succeeded).max().unwrap_or_default();
+    let end = timeline
+        .chains
+        .iter()
+        .map(|chain| chain.succeeded)
+        .max()
+        .unwrap_or_default();
     Ok(finish(graph, timeline, bodies, end))
 }

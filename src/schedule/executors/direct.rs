@@ -44,7 +44,10 @@ impl<'a> Direct<'a> {
             end: Moment::default(),
             compute: Picos::ZERO,
             compute_spans: (streams > 1).then(Vec::new),
-            timeline: Timeline { slots: Vec::with_capacity(nodes), ..Timeline::default() },
+            timeline: Timeline {
+                slots: Vec::with_capacity(nodes),
+                ..Timeline::default()
+            },
         }
     }
 
@@ -55,7 +58,10 @@ impl<'a> Direct<'a> {
     /// Dispatches a node, and returns when it ends. `ready_at` replaces the time at which its inputs are there.
     pub fn run(&mut self, id: NodeId, ready_at: Option<Picos>) -> Result<Picos> {
         let node = &self.graph[id];
-        let inputs = || node.awaited().fold(self.barrier, |latest, value| latest.later(self.produced_at[value]));
+        let inputs = || {
+            node.awaited()
+                .fold(self.barrier, |latest, value| latest.later(self.produced_at[value]))
+        };
         let ready = ready_at.map_or_else(inputs, Moment::fixed);
         let slot = match node.repeat() {
             Some(repeat) => self.run_repeat(id, repeat)?,
@@ -84,8 +90,15 @@ impl<'a> Direct<'a> {
         let worker = earliest(self.workers.iter());
         let launch = (self.workers[worker], self.workers[worker] + host_time);
         self.workers[worker] = launch.1;
-        let mut slot =
-            Slot { node: id, lane: Lane::Compute(0), worker: worker as u16, launch, start: ready, end: ready, cost };
+        let mut slot = Slot {
+            node: id,
+            lane: Lane::Compute(0),
+            worker: worker as u16,
+            launch,
+            start: ready,
+            end: ready,
+            cost,
+        };
         if cost.total == Picos::ZERO && !runtime.parity {
             return slot;
         }
@@ -116,15 +129,32 @@ impl<'a> Direct<'a> {
         let all = body.summary.repeated(repeat.count);
         let host = self.host();
         let start = self.end.after_launch(host);
-        let after = all.advance(Clocks { host, device: start.cold }, 1);
-        let end = Moment { cold: after.device, queued: start.queued + all.queued };
+        let after = all.advance(
+            Clocks {
+                host,
+                device: start.cold,
+            },
+            1,
+        );
+        let end = Moment {
+            cold: after.device,
+            queued: start.queued + all.queued,
+        };
         self.workers.fill(after.host);
         self.free_at.fill(end.cold);
         self.barrier = end;
         self.compute += all.compute;
         self.timeline.bodies.push(body);
         let cost = Cost::overlapped(all.compute, Picos::ZERO).with_total(all.queued);
-        Ok(Slot { node: id, lane: Lane::Compute(0), worker: 0, launch: (host, after.host), start, end, cost })
+        Ok(Slot {
+            node: id,
+            lane: Lane::Compute(0),
+            worker: 0,
+            launch: (host, after.host),
+            start,
+            end,
+            cost,
+        })
     }
 
     fn host(&self) -> Picos {
@@ -134,7 +164,12 @@ impl<'a> Direct<'a> {
     pub fn finish(mut self) -> Timeline {
         let host = self.host();
         let compute = self.compute + self.compute_spans.map_or(Picos::ZERO, covered);
-        self.timeline.summary = Summary { host, cold: self.end.cold.max(host), queued: self.end.queued, compute };
+        self.timeline.summary = Summary {
+            host,
+            cold: self.end.cold.max(host),
+            queued: self.end.queued,
+            compute,
+        };
         self.timeline
     }
 }

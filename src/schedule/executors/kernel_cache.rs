@@ -19,19 +19,29 @@ pub struct KernelCache {
 
 impl KernelCache {
     pub fn warm(open_inputs: bool) -> Self {
-        Self { compiled: None, open_inputs }
+        Self {
+            compiled: None,
+            open_inputs,
+        }
     }
 
     pub fn cold(open_inputs: bool) -> Self {
-        Self { compiled: Some(FxHashSet::default()), open_inputs }
+        Self {
+            compiled: Some(FxHashSet::default()),
+            open_inputs,
+        }
     }
 
     /// Whether the node's kernel had to be compiled just now.
     fn compiles(&mut self, graph: &Graph, node: &Node) -> bool {
-        let Some(compiled) = self.compiled.as_mut().filter(|_| !node.is_free()) else { return false };
+        let Some(compiled) = self.compiled.as_mut().filter(|_| !node.is_free()) else {
+            return false;
+        };
         let mut hasher = FxBuildHasher.build_hasher();
         node.name.hash(&mut hasher);
-        node.inputs.iter().for_each(|&input| graph[input].shape.hash(&mut hasher));
+        node.inputs
+            .iter()
+            .for_each(|&input| graph[input].shape.hash(&mut hasher));
         compiled.insert(hasher.finish())
     }
 
@@ -53,10 +63,16 @@ impl KernelCache {
             let infers_shape = reads_open || is_data_sized || (self.open_inputs && node.role() == Some(Role::Input));
             node.outputs.iter().for_each(|&output| is_open[output] = infers_shape);
             let inherits = |&output: &crate::graph::ValueId| {
-                node.inputs.iter().any(|&input| graph[input].companion == graph[output].companion)
+                node.inputs
+                    .iter()
+                    .any(|&input| graph[input].companion == graph[output].companion)
             };
             let publishes_shape = is_data_sized && !node.outputs.iter().all(inherits);
-            HostWork { infers_shape, compiles: infers_shape && self.compiles(graph, node), publishes_shape }
+            HostWork {
+                infers_shape,
+                compiles: infers_shape && self.compiles(graph, node),
+                publishes_shape,
+            }
         };
         graph.nodes.iter().map(work_of).collect()
     }

@@ -29,7 +29,10 @@ fn is_communication(node: &Node) -> bool {
 
 /// The index of the clock that is free first.
 fn earliest<T: Ord>(clocks: impl Iterator<Item = T>) -> usize {
-    clocks.enumerate().min_by(|a, b| a.1.cmp(&b.1)).map_or(0, |(index, _)| index)
+    clocks
+        .enumerate()
+        .min_by(|a, b| a.1.cmp(&b.1))
+        .map_or(0, |(index, _)| index)
 }
 
 /// The time that at least one of the spans covers.
@@ -66,11 +69,27 @@ fn finish(
     end: Picos,
 ) -> Timeline {
     let mut bodies: FxHashMap<NodeId, Timeline> = bodies.into_iter().collect();
-    timeline.bodies = timeline.slots.iter().filter_map(|slot| bodies.remove(&slot.node)).collect();
+    timeline.bodies = timeline
+        .slots
+        .iter()
+        .filter_map(|slot| bodies.remove(&slot.node))
+        .collect();
     let busy = |counts: &dyn Fn(&&Slot) -> bool| {
-        covered(timeline.slots.iter().filter(counts).map(|slot| (slot.start.cold, slot.end.cold)).collect())
+        covered(
+            timeline
+                .slots
+                .iter()
+                .filter(counts)
+                .map(|slot| (slot.start.cold, slot.end.cold))
+                .collect(),
+        )
     };
     let compute = busy(&|slot| !is_communication(&graph[slot.node]));
-    timeline.summary = Summary { host: end, cold: end, queued: busy(&|_| true), compute };
+    timeline.summary = Summary {
+        host: end,
+        cold: end,
+        queued: busy(&|_| true),
+        compute,
+    };
     timeline
 }

@@ -41,8 +41,12 @@ pub fn schedule(scheduler: &Scheduler<'_>, graph: &Graph, host_work: &Arena<Node
     let mut launches = Vec::new();
 
     for (id, node) in graph.nodes.entries() {
-        let latest =
-            |fact: fn(&Known) -> Picos| node.awaited().map(|value| fact(&known[value])).max().unwrap_or_default();
+        let latest = |fact: fn(&Known) -> Picos| {
+            node.awaited()
+                .map(|value| fact(&known[value]))
+                .max()
+                .unwrap_or_default()
+        };
         let mut facts = Known {
             shape: latest(|known| known.shape),
             data: latest(|known| known.data),
@@ -65,7 +69,10 @@ pub fn schedule(scheduler: &Scheduler<'_>, graph: &Graph, host_work: &Arena<Node
             };
             if work.infers_shape {
                 let thread = earliest(shape_threads.iter());
-                let has_room = launches.len().checked_sub(QUEUE_LENGTH).map_or(Picos::ZERO, |index| launches[index]);
+                let has_room = launches
+                    .len()
+                    .checked_sub(QUEUE_LENGTH)
+                    .map_or(Picos::ZERO, |index| launches[index]);
                 facts.shape = record(
                     HostPhase::ShapeInference,
                     thread,
@@ -80,15 +87,23 @@ pub fn schedule(scheduler: &Scheduler<'_>, graph: &Graph, host_work: &Arena<Node
                 launcher = launcher.max(shape_threads[thread]);
             }
             let is_collective = matches!(node.op, Op::Collective(_));
-            let began = launcher.max(if is_collective { facts.called_back } else { facts.collective_called_back });
+            let began = launcher.max(if is_collective {
+                facts.called_back
+            } else {
+                facts.collective_called_back
+            });
             launcher = began + runtime.launch_time.0;
             launches.push(began);
             launch = (began, launcher);
             span = streams.run(node.device, lane, launcher.max(facts.data), cost.total);
             // A collective calls back directly, and does not queue behind the kernels.
             let callback_start = if is_collective { span.1 } else { span.1.max(callbacks) };
-            let called_back =
-                record(HostPhase::Callback, usize::from(is_collective), callback_start, runtime.callback_time.0);
+            let called_back = record(
+                HostPhase::Callback,
+                usize::from(is_collective),
+                callback_start,
+                runtime.callback_time.0,
+            );
             callbacks = if is_collective { callbacks } else { called_back };
             last = last.max(called_back);
             facts = Known {

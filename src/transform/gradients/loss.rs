@@ -26,22 +26,36 @@ pub fn add_loss(graph: &mut Graph, loss: Loss) -> Result<()> {
         return Ok(());
     }
     let logits = graph[x].like();
-    let wide = if loss.in_fp32 && logits.dtype.width() < 4.0 { logits.with_dtype(DType::Fp32) } else { logits.clone() };
+    let wide = if loss.in_fp32 && logits.dtype.width() < 4.0 {
+        logits.with_dtype(DType::Fp32)
+    } else {
+        logits.clone()
+    };
     let mut add = |name: &str, op: Op, inputs: &[ValueId], output: Tensor| {
         let output = graph.add_value(output);
-        graph.nodes.push(Node::named("loss", "").derive(name, "CrossEntropy", op, inputs, &[output]));
+        graph
+            .nodes
+            .push(Node::named("loss", "").derive(name, "CrossEntropy", op, inputs, &[output]));
         output
     };
     let columns = logits.last_dim();
-    let labels =
-        add("/labels", Op::Source(Role::Input), &[], Tensor::new(DType::Int64, [logits.elements() / columns.max(1)]));
+    let labels = add(
+        "/labels",
+        Op::Source(Role::Input),
+        &[],
+        Tensor::new(DType::Int64, [logits.elements() / columns.max(1)]),
+    );
     if wide != logits && !loss.fused {
         x = add("/to_fp32", Op::Map(Func::Cast), &[x], wide.clone());
     }
     let probabilities = add("/log_softmax", Op::Softmax { columns }, &[x], wide.clone());
     // Unfused, the gradient of picking the labels is a whole tensor of zeros; fused, the softmax's kernel does it.
-    let picked =
-        add("/pick", if loss.fused { Op::Forward } else { Op::Gather }, &[probabilities, labels], wide.with_shape([]));
+    let picked = add(
+        "/pick",
+        if loss.fused { Op::Forward } else { Op::Gather },
+        &[probabilities, labels],
+        wide.with_shape([]),
+    );
     graph.outputs = vec![picked];
     Ok(())
 }

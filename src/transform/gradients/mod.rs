@@ -44,7 +44,9 @@ impl Graph {
                 Op::Control | Op::Copy(Movement::Fill) => false,
                 _ => node.inputs.iter().any(|&input| needs[input]),
             };
-            node.outputs.iter().for_each(|&output| needs[output] = flows && self[output].dtype.is_float());
+            node.outputs
+                .iter()
+                .for_each(|&output| needs[output] = flows && self[output].dtype.is_float());
         }
         needs
     }
@@ -70,7 +72,10 @@ struct Backward<'g> {
 pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(ValueId, ValueId)> {
     let (needs, producers, forward) = (graph.needing_gradients(), graph.producers(), graph.nodes.ids());
     let outputs = std::mem::take(&mut graph.outputs);
-    let origin = Node { inputs: outputs.iter().copied().collect(), ..Node::named("results", "HandOver") };
+    let origin = Node {
+        inputs: outputs.iter().copied().collect(),
+        ..Node::named("results", "HandOver")
+    };
     graph.nodes.push(origin.clone());
     let (gradients, shared, nodes) = Default::default();
     let mut backward = Backward {
@@ -92,8 +97,11 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
     }
     for id in forward.clone().rev() {
         let node = &backward.graph[id];
-        let incoming: Values =
-            node.outputs.iter().filter_map(|output| backward.gradients.get(output).copied()).collect();
+        let incoming: Values = node
+            .outputs
+            .iter()
+            .filter_map(|output| backward.gradients.get(output).copied())
+            .collect();
         if !incoming.is_empty() && node.role().is_none() {
             backward.origin = node.clone();
             backward.differentiate(id, &incoming);
@@ -103,8 +111,10 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
     let mut trained = Vec::new();
     for id in forward {
         let source = &backward.graph[id];
-        let Some((value, &gradient)) =
-            source.outputs.first().and_then(|value| Some((*value, backward.gradients.get(value)?)))
+        let Some((value, &gradient)) = source
+            .outputs
+            .first()
+            .and_then(|value| Some((*value, backward.gradients.get(value)?)))
         else {
             continue;
         };
@@ -114,7 +124,9 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
             _ => {}
         }
     }
-    let Backward { graph, shared, nodes, .. } = backward;
+    let Backward {
+        graph, shared, nodes, ..
+    } = backward;
     nodes.into_iter().for_each(|node| _ = graph.nodes.push(node));
     deliver(graph, trained, &shared, rules)
 }
@@ -137,7 +149,10 @@ impl Backward<'_> {
             Op::Collective(collective) => collective.forward.map_or("Identity", CollectiveKind::name).into(),
             _ => format_compact!("{}Backward", self.origin.op_name),
         };
-        self.nodes.push(Node { phase: Phase::Backward, ..self.origin.derive(suffix, &op_name, op, inputs, &outputs) });
+        self.nodes.push(Node {
+            phase: Phase::Backward,
+            ..self.origin.derive(suffix, &op_name, op, inputs, &outputs)
+        });
         outputs
     }
 
@@ -169,7 +184,9 @@ impl Backward<'_> {
 
     /// A forward value, for the backward pass to read. What was gathered from other ranks is gathered again.
     fn saved(&mut self, value: ValueId) -> ValueId {
-        let Some(producer) = self.producers[value].map(|id| &self.graph[id]) else { return value };
+        let Some(producer) = self.producers[value].map(|id| &self.graph[id]) else {
+            return value;
+        };
 
         if !matches!(producer.op, Op::Collective(collective) if collective.forward == Some(CollectiveKind::AllGather)) {
             return value;
@@ -218,16 +235,26 @@ fn deliver(
                 }
                 if destination == Destination::Kept {
                     let is_ready = is_own && graph[finished].dtype == graph[gradient].dtype;
-                    after.extend(
-                        (!is_ready).then(|| {
-                            follow("/keep", "AccumulateGradient", Op::Map(Func::Cast), &[gradient], &[finished])
-                        }),
-                    );
+                    after.extend((!is_ready).then(|| {
+                        follow(
+                            "/keep",
+                            "AccumulateGradient",
+                            Op::Map(Func::Cast),
+                            &[gradient],
+                            &[finished],
+                        )
+                    }));
                     graph.outputs.push(if is_ready { gradient } else { finished });
                     delivered.push((weight, if is_ready { gradient } else { finished }));
                     continue;
                 }
-                graph.nodes.push(follow("/buffer", "GradientBuffer", Op::Source(Role::State), &[], &[finished]));
+                graph.nodes.push(follow(
+                    "/buffer",
+                    "GradientBuffer",
+                    Op::Source(Role::State),
+                    &[],
+                    &[finished],
+                ));
                 delivered.push((weight, finished));
                 if destination == Destination::AccumulatedByProducts
                     && matches!(node.op, Op::Contract(_))
@@ -240,7 +267,13 @@ fn deliver(
                 } else {
                     after.push(Node {
                         in_place: true,
-                        ..follow("/accumulate", "AccumulateGradient", Op::Map(Func::Add), &[finished, gradient], &[])
+                        ..follow(
+                            "/accumulate",
+                            "AccumulateGradient",
+                            Op::Map(Func::Add),
+                            &[finished, gradient],
+                            &[],
+                        )
                     });
                 }
             }

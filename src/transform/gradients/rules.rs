@@ -12,7 +12,9 @@ const RECURRENT_SAVES: u64 = 5;
 impl Backward<'_> {
     /// `incoming` has the gradients of those outputs of the node that have one.
     pub(super) fn differentiate(&mut self, id: NodeId, incoming: &[ValueId]) {
-        let Node { op, inputs, outputs, .. } = self.origin.clone();
+        let Node {
+            op, inputs, outputs, ..
+        } = self.origin.clone();
         let (x, y) = (inputs[0], outputs[0]);
         let and = |saved: &[ValueId]| -> Values { incoming.iter().chain(saved).copied().collect() };
         match op {
@@ -24,7 +26,10 @@ impl Backward<'_> {
                 }
             }
             Op::View | Op::Copy(Movement::Slice | Movement::Broadcast) => {
-                let op = match (self.graph[incoming[0]].elements().cmp(&self.graph[x].elements()), incoming.len()) {
+                let op = match (
+                    self.graph[incoming[0]].elements().cmp(&self.graph[x].elements()),
+                    incoming.len(),
+                ) {
                     (std::cmp::Ordering::Equal, 1) => Op::View,
                     (std::cmp::Ordering::Greater, _) => Op::Reduce(Reduction::Sum),
                     _ => Op::Copy(Movement::Concat),
@@ -45,10 +50,19 @@ impl Backward<'_> {
             Op::Softmax { .. } => self.kernel("/gradient", op, &and(&[y]), &[x]),
             Op::Contract(product) => self.product(product, incoming),
             Op::Conv(conv) => {
-                let reversed = if conv.result == ConvResult::Output { ConvResult::Input } else { ConvResult::Output };
+                let reversed = if conv.result == ConvResult::Output {
+                    ConvResult::Input
+                } else {
+                    ConvResult::Output
+                };
                 let computing = |result| Op::Conv(Box::new(Conv { result, ..*conv }));
                 self.kernel("/input_gradient", computing(reversed), &and(&inputs[1..2]), &[x]);
-                self.kernel("/weight_gradient", computing(ConvResult::Filter), &and(&[x]), &inputs[1..2]);
+                self.kernel(
+                    "/weight_gradient",
+                    computing(ConvResult::Filter),
+                    &and(&[x]),
+                    &inputs[1..2],
+                );
                 self.kernel("/bias_gradient", Op::Reduce(Reduction::Sum), incoming, &inputs[2..]);
             }
             Op::Pool(pool) => {
@@ -65,13 +79,29 @@ impl Backward<'_> {
                     self.graph[x].elements() / norm.columns.max(1) * if norm.kind == NormKind::Rms { 1 } else { 2 };
                 let statistics = self.save_extra(id, Tensor::new(DType::Fp32, [count]));
                 // One sweep over the gradient and the input finds the sums, and a second one the result.
-                let sums = self.emit("/gradient_sums", Op::Reduce(Reduction::Other), &and(&[x]), &[statistics])[0];
-                self.kernel("/gradient", op, &[&and(&[statistics, sums])[..], &inputs].concat(), &inputs);
+                let sums = self.emit(
+                    "/gradient_sums",
+                    Op::Reduce(Reduction::Other),
+                    &and(&[x]),
+                    &[statistics],
+                )[0];
+                self.kernel(
+                    "/gradient",
+                    op,
+                    &[&and(&[statistics, sums])[..], &inputs].concat(),
+                    &inputs,
+                );
             }
             Op::Attention(attention) => self.attention(id, *attention, incoming),
             Op::Recurrent(layer) => {
-                let gates = self.save_extra(id, self.graph[y].with_shape([self.graph[y].elements(), RECURRENT_SAVES]));
-                let op = Op::Recurrent(Recurrent { weights: layer.weights.saturating_mul(2), ..layer });
+                let gates = self.save_extra(
+                    id,
+                    self.graph[y].with_shape([self.graph[y].elements(), RECURRENT_SAVES]),
+                );
+                let op = Op::Recurrent(Recurrent {
+                    weights: layer.weights.saturating_mul(2),
+                    ..layer
+                });
                 self.kernel("/gradient", op, &[&and(&[gates])[..], &inputs].concat(), &inputs);
             }
             Op::Gather => {
@@ -85,12 +115,20 @@ impl Backward<'_> {
             }
             Op::Sort => self.kernel("/gradient", Op::Scatter, &and(&outputs[1..]), &[x]),
             Op::Scatter => {
-                let indices: Values =
-                    inputs.iter().copied().filter(|&input| !self.graph[input].dtype.is_float()).collect();
+                let indices: Values = inputs
+                    .iter()
+                    .copied()
+                    .filter(|&input| !self.graph[input].dtype.is_float())
+                    .collect();
                 self.kernel("/gradient", Op::Copy(Movement::Plain), &and(&indices), &inputs);
             }
             // Dealing tokens out saves only the choices; merging answers also saves them, for the router's gradient.
-            Op::Route => self.kernel("/gradient", op, &and(&inputs[usize::from(inputs.len() == 2)..]), &inputs),
+            Op::Route => self.kernel(
+                "/gradient",
+                op,
+                &and(&inputs[usize::from(inputs.len() == 2)..]),
+                &inputs,
+            ),
             Op::Collective(collective) => self.collective(collective, x, incoming),
             _ => self.kernel("/gradient", Op::Opaque, &and(&inputs), &inputs),
         }
@@ -132,9 +170,12 @@ impl Backward<'_> {
                 continue;
             }
             let saved: Values = match func {
-                Mul => {
-                    inputs.iter().enumerate().filter(|&(other, _)| other != index).map(|(_, &other)| other).collect()
-                }
+                Mul => inputs
+                    .iter()
+                    .enumerate()
+                    .filter(|&(other, _)| other != index)
+                    .map(|(_, &other)| other)
+                    .collect(),
                 Div if index == 0 => inputs[1..].into(),
                 Select => inputs[..1].into(),
                 Relu | Tanh | Sigmoid | Exp | Sqrt | Rsqrt | Reciprocal => outputs[..1].into(),
@@ -167,21 +208,34 @@ impl Backward<'_> {
         if self.follows_autograd && (found.len() > 1 || matches!(func, Pow | Square)) {
             self.emit("/release", Op::Control, &held, &[]);
         }
-        found.into_iter().for_each(|(target, gradient)| self.give(target, gradient));
+        found
+            .into_iter()
+            .for_each(|(target, gradient)| self.give(target, gradient));
     }
 
     /// Each gradient costs one product the size of the forward one.
     fn product(&mut self, Product { batch, m, n, k }: Product, incoming: &[ValueId]) {
-        let Node { inputs, outputs, compute_type, .. } = self.origin.clone();
+        let Node {
+            inputs,
+            outputs,
+            compute_type,
+            ..
+        } = self.origin.clone();
         let (left, (right, biases)) = (inputs[0], inputs[1..].split_at(outputs.len().min(inputs.len() - 1)));
         let mut operands = Values::from_slice(incoming);
         if let Some(narrow) = compute_type.filter(|dtype| dtype.width() < 2.0) {
             operands = self.emit("/quantize_gradient", Op::Map(Func::Cast), incoming, incoming);
             operands.iter().for_each(|&operand| self.graph[operand].dtype = narrow);
         }
-        let saved_left = if right.iter().any(|&operand| self.needs[operand]) { self.saved(left) } else { left };
-        let saved_right: Values =
-            right.iter().map(|&operand| if self.needs[left] { self.saved(operand) } else { operand }).collect();
+        let saved_left = if right.iter().any(|&operand| self.needs[operand]) {
+            self.saved(left)
+        } else {
+            left
+        };
+        let saved_right: Values = right
+            .iter()
+            .map(|&operand| if self.needs[left] { self.saved(operand) } else { operand })
+            .collect();
         let wide = self.graph[incoming[0]].dtype;
         self.kernel(
             "/input_gradient",
@@ -189,7 +243,11 @@ impl Backward<'_> {
             &[&operands[..], &saved_right].concat(),
             &[left],
         );
-        if let Some(&gradient) = self.gradients.get(&left).filter(|_| self.graph[left].dtype.width() < 2.0) {
+        if let Some(&gradient) = self
+            .gradients
+            .get(&left)
+            .filter(|_| self.graph[left].dtype.width() < 2.0)
+        {
             self.graph[gradient].dtype = wide;
         }
         self.communicate_early(left);
@@ -204,8 +262,12 @@ impl Backward<'_> {
 
     /// Starts the collective on an input's gradient before the weight's gradient, which then hides it.
     fn communicate_early(&mut self, input: ValueId) {
-        let Some(producer) = self.producers[input].map(|id| self.graph[id].clone()) else { return };
-        let Op::Collective(collective) = producer.op else { return };
+        let Some(producer) = self.producers[input].map(|id| self.graph[id].clone()) else {
+            return;
+        };
+        let Op::Collective(collective) = producer.op else {
+            return;
+        };
         // The collective is named after the first of its readers, which is the last to add to its gradient.
         let is_first_reader = producer.name.strip_suffix("/enter") == Some(&self.origin.name);
         if let Some(gradient) = is_first_reader.then(|| self.gradients.remove(&input)).flatten() {
@@ -216,15 +278,22 @@ impl Backward<'_> {
     }
 
     fn collective(&mut self, collective: Collective, x: ValueId, incoming: &[ValueId]) {
-        let reversed = Collective { forward: collective.backward, backward: collective.forward, ..collective };
+        let reversed = Collective {
+            forward: collective.backward,
+            backward: collective.forward,
+            ..collective
+        };
         self.kernel("/gradient", Op::Collective(reversed), incoming, &[x]);
     }
 
     fn attention(&mut self, id: NodeId, attention: Attention, incoming: &[ValueId]) {
         let Node { inputs, outputs, .. } = self.origin.clone();
         let rows: u64 = attention.batch.iter().map(|group| group.count * group.queries).sum();
-        let mut reads =
-            vec![incoming[0], outputs[0], self.save_extra(id, Tensor::new(DType::Fp32, [rows, attention.heads]))];
+        let mut reads = vec![
+            incoming[0],
+            outputs[0],
+            self.save_extra(id, Tensor::new(DType::Fp32, [rows, attention.heads])),
+        ];
         for &input in &inputs {
             reads.push(match self.graph[input].dtype {
                 // A boolean mask is turned into numbers, anew for each call.
@@ -233,7 +302,15 @@ impl Backward<'_> {
                 _ => input,
             });
         }
-        self.kernel("/gradient", Op::Attention(Box::new(Attention { backward: true, ..attention })), &reads, &inputs);
+        self.kernel(
+            "/gradient",
+            Op::Attention(Box::new(Attention {
+                backward: true,
+                ..attention
+            })),
+            &reads,
+            &inputs,
+        );
         if let Some(projection) = self.producers[inputs[2]].filter(|_| self.keeps_projections) {
             self.emit("/release", Op::Control, &self.graph[projection].outputs.clone(), &[]);
         }

@@ -24,17 +24,34 @@ pub const ROWS: &[Row] = &[
             rules::range(call.input(0)?.dtype, call.number(0)?, call.number(1)?, step)
         }),
     ),
-    ("HannWindow HammingWindow BlackmanWindow", With(|call| table(call, &[call.size(0)?]))),
-    ("MelWeightMatrix", With(|call| table(call, &[call.size(1)? / 2 + 1, call.size(0)?]))),
+    (
+        "HannWindow HammingWindow BlackmanWindow",
+        With(|call| table(call, &[call.size(0)?])),
+    ),
+    (
+        "MelWeightMatrix",
+        With(|call| table(call, &[call.size(1)? / 2 + 1, call.size(0)?])),
+    ),
     ("Shape", With(shape)),
-    ("Size", With(|call| Ok(rules::measure(DType::Int64, call.input(0)?.elements())))),
+    (
+        "Size",
+        With(|call| Ok(rules::measure(DType::Int64, call.input(0)?.elements()))),
+    ),
     ("Reshape", With(reshape)),
     ("Flatten", With(flatten)),
     (
         "Squeeze",
-        With(|call| rules::squeeze(call.input(0)?, call.list("axes", 1)?.as_deref().filter(|a| !a.is_empty()))),
+        With(|call| {
+            rules::squeeze(
+                call.input(0)?,
+                call.list("axes", 1)?.as_deref().filter(|a| !a.is_empty()),
+            )
+        }),
     ),
-    ("Unsqueeze ms.ExpandDims", With(|call| rules::unsqueeze(call.input(0)?, &call.needed_list("axes", 1)?))),
+    (
+        "Unsqueeze ms.ExpandDims",
+        With(|call| rules::unsqueeze(call.input(0)?, &call.needed_list("axes", 1)?)),
+    ),
     (
         "Transpose",
         With(|call| {
@@ -43,14 +60,20 @@ pub const ROWS: &[Row] = &[
             rules::transpose(x, call.attributes().ints("perm").unwrap_or(&reversed))
         }),
     ),
-    ("Concat", With(|call| rules::concat(&call.all(), call.attributes().need("axis", Attributes::int)?))),
+    (
+        "Concat",
+        With(|call| rules::concat(&call.all(), call.attributes().need("axis", Attributes::int)?)),
+    ),
     ("Split", With(split)),
     ("Slice DynamicSlice", With(slice)),
     ("Pad ms.Pad", With(pad)),
     ("CenterCropPad", With(center_crop)),
     ("Tile", With(|call| rules::tile(call.input(0)?, &call.ints(1)?))),
     ("Expand", With(|call| rules::expand(call.input(0)?, &call.ints(1)?))),
-    ("ReverseSequence MemcpyFromHost MemcpyToHost", With(|call| Ok(rules::copy(&call.input(0)?.like())))),
+    (
+        "ReverseSequence MemcpyFromHost MemcpyToHost",
+        With(|call| Ok(rules::copy(&call.input(0)?.like()))),
+    ),
     (
         "SpaceToDepth DepthToSpace",
         With(|call| {
@@ -68,8 +91,10 @@ fn constant(call: &mut Call<'_>) -> Result<Lowered> {
 }
 
 fn constant_of_shape(call: &mut Call<'_>) -> Result<Lowered> {
-    let (dtype, number) =
-        call.attributes().tensor("value").map_or((DType::Fp32, Some(0.0)), |value| (value.dtype, value.number()));
+    let (dtype, number) = call
+        .attributes()
+        .tensor("value")
+        .map_or((DType::Fp32, Some(0.0)), |value| (value.dtype, value.number()));
     Ok(rules::fill(dtype, &call.shape(0)?, number))
 }
 
@@ -79,8 +104,12 @@ fn table(call: &Call<'_>, shape: &[u64]) -> Result<Lowered> {
 
 fn shape(call: &mut Call<'_>) -> Result<Lowered> {
     let whole = rules::shape_of(call.input(0)?, DType::Int64).into_tensor();
-    let range =
-        AxisRange { axis: 0, start: call.attributes().int("start"), end: call.attributes().int("end"), step: 1 };
+    let range = AxisRange {
+        axis: 0,
+        start: call.attributes().int("start"),
+        end: call.attributes().int("end"),
+        step: 1,
+    };
     Ok(rules::slice(&whole, &[range])?.by(Op::Control))
 }
 
@@ -89,9 +118,10 @@ fn reshape(call: &mut Call<'_>) -> Result<Lowered> {
     let mut dims = match (call.ints(1), &call.input(1)?.literal) {
         (Ok(dims), _) => dims,
         // One size that only the run can tell must be what the others leave.
-        (_, Some(sizes)) if sizes.iter().filter(|size| size.is_nan() || **size < 0.0).count() == 1 => {
-            sizes.iter().map(|&size| if size.is_nan() { -1 } else { size as i64 }).collect()
-        }
+        (_, Some(sizes)) if sizes.iter().filter(|size| size.is_nan() || **size < 0.0).count() == 1 => sizes
+            .iter()
+            .map(|&size| if size.is_nan() { -1 } else { size as i64 })
+            .collect(),
         (Err(_), None) if call.input(1)?.elements() == 1 => vec![-1],
         (Err(obstacle), _) => return Err(obstacle),
     };
@@ -105,7 +135,11 @@ fn reshape(call: &mut Call<'_>) -> Result<Lowered> {
 
 fn flatten(call: &mut Call<'_>) -> Result<Lowered> {
     let (x, axis) = (call.input(0)?, call.int_or("axis", 1));
-    let (front, back) = x.shape.split_at(if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? });
+    let (front, back) = x.shape.split_at(if axis == x.rank() as i64 {
+        x.rank()
+    } else {
+        x.axis(axis)?
+    });
     rules::reshape(x, &[product(front) as i64, product(back) as i64])
 }
 
@@ -120,7 +154,11 @@ fn split(call: &mut Call<'_>) -> Result<Lowered> {
     }
     match call.list("split", 1)?.filter(|sizes| !sizes.is_empty()) {
         Some(sizes) => {
-            ensure!(sizes.len() == parts, "{} sizes are given for {parts} outputs", sizes.len());
+            ensure!(
+                sizes.len() == parts,
+                "{} sizes are given for {parts} outputs",
+                sizes.len()
+            );
             rules::split(call.input(0)?, axis, &sizes)
         }
         None => rules::split_evenly(call.input(0)?, axis, parts as u64),
@@ -134,12 +172,19 @@ fn slice(call: &mut Call<'_>) -> Result<Lowered> {
             return Ok(ints.iter().copied().map(Some).collect());
         }
         let given = call.input(index)?;
-        ensure!(given.elements() <= call.input(0)?.rank() as u64, "it has more `{key}` than axes");
+        ensure!(
+            given.elements() <= call.input(0)?.rank() as u64,
+            "it has more `{key}` than axes"
+        );
         let edge = |at: u64| Some(given.literal.as_ref()?[at as usize]).filter(|edge| !edge.is_nan());
-        Ok((0..given.elements()).map(|at| edge(at).map(|edge| edge as i64)).collect())
+        Ok((0..given.elements())
+            .map(|at| edge(at).map(|edge| edge as i64))
+            .collect())
     };
     let (starts, ends) = (edges("starts", 1)?, edges("ends", 2)?);
-    let axes = call.list("axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
+    let axes = call
+        .list("axes", 3)?
+        .unwrap_or_else(|| (0..starts.len() as i64).collect());
     let steps = call.list("steps", 4)?.unwrap_or_else(|| vec![1; starts.len()]);
     ensure!(
         [ends.len(), axes.len(), steps.len()] == [starts.len(); 3],
@@ -157,7 +202,10 @@ fn slice(call: &mut Call<'_>) -> Result<Lowered> {
     };
     let ranges = (0..starts.len()).map(range).collect::<Result<Vec<_>>>()?;
     let mut lowered = rules::slice(call.input(0)?, &ranges)?;
-    for range in ranges.iter().filter(|range| range.start.is_none() || range.end.is_none()) {
+    for range in ranges
+        .iter()
+        .filter(|range| range.start.is_none() || range.end.is_none())
+    {
         let mut result = lowered.into_tensor().like();
         let axis = result.axis(range.axis)?;
         result.shape[axis] = call.data_size(result.shape[axis])?;
@@ -172,7 +220,11 @@ pub fn axes_for(x: &Tensor, axes: Option<&[i64]>, count: usize, per_axis: usize)
         Some(axes) => axes.iter().map(|&axis| x.axis(axis)).collect::<Result<_>>()?,
         None => (0..x.rank()).collect(),
     };
-    ensure!(count == axes.len() * per_axis, "{count} sizes do not suit {} axes of shape {x}", axes.len());
+    ensure!(
+        count == axes.len() * per_axis,
+        "{count} sizes do not suit {} axes of shape {x}",
+        axes.len()
+    );
     Ok(axes)
 }
 
@@ -188,7 +240,10 @@ fn pad(call: &mut Call<'_>) -> Result<Lowered> {
 
 fn center_crop(call: &mut Call<'_>) -> Result<Lowered> {
     let (mut result, sizes) = (call.input(0)?.like(), shape_from(&call.ints(1)?)?);
-    for (axis, size) in axes_for(&result, call.attributes().ints("axes"), sizes.len(), 1)?.into_iter().zip(sizes) {
+    for (axis, size) in axes_for(&result, call.attributes().ints("axes"), sizes.len(), 1)?
+        .into_iter()
+        .zip(sizes)
+    {
         result.shape[axis] = size;
     }
     Ok(rules::copy(&result))

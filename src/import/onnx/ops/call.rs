@@ -23,7 +23,13 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     pub fn new(builder: &'a mut Builder, site: &'a Site<'a>) -> Self {
         let made = vec![Slot::Absent; site.source.outputs.len()];
-        Self { builder, site, reads: None, made, lacks_value: Cell::new(false) }
+        Self {
+            builder,
+            site,
+            reads: None,
+            made,
+            lacks_value: Cell::new(false),
+        }
     }
 
     /// Whether a failure may be no fault of the file's.
@@ -61,7 +67,10 @@ impl<'a> Call<'a> {
 
     /// Those of these inputs that are given.
     pub(super) fn values(&self, indices: impl IntoIterator<Item = usize>) -> Values {
-        indices.into_iter().filter_map(|index| self.site.slot(index).tensor()).collect()
+        indices
+            .into_iter()
+            .filter_map(|index| self.site.slot(index).tensor())
+            .collect()
     }
 
     pub(super) fn tensor(&self, value: ValueId) -> &Tensor {
@@ -77,7 +86,11 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn all(&self) -> SmallVec<[&Tensor; 4]> {
-        self.site.inputs().filter_map(Slot::tensor).map(|value| self.tensor(value)).collect()
+        self.site
+            .inputs()
+            .filter_map(Slot::tensor)
+            .map(|value| self.tensor(value))
+            .collect()
     }
 
     /// An obstacle that makes the node opaque, and does not stop the run.
@@ -132,7 +145,8 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn needed_list(&self, key: &str, index: usize) -> Result<Vec<i64>> {
-        self.list(key, index)?.ok_or_else(|| error!("its `{key}` are missing", help("export the model again")))
+        self.list(key, index)?
+            .ok_or_else(|| error!("its `{key}` are missing", help("export the model again")))
     }
 
     pub(super) fn int_or(&self, key: &str, default: i64) -> i64 {
@@ -154,7 +168,10 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn dtype_or(&self, key: &str, default: DType) -> Result<DType> {
-        self.attributes().int(key).filter(|&number| number != 0).map_or(Ok(default), decode::dtype)
+        self.attributes()
+            .int(key)
+            .filter(|&number| number != 0)
+            .map_or(Ok(default), decode::dtype)
     }
 
     /// The size of a result that depends on data.

@@ -10,7 +10,10 @@ pub const ROWS: &[Row] = &[
     ("Sub", Map(Func::Sub)),
     ("Mul", Map(Func::Mul)),
     ("Div", Map(Func::Div)),
-    ("Mod", With(|call| rules::map(if call.flag("fmod") { Func::Rem } else { Func::FloorRem }, &call.all()))),
+    (
+        "Mod",
+        With(|call| rules::map(if call.flag("fmod") { Func::Rem } else { Func::FloorRem }, &call.all())),
+    ),
     ("Pow", Map(Func::Pow)),
     ("Min", Map(Func::Min)),
     ("Max", Map(Func::Max)),
@@ -31,7 +34,10 @@ pub const ROWS: &[Row] = &[
     ("Sigmoid", Map(Func::Sigmoid)),
     ("Relu", Map(Func::Relu)),
     ("Clip", With(clip)),
-    ("LeakyRelu PRelu HardSigmoid HardSwish ThresholdedRelu Shrink Softsign", Like(Func::Piecewise)),
+    (
+        "LeakyRelu PRelu HardSigmoid HardSwish ThresholdedRelu Shrink Softsign",
+        Like(Func::Piecewise),
+    ),
     (
         "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Elu Selu Celu Softplus Mish ScaledTanh",
         Like(Func::Transcendental),
@@ -40,8 +46,14 @@ pub const ROWS: &[Row] = &[
     ("Swish ms.QuickGelu", Like(Func::Silu)),
     ("SwiGLU GeGLU", Map(Func::Gate)),
     ("ms.BiasAdd", Map(Func::Add)),
-    ("Mean BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot StringConcat", Map(Func::Other)),
-    ("Trilu ms.Trilu Affine Scale ImageScaler ml.Binarizer ml.Imputer", Like(Func::Other)),
+    (
+        "Mean BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot StringConcat",
+        Map(Func::Other),
+    ),
+    (
+        "Trilu ms.Trilu Affine Scale ImageScaler ml.Binarizer ml.Imputer",
+        Like(Func::Other),
+    ),
     ("Equal", Map(Func::Equal)),
     ("Less", Map(Func::Less)),
     ("LessOrEqual", Map(Func::LessEqual)),
@@ -55,7 +67,10 @@ pub const ROWS: &[Row] = &[
     ("Where", Map(Func::Select)),
     ("Cast", With(|call| cast(call.input(0)?, target_type(call)?))),
     ("CastLike", With(cast_like)),
-    ("BitCast", With(|call| Ok(Lowered::new(Op::View, call.input(0)?.with_dtype(target_type(call)?))))),
+    (
+        "BitCast",
+        With(|call| Ok(Lowered::new(Op::View, call.input(0)?.with_dtype(target_type(call)?)))),
+    ),
     ("RandomNormal RandomUniform", With(random)),
     (
         "RandomNormalLike RandomUniformLike Bernoulli",
@@ -68,7 +83,10 @@ pub const ROWS: &[Row] = &[
         "Multinomial",
         With(|call| {
             let shape = [call.input(0)?.dim(0)?, call.count("sample_size", Some(1))?];
-            Ok(Lowered::new(Op::Map(Func::Random), Tensor::new(call.dtype_or("dtype", DType::Int32)?, shape)))
+            Ok(Lowered::new(
+                Op::Map(Func::Random),
+                Tensor::new(call.dtype_or("dtype", DType::Int32)?, shape),
+            ))
         }),
     ),
     ("ReduceSum", Reduce(Reduction::Sum)),
@@ -76,21 +94,44 @@ pub const ROWS: &[Row] = &[
     ("ReduceProd", Reduce(Reduction::Product)),
     ("ReduceMax", Reduce(Reduction::Max)),
     ("ReduceMin", Reduce(Reduction::Min)),
-    ("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare", Reduce(Reduction::Other)),
+    (
+        "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare",
+        Reduce(Reduction::Other),
+    ),
     (
         "ArgMax ArgMin",
         With(|call| {
-            rules::arg_reduce(call.input(0)?, call.int_or("axis", 0), call.int_or("keepdims", 1) != 0, DType::Int64)
+            rules::arg_reduce(
+                call.input(0)?,
+                call.int_or("axis", 0),
+                call.int_or("keepdims", 1) != 0,
+                DType::Int64,
+            )
         }),
     ),
     ("CumSum", With(running_sum)),
     ("CumProd LogCumSumExp", With(|call| Ok(rules::scan(call.input(0)?)))),
-    ("Det", With(|call| rules::reduce(Reduction::Other, call.input(0)?, Some(&[-2, -1]), false))),
-    ("MatMul ms.GemmFastGelu", With(|call| rules::matmul(call.input(0)?, call.input(1)?, false, false))),
+    (
+        "Det",
+        With(|call| rules::reduce(Reduction::Other, call.input(0)?, Some(&[-2, -1]), false)),
+    ),
+    (
+        "MatMul ms.GemmFastGelu",
+        With(|call| rules::matmul(call.input(0)?, call.input(1)?, false, false)),
+    ),
     ("Gemm ms.FusedGemm", With(|call| gemm(call, 1))),
-    ("ms.GemmFloat8", With(|call| Ok(gemm(call, 1)?.typed(call.dtype_or("dtype", DType::Fp32)?)))),
-    ("ms.FusedMatMul ms.TransposeMatMul ms.FusedMatMulActivation", With(fused_matmul)),
-    ("Einsum", With(|call| rules::einsum(call.attributes().need("equation", Attributes::text)?, &call.all()))),
+    (
+        "ms.GemmFloat8",
+        With(|call| Ok(gemm(call, 1)?.typed(call.dtype_or("dtype", DType::Fp32)?))),
+    ),
+    (
+        "ms.FusedMatMul ms.TransposeMatMul ms.FusedMatMulActivation",
+        With(fused_matmul),
+    ),
+    (
+        "Einsum",
+        With(|call| rules::einsum(call.attributes().need("equation", Attributes::text)?, &call.all())),
+    ),
     ("DFT", With(fourier)),
     ("STFT", With(short_time_fourier)),
 ];
@@ -100,7 +141,11 @@ fn target_type(call: &Call<'_>) -> Result<DType> {
 }
 
 fn cast(x: &Tensor, dtype: DType) -> Result<Lowered> {
-    if x.dtype == dtype { Ok(rules::identity(x)) } else { rules::cast(x, dtype) }
+    if x.dtype == dtype {
+        Ok(rules::identity(x))
+    } else {
+        rules::cast(x, dtype)
+    }
 }
 
 fn cast_like(call: &mut Call<'_>) -> Result<Lowered> {
@@ -111,21 +156,33 @@ fn cast_like(call: &mut Call<'_>) -> Result<Lowered> {
 fn clip(call: &mut Call<'_>) -> Result<Lowered> {
     let x = call.input(0)?;
     let limit = |key, index, default| {
-        let number = call.optional(index).map_or(call.attributes().float(key).or(Some(default)), Tensor::number);
+        let number = call
+            .optional(index)
+            .map_or(call.attributes().float(key).or(Some(default)), Tensor::number);
         Tensor::scalar(x.dtype, number.unwrap_or(f64::NAN))
     };
-    rules::map(Func::Clip, &[x, &limit("min", 1, f64::NEG_INFINITY), &limit("max", 2, f64::INFINITY)])
+    rules::map(
+        Func::Clip,
+        &[x, &limit("min", 1, f64::NEG_INFINITY), &limit("max", 2, f64::INFINITY)],
+    )
 }
 
 fn random(call: &mut Call<'_>) -> Result<Lowered> {
     let shape = crate::graph::shape_from(call.attributes().need("shape", Attributes::ints)?)?;
-    Ok(Lowered::new(Op::Map(Func::Random), Tensor::new(call.dtype_or("dtype", DType::Fp32)?, shape)))
+    Ok(Lowered::new(
+        Op::Map(Func::Random),
+        Tensor::new(call.dtype_or("dtype", DType::Fp32)?, shape),
+    ))
 }
 
 pub fn reduce(call: &Call<'_>, kind: Reduction) -> Result<Lowered> {
     let (x, axes) = (call.input(0)?, call.list("axes", 1)?.filter(|axes| !axes.is_empty()));
     if axes.is_none() && call.flag("noop_with_empty_axes") {
-        return Ok(if kind == Reduction::Other { rules::map_like(Func::Other, x) } else { rules::identity(x) });
+        return Ok(if kind == Reduction::Other {
+            rules::map_like(Func::Other, x)
+        } else {
+            rules::identity(x)
+        });
     }
     rules::reduce(kind, x, axes.as_deref(), call.int_or("keepdims", 1) != 0)
 }
@@ -133,7 +190,9 @@ pub fn reduce(call: &Call<'_>, kind: Reduction) -> Result<Lowered> {
 /// The offsets of the parts of a split are worked out with this.
 fn running_sum(call: &mut Call<'_>) -> Result<Lowered> {
     let x = call.input(0)?;
-    let Some(numbers) = x.numbers().filter(|_| x.rank() == 1 && !call.flag("exclusive") && !call.flag("reverse"))
+    let Some(numbers) = x
+        .numbers()
+        .filter(|_| x.rank() == 1 && !call.flag("exclusive") && !call.flag("reverse"))
     else {
         return Ok(rules::scan(x));
     };
@@ -164,16 +223,28 @@ fn fused_matmul(call: &mut Call<'_>) -> Result<Lowered> {
         }
         Ok(x)
     };
-    rules::matmul(&operand(0, "transBatchA")?, &operand(1, "transBatchB")?, call.flag("transA"), call.flag("transB"))
+    rules::matmul(
+        &operand(0, "transBatchA")?,
+        &operand(1, "transBatchB")?,
+        call.flag("transA"),
+        call.flag("transB"),
+    )
 }
 
 /// A fast transform takes `n log n` operations, as a sort does.
 fn fourier(call: &mut Call<'_>) -> Result<Lowered> {
     let x = call.input(0)?;
     let default_axis = call.int_or("axis", if call.opset() < 20 { 1 } else { -2 });
-    let axis = x.axis(call.optional(2).map_or(Ok(default_axis), |_| call.number(2).map(|axis| axis as i64))?)?;
+    let axis = x.axis(
+        call.optional(2)
+            .map_or(Ok(default_axis), |_| call.number(2).map(|axis| axis as i64))?,
+    )?;
     let (is_half, is_inverse) = (call.flag("onesided"), call.flag("inverse"));
-    let whole = if is_half && is_inverse { 2 * x.shape[axis].saturating_sub(1) } else { x.shape[axis] };
+    let whole = if is_half && is_inverse {
+        2 * x.shape[axis].saturating_sub(1)
+    } else {
+        x.shape[axis]
+    };
     let length = call.optional(1).map_or(Ok(whole), |_| call.size(1))?;
     let mut shape = x.shape.clone();
     shape[axis] = if is_half && !is_inverse { length / 2 + 1 } else { length };
@@ -190,6 +261,13 @@ fn short_time_fourier(call: &mut Call<'_>) -> Result<Lowered> {
     let Some(room) = x.dim(1)?.checked_sub(frame).filter(|_| step > 0) else {
         bail!("frames of {frame} in steps of {step} do not suit shape {x}")
     };
-    let bins = if call.int_or("onesided", 1) != 0 { frame / 2 + 1 } else { frame };
-    Ok(Lowered::new(Op::Sort, x.with_shape([x.dim(0)?, room / step + 1, bins, 2])))
+    let bins = if call.int_or("onesided", 1) != 0 {
+        frame / 2 + 1
+    } else {
+        frame
+    };
+    Ok(Lowered::new(
+        Op::Sort,
+        x.with_shape([x.dim(0)?, room / step + 1, bins, 2]),
+    ))
 }

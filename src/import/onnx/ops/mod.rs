@@ -52,7 +52,11 @@ const TABLES: &[&[Row]] = &[
 ];
 
 fn rows() -> impl Iterator<Item = Row> {
-    TABLES.iter().copied().flatten().flat_map(|&(ops, rule)| ops.split_whitespace().map(move |op| (op, rule)))
+    TABLES
+        .iter()
+        .copied()
+        .flatten()
+        .flat_map(|&(ops, rule)| ops.split_whitespace().map(move |op| (op, rule)))
 }
 
 pub fn rule(key: &str) -> Option<Rule> {
@@ -78,8 +82,10 @@ pub fn prefix(domain: &str) -> &'static str {
 
 /// Whether the op computes gradients or applies them.
 pub fn is_training(key: &str) -> bool {
-    let is_runtime_op =
-        key.starts_with("ms.") && ["Grad", "Optimizer", "Accumulator"].iter().any(|part| key.contains(part));
+    let is_runtime_op = key.starts_with("ms.")
+        && ["Grad", "Optimizer", "Accumulator"]
+            .iter()
+            .any(|part| key.contains(part));
     is_runtime_op || key.starts_with("training.")
 }
 

@@ -7,22 +7,46 @@ use crate::graph::{DType, Func, Lowered, NormKind, Op, Recurrent, Reduction, Ten
 
 pub const ROWS: &[Row] = &[
     ("Softmax LogSoftmax Hardmax", With(|call| softmax(call, call.opset()))),
-    ("ms.QLinearSoftmax", With(|call| softmax(call, call.int_or("opset", 13)))),
+    (
+        "ms.QLinearSoftmax",
+        With(|call| softmax(call, call.int_or("opset", 13))),
+    ),
     ("ms.BiasSoftmax", With(|call| softmax(call, 1))),
     ("BatchNormalization", With(batch_norm)),
     ("LayerNormalization", With(|call| layer_norm(call, NormKind::Layer))),
-    ("RMSNormalization SimplifiedLayerNormalization", With(|call| layer_norm(call, NormKind::Rms))),
-    ("ms.SkipLayerNormalization", With(|call| skip_norm(call, NormKind::Layer, &[0, 2, 3]))),
-    ("ms.SkipSimplifiedLayerNormalization", With(|call| skip_norm(call, NormKind::Rms, &[0, 2]))),
-    ("InstanceNormalization", With(|call| scaled_group_norm(call, call.input(0)?.dim(1)?))),
-    ("GroupNormalization", With(|call| scaled_group_norm(call, call.count("num_groups", None)?))),
+    (
+        "RMSNormalization SimplifiedLayerNormalization",
+        With(|call| layer_norm(call, NormKind::Rms)),
+    ),
+    (
+        "ms.SkipLayerNormalization",
+        With(|call| skip_norm(call, NormKind::Layer, &[0, 2, 3])),
+    ),
+    (
+        "ms.SkipSimplifiedLayerNormalization",
+        With(|call| skip_norm(call, NormKind::Rms, &[0, 2])),
+    ),
+    (
+        "InstanceNormalization",
+        With(|call| scaled_group_norm(call, call.input(0)?.dim(1)?)),
+    ),
+    (
+        "GroupNormalization",
+        With(|call| scaled_group_norm(call, call.count("num_groups", None)?)),
+    ),
     (
         "ms.GroupNorm ms.SkipGroupNorm",
         With(|call| Ok(group_norm(call, call.count("groups", None)?)?.and(call.input(0)?.like()))),
     ),
     (
         "LpNormalization",
-        With(|call| Ok(rules::norm(NormKind::Rms, call.input(0)?, call.input(0)?.dim(call.int_or("axis", -1))?))),
+        With(|call| {
+            Ok(rules::norm(
+                NormKind::Rms,
+                call.input(0)?,
+                call.input(0)?.dim(call.int_or("axis", -1))?,
+            ))
+        }),
     ),
     (
         "MeanVarianceNormalization",
@@ -36,17 +60,28 @@ pub const ROWS: &[Row] = &[
     (
         "ms.BiasDropout",
         With(|call| {
-            let (func, x) = (if drops(call, 3, 4) { Func::Dropout } else { Func::Add }, call.input(0)?);
+            let (func, x) = (
+                if drops(call, 3, 4) { Func::Dropout } else { Func::Add },
+                call.input(0)?,
+            );
             Ok(rules::map_like(func, x).and(x.with_dtype(DType::Bool)))
         }),
     ),
     ("LSTM GRU RNN ms.DynamicQuantizeLSTM", With(recurrent)),
-    ("NegativeLogLikelihoodLoss", With(|call| Ok(Lowered::new(Op::Gather, loss(call)?)))),
+    (
+        "NegativeLogLikelihoodLoss",
+        With(|call| Ok(Lowered::new(Op::Gather, loss(call)?))),
+    ),
     (
         "SoftmaxCrossEntropyLoss ms.SoftmaxCrossEntropyLossInternal",
         With(|call| {
             let scores = call.input(0)?;
-            Ok(Lowered::many(Op::Softmax { columns: scores.dim(1)? }, [loss(call)?, scores.like()]))
+            Ok(Lowered::many(
+                Op::Softmax {
+                    columns: scores.dim(1)?,
+                },
+                [loss(call)?, scores.like()],
+            ))
         }),
     ),
     (
@@ -56,7 +91,10 @@ pub const ROWS: &[Row] = &[
     ),
     ("training.Adam training.Adagrad training.Momentum", With(update)),
     // One node stands for a whole backward pass, whose work the file does not spell out.
-    ("training.Gradient", With(|call| Ok(Lowered::many(Op::Opaque, call.all().iter().map(|x| x.like()))))),
+    (
+        "training.Gradient",
+        With(|call| Ok(Lowered::many(Op::Opaque, call.all().iter().map(|x| x.like())))),
+    ),
 ];
 
 /// Before opset 13, a row is `axis` and all that follow it.
@@ -65,7 +103,12 @@ fn softmax(call: &Call<'_>, opset: i64) -> Result<Lowered> {
     if opset >= 13 {
         return rules::softmax(x, call.int_or("axis", -1));
     }
-    Ok(Lowered::new(Op::Softmax { columns: product(&x.shape[x.axis(call.int_or("axis", 1))?..]) }, x.like()))
+    Ok(Lowered::new(
+        Op::Softmax {
+            columns: product(&x.shape[x.axis(call.int_or("axis", 1))?..]),
+        },
+        x.like(),
+    ))
 }
 
 fn batch_norm(call: &mut Call<'_>) -> Result<Lowered> {
@@ -95,7 +138,13 @@ fn check_row_operands(call: &Call<'_>, indices: &[usize], first_axis: i64) -> Re
     let x = call.input(0)?;
     let row = product(&x.shape[x.axis(first_axis)?..]);
     let mut operands = indices.iter().filter_map(|&index| call.optional(index));
-    operands.try_for_each(|operand| if operand.elements() == row { Ok(()) } else { rules::check_spreads(operand, x) })
+    operands.try_for_each(|operand| {
+        if operand.elements() == row {
+            Ok(())
+        } else {
+            rules::check_spreads(operand, x)
+        }
+    })
 }
 
 fn layer_norm(call: &Call<'_>, kind: NormKind) -> Result<Lowered> {
@@ -120,7 +169,10 @@ fn skip_norm(call: &mut Call<'_>, kind: NormKind, first: &[usize]) -> Result<Low
 
 /// The scale and offset are for each channel or, before opset 21, for each group.
 fn scaled_group_norm(call: &Call<'_>, groups: u64) -> Result<Lowered> {
-    for operand in [call.input(1)?, call.input(2)?].into_iter().filter(|operand| operand.elements() != groups) {
+    for operand in [call.input(1)?, call.input(2)?]
+        .into_iter()
+        .filter(|operand| operand.elements() != groups)
+    {
         rules::check_per_channel(operand, call.input(0)?.dim(1)?)?;
     }
     group_norm(call, groups)
@@ -128,7 +180,11 @@ fn scaled_group_norm(call: &Call<'_>, groups: u64) -> Result<Lowered> {
 
 fn group_norm(call: &Call<'_>, groups: u64) -> Result<Lowered> {
     let x = call.input(0)?;
-    Ok(rules::norm(NormKind::Layer, x, x.elements() / product(&[x.dim(0)?, groups]).max(1)))
+    Ok(rules::norm(
+        NormKind::Layer,
+        x,
+        x.elements() / product(&[x.dim(0)?, groups]).max(1),
+    ))
 }
 
 fn drops(call: &mut Call<'_>, ratio: usize, mode: usize) -> bool {
@@ -142,28 +198,51 @@ fn drops(call: &mut Call<'_>, ratio: usize, mode: usize) -> bool {
 fn dropout(call: &mut Call<'_>) -> Result<Lowered> {
     let (drops, x) = (drops(call, 1, 2), call.input(0)?);
     let mask = x.with_dtype(if call.opset() < 10 { x.dtype } else { DType::Bool });
-    Ok(if drops { rules::map_like(Func::Dropout, x) } else { rules::identity(x) }.and(mask))
+    Ok(if drops {
+        rules::map_like(Func::Dropout, x)
+    } else {
+        rules::identity(x)
+    }
+    .and(mask))
 }
 
 fn recurrent(call: &mut Call<'_>) -> Result<Lowered> {
     let (x, input_weights, state_weights) = (call.input(0)?, call.input(1)?, call.input(2)?);
     let ([first, second, features], is_batch_first) = (x.dims()?, call.flag("layout"));
-    let (steps, batch) = if is_batch_first { (second, first) } else { (first, second) };
+    let (steps, batch) = if is_batch_first {
+        (second, first)
+    } else {
+        (first, second)
+    };
     // The quantized layer stores its matrices transposed.
     let read_axis = if call.op() == "DynamicQuantizeLSTM" { 1 } else { 2 };
     let (directions, hidden) = (state_weights.dim(0)?, state_weights.dim(read_axis)?);
-    ensure!(input_weights.dim(read_axis)? == features, "weights of shape {input_weights} do not suit shape {x}");
+    ensure!(
+        input_weights.dim(read_axis)? == features,
+        "weights of shape {input_weights} do not suit shape {x}"
+    );
     let (all, last) = match is_batch_first {
-        true => (x.with_shape([batch, steps, directions, hidden]), x.with_shape([batch, directions, hidden])),
-        false => (x.with_shape([steps, directions, batch, hidden]), x.with_shape([directions, batch, hidden])),
+        true => (
+            x.with_shape([batch, steps, directions, hidden]),
+            x.with_shape([batch, directions, hidden]),
+        ),
+        false => (
+            x.with_shape([steps, directions, batch, hidden]),
+            x.with_shape([directions, batch, hidden]),
+        ),
     };
     let weights = input_weights.elements().saturating_add(state_weights.elements());
-    Ok(Lowered::many(Op::Recurrent(Recurrent { steps, batch, weights }), [all, last.clone(), last]))
+    Ok(Lowered::many(
+        Op::Recurrent(Recurrent { steps, batch, weights }),
+        [all, last.clone(), last],
+    ))
 }
 
 fn loss(call: &Call<'_>) -> Result<Tensor> {
     let is_reduced = call.attributes().text("reduction") != Some("none");
-    Ok(call.input(0)?.with_shape(if is_reduced { &[] } else { &call.input(1)?.shape[..] }))
+    Ok(call
+        .input(0)?
+        .with_shape(if is_reduced { &[] } else { &call.input(1)?.shape[..] }))
 }
 
 /// After the rate and the step come the weights, their gradients and the state. All but the gradients are returned.
@@ -172,5 +251,8 @@ fn update(call: &mut Call<'_>) -> Result<Lowered> {
     let tensors = all.get(2..).unwrap_or_default();
     let weights = tensors.len() / if call.op() == "Adam" { 4 } else { 3 };
     let updated = tensors[..weights].iter().chain(&tensors[2 * weights..]);
-    Ok(Lowered::many(Op::Map(Func::Update), updated.map(|tensor| tensor.like())))
+    Ok(Lowered::many(
+        Op::Map(Func::Update),
+        updated.map(|tensor| tensor.like()),
+    ))
 }

@@ -15,28 +15,47 @@ pub const ROWS: &[Row] = &[
     ),
     (
         "DequantizeLinear ms.DequantizeLinear",
-        With(|call| Ok(rescaled(call.input(0)?, call.dtype_or("output_dtype", call.input(1)?.dtype)?))),
+        With(|call| {
+            Ok(rescaled(
+                call.input(0)?,
+                call.dtype_or("output_dtype", call.input(1)?.dtype)?,
+            ))
+        }),
     ),
     (
         "DynamicQuantizeLinear",
         With(|call| {
             let quantized = rescaled(call.input(0)?, DType::Uint8);
-            Ok(quantized.and(Tensor::new(DType::Fp32, [])).and(Tensor::new(DType::Uint8, [])))
+            Ok(quantized
+                .and(Tensor::new(DType::Fp32, []))
+                .and(Tensor::new(DType::Uint8, [])))
         }),
     ),
     (
         "DequantizePacked",
         With(|call| {
             let shape = shape_from(call.attributes().need("shape", Attributes::ints)?)?;
-            Ok(rescaled(&call.input(0)?.with_shape(shape), call.dtype_or("output_dtype", DType::Fp32)?))
+            Ok(rescaled(
+                &call.input(0)?.with_shape(shape),
+                call.dtype_or("output_dtype", DType::Fp32)?,
+            ))
         }),
     ),
     ("Pack", With(pack)),
     ("Unpack", With(|call| repacked(call, call.size(1)?, DType::Uint8))),
-    ("MatMulInteger ms.MatMulInteger16", With(|call| Ok(matmul(call, 1)?.typed(DType::Int32)))),
-    ("ms.MatMulIntegerToFloat", With(|call| Ok(matmul(call, 1)?.typed(call.input(2)?.dtype)))),
+    (
+        "MatMulInteger ms.MatMulInteger16",
+        With(|call| Ok(matmul(call, 1)?.typed(DType::Int32))),
+    ),
+    (
+        "ms.MatMulIntegerToFloat",
+        With(|call| Ok(matmul(call, 1)?.typed(call.input(2)?.dtype))),
+    ),
     ("ms.DynamicQuantizeMatMul", With(|call| matmul(call, 1))),
-    ("QLinearMatMul", With(|call| Ok(matmul(call, 3)?.typed(call.input(7)?.dtype)))),
+    (
+        "QLinearMatMul",
+        With(|call| Ok(matmul(call, 3)?.typed(call.input(7)?.dtype))),
+    ),
     (
         "ms.QGemm",
         With(|call| {
@@ -45,7 +64,10 @@ pub const ROWS: &[Row] = &[
         }),
     ),
     ("ms.MatMulNBits ms.MatMulBnb4", With(packed_matmul)),
-    ("ConvInteger", With(|call| Ok(images::conv(call, 1)?.typed(DType::Int32)))),
+    (
+        "ConvInteger",
+        With(|call| Ok(images::conv(call, 1)?.typed(DType::Int32))),
+    ),
     (
         "QLinearConv ms.QLinearConv",
         With(|call| {
@@ -55,7 +77,10 @@ pub const ROWS: &[Row] = &[
     ),
     ("ms.QLinearAdd", With(|call| elementwise(call, Func::Add, &[0, 3]))),
     ("ms.QLinearMul", With(|call| elementwise(call, Func::Mul, &[0, 3]))),
-    ("ms.QLinearWhere", With(|call| elementwise(call, Func::Select, &[0, 1, 4]))),
+    (
+        "ms.QLinearWhere",
+        With(|call| elementwise(call, Func::Select, &[0, 1, 4])),
+    ),
     ("ms.QLinearSigmoid", Like(Func::Sigmoid)),
     ("ms.QLinearLeakyRelu", Like(Func::Piecewise)),
     (
@@ -79,14 +104,20 @@ fn matmul(call: &mut Call<'_>, second: usize) -> Result<Lowered> {
 
 fn packed_matmul(call: &mut Call<'_>) -> Result<Lowered> {
     let (x, k) = (call.input(0)?, call.count("K", None)?);
-    ensure!(x.last_dim() == k, "shape {x} cannot be multiplied by weights of {k} rows");
+    ensure!(
+        x.last_dim() == k,
+        "shape {x} cannot be multiplied by weights of {k} rows"
+    );
     rules::linear(x, call.count("N", None)?)
 }
 
 fn elementwise(call: &mut Call<'_>, func: Func, operands: &[usize]) -> Result<Lowered> {
     call.lead(operands);
     // The stored integers are not the numbers that they stand for.
-    let operands = operands.iter().map(|&index| Ok(call.input(index)?.like())).collect::<Result<Vec<_>>>()?;
+    let operands = operands
+        .iter()
+        .map(|&index| Ok(call.input(index)?.like()))
+        .collect::<Result<Vec<_>>>()?;
     rules::map(func, &operands.iter().collect::<Vec<_>>())
 }
 
@@ -99,12 +130,19 @@ fn repacked(call: &Call<'_>, length: u64, dtype: DType) -> Result<Lowered> {
 
 /// Each group of codes becomes one number in the base `radix`, of as many bits as that takes.
 fn pack(call: &mut Call<'_>) -> Result<Lowered> {
-    let (group, dtype) = (call.count("group_size", Some(1))?, call.dtype_or("output_type", DType::Uint8)?);
+    let (group, dtype) = (
+        call.count("group_size", Some(1))?,
+        call.dtype_or("output_type", DType::Uint8)?,
+    );
     let bits = match call.attributes().int("radix") {
         None => call.count("bits", None)?,
         Some(_) => ((call.count("radix", None)? as f64).log2() * group as f64).ceil() as u64,
     };
-    let total = call.input(0)?.dim(call.int_or("axis", -1))?.div_ceil(group).saturating_mul(bits);
+    let total = call
+        .input(0)?
+        .dim(call.int_or("axis", -1))?
+        .div_ceil(group)
+        .saturating_mul(bits);
     repacked(call, total.div_ceil(dtype.bytes(8).max(1)), dtype)
 }
 

@@ -14,13 +14,21 @@ pub const ROWS: &[Row] = &[
     ("ms.QEmbedLayerNormalization", With(|call| embed(call, 8))),
     (
         "ms.BiasSplitGelu",
-        With(|call| Ok(rules::map_like(Func::Gate, &rules::split_evenly(call.input(0)?, -1, 2)?.into_tensor()))),
+        With(|call| {
+            Ok(rules::map_like(
+                Func::Gate,
+                &rules::split_evenly(call.input(0)?, -1, 2)?.into_tensor(),
+            ))
+        }),
     ),
     (
         "ms.RelativePositionBias",
         With(|call| {
             let table = call.input(0)?;
-            Ok(Lowered::new(Op::Gather, table.with_shape([1, table.dim(1)?, call.size(1)?, call.size(2)?])))
+            Ok(Lowered::new(
+                Op::Gather,
+                table.with_shape([1, table.dim(1)?, call.size(1)?, call.size(2)?]),
+            ))
         }),
     ),
     ("ms.MoE", With(|call| experts(call, 2))),
@@ -43,7 +51,12 @@ fn rotate(call: &mut Call<'_>, tables: [usize; 2], positions: usize) -> Result<L
         let x = call.input(0)?;
         let tokens = product(&[x.dim(0)?, x.dim(-2)?]);
         let tables = rotary_tables(call, tables, tokens)?;
-        call.read([call.value(0)?].into_iter().chain(tables).chain(call.values([positions])));
+        call.read(
+            [call.value(0)?]
+                .into_iter()
+                .chain(tables)
+                .chain(call.values([positions])),
+        );
     }
     Ok(rules::map_like(Func::Rotary, call.input(0)?))
 }
@@ -60,7 +73,9 @@ fn embed(call: &mut Call<'_>, typed: usize) -> Result<Lowered> {
     }
     call.read([&parts[..1], &call.values([5, 6]), &parts[1..], &call.values(7..18)].concat());
     let sum = embedded.into_tensor();
-    Ok(rules::norm_from(NormKind::Layer, &sum, -1)?.and(Tensor::new(DType::Int32, [ids.dim(0)?])).and(sum))
+    Ok(rules::norm_from(NormKind::Layer, &sum, -1)?
+        .and(Tensor::new(DType::Int32, [ids.dim(0)?]))
+        .and(sum))
 }
 
 /// The part of a stack of experts' tensors that `tokens` visit, when each picks `picks` of them at random.
@@ -75,7 +90,10 @@ fn visited(call: &mut Call<'_>, index: usize, tokens: u64, picks: u64) -> Result
 fn experts(call: &mut Call<'_>, stride: usize) -> Result<Lowered> {
     let (x, picks) = (call.input(0)?.like(), call.count("k", Some(1))?);
     let (hidden, count) = (x.last_dim(), call.input(2)?.dim(0)?);
-    ensure!(hidden > 0 && picks <= count, "tokens of shape {x} cannot each visit {picks} of {count} experts");
+    ensure!(
+        hidden > 0 && picks <= count,
+        "tokens of shape {x} cannot each visit {picks} of {count} experts"
+    );
     let tokens = x.elements() / hidden;
     // The layout of the weights has changed over time, but each matrix has the hidden size as one of its sides.
     let other_side = |call: &Call<'_>, matrix: usize| -> Result<u64> {
@@ -89,7 +107,11 @@ fn experts(call: &mut Call<'_>, stride: usize) -> Result<Lowered> {
                 reads.push(visited(call, index, tokens, picks)?);
             }
         }
-        Ok(call.step(&format!("/fc{matrix}"), &reads, rules::linear(call.tensor(rows), features)?)?[0])
+        Ok(call.step(
+            &format!("/fc{matrix}"),
+            &reads,
+            rules::linear(call.tensor(rows), features)?,
+        )?[0])
     };
 
     let dealt = Lowered::new(Op::Route, x.with_shape([product(&[tokens, picks]), hidden]));
@@ -123,9 +145,19 @@ fn grouped_matmul(call: &mut Call<'_>) -> Result<Lowered> {
 
 /// A depthwise convolution over time, which also returns the samples that the next call needs.
 fn causal_conv(call: &mut Call<'_>) -> Result<Lowered> {
-    call.refuse(&["channels_last", "state_channels_last", "state_window", "state_length", "input_channels"])?;
+    call.refuse(&[
+        "channels_last",
+        "state_channels_last",
+        "state_window",
+        "state_length",
+        "input_channels",
+    ])?;
     let (x, [channels, _, taps]) = (call.input(0)?, call.input(1)?.dims()?);
-    let window = Window { size: vec![taps as i64], padding: Padding::Same, ..Window::default() };
+    let window = Window {
+        size: vec![taps as i64],
+        padding: Padding::Same,
+        ..Window::default()
+    };
     let history = product(&[taps.saturating_sub(1), call.count("dilation", Some(1))?]);
     Ok(rules::conv(x, &window, 1, channels)?.and(x.with_shape([x.dim(0)?, channels, history])))
 }

@@ -27,13 +27,34 @@ pub const ROWS: &[Row] = &[
     ("addcmul lerp ldexp", Map(Mul)),
     (
         "div divide true_divide",
-        With(|call| broadcast(call, if call.text("rounding_mode").is_some() { FloorDiv } else { Div })),
+        With(|call| {
+            broadcast(
+                call,
+                if call.text("rounding_mode").is_some() {
+                    FloorDiv
+                } else {
+                    Div
+                },
+            )
+        }),
     ),
     ("addcdiv", Map(Div)),
     ("floor_divide", Map(FloorDiv)),
     ("fmod", Map(Rem)),
     ("remainder", Map(FloorRem)),
-    ("pow float_power", With(|call| broadcast(call, if call.number("exponent") == Some(2.0) { Square } else { Pow }))),
+    (
+        "pow float_power",
+        With(|call| {
+            broadcast(
+                call,
+                if call.number("exponent") == Some(2.0) {
+                    Square
+                } else {
+                    Pow
+                },
+            )
+        }),
+    ),
     ("square", Map(Square)),
     ("minimum fmin", Map(Min)),
     ("maximum fmax", Map(Max)),
@@ -67,7 +88,10 @@ pub const ROWS: &[Row] = &[
          special_log_ndtr special_ndtri special_xlog1py special_zeta",
         Map(Transcendental),
     ),
-    ("isnan isinf isfinite isposinf isneginf isreal isclose signbit", Map(Test)),
+    (
+        "isnan isinf isfinite isposinf isneginf isreal isclose signbit",
+        Map(Test),
+    ),
     (
         "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__ __ilshift__ __irshift__ frac complex \
          conj_physical _conj_physical frexp deg2rad rad2deg nextafter gcd lcm",
@@ -85,9 +109,21 @@ pub const ROWS: &[Row] = &[
          log_normal",
         Creates(Op::Map(Random)),
     ),
-    ("where", With(|call| if call.target.overload == "default" { Ok(Op::Sort) } else { broadcast(call, Select) })),
+    (
+        "where",
+        With(|call| {
+            if call.target.overload == "default" {
+                Ok(Op::Sort)
+            } else {
+                broadcast(call, Select)
+            }
+        }),
+    ),
     ("masked_fill", With(masked_fill)),
-    ("dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout", With(dropout)),
+    (
+        "dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout",
+        With(dropout),
+    ),
     (
         "quantize_per_tensor quantize_per_channel dequantize fake_quantize_per_tensor_affine \
          fake_quantize_per_channel_affine fake_quantize_per_tensor_affine_cachemask \
@@ -108,10 +144,15 @@ pub const ROWS: &[Row] = &[
 
 pub fn broadcast(call: &Call<'_, '_>, func: Func) -> Result<Op> {
     if !call.is_dynamic() {
-        let shape =
-            call.inputs().iter().try_fold(Shape::new(), |shape, x| rules::broadcast_shapes(&shape, &x.shape))?;
+        let shape = call
+            .inputs()
+            .iter()
+            .try_fold(Shape::new(), |shape, x| rules::broadcast_shapes(&shape, &x.shape))?;
         let declared = call.output()?;
-        ensure!(shape == declared.shape, "its operands do not broadcast to the shape {declared} that the file has");
+        ensure!(
+            shape == declared.shape,
+            "its operands do not broadcast to the shape {declared} that the file has"
+        );
     }
     Ok(Op::Map(func))
 }
@@ -138,7 +179,11 @@ fn masked_fill(call: &mut Call<'_, '_>) -> Result<Op> {
 fn dropout(call: &mut Call<'_, '_>) -> Result<Op> {
     let drops = call.number("p") != Some(0.0) && call.number("train") != Some(0.0);
     // The core op returns new tensors whatever it is given.
-    if drops || call.target.name == "native_dropout" { broadcast(call, Dropout) } else { super::layout::alias(call) }
+    if drops || call.target.name == "native_dropout" {
+        broadcast(call, Dropout)
+    } else {
+        super::layout::alias(call)
+    }
 }
 
 /// Draws from distributions whose parameters may be tensors or numbers.

@@ -14,7 +14,10 @@ pub const ROWS: &[Row] = &[
          view_as_complex real imag conj _conj _neg_view _reshape_alias",
         Is(Op::View),
     ),
-    ("alias lift lift_fresh positive resolve_conj resolve_neg requires_grad view_of", With(alias)),
+    (
+        "alias lift lift_fresh positive resolve_conj resolve_neg requires_grad view_of",
+        With(alias),
+    ),
     ("detach data", With(detach)),
     (
         "view view_as _unsafe_view squeeze unsqueeze unflatten",
@@ -22,9 +25,15 @@ pub const ROWS: &[Row] = &[
     ),
     ("reshape reshape_as flatten ravel", With(reshape)),
     ("transpose swapaxes swapdims permute", With(permute)),
-    ("meshgrid broadcast_tensors atleast_1d atleast_2d atleast_3d", With(view_each)),
+    (
+        "meshgrid broadcast_tensors atleast_1d atleast_2d atleast_3d",
+        With(view_each),
+    ),
     ("contiguous to type_as", With(|call| convert(call, call.flag("copy")))),
-    ("clone _to_copy lift_fresh_copy convert_element_type", With(|call| convert(call, true))),
+    (
+        "clone _to_copy lift_fresh_copy convert_element_type",
+        With(|call| convert(call, true)),
+    ),
     (
         "cat concat concatenate stack hstack vstack dstack column_stack row_stack block_diag",
         Is(Op::Copy(Movement::Concat)),
@@ -44,7 +53,10 @@ pub const ROWS: &[Row] = &[
         "index _unsafe_index _unsafe_masked_index index_select gather take take_along_dim embedding masked_select",
         Is(Op::Gather),
     ),
-    ("embedding_bag _embedding_bag _embedding_bag_forward_only", Is(Op::Gather)),
+    (
+        "embedding_bag _embedding_bag _embedding_bag_forward_only",
+        Is(Op::Gather),
+    ),
     (
         "copy index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill index_reduce put scatter \
          scatter_add scatter_reduce masked_scatter slice_scatter select_scatter diagonal_scatter as_strided_scatter \
@@ -58,7 +70,10 @@ pub const ROWS: &[Row] = &[
         Creates(Op::Copy(Movement::Fill)),
     ),
     // These allocate, and launch nothing.
-    ("empty empty_like empty_strided empty_permuted new_empty new_empty_strided", Creates(Op::Control)),
+    (
+        "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
+        Creates(Op::Control),
+    ),
     ("item _local_scalar_dense is_nonzero", Is(Op::Control)),
 ];
 
@@ -78,7 +93,10 @@ fn detach(call: &mut Call<'_, '_>) -> Result<Op> {
 fn same_elements(call: &Call<'_, '_>) -> Result<()> {
     let (x, y) = (call.input(0)?, call.output()?);
     let agree = x.elements() == y.elements() || x.bytes() == y.bytes();
-    ensure!(agree || call.is_dynamic(), "a tensor of shape {x} cannot be reshaped to {y}");
+    ensure!(
+        agree || call.is_dynamic(),
+        "a tensor of shape {x} cannot be reshaped to {y}"
+    );
     Ok(())
 }
 
@@ -98,14 +116,22 @@ fn reshape(call: &mut Call<'_, '_>) -> Result<Op> {
 /// The same elements in another shape, which lie as they did.
 fn view(call: &mut Call<'_, '_>) -> Result<Op> {
     let (x, y) = (call.input(0)?, call.output()?);
-    call.real_strides =
-        call.operands[0].real_strides.as_ref().and_then(|real| strides::of_view(&x.shape, real, &y.shape));
+    call.real_strides = call.operands[0]
+        .real_strides
+        .as_ref()
+        .and_then(|real| strides::of_view(&x.shape, real, &y.shape));
     Ok(Op::View)
 }
 
 /// The kernel that makes a dense tensor of a strided one.
 fn rearranging(shape: &[u64], from: &[u64], innermost: bool) -> Op {
-    let steps = || shape.iter().zip(from).filter(|&(&dim, _)| dim > 1).map(|(_, &stride)| stride);
+    let steps = || {
+        shape
+            .iter()
+            .zip(from)
+            .filter(|&(&dim, _)| dim > 1)
+            .map(|(_, &stride)| stride)
+    };
     Op::Copy(if steps().any(|stride| stride == 0) {
         Movement::Broadcast
     } else if innermost || !steps().rev().is_sorted() {
@@ -117,12 +143,29 @@ fn rearranging(shape: &[u64], from: &[u64], innermost: bool) -> Op {
 
 fn permute(call: &mut Call<'_, '_>) -> Result<Op> {
     let x = call.input(0)?;
-    let Some(mut strides) = call.operands[0].real_strides.clone().filter(|strides| strides.len() == x.rank()) else {
+    let Some(mut strides) = call.operands[0]
+        .real_strides
+        .clone()
+        .filter(|strides| strides.len() == x.rank())
+    else {
         return Ok(Op::View);
     };
-    match [call.ints("dim0"), call.ints("dim1"), call.ints("axis0"), call.ints("axis1")].concat()[..] {
+    match [
+        call.ints("dim0"),
+        call.ints("dim1"),
+        call.ints("axis0"),
+        call.ints("axis1"),
+    ]
+    .concat()[..]
+    {
         [a, b] => strides.swap(x.axis(a)?, x.axis(b)?),
-        _ => strides = call.ints("dims").iter().map(|&axis| Ok(strides[x.axis(axis)?])).collect::<Result<_>>()?,
+        _ => {
+            strides = call
+                .ints("dims")
+                .iter()
+                .map(|&axis| Ok(strides[x.axis(axis)?]))
+                .collect::<Result<_>>()?
+        }
     }
     call.real_strides = Some(strides);
     Ok(Op::View)
@@ -130,7 +173,10 @@ fn permute(call: &mut Call<'_, '_>) -> Result<Op> {
 
 /// Each result is a view of the operand in the same place.
 fn view_each(call: &mut Call<'_, '_>) -> Result<Op> {
-    ensure!(call.outputs.len() == call.operands.len(), "it must have one result for each tensor argument");
+    ensure!(
+        call.outputs.len() == call.operands.len(),
+        "it must have one result for each tensor argument"
+    );
     Ok(Op::Forward)
 }
 

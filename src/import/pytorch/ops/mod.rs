@@ -29,8 +29,17 @@ pub enum Rule {
 type Row = (&'static str, Rule);
 
 static RULES: LazyLock<FxHashMap<&str, &Rule>> = LazyLock::new(|| {
-    let rows = [elementwise::ROWS, layout::ROWS, neural::ROWS, products::ROWS, reductions::ROWS].into_iter().flatten();
-    rows.flat_map(|(ops, rule)| ops.split_whitespace().map(move |op| (op, rule))).collect()
+    let rows = [
+        elementwise::ROWS,
+        layout::ROWS,
+        neural::ROWS,
+        products::ROWS,
+        reductions::ROWS,
+    ]
+    .into_iter()
+    .flatten();
+    rows.flat_map(|(ops, rule)| ops.split_whitespace().map(move |op| (op, rule)))
+        .collect()
 });
 
 /// The parts of a name such as `aten.add_.Tensor`.
@@ -44,19 +53,42 @@ pub struct Target<'a> {
 
 impl<'a> Target<'a> {
     pub fn of(op: &'a str) -> Self {
-        let (name, overload) = op.rsplit_once('.').filter(|(front, _)| front.contains('.')).unwrap_or((op, ""));
-        let name = name.strip_prefix("aten.").or(name.strip_prefix("prims.")).unwrap_or(name);
+        let (name, overload) = op
+            .rsplit_once('.')
+            .filter(|(front, _)| front.contains('.'))
+            .unwrap_or((op, ""));
+        let name = name
+            .strip_prefix("aten.")
+            .or(name.strip_prefix("prims."))
+            .unwrap_or(name);
         match name.strip_suffix('_').filter(|name| !name.ends_with('_')) {
-            Some(name) => Self { name, overload, in_place: true },
-            None => Self { name, overload, in_place: name.starts_with("__i") && name != "__invert__" },
+            Some(name) => Self {
+                name,
+                overload,
+                in_place: true,
+            },
+            None => Self {
+                name,
+                overload,
+                in_place: name.starts_with("__i") && name != "__invert__",
+            },
         }
     }
 
     /// Arithmetic on sizes, and assertions. Tracing adds these, and the model itself runs none of them.
     pub fn is_bookkeeping(self) -> bool {
-        ["_assert", "sym_", "_operator.", "torch.sym_", "torch._sym_", "math.", "builtins.", "profiler."]
-            .iter()
-            .any(|start| self.name.starts_with(start))
+        [
+            "_assert",
+            "sym_",
+            "_operator.",
+            "torch.sym_",
+            "torch._sym_",
+            "math.",
+            "builtins.",
+            "profiler.",
+        ]
+        .iter()
+        .any(|start| self.name.starts_with(start))
     }
 }
 
@@ -136,12 +168,20 @@ impl<'a, 'c> Call<'a, 'c> {
 
     /// An input of the node, in the order that the rule has given them so far.
     fn input(&self, index: usize) -> Result<&'c Tensor> {
-        let value = self.node.inputs.get(index).ok_or_else(|| error!("tensor argument {index} is missing"))?;
+        let value = self
+            .node
+            .inputs
+            .get(index)
+            .ok_or_else(|| error!("tensor argument {index} is missing"))?;
         Ok(self.builder.tensor(*value))
     }
 
     fn inputs(&self) -> Vec<&'c Tensor> {
-        self.node.inputs.iter().map(|&value| self.builder.tensor(value)).collect()
+        self.node
+            .inputs
+            .iter()
+            .map(|&value| self.builder.tensor(value))
+            .collect()
     }
 
     fn output(&self) -> Result<&Tensor> {
@@ -155,11 +195,16 @@ impl<'a, 'c> Call<'a, 'c> {
 
     fn strides_of(&self, operand: usize) -> Option<Shape> {
         let slot = self.operands.get(operand)?;
-        slot.real_strides.clone().or_else(|| self.scope.state.symbols.strides(slot.meta))
+        slot.real_strides
+            .clone()
+            .or_else(|| self.scope.state.symbols.strides(slot.meta))
     }
 
     fn output_strides(&self) -> Option<Shape> {
-        self.scope.state.symbols.strides(self.scope.graph.tensor(self.source.results().next()?).ok()?)
+        self.scope
+            .state
+            .symbols
+            .strides(self.scope.graph.tensor(self.source.results().next()?).ok()?)
     }
 
     /// Moves the first input behind the `count` that follow it.
@@ -185,16 +230,26 @@ impl<'a, 'c> Call<'a, 'c> {
     /// A list of integers, which is empty when absent.
     fn ints(&self, name: &str) -> Vec<i64> {
         let items = self.source.argument(name).map_or(&[][..], Argument::items);
-        items.iter().filter_map(|item| Some(self.scope.number(item)? as i64)).collect()
+        items
+            .iter()
+            .filter_map(|item| Some(self.scope.number(item)? as i64))
+            .collect()
     }
 
     fn text(&self, name: &str) -> Option<&'a str> {
-        if let Argument::Text(text) = self.source.argument(name)? { Some(text) } else { None }
+        if let Argument::Text(text) = self.source.argument(name)? {
+            Some(text)
+        } else {
+            None
+        }
     }
 
     /// Sizes that depend on data are bounds, which need not agree with each other.
     fn is_dynamic(&self) -> bool {
-        self.inputs().into_iter().chain(&self.outputs).any(|tensor| tensor.dynamic)
+        self.inputs()
+            .into_iter()
+            .chain(&self.outputs)
+            .any(|tensor| tensor.dynamic)
     }
 
     /// The op that a shared shape rule found, provided that its result is the one that the file declares.

@@ -8,12 +8,21 @@ use crate::graph::{ConvResult, Movement, NormKind, Op, Pool, Reduction, Tensor, 
 use crate::import::pytorch::strides;
 
 pub const ROWS: &[Row] = &[
-    ("conv1d conv2d conv3d convolution _convolution", With(|call| conv(call, call.flag("transposed")))),
-    ("conv_transpose1d conv_transpose2d conv_transpose3d", With(|call| conv(call, true))),
+    (
+        "conv1d conv2d conv3d convolution _convolution",
+        With(|call| conv(call, call.flag("transposed"))),
+    ),
+    (
+        "conv_transpose1d conv_transpose2d conv_transpose3d",
+        With(|call| conv(call, true)),
+    ),
     ("convolution_backward", With(conv_gradients)),
     ("torchvision.deform_conv2d", With(deformed_conv)),
     ("max_pool1d max_pool1d_with_indices", With(|call| pool(call, 1, true))),
-    ("max_pool2d max_pool2d_with_indices max_pool2d_with_indices_backward", With(|call| pool(call, 2, true))),
+    (
+        "max_pool2d max_pool2d_with_indices max_pool2d_with_indices_backward",
+        With(|call| pool(call, 2, true)),
+    ),
     ("max_pool3d max_pool3d_with_indices", With(|call| pool(call, 3, true))),
     ("avg_pool1d", With(|call| pool(call, 1, false))),
     ("avg_pool2d avg_pool2d_backward", With(|call| pool(call, 2, false))),
@@ -36,11 +45,26 @@ pub const ROWS: &[Row] = &[
         "_batch_norm_with_update _batch_norm_with_update_functional native_batch_norm_backward",
         With(|call| batch_norm(call, true)),
     ),
-    ("layer_norm native_layer_norm native_layer_norm_backward", With(|call| trailing_norm(call, NormKind::Layer))),
-    ("rms_norm _fused_rms_norm", With(|call| trailing_norm(call, NormKind::Rms))),
-    ("group_norm", With(|call| group_norm(call, call.int_or("num_groups", 1)))),
-    ("native_group_norm native_group_norm_backward", With(|call| group_norm(call, call.int_or("group", 1)))),
-    ("instance_norm", With(|call| group_norm(call, call.input(0)?.dim(1)? as i64))),
+    (
+        "layer_norm native_layer_norm native_layer_norm_backward",
+        With(|call| trailing_norm(call, NormKind::Layer)),
+    ),
+    (
+        "rms_norm _fused_rms_norm",
+        With(|call| trailing_norm(call, NormKind::Rms)),
+    ),
+    (
+        "group_norm",
+        With(|call| group_norm(call, call.int_or("num_groups", 1))),
+    ),
+    (
+        "native_group_norm native_group_norm_backward",
+        With(|call| group_norm(call, call.int_or("group", 1))),
+    ),
+    (
+        "instance_norm",
+        With(|call| group_norm(call, call.input(0)?.dim(1)? as i64)),
+    ),
     ("_weight_norm _weight_norm_interface", With(weight_norm)),
     (
         "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d \
@@ -48,7 +72,10 @@ pub const ROWS: &[Row] = &[
         resampling(1),
     ),
     ("upsample_linear1d", resampling(2)),
-    ("upsample_bilinear2d _upsample_bilinear2d_aa grid_sampler grid_sampler_2d affine_grid_generator", resampling(4)),
+    (
+        "upsample_bilinear2d _upsample_bilinear2d_aa grid_sampler grid_sampler_2d affine_grid_generator",
+        resampling(4),
+    ),
     ("upsample_trilinear3d grid_sampler_3d", resampling(8)),
     // A region's bin is the mean of four bilinear samples, as detectors usually set it.
     (
@@ -78,14 +105,25 @@ fn window(call: &Call<'_, '_>, filter: &Tensor) -> Result<Window> {
         _ => Padding::Explicit(listed("padding").into_iter().map(|amount| (amount, amount)).collect()),
     };
     let size = filter.shape[2..].iter().map(|&size| size as i64).collect();
-    Ok(Window { size, strides: listed("stride"), dilations: listed("dilation"), padding, ..Window::default() })
+    Ok(Window {
+        size,
+        strides: listed("stride"),
+        dilations: listed("dilation"),
+        padding,
+        ..Window::default()
+    })
 }
 
 /// The convolution from `x` to `y`, either of which may lack the batch axis.
 fn conv_between(call: &Call<'_, '_>, [x, filter, y]: [&Tensor; 3], transposed: bool) -> Result<Op> {
     let window = window(call, filter)?;
-    let batched =
-        |x: &Tensor| if x.rank() < filter.rank() { x.with_shape([&[1], &x.shape[..]].concat()) } else { x.like() };
+    let batched = |x: &Tensor| {
+        if x.rank() < filter.rank() {
+            x.with_shape([&[1], &x.shape[..]].concat())
+        } else {
+            x.like()
+        }
+    };
     let (x, y) = (batched(x), batched(y));
     let lowered = if transposed {
         let sizes = window.transposed_sizes(
@@ -98,7 +136,10 @@ fn conv_between(call: &Call<'_, '_>, [x, filter, y]: [&Tensor; 3], transposed: b
         rules::conv(&x, &window, filter.shape[1], filter.shape[0])?
     };
     let found = &lowered.outputs[0];
-    ensure!(found.shape == y.shape || call.is_dynamic(), "the convolution gives shape {found}, but the file has {y}");
+    ensure!(
+        found.shape == y.shape || call.is_dynamic(),
+        "the convolution gives shape {found}, but the file has {y}"
+    );
     Ok(lowered.op)
 }
 
@@ -114,10 +155,20 @@ fn conv(call: &Call<'_, '_>, transposed: bool) -> Result<Op> {
 
 /// One node gives the gradients of both the input and the filter, which is the work of twice the batch.
 fn conv_gradients(call: &mut Call<'_, '_>) -> Result<Op> {
-    let mut op = conv_between(call, [call.input(1)?, call.input(2)?, call.input(0)?], call.flag("transposed"))?;
+    let mut op = conv_between(
+        call,
+        [call.input(1)?, call.input(2)?, call.input(0)?],
+        call.flag("transposed"),
+    )?;
     if let (Op::Conv(conv), &[input, filter, _]) = (&mut op, &call.ints("output_mask")[..]) {
-        conv.batch = conv.batch.saturating_mul(u64::from(input != 0) + u64::from(filter != 0));
-        conv.result = if filter != 0 { ConvResult::Filter } else { ConvResult::Input };
+        conv.batch = conv
+            .batch
+            .saturating_mul(u64::from(input != 0) + u64::from(filter != 0));
+        conv.result = if filter != 0 {
+            ConvResult::Filter
+        } else {
+            ConvResult::Input
+        };
     }
     Ok(op)
 }
@@ -135,7 +186,10 @@ fn deformed_conv(call: &mut Call<'_, '_>) -> Result<Op> {
 }
 
 fn pool(call: &Call<'_, '_>, axes: usize, is_max: bool) -> Result<Op> {
-    Ok(Op::Pool(Pool { is_max, taps: product(&shape_from(&per_axis(call.ints("kernel_size"), axes))?) }))
+    Ok(Op::Pool(Pool {
+        is_max,
+        taps: product(&shape_from(&per_axis(call.ints("kernel_size"), axes))?),
+    }))
 }
 
 fn adaptive_pool(call: &Call<'_, '_>, is_max: bool) -> Result<Op> {
@@ -144,7 +198,10 @@ fn adaptive_pool(call: &Call<'_, '_>, is_max: bool) -> Result<Op> {
         return Ok(Op::Reduce(Reduction::Mean));
     }
     let (read, written) = (call.input(0)?.elements(), call.output()?.elements());
-    Ok(Op::Pool(Pool { is_max, taps: read.max(written).div_ceil(read.min(written).max(1)) }))
+    Ok(Op::Pool(Pool {
+        is_max,
+        taps: read.max(written).div_ceil(read.min(written).max(1)),
+    }))
 }
 
 fn batch_norm(call: &Call<'_, '_>, training: bool) -> Result<Op> {
@@ -152,17 +209,28 @@ fn batch_norm(call: &Call<'_, '_>, training: bool) -> Result<Op> {
 }
 
 fn trailing_norm(call: &Call<'_, '_>, kind: NormKind) -> Result<Op> {
-    let axes = call.source.argument("normalized_shape").map_or(1, |shape| shape.items().len());
+    let axes = call
+        .source
+        .argument("normalized_shape")
+        .map_or(1, |shape| shape.items().len());
     call.agreed(rules::norm_from(kind, call.input(0)?, -(axes as i64))?)
 }
 
 fn group_norm(call: &Call<'_, '_>, groups: i64) -> Result<Op> {
     let x = call.input(0)?;
     ensure!(groups > 0, "it has {groups} groups");
-    call.agreed(rules::norm(NormKind::Layer, x, x.elements() / x.dim(0)?.max(1) / groups as u64))
+    call.agreed(rules::norm(
+        NormKind::Layer,
+        x,
+        x.elements() / x.dim(0)?.max(1) / groups as u64,
+    ))
 }
 
 fn weight_norm(call: &mut Call<'_, '_>) -> Result<Op> {
     let direction = call.input(0)?;
-    call.agreed(rules::norm(NormKind::Rms, direction, direction.elements() / call.input(1)?.elements().max(1)))
+    call.agreed(rules::norm(
+        NormKind::Rms,
+        direction,
+        direction.elements() / call.input(1)?.elements().max(1),
+    ))
 }

@@ -8,23 +8,38 @@ use crate::import::pytorch::strides;
 
 pub const ROWS: &[Row] = &[
     ("matmul linalg_matmul", With(batched)),
-    ("mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2", With(|call| matmul(call))),
-    ("addmm baddbmm addmv _addmm_activation", With(|call| call.put_first_after(2).and_then(|()| matmul(call)))),
-    ("addbmm", With(|call| call.put_first_after(2).and_then(|()| einsum(call, "bmk,bkn->mn", 2)))),
+    (
+        "mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2",
+        With(|call| matmul(call)),
+    ),
+    (
+        "addmm baddbmm addmv _addmm_activation",
+        With(|call| call.put_first_after(2).and_then(|()| matmul(call))),
+    ),
+    (
+        "addbmm",
+        With(|call| call.put_first_after(2).and_then(|()| einsum(call, "bmk,bkn->mn", 2))),
+    ),
     ("linear", With(linear)),
     // The weights are packed, so only the result tells their shape.
     (
         "_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _dyn_quant_matmul_4bit inner",
         With(|call| summed_over(call, call.input(0)?.last_dim())),
     ),
-    ("einsum", With(|call| einsum(call, call.text("equation").unwrap_or_default(), call.operands.len()))),
+    (
+        "einsum",
+        With(|call| einsum(call, call.text("equation").unwrap_or_default(), call.operands.len())),
+    ),
     ("tensordot", With(tensordot)),
     ("bilinear", With(bilinear)),
     (
         "cdist _cdist_forward _euclidean_dist",
         With(|call| call.agreed(rules::matmul(call.input(0)?, call.input(1)?, false, true)?)),
     ),
-    ("_grouped_mm _scaled_grouped_mm transformers.grouped_mm_fallback", With(grouped)),
+    (
+        "_grouped_mm _scaled_grouped_mm transformers.grouped_mm_fallback",
+        With(grouped),
+    ),
     (
         "scaled_dot_product_attention _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu \
          _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention \
@@ -49,10 +64,16 @@ fn batched(call: &mut Call<'_, '_>) -> Result<Op> {
     }
     let batch = &y[..y.len() - 2];
     for (port, x) in operands.into_iter().enumerate() {
-        let Some(own) = call.strides_of(port).filter(|own| own.len() == x.rank()) else { continue };
+        let Some(own) = call.strides_of(port).filter(|own| own.len() == x.rank()) else {
+            continue;
+        };
         let matrix = &x.shape[x.rank() - 2..];
         let shape: Shape = batch.iter().chain(matrix).copied().collect();
-        let kept = x.shape.iter().zip(&own).map(|(&dim, &stride)| if dim == 1 { 0 } else { stride });
+        let kept = x
+            .shape
+            .iter()
+            .zip(&own)
+            .map(|(&dim, &stride)| if dim == 1 { 0 } else { stride });
         let expanded: Shape = std::iter::repeat_n(0, shape.len() - x.rank()).chain(kept).collect();
         if !strides::can_view(&shape, &expanded, &[product(batch), matrix[0], matrix[1]]) {
             let innermost = strides::innermost_axis(&shape, &expanded) != Some(shape.len() - 1);
@@ -60,7 +81,11 @@ fn batched(call: &mut Call<'_, '_>) -> Result<Op> {
             call.copies.push((
                 port,
                 shape,
-                if grows { Movement::Broadcast } else { Movement::Transpose { innermost } },
+                if grows {
+                    Movement::Broadcast
+                } else {
+                    Movement::Transpose { innermost }
+                },
             ));
         }
     }
@@ -70,11 +95,14 @@ fn batched(call: &mut Call<'_, '_>) -> Result<Op> {
 /// For a trainable weight PyTorch folds the batch axes into the rows, which copies an input that it cannot view so.
 fn linear(call: &mut Call<'_, '_>) -> Result<Op> {
     let (x, weight) = (call.input(0)?, call.input(1)?);
-    if let Some(own) = call.input_strides().filter(|_| x.rank() > 2 && call.operands[1].meta.requires_grad)
+    if let Some(own) = call
+        .input_strides()
+        .filter(|_| x.rank() > 2 && call.operands[1].meta.requires_grad)
         && !strides::can_view(&x.shape, &own, &[product(&x.shape[..x.rank() - 1]), x.last_dim()])
     {
         let innermost = strides::innermost_axis(&x.shape, &own) != Some(x.rank() - 1);
-        call.copies.push((0, x.shape.clone(), Movement::Transpose { innermost }));
+        call.copies
+            .push((0, x.shape.clone(), Movement::Transpose { innermost }));
     }
     call.agreed(rules::matmul(x, weight, false, true)?)
 }
@@ -83,23 +111,41 @@ fn linear(call: &mut Call<'_, '_>) -> Result<Op> {
 fn summed_over(call: &Call<'_, '_>, k: u64) -> Result<Op> {
     call.input(1)?;
     let y = call.output()?;
-    Ok(Op::Contract(Product { batch: 1, m: y.elements() / y.last_dim().max(1), n: y.last_dim(), k }))
+    Ok(Op::Contract(Product {
+        batch: 1,
+        m: y.elements() / y.last_dim().max(1),
+        n: y.last_dim(),
+        k,
+    }))
 }
 
 fn einsum(call: &Call<'_, '_>, equation: &str, operands: usize) -> Result<Op> {
     call.input(operands.saturating_sub(1))?;
-    Ok(match call.agreed(rules::einsum(equation, &call.inputs()[..operands])?)? {
-        // With nothing to sum, PyTorch multiplies element by element.
-        Op::Contract(Product { k: 1, .. }) => Op::Map(Func::Mul),
-        op => op,
-    })
+    Ok(
+        match call.agreed(rules::einsum(equation, &call.inputs()[..operands])?)? {
+            // With nothing to sum, PyTorch multiplies element by element.
+            Op::Contract(Product { k: 1, .. }) => Op::Map(Func::Mul),
+            op => op,
+        },
+    )
 }
 
 fn tensordot(call: &mut Call<'_, '_>) -> Result<Op> {
     let a = call.input(0)?;
-    let k = product(&call.ints("dims_self").iter().map(|&axis| a.dim(axis)).collect::<Result<Vec<_>>>()?);
+    let k = product(
+        &call
+            .ints("dims_self")
+            .iter()
+            .map(|&axis| a.dim(axis))
+            .collect::<Result<Vec<_>>>()?,
+    );
     let kept = |x: &Tensor| x.elements() / k.max(1);
-    Ok(Op::Contract(Product { batch: 1, m: kept(a), n: kept(call.input(1)?), k }))
+    Ok(Op::Contract(Product {
+        batch: 1,
+        m: kept(a),
+        n: kept(call.input(1)?),
+        k,
+    }))
 }
 
 /// The first input times the weights, and that times the second input.
@@ -115,8 +161,15 @@ fn grouped(call: &mut Call<'_, '_>) -> Result<Op> {
     Ok(Op::Contract(match (&a.shape[..], &b.shape[..]) {
         (&[rows, k], &[groups, _, n]) => {
             // Equal groups, as many as divide the rows, so that the work is exact.
-            let batch = (1..=groups.min(rows).min(1 << 16)).rfind(|&count| rows.is_multiple_of(count)).unwrap_or(1);
-            Product { batch, m: rows / batch, n, k }
+            let batch = (1..=groups.min(rows).min(1 << 16))
+                .rfind(|&count| rows.is_multiple_of(count))
+                .unwrap_or(1);
+            Product {
+                batch,
+                m: rows / batch,
+                n,
+                k,
+            }
         }
         (&[batch, m, k], &[_, _, n]) => Product { batch, m, n, k },
         (&[.., m, k], &[_, n]) => Product { batch: 1, m, n, k },
@@ -128,8 +181,13 @@ fn attention(call: &mut Call<'_, '_>) -> Result<Op> {
     let [query, key, value] = [call.input(0)?, call.input(1)?, call.input(2)?];
     // Queries that a whole batch shares count once for each sample.
     let y = call.output()?;
-    let queries =
-        query.with_shape([y.shape.split_last().map_or(&[][..], |(_, front)| front), &[query.last_dim()]].concat());
+    let queries = query.with_shape(
+        [
+            y.shape.split_last().map_or(&[][..], |(_, front)| front),
+            &[query.last_dim()],
+        ]
+        .concat(),
+    );
     ensure!(
         queries.dim(-2)? == query.dim(-2)? || call.is_dynamic(),
         "queries {query} cannot give a result of shape {y}"
@@ -140,19 +198,30 @@ fn attention(call: &mut Call<'_, '_>) -> Result<Op> {
     }
     // The meta device traces the unfused form. A fused kernel lays its result out like the queries, which makes the
     // usual transpose and reshape after it free.
-    call.real_strides =
-        call.input_strides().filter(|_| query.rank() == 4).map(|model| strides::dense_like(&y.shape, &model));
+    call.real_strides = call
+        .input_strides()
+        .filter(|_| query.rank() == 4)
+        .map(|model| strides::dense_like(&y.shape, &model));
     Ok(op)
 }
 
 /// The elements of the weight matrices among the last `count` tensor arguments.
 fn matrix_elements(call: &Call<'_, '_>, count: usize) -> u64 {
     let inputs = call.inputs();
-    inputs.iter().rev().take(count).filter(|x| x.rank() == 2).map(|x| x.elements()).fold(0, u64::saturating_add)
+    inputs
+        .iter()
+        .rev()
+        .take(count)
+        .filter(|x| x.rank() == 2)
+        .map(|x| x.elements())
+        .fold(0, u64::saturating_add)
 }
 
 fn recurrent(call: &mut Call<'_, '_>) -> Result<Op> {
-    let weights = matrix_elements(call, call.source.argument("params").map_or(0, |list| list.tensors().count()));
+    let weights = matrix_elements(
+        call,
+        call.source.argument("params").map_or(0, |list| list.tensors().count()),
+    );
     let (steps, batch) = match call.input(0)?.shape[..] {
         [batch, steps, _] if call.flag("batch_first") => (steps, batch),
         [steps, batch, _] => (steps, batch),
@@ -169,5 +238,9 @@ fn cell(call: &mut Call<'_, '_>) -> Result<Op> {
     let states = call.source.argument("hx").map_or(0, |list| list.tensors().count());
     let x = call.input(0)?;
     let weights = matrix_elements(call, call.operands.len().saturating_sub(1 + states));
-    Ok(Op::Recurrent(Recurrent { steps: 1, batch: x.elements() / x.last_dim().max(1), weights }))
+    Ok(Op::Recurrent(Recurrent {
+        steps: 1,
+        batch: x.elements() / x.last_dim().max(1),
+        weights,
+    }))
 }

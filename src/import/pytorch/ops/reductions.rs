@@ -22,7 +22,10 @@ pub const ROWS: &[Row] = &[
          quantized_decomposed.choose_qparams_per_token_asymmetric torchao.choose_qparams_affine",
         Is(Op::Reduce(Reduction::Other)),
     ),
-    ("cumsum cumprod cummax cummin logcumsumexp higher_order.associative_scan", Is(Op::Scan)),
+    (
+        "cumsum cumprod cummax cummin logcumsumexp higher_order.associative_scan",
+        Is(Op::Scan),
+    ),
     (
         "sort argsort msort topk kthvalue median nanmedian mode quantile searchsorted bucketize multinomial nonzero \
          nonzero_numpy nonzero_static argwhere _unique _unique2 unique_dim unique_consecutive torchvision.nms",
@@ -39,13 +42,20 @@ pub const ROWS: &[Row] = &[
          _softmax_backward_data _log_softmax_backward_data",
         With(|call| call.agreed(rules::softmax(call.input(0)?, call.int_or("dim", -1))?)),
     ),
-    ("nll_loss nll_loss_nd nll_loss2d nll_loss_forward nll_loss2d_forward", Is(Op::Gather)),
+    (
+        "nll_loss nll_loss_nd nll_loss2d nll_loss_forward nll_loss2d_forward",
+        Is(Op::Gather),
+    ),
     ("cross_entropy_loss", With(cross_entropy)),
 ];
 
 /// `max` and `min` of one tensor reduce it, and of two compare them.
 fn extreme(call: &Call<'_, '_>, func: Func, reduction: Reduction) -> Result<Op> {
-    if call.target.overload == "other" { elementwise::broadcast(call, func) } else { Ok(Op::Reduce(reduction)) }
+    if call.target.overload == "other" {
+        elementwise::broadcast(call, func)
+    } else {
+        Ok(Op::Reduce(reduction))
+    }
 }
 
 /// The log-probabilities are a second result, which the file does not show.

@@ -7,26 +7,52 @@ use crate::graph::rules::{self, AxisRange};
 use crate::graph::{Attributes, DType, Lowered, Movement, Op, Tensor};
 
 pub const ROWS: &[Row] = &[
-    ("Shape VariableShape", With(|call| Ok(rules::shape_of(call.input(0)?, call.dtype_or("out_type", DType::Int32))))),
+    (
+        "Shape VariableShape",
+        With(|call| Ok(rules::shape_of(call.input(0)?, call.dtype_or("out_type", DType::Int32)))),
+    ),
     (
         "ShapeN",
         With(|call| {
             let dtype = call.dtype_or("out_type", DType::Int32);
-            Ok(Lowered::many(Op::Control, call.all().iter().map(|x| rules::shape_of(x, dtype).into_tensor())))
+            Ok(Lowered::many(
+                Op::Control,
+                call.all().iter().map(|x| rules::shape_of(x, dtype).into_tensor()),
+            ))
         }),
     ),
-    ("Size", With(|call| Ok(rules::measure(call.dtype_or("out_type", DType::Int32), call.input(0)?.elements())))),
-    ("Rank", With(|call| Ok(rules::measure(DType::Int32, call.input(0)?.rank() as u64)))),
+    (
+        "Size",
+        With(|call| {
+            Ok(rules::measure(
+                call.dtype_or("out_type", DType::Int32),
+                call.input(0)?.elements(),
+            ))
+        }),
+    ),
+    (
+        "Rank",
+        With(|call| Ok(rules::measure(DType::Int32, call.input(0)?.rank() as u64))),
+    ),
     ("Reshape", With(|call| rules::reshape(call.input(0)?, &call.ints(1)?))),
     (
         "Squeeze",
         With(|call| {
-            rules::squeeze(call.input(0)?, call.attributes().ints("squeeze_dims").filter(|axes| !axes.is_empty()))
+            rules::squeeze(
+                call.input(0)?,
+                call.attributes().ints("squeeze_dims").filter(|axes| !axes.is_empty()),
+            )
         }),
     ),
-    ("ExpandDims", With(|call| rules::unsqueeze(call.input(0)?, &call.ints(1)?))),
+    (
+        "ExpandDims",
+        With(|call| rules::unsqueeze(call.input(0)?, &call.ints(1)?)),
+    ),
     ("Bitcast", With(bitcast)),
-    ("Transpose ConjugateTranspose", With(|call| rules::transpose(call.input(0)?, &call.ints(1)?))),
+    (
+        "Transpose ConjugateTranspose",
+        With(|call| rules::transpose(call.input(0)?, &call.ints(1)?)),
+    ),
     (
         "ConcatV2",
         With(|call| {
@@ -34,9 +60,15 @@ pub const ROWS: &[Row] = &[
             rules::concat(&call.all()[..last], call.int(last)?)
         }),
     ),
-    ("Concat", With(|call| call.int(0).and_then(|axis| rules::concat(&call.all()[1..], axis)))),
+    (
+        "Concat",
+        With(|call| call.int(0).and_then(|axis| rules::concat(&call.all()[1..], axis))),
+    ),
     ("Pack", With(|call| rules::stack(&call.all(), call.int_or("axis", 0)))),
-    ("Unpack", With(|call| rules::unstack(call.input(0)?, call.int_or("axis", 0)))),
+    (
+        "Unpack",
+        With(|call| rules::unstack(call.input(0)?, call.int_or("axis", 0))),
+    ),
     (
         "Split",
         With(|call| {
@@ -47,23 +79,66 @@ pub const ROWS: &[Row] = &[
             )
         }),
     ),
-    ("SplitV", With(|call| rules::split(call.input(0)?, call.int(2)?, &call.ints(1)?))),
+    (
+        "SplitV",
+        With(|call| rules::split(call.input(0)?, call.int(2)?, &call.ints(1)?)),
+    ),
     ("Slice", With(slice)),
     ("StridedSlice", With(strided_slice)),
-    ("StridedSliceGrad", With(|call| Ok(rules::copy(&call.input(4)?.with_shape(call.shape(0)?))))),
-    ("Pad PadV2 MirrorPad", With(|call| rules::pad(call.input(0)?, &pairs(&call.ints(1)?, 1)))),
-    ("MirrorPadGrad", With(|call| rules::pad(call.input(0)?, &pairs(&call.ints(1)?, -1)))),
+    (
+        "StridedSliceGrad",
+        With(|call| Ok(rules::copy(&call.input(4)?.with_shape(call.shape(0)?)))),
+    ),
+    (
+        "Pad PadV2 MirrorPad",
+        With(|call| rules::pad(call.input(0)?, &pairs(&call.ints(1)?, 1))),
+    ),
+    (
+        "MirrorPadGrad",
+        With(|call| rules::pad(call.input(0)?, &pairs(&call.ints(1)?, -1))),
+    ),
     ("Tile", With(|call| rules::tile(call.input(0)?, &call.ints(1)?))),
-    ("BroadcastTo", With(|call| rules::expand(call.input(0)?, &call.ints(1)?))),
-    ("Fill", With(|call| Ok(rules::fill(call.input(1)?.dtype, &call.shape(0)?, call.input(1)?.number())))),
-    ("Empty", With(|call| Ok(rules::fill(call.dtype_or("dtype", DType::Fp32), &call.shape(0)?, None)))),
+    (
+        "BroadcastTo",
+        With(|call| rules::expand(call.input(0)?, &call.ints(1)?)),
+    ),
+    (
+        "Fill",
+        With(|call| {
+            Ok(rules::fill(
+                call.input(1)?.dtype,
+                &call.shape(0)?,
+                call.input(1)?.number(),
+            ))
+        }),
+    ),
+    (
+        "Empty",
+        With(|call| Ok(rules::fill(call.dtype_or("dtype", DType::Fp32), &call.shape(0)?, None))),
+    ),
     ("ZerosLike", With(zeros_like)),
-    ("OnesLike", With(|call| call.input(0).map(|x| rules::fill(x.dtype, &x.shape, Some(1.0))))),
-    ("Range", With(|call| rules::range(call.input(0)?.dtype, call.number(0)?, call.number(1)?, call.number(2)?))),
-    ("LinSpace", With(|call| Ok(rules::fill(call.input(0)?.dtype, &[call.size(2)?], None)))),
+    (
+        "OnesLike",
+        With(|call| call.input(0).map(|x| rules::fill(x.dtype, &x.shape, Some(1.0)))),
+    ),
+    (
+        "Range",
+        With(|call| rules::range(call.input(0)?.dtype, call.number(0)?, call.number(1)?, call.number(2)?)),
+    ),
+    (
+        "LinSpace",
+        With(|call| Ok(rules::fill(call.input(0)?.dtype, &[call.size(2)?], None))),
+    ),
     (
         "OneHot",
-        With(|call| rules::one_hot(call.input(0)?, call.size(1)?, call.int_or("axis", -1), call.input(2)?.dtype)),
+        With(|call| {
+            rules::one_hot(
+                call.input(0)?,
+                call.size(1)?,
+                call.int_or("axis", -1),
+                call.input(2)?.dtype,
+            )
+        }),
     ),
     ("ReverseV2", With(reverse)),
     (
@@ -75,13 +150,23 @@ pub const ROWS: &[Row] = &[
         "SpaceToDepth DepthToSpace",
         With(|call| {
             let block = call.attributes().need("block_size", Attributes::int)?;
-            rules::space_to_depth(call.input(0)?, block, call.is_channels_last(), call.op() == "DepthToSpace")
+            rules::space_to_depth(
+                call.input(0)?,
+                block,
+                call.is_channels_last(),
+                call.op() == "DepthToSpace",
+            )
         }),
     ),
     (
         "SpaceToBatchND BatchToSpaceND",
         With(|call| {
-            rules::space_to_batch(call.input(0)?, &call.ints(1)?, &call.ints(2)?, call.op() == "BatchToSpaceND")
+            rules::space_to_batch(
+                call.input(0)?,
+                &call.ints(1)?,
+                &call.ints(2)?,
+                call.op() == "BatchToSpaceND",
+            )
         }),
     ),
     (
@@ -95,13 +180,26 @@ pub const ROWS: &[Row] = &[
         "GatherV2",
         With(|call| {
             let (indices, batch_axes) = (call.input(1)?, call.int_or("batch_dims", 0));
-            let batch_axes = if batch_axes < 0 { indices.axis(batch_axes)? } else { batch_axes as usize };
+            let batch_axes = if batch_axes < 0 {
+                indices.axis(batch_axes)?
+            } else {
+                batch_axes as usize
+            };
             rules::gather(call.input(0)?, indices, call.int(2)?, batch_axes)
         }),
     ),
-    ("GatherNd ResourceGatherNd", With(|call| rules::gather_nd(call.input(0)?, call.input(1)?, 0))),
-    ("ScatterNd", With(|call| Ok(rules::scatter(&call.input(1)?.with_shape(call.shape(2)?))))),
-    ("SparseToDense", With(|call| Ok(rules::scatter(&call.input(2)?.with_shape(call.shape(1)?))))),
+    (
+        "GatherNd ResourceGatherNd",
+        With(|call| rules::gather_nd(call.input(0)?, call.input(1)?, 0)),
+    ),
+    (
+        "ScatterNd",
+        With(|call| Ok(rules::scatter(&call.input(1)?.with_shape(call.shape(2)?)))),
+    ),
+    (
+        "SparseToDense",
+        With(|call| Ok(rules::scatter(&call.input(2)?.with_shape(call.shape(1)?)))),
+    ),
     (
         "TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMin TensorScatterMax \
          TensorStridedSliceUpdate InplaceUpdate InplaceAdd InplaceSub",
@@ -117,14 +215,22 @@ pub const ROWS: &[Row] = &[
         With(sorted_segments),
     ),
     ("TopKV2", With(top_k)),
-    ("InTopK InTopKV2", With(|call| Ok(Lowered::new(Op::Sort, call.input(1)?.with_dtype(DType::Bool))))),
+    (
+        "InTopK InTopKV2",
+        With(|call| Ok(Lowered::new(Op::Sort, call.input(1)?.with_dtype(DType::Bool)))),
+    ),
     ("Where", With(non_zero)),
     ("Unique UniqueWithCounts", With(unique)),
     (
         "InvertPermutation",
         With(|call| {
             let (x, order) = (call.input(0)?, call.input(0)?.ints().unwrap_or_default());
-            let place = |target: i64| order.iter().position(|&entry| entry == target).map_or(f64::NAN, |at| at as f64);
+            let place = |target: i64| {
+                order
+                    .iter()
+                    .position(|&entry| entry == target)
+                    .map_or(f64::NAN, |at| at as f64)
+            };
             Ok(rules::copy(&x.like().holding(|| (0..).map(place))))
         }),
     ),
@@ -142,9 +248,16 @@ pub const ROWS: &[Row] = &[
         "ListDiff",
         With(|call| {
             let (all, removed) = (call.ints(0)?, call.ints(1)?);
-            let kept = || (0..).zip(all.iter().copied()).filter(|(_, entry)| !removed.contains(entry));
+            let kept = || {
+                (0..)
+                    .zip(all.iter().copied())
+                    .filter(|(_, entry)| !removed.contains(entry))
+            };
             let entries = Tensor::vector(call.input(0)?.dtype, kept().map(|(_, entry)| entry));
-            Ok(Lowered::many(Op::Sort, [entries, Tensor::vector(DType::Int32, kept().map(|(at, _)| at))]))
+            Ok(Lowered::many(
+                Op::Sort,
+                [entries, Tensor::vector(DType::Int32, kept().map(|(at, _)| at))],
+            ))
         }),
     ),
 ];
@@ -178,7 +291,12 @@ fn bitcast(call: &mut Call<'_>) -> Result<Lowered> {
 }
 
 fn reverse(call: &mut Call<'_>) -> Result<Lowered> {
-    let backwards = |&axis: &i64| AxisRange { axis, start: None, end: None, step: -1 };
+    let backwards = |&axis: &i64| AxisRange {
+        axis,
+        start: None,
+        end: None,
+        step: -1,
+    };
     let ranges: Vec<_> = call.ints(1)?.iter().map(backwards).collect();
     Ok(rules::slice(call.input(0)?, &ranges)?.by(Op::Copy(Movement::Plain)))
 }
@@ -189,7 +307,10 @@ fn slice(call: &mut Call<'_>) -> Result<Lowered> {
     // Unlike a strided slice, it is not clamped. A bound says nothing of the real size.
     if !call.all().iter().any(|input| input.dynamic) {
         for (axis, (&size, &dim)) in sizes.iter().zip(&x.shape).enumerate() {
-            let start = starts.as_ref().and_then(|starts| starts.get(axis).copied()).unwrap_or(0);
+            let start = starts
+                .as_ref()
+                .and_then(|starts| starts.get(axis).copied())
+                .unwrap_or(0);
             let end = start.saturating_add(size.max(0));
             ensure!(
                 start >= 0 && end as u64 <= dim,
@@ -206,20 +327,37 @@ fn slice(call: &mut Call<'_>) -> Result<Lowered> {
         end: (size >= 0).then(|| start.saturating_add(size)),
         step: 1,
     };
-    rules::slice(x, &(0..).zip(call.ints(1)?.into_iter().zip(sizes)).map(range).collect::<Vec<_>>())
+    rules::slice(
+        x,
+        &(0..)
+            .zip(call.ints(1)?.into_iter().zip(sizes))
+            .map(range)
+            .collect::<Vec<_>>(),
+    )
 }
 
 fn strided_slice(call: &mut Call<'_>) -> Result<Lowered> {
     let steps = call.ints(3)?;
     let masked = |mask: &str, entry: usize| entry < 63 && call.int_or(mask, 0) >> entry & 1 == 1;
     let bound = |input: usize, entry: usize| -> Result<i64> {
-        let number = call.input(input)?.literal.as_ref().and_then(|numbers| numbers.get(entry).copied());
-        number.filter(|number| !number.is_nan()).map(|number| number as i64).ok_or_else(|| call.lacking(input))
+        let number = call
+            .input(input)?
+            .literal
+            .as_ref()
+            .and_then(|numbers| numbers.get(entry).copied());
+        number
+            .filter(|number| !number.is_nan())
+            .map(|number| number as i64)
+            .ok_or_else(|| call.lacking(input))
     };
     let mut x = call.input(0)?.clone();
-    let consumed =
-        (0..steps.len()).filter(|&entry| !masked("ellipsis_mask", entry) && !masked("new_axis_mask", entry)).count();
-    ensure!(consumed <= x.rank(), "a slice of {consumed} axes does not suit shape {x}");
+    let consumed = (0..steps.len())
+        .filter(|&entry| !masked("ellipsis_mask", entry) && !masked("new_axis_mask", entry))
+        .count();
+    ensure!(
+        consumed <= x.rank(),
+        "a slice of {consumed} axes does not suit shape {x}"
+    );
     let (skipped, mut axis, mut ranges, mut dropped) = (x.rank() - consumed, 0, Vec::new(), Vec::new());
     for (entry, &step) in steps.iter().enumerate() {
         if masked("ellipsis_mask", entry) {
@@ -232,11 +370,21 @@ fn strided_slice(call: &mut Call<'_>) -> Result<Lowered> {
             let known = bound(1, entry).ok();
             x.literal = known.and(x.literal);
             let start = known.unwrap_or(0).rem_euclid(x.dim(axis)?.max(1) as i64);
-            ranges.push(AxisRange { axis, start: Some(start), end: Some(start + 1), step: 1 });
+            ranges.push(AxisRange {
+                axis,
+                start: Some(start),
+                end: Some(start + 1),
+                step: 1,
+            });
             dropped.push(axis);
         } else {
             let edge = |mask, input| (!masked(mask, entry)).then(|| bound(input, entry)).transpose();
-            ranges.push(AxisRange { axis, start: edge("begin_mask", 1)?, end: edge("end_mask", 2)?, step });
+            ranges.push(AxisRange {
+                axis,
+                start: edge("begin_mask", 1)?,
+                end: edge("end_mask", 2)?,
+                step,
+            });
         }
         axis += 1;
     }
@@ -247,7 +395,9 @@ fn strided_slice(call: &mut Call<'_>) -> Result<Lowered> {
 /// `count` rows, each shaped like the data after its first `indexed` axes.
 fn segments(call: &Call<'_>, count: u64, indexed: usize) -> Result<Lowered> {
     let data = call.input(0)?;
-    Ok(rules::scatter(&data.with_shape([&[count], data.shape.get(indexed..).unwrap_or_default()].concat())))
+    Ok(rules::scatter(&data.with_shape(
+        [&[count], data.shape.get(indexed..).unwrap_or_default()].concat(),
+    )))
 }
 
 fn sorted_segments(call: &mut Call<'_>) -> Result<Lowered> {
@@ -281,9 +431,18 @@ fn non_zero(call: &mut Call<'_>) -> Result<Lowered> {
 
 fn unique(call: &mut Call<'_>) -> Result<Lowered> {
     let (x, index_type) = (call.input(0)?.like(), call.dtype_or("out_idx", DType::Int32));
-    let distinct = Tensor { dynamic: true, ..x.with_shape([call.data_size(x.elements())?]) };
-    let counts = (call.op() == "UniqueWithCounts").then(|| Tensor { dtype: index_type, ..distinct.clone() });
-    Ok(Lowered::many(Op::Sort, [distinct, x.with_dtype(index_type)].into_iter().chain(counts)))
+    let distinct = Tensor {
+        dynamic: true,
+        ..x.with_shape([call.data_size(x.elements())?])
+    };
+    let counts = (call.op() == "UniqueWithCounts").then(|| Tensor {
+        dtype: index_type,
+        ..distinct.clone()
+    });
+    Ok(Lowered::many(
+        Op::Sort,
+        [distinct, x.with_dtype(index_type)].into_iter().chain(counts),
+    ))
 }
 
 fn concat_offset(call: &mut Call<'_>) -> Result<Lowered> {
@@ -316,18 +475,31 @@ fn broadcast_gradient_axes(call: &mut Call<'_>) -> Result<Lowered> {
 fn stitch(call: &mut Call<'_>) -> Result<Lowered> {
     let parts = call.inputs.len() / 2;
     let indices = (0..parts).map(|part| call.ints(part)).collect::<Result<Vec<_>>>()?;
-    let Some(last) = indices.iter().flatten().max().and_then(|&last| u64::try_from(last).ok()) else {
+    let Some(last) = indices
+        .iter()
+        .flatten()
+        .max()
+        .and_then(|&last| u64::try_from(last).ok())
+    else {
         bail!("it has no indices")
     };
     let data = call.input(parts)?;
     let row = data.shape.get(call.input(0)?.rank()..).unwrap_or_default();
     let entry = |target: i64| {
-        let found =
-            (0..parts).rev().find_map(|part| Some((part, indices[part].iter().rposition(|&index| index == target)?)));
+        let found = (0..parts)
+            .rev()
+            .find_map(|part| Some((part, indices[part].iter().rposition(|&index| index == target)?)));
         found
             .and_then(|(part, at)| call.input(parts + part).ok()?.literal.as_ref()?.get(at).copied())
             .unwrap_or(f64::NAN)
     };
     let result = data.with_shape([&[last + 1], row].concat());
-    Ok(Lowered::new(Op::Scatter, if row.is_empty() { result.holding(|| (0..).map(entry)) } else { result }))
+    Ok(Lowered::new(
+        Op::Scatter,
+        if row.is_empty() {
+            result.holding(|| (0..).map(entry))
+        } else {
+            result
+        },
+    ))
 }

@@ -50,7 +50,10 @@ pub const ROWS: &[Row] = &[
     ("LogicalNot", Map(Func::Not)),
     ("ApproximateEqual IsNan IsInf IsFinite", Map(Func::Test)),
     ("SelectV2", Map(Func::Select)),
-    ("BitwiseAnd BitwiseOr BitwiseXor Invert LeftShift RightShift NextAfter Conj", Map(Func::Other)),
+    (
+        "BitwiseAnd BitwiseOr BitwiseXor Invert LeftShift RightShift NextAfter Conj",
+        Map(Func::Other),
+    ),
     (
         "ReluGrad Relu6Grad LeakyReluGrad EluGrad SeluGrad SoftplusGrad SoftsignGrad TanhGrad SigmoidGrad SqrtGrad \
          RsqrtGrad InvGrad ReciprocalGrad",
@@ -67,13 +70,22 @@ pub const ROWS: &[Row] = &[
         Like(Func::Other),
     ),
     ("Select", With(select)),
-    ("Cast", With(|call| rules::cast(call.input(0)?, call.attributes().need("DstT", Attributes::dtype)?))),
-    ("Complex", With(|call| rules::map_to(Func::Other, &call.all(), call.dtype_or("Tout", DType::Complex64)))),
+    (
+        "Cast",
+        With(|call| rules::cast(call.input(0)?, call.attributes().need("DstT", Attributes::dtype)?)),
+    ),
+    (
+        "Complex",
+        With(|call| rules::map_to(Func::Other, &call.all(), call.dtype_or("Tout", DType::Complex64))),
+    ),
     (
         "Real Imag Angle ComplexAbs",
         With(|call| rules::map_to(Func::Other, &call.all(), call.dtype_or("Tout", DType::Fp32))),
     ),
-    ("Bucketize", With(|call| rules::map_to(Func::Other, &call.all(), DType::Int32))),
+    (
+        "Bucketize",
+        With(|call| rules::map_to(Func::Other, &call.all(), DType::Int32)),
+    ),
     (
         "Dequantize",
         With(|call| Ok(rules::map_like(Func::Rescale, call.input(0)?).typed(call.dtype_or("dtype", DType::Fp32)))),
@@ -81,16 +93,30 @@ pub const ROWS: &[Row] = &[
     (
         "QuantizeV2",
         With(|call| {
-            Ok(with_range(rules::map_like(Func::Rescale, call.input(0)?).typed(call.dtype_or("T", DType::Uint8))))
+            Ok(with_range(
+                rules::map_like(Func::Rescale, call.input(0)?).typed(call.dtype_or("T", DType::Uint8)),
+            ))
         }),
     ),
     (
         "QuantizedAdd",
-        With(|call| Ok(with_range(rules::map_to(Func::Add, &[call.input(0)?, call.input(1)?], DType::Int32)?))),
+        With(|call| {
+            Ok(with_range(rules::map_to(
+                Func::Add,
+                &[call.input(0)?, call.input(1)?],
+                DType::Int32,
+            )?))
+        }),
     ),
     (
         "QuantizedMul",
-        With(|call| Ok(with_range(rules::map_to(Func::Mul, &[call.input(0)?, call.input(1)?], DType::Int32)?))),
+        With(|call| {
+            Ok(with_range(rules::map_to(
+                Func::Mul,
+                &[call.input(0)?, call.input(1)?],
+                DType::Int32,
+            )?))
+        }),
     ),
     ("Sum", Reduce(Reduction::Sum)),
     ("Mean", Reduce(Reduction::Mean)),
@@ -98,15 +124,41 @@ pub const ROWS: &[Row] = &[
     ("Max Any", Reduce(Reduction::Max)),
     ("Min All", Reduce(Reduction::Min)),
     ("EuclideanNorm", Reduce(Reduction::Other)),
-    ("L2Loss", With(|call| rules::reduce(Reduction::Other, call.input(0)?, None, false))),
+    (
+        "L2Loss",
+        With(|call| rules::reduce(Reduction::Other, call.input(0)?, None, false)),
+    ),
     (
         "ArgMax ArgMin",
-        With(|call| rules::arg_reduce(call.input(0)?, call.int(1)?, false, call.dtype_or("output_type", DType::Int64))),
+        With(|call| {
+            rules::arg_reduce(
+                call.input(0)?,
+                call.int(1)?,
+                false,
+                call.dtype_or("output_type", DType::Int64),
+            )
+        }),
     ),
-    ("Cumsum Cumprod CumulativeLogsumexp", With(|call| Ok(rules::scan(call.input(0)?)))),
-    ("MatMul SparseMatMul", With(|call| matmul(call, "transpose_a", "transpose_b"))),
-    ("QuantizedMatMul", With(|call| Ok(with_range(matmul(call, "transpose_a", "transpose_b")?.typed(DType::Int32))))),
-    ("BatchMatMul BatchMatMulV2 BatchMatMulV3", With(|call| matmul(call, "adj_x", "adj_y"))),
+    (
+        "Cumsum Cumprod CumulativeLogsumexp",
+        With(|call| Ok(rules::scan(call.input(0)?))),
+    ),
+    (
+        "MatMul SparseMatMul",
+        With(|call| matmul(call, "transpose_a", "transpose_b")),
+    ),
+    (
+        "QuantizedMatMul",
+        With(|call| {
+            Ok(with_range(
+                matmul(call, "transpose_a", "transpose_b")?.typed(DType::Int32),
+            ))
+        }),
+    ),
+    (
+        "BatchMatMul BatchMatMulV2 BatchMatMulV3",
+        With(|call| matmul(call, "adj_x", "adj_y")),
+    ),
     (
         "Einsum XlaEinsum",
         With(|call| rules::einsum(call.attributes().need("equation", Attributes::text)?, &call.all())),
@@ -126,27 +178,43 @@ pub const ROWS: &[Row] = &[
     (
         "Multinomial StatelessMultinomial",
         With(|call| {
-            let samples =
-                Tensor::new(call.dtype_or("output_dtype", DType::Int64), [call.input(0)?.dim(0)?, call.size(1)?]);
+            let samples = Tensor::new(
+                call.dtype_or("output_dtype", DType::Int64),
+                [call.input(0)?.dim(0)?, call.size(1)?],
+            );
             Ok(Lowered::new(Op::Reduce(Reduction::Other), samples))
         }),
     ),
     (
         "StatelessRandomGetKeyCounter",
-        With(|_| Ok(Lowered::many(Op::Control, [[1], [2]].map(|shape| Tensor::new(DType::Uint64, shape))))),
+        With(|_| {
+            Ok(Lowered::many(
+                Op::Control,
+                [[1], [2]].map(|shape| Tensor::new(DType::Uint64, shape)),
+            ))
+        }),
     ),
-    ("StatelessRandomGetAlg", With(|_| Ok(Lowered::new(Op::Control, Tensor::new(DType::Int32, []))))),
+    (
+        "StatelessRandomGetAlg",
+        With(|_| Ok(Lowered::new(Op::Control, Tensor::new(DType::Int32, [])))),
+    ),
 ];
 
 /// A quantized result comes with its minimum and maximum.
 fn with_range(lowered: Lowered) -> Lowered {
-    lowered.and(Tensor::new(DType::Fp32, [])).and(Tensor::new(DType::Fp32, []))
+    lowered
+        .and(Tensor::new(DType::Fp32, []))
+        .and(Tensor::new(DType::Fp32, []))
 }
 
 /// Gradients also add lists and the flows of arrays, which gathers items that were written one by one.
 fn add(call: &mut Call<'_>) -> Result<Lowered> {
     let terms = call.all();
-    match terms.iter().filter(|term| term.handle.is_some()).max_by_key(|list| list.elements()) {
+    match terms
+        .iter()
+        .filter(|term| term.handle.is_some())
+        .max_by_key(|list| list.elements())
+    {
         Some(&list) => Ok(Lowered::new(Op::Control, list.clone())),
         None => rules::map(Func::Add, &terms),
     }
@@ -162,7 +230,11 @@ fn select(call: &mut Call<'_>) -> Result<Lowered> {
 
 fn matmul(call: &Call<'_>, swap_a: &str, swap_b: &str) -> Result<Lowered> {
     let (a, attributes) = (call.input(0)?, call.attributes());
-    let dtype = if call.op() == "SparseMatMul" { DType::Fp32 } else { call.dtype_or("Tout", a.dtype) };
+    let dtype = if call.op() == "SparseMatMul" {
+        DType::Fp32
+    } else {
+        call.dtype_or("Tout", a.dtype)
+    };
     Ok(rules::matmul(a, call.input(1)?, attributes.flag(swap_a), attributes.flag(swap_b))?.typed(dtype))
 }
 
@@ -170,6 +242,11 @@ fn matmul(call: &Call<'_>, swap_a: &str, swap_b: &str) -> Result<Lowered> {
 fn sparse_matmul(call: &mut Call<'_>) -> Result<Lowered> {
     let dense = call.input(3)?;
     let sparse = dense.with_shape(call.shape(2)?);
-    Ok(rules::matmul(&sparse, dense, call.attributes().flag("adjoint_a"), call.attributes().flag("adjoint_b"))?
-        .by(Op::Gather))
+    Ok(rules::matmul(
+        &sparse,
+        dense,
+        call.attributes().flag("adjoint_a"),
+        call.attributes().flag("adjoint_b"),
+    )?
+    .by(Op::Gather))
 }

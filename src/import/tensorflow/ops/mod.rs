@@ -29,13 +29,24 @@ pub enum Rule {
 type Row = (&'static str, Rule);
 
 static RULES: LazyLock<FxHashMap<&str, Rule>> = LazyLock::new(|| {
-    let rows = [arrays::ROWS, math::ROWS, neural::ROWS, state::ROWS].into_iter().flatten();
-    rows.flat_map(|&(ops, rule)| ops.split_whitespace().map(move |op| (op, rule))).collect()
+    let rows = [arrays::ROWS, math::ROWS, neural::ROWS, state::ROWS]
+        .into_iter()
+        .flatten();
+    rows.flat_map(|&(ops, rule)| ops.split_whitespace().map(move |op| (op, rule)))
+        .collect()
 });
 
 pub fn rule(op: &str) -> Option<Rule> {
-    let is_optimizer = || op.strip_prefix("Resource").unwrap_or(op).trim_start_matches("Sparse").starts_with("Apply");
-    RULES.get(op).copied().or_else(|| is_optimizer().then_some(Rule::With(state::apply_update)))
+    let is_optimizer = || {
+        op.strip_prefix("Resource")
+            .unwrap_or(op)
+            .trim_start_matches("Sparse")
+            .starts_with("Apply")
+    };
+    RULES
+        .get(op)
+        .copied()
+        .or_else(|| is_optimizer().then_some(Rule::With(state::apply_update)))
 }
 
 /// Applies an op's rule for TFLite, most of whose ops are TensorFlow's. `lacks_value` is as in [`Call`].
@@ -47,17 +58,42 @@ pub fn infer(
     inputs: &[ValueId],
     lacks_value: &Cell<bool>,
 ) -> Result<Lowered> {
-    let source = &TfNode { op: op.into(), attributes: attributes.into(), ..TfNode::default() };
-    let mut call = Call { builder, source, name, inputs, lacks_value: Cell::new(false) };
-    let lowered = rule(op).ok_or_else(|| error!("TensorFlow has no op `{op}`"))?.apply(&mut call);
+    let source = &TfNode {
+        op: op.into(),
+        attributes: attributes.into(),
+        ..TfNode::default()
+    };
+    let mut call = Call {
+        builder,
+        source,
+        name,
+        inputs,
+        lacks_value: Cell::new(false),
+    };
+    let lowered = rule(op)
+        .ok_or_else(|| error!("TensorFlow has no op `{op}`"))?
+        .apply(&mut call);
     lacks_value.set(call.lacks_value.get());
     lowered
 }
 
 /// The names of the outputs of ops that have several, by which the nodes of a function refer to them.
 const OUTPUT_NAMES: &[(&str, &[&str])] = &[
-    ("FusedBatchNormGrad", &["x_backprop", "scale_backprop", "offset_backprop"]),
-    ("FusedBatchNorm", &["y", "batch_mean", "batch_variance", "reserve_space_1", "reserve_space_2", "reserve_space_3"]),
+    (
+        "FusedBatchNormGrad",
+        &["x_backprop", "scale_backprop", "offset_backprop"],
+    ),
+    (
+        "FusedBatchNorm",
+        &[
+            "y",
+            "batch_mean",
+            "batch_variance",
+            "reserve_space_1",
+            "reserve_space_2",
+            "reserve_space_3",
+        ],
+    ),
     ("TopK", &["values", "indices"]),
     ("Switch", &["output_false", "output_true"]),
     ("Merge", &["output", "value_index"]),
@@ -66,19 +102,32 @@ const OUTPUT_NAMES: &[(&str, &[&str])] = &[
     ("BroadcastGradientArgs", &["r0", "r1"]),
     ("MaxPoolWithArgmax", &["output", "argmax"]),
     ("NonMaxSuppressionV4", &["selected_indices", "valid_outputs"]),
-    ("NonMaxSuppressionV5", &["selected_indices", "selected_scores", "valid_outputs"]),
-    ("CombinedNonMaxSuppression", &["nmsed_boxes", "nmsed_scores", "nmsed_classes", "valid_detections"]),
+    (
+        "NonMaxSuppressionV5",
+        &["selected_indices", "selected_scores", "valid_outputs"],
+    ),
+    (
+        "CombinedNonMaxSuppression",
+        &["nmsed_boxes", "nmsed_scores", "nmsed_classes", "valid_detections"],
+    ),
     ("TensorListPopBack", &["output_handle", "tensor"]),
     ("TensorArrayV3", &["handle", "flow"]),
     ("TensorArrayGradV3", &["grad_handle", "flow_out"]),
     ("Quantize", &["output", "output_min", "output_max"]),
     ("GetKeyCounter", &["key", "counter"]),
-    ("CudnnRNN", &["output", "output_h", "output_c", "reserve_space", "host_reserved"]),
+    (
+        "CudnnRNN",
+        &["output", "output_h", "output_c", "reserve_space", "host_reserved"],
+    ),
 ];
 
 pub fn output_position(op: &str, name: &str) -> usize {
-    let names = OUTPUT_NAMES.iter().find(|(part, _)| !name.is_empty() && op.contains(part));
-    names.and_then(|(_, names)| names.iter().position(|&known| known == name)).unwrap_or(0)
+    let names = OUTPUT_NAMES
+        .iter()
+        .find(|(part, _)| !name.is_empty() && op.contains(part));
+    names
+        .and_then(|(_, names)| names.iter().position(|&known| known == name))
+        .unwrap_or(0)
 }
 
 impl Rule {
@@ -86,9 +135,12 @@ impl Rule {
         match self {
             Self::Map(func) => rules::map(func, &call.all()),
             Self::Like(func) => Ok(rules::map_like(func, call.input(0)?)),
-            Self::Reduce(kind) => {
-                rules::reduce(kind, call.input(0)?, Some(&call.ints(1)?), call.attributes().flag("keep_dims"))
-            }
+            Self::Reduce(kind) => rules::reduce(
+                kind,
+                call.input(0)?,
+                Some(&call.ints(1)?),
+                call.attributes().flag("keep_dims"),
+            ),
             Self::With(lower) => lower(call),
         }
     }
@@ -114,8 +166,10 @@ impl Call<'_> {
     }
 
     fn input(&self, index: usize) -> Result<&Tensor> {
-        let value =
-            self.inputs.get(index).ok_or_else(|| error!("input {index} is missing", help("export the graph again")))?;
+        let value = self
+            .inputs
+            .get(index)
+            .ok_or_else(|| error!("input {index} is missing", help("export the graph again")))?;
         Ok(self.builder.tensor(*value))
     }
 

@@ -12,7 +12,10 @@ pub const ROWS: &[Row] = &[
         "BiasAddGrad",
         With(|call| {
             let x = call.input(0)?;
-            Ok(Lowered::new(Op::Reduce(Reduction::Sum), x.with_shape([x.dim(channel_axis(call))?])))
+            Ok(Lowered::new(
+                Op::Reduce(Reduction::Sum),
+                x.with_shape([x.dim(channel_axis(call))?]),
+            ))
         }),
     ),
     (
@@ -41,10 +44,17 @@ pub const ROWS: &[Row] = &[
         "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter",
         With(|call| {
             let filter = call.input(2)?.with_shape(call.shape(1)?);
-            Ok(reversed(conv(call, call.input(0)?, &filter)?, ConvResult::Filter, filter))
+            Ok(reversed(
+                conv(call, call.input(0)?, &filter)?,
+                ConvResult::Filter,
+                filter,
+            ))
         }),
     ),
-    ("MaxPool MaxPoolV2 MaxPool3D AvgPool AvgPool3D", With(|call| pool(call, call.input(0)?))),
+    (
+        "MaxPool MaxPoolV2 MaxPool3D AvgPool AvgPool3D",
+        With(|call| pool(call, call.input(0)?)),
+    ),
     (
         "MaxPoolWithArgmax",
         With(|call| {
@@ -57,7 +67,10 @@ pub const ROWS: &[Row] = &[
         "MaxPoolGrad MaxPoolGradV2 MaxPool3DGrad MaxPoolGradWithArgmax",
         With(|call| pool_gradient(call, call.input(0)?.like())),
     ),
-    ("AvgPoolGrad AvgPool3DGrad", With(|call| pool_gradient(call, call.input(1)?.with_shape(call.shape(0)?)))),
+    (
+        "AvgPoolGrad AvgPool3DGrad",
+        With(|call| pool_gradient(call, call.input(1)?.with_shape(call.shape(0)?))),
+    ),
     ("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", With(batch_norm)),
     (
         "FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3",
@@ -70,7 +83,10 @@ pub const ROWS: &[Row] = &[
                 .and(unused))
         }),
     ),
-    ("LRN LRNGrad", With(|call| rules::norm_from(NormKind::Rms, call.input(0)?, -1))),
+    (
+        "LRN LRNGrad",
+        With(|call| rules::norm_from(NormKind::Rms, call.input(0)?, -1)),
+    ),
     ("BatchNormWithGlobalNormalization", Like(Func::Rescale)),
     ("Softmax LogSoftmax", With(|call| rules::softmax(call.input(0)?, -1))),
     (
@@ -78,14 +94,25 @@ pub const ROWS: &[Row] = &[
         With(|call| {
             let logits = call.input(0)?;
             Ok(Lowered::many(
-                Op::Softmax { columns: logits.last_dim() },
+                Op::Softmax {
+                    columns: logits.last_dim(),
+                },
                 [logits.with_shape([logits.dim(0)?]), logits.like()],
             ))
         }),
     ),
-    ("ResizeNearestNeighbor ResizeNearestNeighborGrad", With(|call| resize(call, 1))),
-    ("ResizeBilinear ResizeArea", With(|call| Ok(resize(call, 4)?.typed(DType::Fp32)))),
-    ("ResizeBicubic ScaleAndTranslate", With(|call| Ok(resize(call, 16)?.typed(DType::Fp32)))),
+    (
+        "ResizeNearestNeighbor ResizeNearestNeighborGrad",
+        With(|call| resize(call, 1)),
+    ),
+    (
+        "ResizeBilinear ResizeArea",
+        With(|call| Ok(resize(call, 4)?.typed(DType::Fp32))),
+    ),
+    (
+        "ResizeBicubic ScaleAndTranslate",
+        With(|call| Ok(resize(call, 16)?.typed(DType::Fp32))),
+    ),
     (
         "ResizeBilinearGrad ResizeBicubicGrad",
         With(|call| call.input(1).map(|image| rules::resize(image, &image.shape, 4))),
@@ -94,17 +121,27 @@ pub const ROWS: &[Row] = &[
         "CropAndResize",
         With(|call| {
             let (image, boxes) = (call.input(0)?, call.input(1)?.dim(0)?);
-            Ok(rules::resize(image, &[&[boxes], &call.shape(3)?[..], &[image.last_dim()]].concat(), 4)
-                .typed(DType::Fp32))
+            Ok(
+                rules::resize(image, &[&[boxes], &call.shape(3)?[..], &[image.last_dim()]].concat(), 4)
+                    .typed(DType::Fp32),
+            )
         }),
     ),
     (
         "ExtractImagePatches",
         With(|call| {
             let (x, size) = (call.input(0)?, spatial(call, call.attributes().ints("ksizes")));
-            let window = Window { dilations: spatial(call, call.attributes().ints("rates")), ..window(call, size)? };
-            let depth = window.size.iter().fold(x.last_dim(), |depth, &size| depth.saturating_mul(size as u64));
-            Ok(rules::copy(&rules::conv(x, &window, x.last_dim(), depth)?.into_tensor()))
+            let window = Window {
+                dilations: spatial(call, call.attributes().ints("rates")),
+                ..window(call, size)?
+            };
+            let depth = window
+                .size
+                .iter()
+                .fold(x.last_dim(), |depth, &size| depth.saturating_mul(size as u64));
+            Ok(rules::copy(
+                &rules::conv(x, &window, x.last_dim(), depth)?.into_tensor(),
+            ))
         }),
     ),
     (
@@ -132,14 +169,21 @@ fn channel_axis(call: &Call<'_>) -> i64 {
 
 fn bias_add(call: &mut Call<'_>) -> Result<Lowered> {
     let (x, bias) = (call.input(0)?, call.input(1)?);
-    ensure!(x.dim(channel_axis(call))? == bias.elements(), "a bias of shape {bias} does not suit shape {x}");
+    ensure!(
+        x.dim(channel_axis(call))? == bias.elements(),
+        "a bias of shape {bias} does not suit shape {x}"
+    );
     Ok(rules::map_like(Func::Add, x))
 }
 
 /// The spatial entries of a list that has one for every axis.
 fn spatial<T: Copy>(call: &Call<'_>, list: Option<&[T]>) -> Vec<T> {
     let list = list.unwrap_or_default();
-    list.iter().copied().skip(if call.is_channels_last() { 1 } else { 2 }).take(list.len().saturating_sub(2)).collect()
+    list.iter()
+        .copied()
+        .skip(if call.is_channels_last() { 1 } else { 2 })
+        .take(list.len().saturating_sub(2))
+        .collect()
 }
 
 fn window(call: &Call<'_>, size: Vec<i64>) -> Result<Window> {
@@ -148,17 +192,33 @@ fn window(call: &Call<'_>, size: Vec<i64>) -> Result<Window> {
         Some("SAME") => Padding::Same,
         Some("VALID") => Padding::Valid,
         Some("EXPLICIT") => {
-            let pairs = attributes.ints("explicit_paddings").unwrap_or_default().as_chunks::<2>().0;
+            let pairs = attributes
+                .ints("explicit_paddings")
+                .unwrap_or_default()
+                .as_chunks::<2>()
+                .0;
             Padding::Explicit(spatial(call, Some(pairs)).into_iter().map(Into::into).collect())
         }
         _ => bail!("the attribute `padding` is missing or unknown"),
     };
-    let (strides, dilations) = (spatial(call, attributes.ints("strides")), spatial(call, attributes.ints("dilations")));
-    Ok(Window { size, strides, dilations, padding, round_up: false, channels_last: call.is_channels_last() })
+    let (strides, dilations) = (
+        spatial(call, attributes.ints("strides")),
+        spatial(call, attributes.ints("dilations")),
+    );
+    Ok(Window {
+        size,
+        strides,
+        dilations,
+        padding,
+        round_up: false,
+        channels_last: call.is_channels_last(),
+    })
 }
 
 fn conv(call: &Call<'_>, image: &Tensor, filter: &Tensor) -> Result<Lowered> {
-    let [size @ .., depth, count] = &filter.shape[..] else { bail!("shape {filter} is not a filter's") };
+    let [size @ .., depth, count] = &filter.shape[..] else {
+        bail!("shape {filter} is not a filter's")
+    };
     let window = window(call, size.iter().map(|&size| size as i64).collect())?;
     match call.op().contains("Depthwise") {
         true => rules::conv(image, &window, 1, depth.saturating_mul(*count)),
@@ -181,13 +241,25 @@ fn pool(call: &Call<'_>, image: &Tensor) -> Result<Lowered> {
         false => Ok(call.attributes().ints(key).unwrap_or_default().to_vec()),
     };
     let (sizes, strides) = (list("ksize", 2)?, list("strides", 1)?);
-    let window = Window { strides: spatial(call, Some(&strides)), ..window(call, spatial(call, Some(&sizes)))? };
+    let window = Window {
+        strides: spatial(call, Some(&strides)),
+        ..window(call, spatial(call, Some(&sizes)))?
+    };
     let mut lowered = rules::pool(image, &window, is_max)?;
     // The lists cover the batch and the channels too, and a pool may slide over those.
     for axis in [0, image.axis(channel_axis(call))?] {
         let [size, stride] = [&sizes, &strides].map(|list| list.get(axis).copied().unwrap_or(1));
-        let padding = if matches!(window.padding, Padding::Same) { Padding::Same } else { Padding::Valid };
-        let across = Window { size: vec![size], strides: vec![stride], padding, ..Window::default() };
+        let padding = if matches!(window.padding, Padding::Same) {
+            Padding::Same
+        } else {
+            Padding::Valid
+        };
+        let across = Window {
+            size: vec![size],
+            strides: vec![stride],
+            padding,
+            ..Window::default()
+        };
         lowered.outputs[0].shape[axis] = across.positions(&[image.shape[axis]])?[0];
         if let Op::Pool(pool) = &mut lowered.op {
             pool.taps = pool.taps.saturating_mul(size as u64);
@@ -205,16 +277,26 @@ fn batch_norm(call: &mut Call<'_>) -> Result<Lowered> {
     let mut lowered = rules::batch_norm(call.input(0)?, channel_axis(call), call.int_or("is_training", 1) != 0)?;
     let scale = call.input(1)?;
     let channels = call.input(0)?.dim(channel_axis(call))?;
-    [scale, call.input(2)?].into_iter().try_for_each(|operand| rules::check_per_channel(operand, channels))?;
+    [scale, call.input(2)?]
+        .into_iter()
+        .try_for_each(|operand| rules::check_per_channel(operand, channels))?;
     lowered.outputs.extend(std::iter::repeat_n(scale.like(), 4));
     // cuDNN's private space, whose size the graph does not say.
-    Ok(if call.op().ends_with("V3") { lowered.and(scale.with_shape([])) } else { lowered })
+    Ok(if call.op().ends_with("V3") {
+        lowered.and(scale.with_shape([]))
+    } else {
+        lowered
+    })
 }
 
 fn resize(call: &Call<'_>, taps: u8) -> Result<Lowered> {
     let image = call.input(0)?;
     let [batch, _, _, channels] = image.dims()?;
-    Ok(rules::resize(image, &[&[batch], &call.shape(1)?[..], &[channels]].concat(), taps))
+    Ok(rules::resize(
+        image,
+        &[&[batch], &call.shape(1)?[..], &[channels]].concat(),
+        taps,
+    ))
 }
 
 fn suppress(call: &mut Call<'_>) -> Result<Lowered> {
@@ -222,11 +304,15 @@ fn suppress(call: &mut Call<'_>) -> Result<Lowered> {
     let limit = call.input(2)?.number().map(|limit| limit as u64);
     let kept = match limit {
         Some(limit) if call.attributes().flag("pad_to_max_output_size") => Tensor::new(DType::Int32, [limit]),
-        _ => {
-            Tensor { dynamic: true, ..Tensor::new(DType::Int32, [call.data_size(limit.unwrap_or(boxes).min(boxes))?]) }
-        }
+        _ => Tensor {
+            dynamic: true,
+            ..Tensor::new(DType::Int32, [call.data_size(limit.unwrap_or(boxes).min(boxes))?])
+        },
     };
-    let scores = call.op().ends_with("V5").then(|| Tensor { dtype: DType::Fp32, ..kept.clone() });
+    let scores = call.op().ends_with("V5").then(|| Tensor {
+        dtype: DType::Fp32,
+        ..kept.clone()
+    });
     let count = call.op().ends_with(['4', '5']).then(|| Tensor::new(DType::Int32, []));
     Ok(Lowered::many(Op::Sort, [kept].into_iter().chain(scores).chain(count)))
 }
@@ -234,11 +320,27 @@ fn suppress(call: &mut Call<'_>) -> Result<Lowered> {
 fn recurrent(call: &mut Call<'_>) -> Result<Lowered> {
     let (x, state) = (call.input(0)?, call.input(1)?);
     let [first, second, _] = x.dims()?;
-    let (steps, batch) = if call.int_or("time_major", 1) != 0 { (first, second) } else { (second, first) };
-    let directions = if call.attributes().text("direction") == Some("bidirectional") { 2 } else { 1 };
-    let op = Op::Recurrent(Recurrent { steps, batch, weights: call.input(3)?.elements() });
+    let (steps, batch) = if call.int_or("time_major", 1) != 0 {
+        (first, second)
+    } else {
+        (second, first)
+    };
+    let directions = if call.attributes().text("direction") == Some("bidirectional") {
+        2
+    } else {
+        1
+    };
+    let op = Op::Recurrent(Recurrent {
+        steps,
+        batch,
+        weights: call.input(3)?.elements(),
+    });
     Ok(Lowered::many(
         op,
-        [x.with_shape([first, second, directions * state.last_dim()]), state.like(), call.input(2)?.like()],
+        [
+            x.with_shape([first, second, directions * state.last_dim()]),
+            state.like(),
+            call.input(2)?.like(),
+        ],
     ))
 }

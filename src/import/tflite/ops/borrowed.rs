@@ -52,7 +52,10 @@ pub const ROWS: &[Row] = &[
     ("LOGICAL_NOT", As("LogicalNot", &[])),
     ("SELECT", As("Select", &[])),
     ("SELECT_V2", As("SelectV2", &[])),
-    ("BITWISE_XOR RIGHT_SHIFT STABLEHLO_SHIFT_LEFT REAL IMAG COMPLEX_ABS BUCKETIZE", As("BitwiseXor", &[])),
+    (
+        "BITWISE_XOR RIGHT_SHIFT STABLEHLO_SHIFT_LEFT REAL IMAG COMPLEX_ABS BUCKETIZE",
+        As("BitwiseXor", &[]),
+    ),
     ("QUANTIZE DEQUANTIZE FAKE_QUANT", As("QuantizeAndDequantize", &[])),
     ("CAST", As("Cast", &[("DstT", ResultType)])),
     ("BITCAST", As("Bitcast", &[("type", ResultType)])),
@@ -65,7 +68,10 @@ pub const ROWS: &[Row] = &[
     ("CUMSUM", As("Cumsum", &[])),
     ("SOFTMAX LOG_SOFTMAX", As("Softmax", &[])),
     ("LOCAL_RESPONSE_NORMALIZATION L2_NORMALIZATION", As("LRN", &[])),
-    ("BATCH_MATMUL", As("BatchMatMulV2", &[("adj_x", Flag(0)), ("adj_y", Flag(1))])),
+    (
+        "BATCH_MATMUL",
+        As("BatchMatMulV2", &[("adj_x", Flag(0)), ("adj_y", Flag(1))]),
+    ),
     ("SHAPE", As("Shape", &[])),
     ("RANK", As("Rank", &[])),
     ("SQUEEZE", As("Squeeze", &[("squeeze_dims", Ints(0))])),

@@ -36,7 +36,8 @@ type Row = (&'static str, Rule);
 
 static RULES: LazyLock<FxHashMap<&str, Rule>> = LazyLock::new(|| {
     let rows = borrowed::ROWS.iter().chain(own::ROWS);
-    rows.flat_map(|&(ops, rule)| ops.split_whitespace().map(move |op| (op, rule))).collect()
+    rows.flat_map(|&(ops, rule)| ops.split_whitespace().map(move |op| (op, rule)))
+        .collect()
 });
 
 pub fn rule(operator: &Operator) -> Option<Rule> {

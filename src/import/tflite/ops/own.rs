@@ -15,12 +15,27 @@ pub const ROWS: &[Row] = &[
     ("AVERAGE_POOL_2D L2_POOL_2D", With(|call| pool(call, false))),
     ("FULLY_CONNECTED", With(fully_connected)),
     ("SVDF", With(svdf)),
-    ("LSTM", With(|call| recurrent(call, None, if call.operands.len() == 5 { &BASIC_LSTM } else { &LSTM }))),
+    (
+        "LSTM",
+        With(|call| recurrent(call, None, if call.operands.len() == 5 { &BASIC_LSTM } else { &LSTM })),
+    ),
     ("RNN", With(|call| recurrent(call, None, &RNN))),
-    ("UNIDIRECTIONAL_SEQUENCE_LSTM", With(|call| recurrent(call, Some(call.options.flag(3)?), &LSTM))),
-    ("UNIDIRECTIONAL_SEQUENCE_RNN", With(|call| recurrent(call, Some(call.options.flag(0)?), &RNN))),
-    ("BIDIRECTIONAL_SEQUENCE_LSTM", With(|call| recurrent(call, Some(call.options.flag_or(4, true)?), &TWO_LSTMS))),
-    ("BIDIRECTIONAL_SEQUENCE_RNN", With(|call| recurrent(call, Some(call.options.flag(0)?), &TWO_RNNS))),
+    (
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        With(|call| recurrent(call, Some(call.options.flag(3)?), &LSTM)),
+    ),
+    (
+        "UNIDIRECTIONAL_SEQUENCE_RNN",
+        With(|call| recurrent(call, Some(call.options.flag(0)?), &RNN)),
+    ),
+    (
+        "BIDIRECTIONAL_SEQUENCE_LSTM",
+        With(|call| recurrent(call, Some(call.options.flag_or(4, true)?), &TWO_LSTMS)),
+    ),
+    (
+        "BIDIRECTIONAL_SEQUENCE_RNN",
+        With(|call| recurrent(call, Some(call.options.flag(0)?), &TWO_RNNS)),
+    ),
     ("GELU", With(|call| Ok(rules::map_like(Func::Gelu, call.input(0)?)))),
     ("RESHAPE", With(reshape)),
     ("CONCATENATION", With(concatenation)),
@@ -34,10 +49,16 @@ pub const ROWS: &[Row] = &[
     ),
     (
         "MATRIX_DIAG",
-        With(|call| call.input(0).map(|x| rules::copy(&x.with_shape([&x.shape[..], &[x.last_dim()]].concat())))),
+        With(|call| {
+            call.input(0)
+                .map(|x| rules::copy(&x.with_shape([&x.shape[..], &[x.last_dim()]].concat())))
+        }),
     ),
     ("RFFT2D", With(fourier)),
-    ("READ_VARIABLE", With(|call| Ok(Lowered::new(Op::Copy(Movement::Plain), call.input(0)?.like())))),
+    (
+        "READ_VARIABLE",
+        With(|call| Ok(Lowered::new(Op::Copy(Movement::Plain), call.input(0)?.like()))),
+    ),
     ("ASSIGN_VARIABLE", With(assign)),
     // Its subgraph runs before the first pass only.
     ("CALL_ONCE", With(|_| Ok(Lowered::many(Op::Control, [])))),
@@ -49,23 +70,49 @@ struct Places {
     is_matrix: fn(usize) -> bool,
 }
 
-const LSTM: Places = Places { state: 18, is_matrix: |place| matches!(place, 1..=8 | 16) };
-const BASIC_LSTM: Places = Places { state: 1, is_matrix: |place| place == 2 };
-const TWO_LSTMS: Places = Places { state: 35, is_matrix: |place| matches!(place, 1..=8 | 16 | 18..=25 | 33 | 40..) };
-const RNN: Places = Places { state: 4, is_matrix: |place| matches!(place, 1 | 2) };
-const TWO_RNNS: Places = Places { state: 4, is_matrix: |place| matches!(place, 1 | 2 | 5 | 6 | 10 | 11) };
+const LSTM: Places = Places {
+    state: 18,
+    is_matrix: |place| matches!(place, 1..=8 | 16),
+};
+const BASIC_LSTM: Places = Places {
+    state: 1,
+    is_matrix: |place| place == 2,
+};
+const TWO_LSTMS: Places = Places {
+    state: 35,
+    is_matrix: |place| matches!(place, 1..=8 | 16 | 18..=25 | 33 | 40..),
+};
+const RNN: Places = Places {
+    state: 4,
+    is_matrix: |place| matches!(place, 1 | 2),
+};
+const TWO_RNNS: Places = Places {
+    state: 4,
+    is_matrix: |place| matches!(place, 1 | 2 | 5 | 6 | 10 | 11),
+};
 
 /// Options list the padding first, then the width before the height.
 fn window(call: &Call<'_>, size: &[u64], dilation_slot: Option<usize>) -> Result<Window> {
     let along_axes = |first: usize, default| {
-        let slots = if size.len() == 3 { vec![first, first + 2, first + 1] } else { vec![first + 1, first] };
-        slots.into_iter().map(|slot| call.options.int_or(slot, default)).collect::<Result<Vec<_>>>()
+        let slots = if size.len() == 3 {
+            vec![first, first + 2, first + 1]
+        } else {
+            vec![first + 1, first]
+        };
+        slots
+            .into_iter()
+            .map(|slot| call.options.int_or(slot, default))
+            .collect::<Result<Vec<_>>>()
     };
     Ok(Window {
         size: size.iter().map(|&size| size as i64).collect(),
         strides: along_axes(1, 0)?,
         dilations: dilation_slot.map_or(Ok(Vec::new()), |slot| along_axes(slot, 1))?,
-        padding: if call.options.flag(0)? { Padding::Valid } else { Padding::Same },
+        padding: if call.options.flag(0)? {
+            Padding::Valid
+        } else {
+            Padding::Same
+        },
         channels_last: true,
         ..Window::default()
     })
@@ -74,7 +121,12 @@ fn window(call: &Call<'_>, size: &[u64], dilation_slot: Option<usize>) -> Result
 fn conv(call: &Call<'_>, dilation_slot: usize, is_depthwise: bool) -> Result<Lowered> {
     let [first, height, width, last] = call.input(1)?.dims()?;
     let (depth, count) = if is_depthwise { (1, last) } else { (last, first) };
-    rules::conv(call.input(0)?, &window(call, &[height, width], Some(dilation_slot))?, depth, count)
+    rules::conv(
+        call.input(0)?,
+        &window(call, &[height, width], Some(dilation_slot))?,
+        depth,
+        count,
+    )
 }
 
 fn conv_3d(call: &mut Call<'_>) -> Result<Lowered> {
@@ -95,11 +147,19 @@ fn transposed_conv(call: &mut Call<'_>) -> Result<Lowered> {
         Some(sizes) => shape_from(&sizes)?,
         None => call.declared()?.shape.clone(),
     };
-    ensure!(shape.len() == filter.rank(), "a filter of shape {filter} cannot give a result of {} axes", shape.len());
+    ensure!(
+        shape.len() == filter.rank(),
+        "a filter of shape {filter} cannot give a result of {} axes",
+        shape.len()
+    );
     let sizes = &shape[1..shape.len() - 1];
     let lowered = rules::conv_transposed(x, &window, 1, count, sizes)?;
     let fits = x.last_dim() == filter.last_dim() && window.positions(sizes)?[..] == x.shape[1..x.rank() - 1];
-    ensure!(fits, "data of shape {x} and a filter of shape {filter} do not give shape {}", lowered.outputs[0]);
+    ensure!(
+        fits,
+        "data of shape {x} and a filter of shape {filter} do not give shape {}",
+        lowered.outputs[0]
+    );
     Ok(lowered)
 }
 
@@ -112,7 +172,11 @@ fn fully_connected(call: &mut Call<'_>) -> Result<Lowered> {
     let (x, weights) = (call.input(0)?, call.input(1)?);
     let [_, depth] = weights.dims()?;
     let keeps_axes = call.options.flag(2)?;
-    let rows = if keeps_axes { x.clone() } else { rules::reshape(x, &[-1, depth as i64])?.into_tensor() };
+    let rows = if keeps_axes {
+        x.clone()
+    } else {
+        rules::reshape(x, &[-1, depth as i64])?.into_tensor()
+    };
     rules::matmul(&rows, weights, false, true)
 }
 
@@ -120,10 +184,21 @@ fn fully_connected(call: &mut Call<'_>) -> Result<Lowered> {
 fn svdf(call: &mut Call<'_>) -> Result<Lowered> {
     let (x, [filters, features], [_, memory]) = (call.input(0)?, call.input(1)?.dims()?, call.input(2)?.dims()?);
     let (batch, rank) = (x.dim(0)?, call.options.int(0)?);
-    ensure!(rank > 0 && x.last_dim() == features, "shape {x} does not suit {features} features at a rank of {rank}");
+    ensure!(
+        rank > 0 && x.last_dim() == features,
+        "shape {x} does not suit {features} features at a rank of {rank}"
+    );
     check_state(call.input(4)?, batch)?;
-    let product = Product { batch: 1, m: batch, n: filters, k: features + memory };
-    Ok(Lowered::new(Op::Contract(product), x.with_shape([batch, filters / rank as u64])))
+    let product = Product {
+        batch: 1,
+        m: batch,
+        n: filters,
+        k: features + memory,
+    };
+    Ok(Lowered::new(
+        Op::Contract(product),
+        x.with_shape([batch, filters / rank as u64]),
+    ))
 }
 
 /// A variable cannot be resized with the inputs.
@@ -146,19 +221,25 @@ fn recurrent(call: &Call<'_>, time_major: Option<bool>, places: &Places) -> Resu
         _ => bail!("shape {x} is not that of a batch of sequences"),
     };
     check_state(call.input(places.state)?, batch)?;
-    let matrices =
-        (0..call.operands.len()).filter(|&place| (places.is_matrix)(place)).filter_map(|at| call.optional(at));
+    let matrices = (0..call.operands.len())
+        .filter(|&place| (places.is_matrix)(place))
+        .filter_map(|at| call.optional(at));
     let weights = matrices.map(Tensor::elements).fold(0, u64::saturating_add);
     let result = |declared: &&Tensor| x.with_shape([&x.shape[..x.rank() - 1], &[declared.last_dim()]].concat());
     call.declared()?;
-    Ok(Lowered::many(Op::Recurrent(Recurrent { steps, batch, weights }), call.declared.iter().map(result)))
+    Ok(Lowered::many(
+        Op::Recurrent(Recurrent { steps, batch, weights }),
+        call.declared.iter().map(result),
+    ))
 }
 
 fn reshape(call: &mut Call<'_>) -> Result<Lowered> {
     let dims = match call.optional(1) {
         Some(shape) if shape.rank() == 1 => call.sizes(1)?,
         // Old files have the shape among the options, and write that of a scalar as [0].
-        _ => Some(call.options.ints(0)?).filter(|dims| dims[..] != [0]).unwrap_or_default(),
+        _ => Some(call.options.ints(0)?)
+            .filter(|dims| dims[..] != [0])
+            .unwrap_or_default(),
     };
     rules::reshape(call.input(0)?, &dims)
 }
@@ -170,7 +251,11 @@ fn concatenation(call: &mut Call<'_>) -> Result<Lowered> {
 
 fn gather(call: &mut Call<'_>) -> Result<Lowered> {
     let (indices, batch_axes) = (call.input(1)?, call.options.int(1)?);
-    let batch_axes = if batch_axes < 0 { indices.axis(batch_axes)? } else { batch_axes as usize };
+    let batch_axes = if batch_axes < 0 {
+        indices.axis(batch_axes)?
+    } else {
+        batch_axes as usize
+    };
     rules::gather(call.input(0)?, indices, call.options.int(0)?, batch_axes)
 }
 
@@ -180,7 +265,10 @@ fn fourier(call: &mut Call<'_>) -> Result<Lowered> {
     let ([front @ .., _, _], &[height, width]) = (&x.shape[..], &lengths[..]) else {
         bail!("shape {x} cannot be transformed over lengths {lengths:?}")
     };
-    Ok(Lowered::new(Op::Sort, x.with_shape(front.iter().copied().chain([height, width / 2 + 1]).collect::<Shape>())))
+    Ok(Lowered::new(
+        Op::Sort,
+        x.with_shape(front.iter().copied().chain([height, width / 2 + 1]).collect::<Shape>()),
+    ))
 }
 
 fn assign(call: &mut Call<'_>) -> Result<Lowered> {

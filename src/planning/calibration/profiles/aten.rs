@@ -39,7 +39,12 @@ impl Operands<'_> {
             "False" => Some(0),
             digits => digits.parse::<i32>().ok().map(i64::from),
         };
-        self.scalars.get(index)?.trim_matches(['[', ']']).split(',').map(number).collect()
+        self.scalars
+            .get(index)?
+            .trim_matches(['[', ']'])
+            .split(',')
+            .map(number)
+            .collect()
     }
 
     fn number(&self, index: usize) -> Option<i64> {
@@ -48,8 +53,21 @@ impl Operands<'_> {
 
     /// A window whose strides, padding and dilations are the arguments from `first` on.
     fn window(&self, size: Vec<i64>, first: usize) -> Option<Window> {
-        let each_axis = |index| Some(self.numbers(index)?.into_iter().cycle().take(size.len()).collect::<Vec<_>>());
-        let padding = Padding::Explicit(each_axis(first + 1)?.into_iter().map(|amount| (amount, amount)).collect());
+        let each_axis = |index| {
+            Some(
+                self.numbers(index)?
+                    .into_iter()
+                    .cycle()
+                    .take(size.len())
+                    .collect::<Vec<_>>(),
+            )
+        };
+        let padding = Padding::Explicit(
+            each_axis(first + 1)?
+                .into_iter()
+                .map(|amount| (amount, amount))
+                .collect(),
+        );
         Some(Window {
             strides: each_axis(first)?,
             dilations: each_axis(first + 2)?,
@@ -65,9 +83,15 @@ impl Operands<'_> {
         let ([out_channels, per_group, size @ ..], 0) = (&filter.shape[..], self.number(strides + 3)?) else {
             return None;
         };
-        let window =
-            self.window(size.iter().map(|&size| i64::from(i32::try_from(size).unwrap_or(0))).collect(), strides)?;
-        let Op::Conv(conv) = rules::conv(&x, &window, *per_group, *out_channels).ok()?.op else { return None };
+        let window = self.window(
+            size.iter()
+                .map(|&size| i64::from(i32::try_from(size).unwrap_or(0)))
+                .collect(),
+            strides,
+        )?;
+        let Op::Conv(conv) = rules::conv(&x, &window, *per_group, *out_channels).ok()?.op else {
+            return None;
+        };
         let channels_last = self.strides.get(data).is_some_and(|strides| strides[1] == 1);
         Some((Conv { channels_last, ..*conv }, x.dtype))
     }
@@ -88,7 +112,10 @@ pub fn steps(name: &str, operands: &Operands<'_>) -> Option<Vec<Step>> {
     };
     let attention = |causal| {
         let [query, key, value] = [operands.tensor(0)?, operands.tensor(1)?, operands.tensor(2)?];
-        one(rules::attention(&query, &key, &value, operands.number(causal)? == 1), vec![query, key, value])
+        one(
+            rules::attention(&query, &key, &value, operands.number(causal)? == 1),
+            vec![query, key, value],
+        )
     };
     match name.as_str() {
         "mm" | "bmm" => product(0),
@@ -96,9 +123,15 @@ pub fn steps(name: &str, operands: &Operands<'_>) -> Option<Vec<Step>> {
         "convolution" => operands.conv(0, 3).map(|(conv, dtype)| vec![conv_step(conv, dtype)]),
         "convolutionbackward" => {
             let ((conv, dtype), wanted) = (operands.conv(1, 4)?, operands.numbers(10)?);
-            let results =
-                [ConvResult::Input, ConvResult::Filter].into_iter().zip(wanted).filter(|&(_, wanted)| wanted == 1);
-            Some(results.map(|(result, _)| conv_step(Conv { result, ..conv }, dtype)).collect())
+            let results = [ConvResult::Input, ConvResult::Filter]
+                .into_iter()
+                .zip(wanted)
+                .filter(|&(_, wanted)| wanted == 1);
+            Some(
+                results
+                    .map(|(result, _)| conv_step(Conv { result, ..conv }, dtype))
+                    .collect(),
+            )
         }
         "scaleddotproductflashattention" | "scaleddotproductflashattentionforcpu" => attention(4),
         "scaleddotproductefficientattention" | "scaleddotproductcudnnattention" => attention(6),
@@ -108,14 +141,20 @@ pub fn steps(name: &str, operands: &Operands<'_>) -> Option<Vec<Step>> {
         }
         "maxpool2d" | "maxpool2dwithindices" => {
             let x = operands.tensor(0)?;
-            one(rules::pool(&x, &operands.window(operands.numbers(1)?, 2)?, true), vec![x])
+            one(
+                rules::pool(&x, &operands.window(operands.numbers(1)?, 2)?, true),
+                vec![x],
+            )
         }
         "softmax" | "logsoftmax" => {
             let x = operands.tensor(0)?;
             one(rules::softmax(&x, operands.number(1).unwrap_or(-1)), vec![x])
         }
         "nativelayernorm" => {
-            let (x, axes) = (operands.tensor(0)?, operands.numbers(1).map_or(1, |shape| shape.len() as i64));
+            let (x, axes) = (
+                operands.tensor(0)?,
+                operands.numbers(1).map_or(1, |shape| shape.len() as i64),
+            );
             one(rules::norm_from(NormKind::Layer, &x, -axes), vec![x])
         }
         _ => ops::step(&name, &operands.tensors()).map(|step| vec![step]),

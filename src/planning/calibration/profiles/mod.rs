@@ -55,7 +55,9 @@ impl Timed {
     fn seconds(&self, is_cpu: bool) -> f64 {
         let mut later = self.micros[usize::from(self.micros.len() > 1)..].to_vec();
         later.sort_by(f64::total_cmp);
-        later.get(if is_cpu { 0 } else { later.len().saturating_sub(1) / 2 }).map_or(0.0, |micros| micros * 1e-6)
+        later
+            .get(if is_cpu { 0 } else { later.len().saturating_sub(1) / 2 })
+            .map_or(0.0, |micros| micros * 1e-6)
     }
 }
 
@@ -88,7 +90,15 @@ pub struct Profiles<'a> {
 
 impl<'a> Profiles<'a> {
     pub fn new(base: &'a Cluster, settings: &'a Settings, models: &'a [String]) -> Self {
-        Self { base, settings, models, onnx_profiles: 0, samples: Vec::new(), unknown: BTreeMap::new(), seconds: 0.0 }
+        Self {
+            base,
+            settings,
+            models,
+            onnx_profiles: 0,
+            samples: Vec::new(),
+            unknown: BTreeMap::new(),
+            seconds: 0.0,
+        }
     }
 
     pub fn read(&mut self, bytes: &[u8]) -> Result<()> {
@@ -98,7 +108,11 @@ impl<'a> Profiles<'a> {
             reader
                 .read_to_end(&mut unpacked)
                 .map_err(|cause| error!("the gzip data is damaged: {cause}", help("copy the file again")))?;
-            ensure!(reader.limit() > 0, "it unpacks to 2 GiB or more", help("profile fewer steps"));
+            ensure!(
+                reader.limit() > 0,
+                "it unpacks to 2 GiB or more",
+                help("profile fewer steps")
+            );
         }
         let text = files::decode(if bytes.starts_with(GZIP) { &unpacked } else { bytes })?;
         let device = &self.base.main().device;
@@ -110,15 +124,23 @@ impl<'a> Profiles<'a> {
                 device.name,
                 help("give a CPU with --cluster")
             );
-            let model = self.models.get(if self.models.len() == 1 { 0 } else { self.onnx_profiles });
+            let model = self
+                .models
+                .get(if self.models.len() == 1 { 0 } else { self.onnx_profiles });
             self.onnx_profiles += 1;
-            (onnxruntime::read(&text, model.map(String::as_str), self.settings)?, "graph")
+            (
+                onnxruntime::read(&text, model.map(String::as_str), self.settings)?,
+                "graph",
+            )
         } else {
             (pytorch::read(&text, is_cpu)?, "eager")
         };
         let runtime = Arc::new(Simulator::new().runtime(&mut self.settings.clone(), usual_runtime)?);
         let first = self.samples.len();
-        for timed in kernels.into_iter().filter(|timed| SECONDS.contains(&timed.seconds(is_cpu))) {
+        for timed in kernels
+            .into_iter()
+            .filter(|timed| SECONDS.contains(&timed.seconds(is_cpu)))
+        {
             let measured_seconds = timed.seconds(is_cpu);
             let total = measured_seconds * timed.micros.len() as f64;
             self.seconds += total;
@@ -134,10 +156,15 @@ impl<'a> Profiles<'a> {
                 measured_seconds,
                 weight: total.sqrt(),
             };
-            self.samples.extend((sample.ideal_seconds(self.base) > 0.0).then_some(sample));
+            self.samples
+                .extend((sample.ideal_seconds(self.base) > 0.0).then_some(sample));
         }
         let added = &mut self.samples[first..];
-        ensure!(!added.is_empty(), "the profile has no kernel that dryfit knows", help("profile a whole forward pass"));
+        ensure!(
+            !added.is_empty(),
+            "the profile has no kernel that dryfit knows",
+            help("profile a whole forward pass")
+        );
         let mean = added.iter().map(|sample| sample.weight).sum::<f64>() / added.len() as f64;
         added.iter_mut().for_each(|sample| sample.weight /= mean);
         Ok(())

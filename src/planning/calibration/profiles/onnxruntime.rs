@@ -26,7 +26,11 @@ struct Args {
 }
 
 fn tensors(typed: &Typed) -> Option<Vec<Tensor>> {
-    typed.iter().flatten().map(|(dtype, shape)| Some(Tensor::new(dtype.parse().ok()?, shape))).collect()
+    typed
+        .iter()
+        .flatten()
+        .map(|(dtype, shape)| Some(Tensor::new(dtype.parse().ok()?, shape)))
+        .collect()
 }
 
 pub fn read(text: &str, model: Option<&str>, settings: &Settings) -> Result<Vec<Timed>> {
@@ -42,7 +46,10 @@ pub fn read(text: &str, model: Option<&str>, settings: &Settings) -> Result<Vec<
                 args.provider,
                 help("profile with the CPU provider alone")
             );
-            runs.entry((name, &args.output_type_shape)).or_insert((args, Vec::new())).1.push(micros);
+            runs.entry((name, &args.output_type_shape))
+                .or_insert((args, Vec::new()))
+                .1
+                .push(micros);
         }
     }
     let graph = model
@@ -71,7 +78,11 @@ pub fn read(text: &str, model: Option<&str>, settings: &Settings) -> Result<Vec<
                     .and_then(|(inputs, output)| from_shapes(&args.op_name, inputs, output))
             }
         };
-        kernels.push(Timed { op: args.op_name.clone(), call: step.map(|step| Call::of([step])).transpose()?, micros });
+        kernels.push(Timed {
+            op: args.op_name.clone(),
+            call: step.map(|step| Call::of([step])).transpose()?,
+            micros,
+        });
     }
     if let Some(model) = model {
         ensure!(
@@ -110,8 +121,17 @@ fn from_shapes(op_name: &str, inputs: Vec<Tensor>, output: Tensor) -> Option<Ste
             let k = x.elements().checked_div(rows)?;
             let is_batched = inputs.get(1).is_some_and(|other| other.rank() > 2);
             let m = if is_batched { output.dim(-2).ok()? } else { rows };
-            let sizes = Product { batch: rows / m, m, n, k };
-            Some(Step::new(Op::Contract(sizes), [x.clone(), x.with_shape([sizes.batch, k, n])], output))
+            let sizes = Product {
+                batch: rows / m,
+                m,
+                n,
+                k,
+            };
+            Some(Step::new(
+                Op::Contract(sizes),
+                [x.clone(), x.with_shape([sizes.batch, k, n])],
+                output,
+            ))
         }
         "Conv" | "FusedConv" => {
             let ([batch, in_channels, from @ ..], [out_channels, per_group, window @ ..], [_, _, to @ ..]) =

@@ -37,13 +37,22 @@ pub fn step(name: &str, operands: &[Tensor]) -> Option<Step> {
     let columns = first.last_dim();
     let op = match name {
         "softmax" => Op::Softmax { columns },
-        "layernormalization" | "skiplayernormalization" => Op::Norm(Norm { kind: NormKind::Layer, columns }),
-        "simplifiedlayernormalization" | "rmsnormalization" | "fusedrmsnorm" => {
-            Op::Norm(Norm { kind: NormKind::Rms, columns })
-        }
-        "batchnormalization" => Op::Norm(Norm { kind: NormKind::StoredBatch, columns }),
+        "layernormalization" | "skiplayernormalization" => Op::Norm(Norm {
+            kind: NormKind::Layer,
+            columns,
+        }),
+        "simplifiedlayernormalization" | "rmsnormalization" | "fusedrmsnorm" => Op::Norm(Norm {
+            kind: NormKind::Rms,
+            columns,
+        }),
+        "batchnormalization" => Op::Norm(Norm {
+            kind: NormKind::StoredBatch,
+            columns,
+        }),
         _ => {
-            let result = rules::map(func(name)?, &operands.iter().collect::<Vec<_>>()).ok()?.into_tensor();
+            let result = rules::map(func(name)?, &operands.iter().collect::<Vec<_>>())
+                .ok()?
+                .into_tensor();
             return Some(Step::new(Op::Map(func(name)?), operands.to_vec(), result));
         }
     };

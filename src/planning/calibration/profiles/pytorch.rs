@@ -43,16 +43,33 @@ struct Run<'a> {
 
 impl Run<'_> {
     fn call(&self) -> Option<Call> {
-        let Args { dims, types, strides, scalars, .. } = self.event.args.as_ref()?;
-        Call::of(aten::steps(&self.event.name, &Operands { dims, types, strides, scalars, uses_tf32: self.uses_tf32 })?)
-            .ok()
+        let Args {
+            dims,
+            types,
+            strides,
+            scalars,
+            ..
+        } = self.event.args.as_ref()?;
+        Call::of(aten::steps(
+            &self.event.name,
+            &Operands {
+                dims,
+                types,
+                strides,
+                scalars,
+                uses_tf32: self.uses_tf32,
+            },
+        )?)
+        .ok()
     }
 }
 
 pub fn read(text: &str, is_cpu: bool) -> Result<Vec<Timed>> {
     let Trace { events } = parse(text)?;
     let of = |categories: &'static [&str]| {
-        events.iter().filter(|event| event.dur.is_some() && categories.contains(&event.cat.as_str()))
+        events
+            .iter()
+            .filter(|event| event.dur.is_some() && categories.contains(&event.cat.as_str()))
     };
     let correlation = |event: &Event<Args>| event.args.as_ref()?.correlation;
     ensure!(
@@ -62,7 +79,11 @@ pub fn read(text: &str, is_cpu: bool) -> Result<Vec<Timed>> {
     );
     match of(&["kernel"]).next() {
         Some(_) => {
-            ensure!(!is_cpu, "the trace is of a GPU, but --cluster is a CPU", help("name the GPU with --cluster"))
+            ensure!(
+                !is_cpu,
+                "the trace is of a GPU, but --cluster is a CPU",
+                help("name the GPU with --cluster")
+            )
         }
         None => {
             ensure!(
@@ -75,7 +96,10 @@ pub fn read(text: &str, is_cpu: bool) -> Result<Vec<Timed>> {
 
     let mut threads = BTreeMap::<String, Vec<&Event<Args>>>::new();
     for event in of(&["cpu_op", "cuda_runtime", "cuda_driver"]) {
-        threads.entry(format!("{} {}", event.pid, event.tid)).or_default().push(event);
+        threads
+            .entry(format!("{} {}", event.pid, event.tid))
+            .or_default()
+            .push(event);
     }
     let (mut runs, mut launched_by) = (Vec::<Run<'_>>::new(), FxHashMap::default());
     for mut thread in threads.into_values() {
@@ -83,32 +107,53 @@ pub fn read(text: &str, is_cpu: bool) -> Result<Vec<Timed>> {
         thread.sort_by(|a, b| a.ts.total_cmp(&b.ts).then(length(b).total_cmp(&length(a))));
         let mut open: Vec<usize> = Vec::new();
         for event in thread {
-            while open.pop_if(|&mut run| event.ts - runs[run].event.ts >= length(runs[run].event)).is_some() {}
+            while open
+                .pop_if(|&mut run| event.ts - runs[run].event.ts >= length(runs[run].event))
+                .is_some()
+            {}
             let parent = open.last().copied();
             if event.cat != "cpu_op" {
                 launched_by.extend(correlation(event).zip(parent));
             } else if parent.is_none_or(|parent| !runs[parent].is_known) {
                 let micros = if is_cpu { length(event) } else { 0.0 };
                 parent.into_iter().for_each(|parent| runs[parent].micros -= micros);
-                let run = Run { event, is_known: false, micros, uses_tf32: false };
+                let run = Run {
+                    event,
+                    is_known: false,
+                    micros,
+                    uses_tf32: false,
+                };
                 open.push(runs.len());
-                runs.push(Run { is_known: run.call().is_some(), ..run });
+                runs.push(Run {
+                    is_known: run.call().is_some(),
+                    ..run
+                });
             }
         }
     }
     for kernel in of(&["kernel", "gpu_memset"]) {
         if let Some(&run) = correlation(kernel).and_then(|id| launched_by.get(&id)) {
             runs[run].micros += kernel.dur.unwrap_or(0.0);
-            runs[run].uses_tf32 |= ["tf32", "s1688gemm", "s1688fprop"].iter().any(|mark| kernel.name.contains(mark));
+            runs[run].uses_tf32 |= ["tf32", "s1688gemm", "s1688fprop"]
+                .iter()
+                .any(|mark| kernel.name.contains(mark));
         }
     }
 
     let mut kernels = BTreeMap::<String, Timed>::new();
     for run in runs.iter().filter(|run| run.micros > 0.0) {
-        let operands = run.event.args.as_ref().map(|args| (&args.dims, &args.types, &args.strides, &args.scalars));
+        let operands = run
+            .event
+            .args
+            .as_ref()
+            .map(|args| (&args.dims, &args.types, &args.strides, &args.scalars));
         let timed = kernels.entry(format!("{} {operands:?} {}", run.event.name, run.uses_tf32));
         timed
-            .or_insert_with(|| Timed { op: run.event.name.clone(), call: run.call(), micros: Vec::new() })
+            .or_insert_with(|| Timed {
+                op: run.event.name.clone(),
+                call: run.call(),
+                micros: Vec::new(),
+            })
             .micros
             .push(run.micros);
     }
