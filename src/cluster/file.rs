@@ -1,11 +1,11 @@
 //! Cluster files. The catalogue is one too.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::device::MemoryType;
 use super::tensorflow::Properties;
@@ -115,19 +115,22 @@ device_entry! {
     spread: BTreeMap<Measured, Share>,
 }
 
+impl Cluster {
+    /// The cluster that a parsed cluster file describes. It touches no file system.
+    pub fn from_document(document: &Value) -> Result<Self> {
+        ClusterFile::from_document(document)?.into_cluster()
+    }
+}
+
 impl ClusterFile {
-    pub fn read(path: &Path) -> Result<Self> {
-        let document = files::read_document(path)?;
-        let parse = || {
-            files::check_format(&document)?;
-            ensure!(
-                !document["device"].is_object(),
-                "`device` must be a list",
-                help("write [[device]], with double brackets")
-            );
-            files::from_json(&document)
-        };
-        parse().at(|| path.display())
+    fn from_document(document: &Value) -> Result<Self> {
+        files::check_format(document)?;
+        ensure!(
+            !document["device"].is_object(),
+            "`device` must be a list",
+            help("write [[device]], with double brackets")
+        );
+        files::from_json(document)
     }
 
     pub fn of(entry: DeviceEntry) -> Self {

@@ -77,10 +77,15 @@ fn check_count(count: u64) -> Result<u64> {
 impl Cluster {
     /// Reads `h100-sxm`, `64xh100-sxm`, `host`, a file, or `8xFILE`.
     pub fn from_spec(spec: &str) -> Result<Self> {
+        Self::from_spec_with(spec, crate::files::read_document)
+    }
+
+    /// The same, where `read` supplies the file that the spec names.
+    pub fn from_spec_with(spec: &str, read: impl FnOnce(&Path) -> Result<serde_json::Value>) -> Result<Self> {
         let place = || format!("--cluster {spec}");
         let (count, name) = split_count(spec.trim()).at(place)?;
         let mut cluster = match Self::file_in(spec) {
-            Some(path) => ClusterFile::read(path)?.into_cluster().at(|| name)?,
+            Some(path) => Self::from_document(&read(path)?).at(|| name)?,
             None if name.eq_ignore_ascii_case("host") => host::detect(),
             None => Self::of(catalogue::entry(name).and_then(DeviceEntry::into_device).at(place)?),
         };
