@@ -67,7 +67,7 @@ pub fn config(bytes: &[u8]) -> Result<Option<serde_json::Value>> {
         .transpose()
 }
 
-pub fn parse(bytes: Bytes, path: &Path) -> Result<(Format, Box<dyn Importer>)> {
+pub fn parse(bytes: Bytes, name: &str, path: Option<&Path>) -> Result<(Format, Box<dyn Importer>)> {
     ensure!(!bytes.is_empty(), "the file is empty", help("copy or export it again"));
     refuse_checkpoint(&bytes)?;
     if bytes.starts_with(b"PK\x03\x04") {
@@ -87,8 +87,8 @@ pub fn parse(bytes: Bytes, path: &Path) -> Result<(Format, Box<dyn Importer>)> {
         let wire = protobuf::text_to_wire(&text, container.message())?;
         return Ok((Format::TensorFlow, Box::new(Program::decode(wire.into(), container)?)));
     }
-    if is_onnx(&bytes, path) {
-        return Ok((Format::Onnx, onnx::parse(bytes, path)?));
+    if is_onnx(&bytes, Path::new(name)) {
+        return Ok((Format::Onnx, onnx::parse(bytes, path.unwrap_or(Path::new("")))?));
     }
     match tensorflow_container(&bytes) {
         Some(container) => Ok((Format::TensorFlow, Box::new(Program::decode(bytes, container)?))),

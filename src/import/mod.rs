@@ -14,6 +14,8 @@ pub mod transformer;
 
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
+
 pub use axes::{is_batch_name, is_sequence_name};
 pub use detect::model_file;
 #[cfg(test)]
@@ -114,13 +116,24 @@ impl Model {
                 detect::explain_absence(spec, error)
             }
         })?;
-        if let Some(config) = detect::config(&bytes).at(|| path.display())? {
-            return Self::from_config(spec, Some(path.clone()), &config).at(|| path.display());
+        Self::parse(spec, Some(&path), bytes).at(|| path.display())
+    }
+
+    /// Reads a file of any format from its bytes, and never touches the file system.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub fn from_bytes(name: &str, bytes: Bytes) -> Result<Self> {
+        Self::parse(name, None, bytes).at(|| name)
+    }
+
+    /// `path` is where the bytes came from, if from a file.
+    fn parse(name: &str, path: Option<&Path>, bytes: Bytes) -> Result<Self> {
+        if let Some(config) = detect::config(&bytes)? {
+            return Self::from_config(name, path.map(Path::to_owned), &config);
         }
-        let (format, importer) = detect::parse(bytes, &path).at(|| path.display())?;
+        let (format, importer) = detect::parse(bytes, name, path)?;
         Ok(Self {
-            name: spec.to_owned(),
-            path: Some(path),
+            name: name.to_owned(),
+            path: path.map(Path::to_owned),
             format,
             architecture: None,
             importer,
@@ -165,8 +178,13 @@ impl Model {
 
     /// Only TensorFlow's importer starts at a feed; the others lower the whole model, which is then cut.
     fn explain_feed(&self, error: Error, binding: &Binding) -> Error {
-        let is_blamed = |feed: &String| error.place() == "--shape" && error.cause().ends_with(&format!(" `{feed}`"));
-        if self.format == Format::TensorFlow || !binding.feeds.iter().any(is_blamed) {
+        let mut without = binding.clone();
+        without.sizes.shapes.retain(|(name, _)| !binding.feeds.contains(name));
+        if self.format == Format::TensorFlow || without == *binding {
+            return error;
+        }
+        let mut builder = Builder::new(binding.assumptions.clone());
+        if self.importer.lower(&mut builder, &without).is_err() {
             return error;
         }
         error.with_help("--shape sizes a feed only in a TensorFlow graph; here, size the model's own inputs instead")

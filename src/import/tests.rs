@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::Model;
 use crate::error::Result;
 use crate::report::{Inspection, NamedTensor};
 use crate::{Scenario, Simulator};
@@ -49,4 +50,21 @@ fn a_checkpoint_is_named_with_its_fix() {
             "{error}"
         );
     }
+}
+
+#[test]
+fn bytes_give_the_model_that_their_file_gives() {
+    let mut formats = std::collections::BTreeSet::new();
+    for entry in std::fs::read_dir("datasets/fixtures").unwrap() {
+        let path = entry.unwrap().path();
+        let (Ok(bytes), Ok(opened)) = (std::fs::read(&path), Model::open(path.to_str().unwrap())) else {
+            continue;
+        };
+        let read = Model::from_bytes("upload", bytes.into()).unwrap();
+        let weights = |model: &Model| model.bind(&Default::default()).ok().map(|bound| bound.weights());
+        assert_eq!((read.format, weights(&read)), (opened.format, weights(&opened)));
+        assert_eq!(read.path, None);
+        formats.insert(read.format);
+    }
+    assert!(formats.len() >= 4, "{formats:?}");
 }
