@@ -9,7 +9,7 @@ use super::view::{self, Align, Page, Table};
 use super::{Answer, flags, kernels};
 use crate::cluster::{Cluster, Evidence};
 use crate::error::{Result, ensure, error};
-use crate::files::{self, FORMAT};
+use crate::files::{FORMAT, FileSet, Sink};
 use crate::planning::calibration::{
     Comparison, Errors, Fitted, Moved, calibrate_device, calibrate_runtime, is_run_table,
 };
@@ -94,7 +94,8 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
         .flatten()
         .chain(models.iter().map(Path::new))
         .map(Path::to_owned);
-    files::check_writable(&output, &others.chain(paths.clone()).collect::<Vec<_>>())?;
+    let mut files = FileSet::open(&others.chain(paths.clone()).collect::<Vec<_>>());
+    files.check(std::slice::from_ref(&output))?;
     if output.is_file() && !matches.get_flag("force") {
         return Err(error!(
             "this file exists",
@@ -136,7 +137,8 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
         calibrate_device(&paths, &models, &settings, evidence)?
     };
 
-    files::write_atomically(&output, |out| out.write_all(text.as_bytes()))?;
+    files.write(&output, &mut |out| out.write_all(text.as_bytes()))?;
+    files.commit()?;
     warnings.iter().for_each(|warning| view::warn(warning));
     let file = output.display().to_string();
     Answer::of(

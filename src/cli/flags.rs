@@ -8,6 +8,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint, value_parser};
 
 use crate::Export;
 use crate::error::Result;
+use crate::files::FileSet;
 use crate::scenario::{Arity, Flag, Scenario};
 
 /// An argument that only exists when a program calls a command.
@@ -93,45 +94,26 @@ pub fn scenario(matches: &ArgMatches) -> Result<Scenario> {
     Ok(scenario)
 }
 
-/// The scenario of a command whose only file to write is `--html`, which is checked too.
-pub fn scenario_for_page(matches: &ArgMatches) -> Result<Scenario> {
-    let scenario = scenario(matches)?;
-    // The files that other flags name, such as a table of requests or each of several clusters, are inputs too.
-    if let Some(page) = matches.get_one::<PathBuf>("html") {
-        let words = matches
-            .ids()
-            .filter_map(|id| matches.try_get_many::<String>(id.as_str()).ok()?)
-            .flatten();
-        let named = words.flat_map(|word| word.split([',', '=']).chain([word.as_str()]));
-        Export::Html.check(
-            page,
-            &named.map(PathBuf::from).chain(scenario.files()).collect::<Vec<_>>(),
-        )?;
-    }
-    Ok(scenario)
-}
-
 /// Where a program is calling the command: a flag that it sets once it no longer waits for the answer.
 pub fn caller_has_left(matches: &ArgMatches) -> Option<&Arc<AtomicBool>> {
     matches.try_get_one(CALLER).ok()?
 }
 
-/// The paths given to some output flags, checked before any work starts: each can be written, and is neither an input
-/// nor another output.
-pub fn outputs<'a>(
-    matches: &'a ArgMatches,
-    exports: &[(&str, Export)],
-    scenario: &Scenario,
-) -> Result<Vec<(Export, &'a PathBuf)>> {
-    let (mut used, mut given) = (scenario.files(), Vec::new());
-    used.push(model(matches).into());
+/// Opens the set of a command's outputs, and checks their paths before any work starts.
+pub fn outputs(matches: &ArgMatches, exports: &[(&str, Export)], scenario: &Scenario) -> Result<FileSet> {
+    let words = matches
+        .ids()
+        .filter_map(|id| matches.try_get_many::<String>(id.as_str()).ok()?)
+        .flatten();
+    let named = words.flat_map(|word| word.split([',', '=']).chain([word.as_str()]));
+    let files = FileSet::open(&named.map(PathBuf::from).chain(scenario.files()).collect::<Vec<_>>());
+    let mut paths = Vec::new();
     for &(name, export) in exports {
-        let Some(path) = matches.get_one::<PathBuf>(name) else {
-            continue;
-        };
-        export.check(path, &used)?;
-        used.push(path.clone());
-        given.push((export, path));
+        if let Some(path) = matches.get_one::<PathBuf>(name) {
+            paths.extend(export.least_files(path)?);
+        }
     }
-    Ok(given)
+    files.check(&paths).map(|()| files)
 }
+
+pub const PAGE: &[(&str, Export)] = &[("html", Export::Html)];

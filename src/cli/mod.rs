@@ -15,6 +15,7 @@ mod plan;
 mod run;
 mod schema;
 mod serving;
+mod signals;
 mod sweep;
 mod view;
 
@@ -26,6 +27,7 @@ use clap::{ArgMatches, Command};
 use serde::Serialize;
 
 use crate::error::{Error, Result};
+use crate::files::{FileSet, Sink};
 
 const FITS: u8 = 0;
 const AGAINST: u8 = 1;
@@ -81,10 +83,16 @@ impl Answer {
     }
 
     /// Keeps a way to draw the page, and writes it now if `--html` is given.
-    fn with_page(self, matches: &ArgMatches, draw: impl Fn() -> String + Send + Sync + 'static) -> Result<Self> {
-        matches
-            .get_one::<PathBuf>("html")
-            .map_or(Ok(()), |path| crate::export::page::write(&draw(), path))?;
+    fn with_page(
+        self,
+        matches: &ArgMatches,
+        mut files: FileSet,
+        draw: impl Fn() -> String + Send + Sync + 'static,
+    ) -> Result<Self> {
+        if let Some(path) = matches.get_one::<PathBuf>("html") {
+            files.write(path, &mut |out| out.write_all(draw().as_bytes()))?;
+        }
+        files.commit()?;
         Ok(Self {
             page: Some(Box::new(draw)),
             ..self
@@ -220,6 +228,10 @@ pub fn run_command_line(args: impl IntoIterator<Item = OsString>) -> u8 {
             return if usage.use_stderr() { BAD_INPUT } else { FITS };
         }
     };
+    // A search handles signals itself.
+    if matches.subcommand_name() != Some("plan") {
+        signals::handle(|| false);
+    }
     let Some((&(.., act), matches)) = matches
         .subcommand()
         .and_then(|(name, matches)| Some((COMMANDS.iter().find(|entry| entry.0 == name)?, matches)))

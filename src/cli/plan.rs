@@ -1,10 +1,9 @@
 //! `dryfit plan`
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
-use signal_hook::consts::SIGINT;
 
 use super::view::{self, Progress};
 use super::{Answer, flags};
@@ -55,9 +54,9 @@ pub fn define(command: Command) -> Command {
         .after_help(EXAMPLES)
 }
 
-fn search(matches: &ArgMatches) -> Result<Search> {
+fn search(matches: &ArgMatches, scenario: crate::Scenario) -> Result<Search> {
     let text = |name: &str| matches.get_one::<String>(name);
-    let mut search = Search::new(flags::scenario_for_page(matches)?).exhaustive(matches.get_flag("exhaustive"));
+    let mut search = Search::new(scenario).exhaustive(matches.get_flag("exhaustive"));
     for spec in matches.get_many::<String>("cluster").into_iter().flatten() {
         search = search.cluster(spec);
     }
@@ -73,18 +72,20 @@ fn search(matches: &ArgMatches) -> Result<Search> {
     Ok(search)
 }
 
-/// The first Ctrl-C ends the search with what it has, and a second one the process. Without handlers, the first does.
+/// The first Ctrl-C ends the search with what it has, and a second one the process.
 fn set_by_interrupt() -> Arc<AtomicBool> {
     let stop = Arc::new(AtomicBool::new(false));
-    let _ = signal_hook::flag::register_conditional_default(SIGINT, stop.clone())
-        .and_then(|_| signal_hook::flag::register(SIGINT, stop.clone()));
+    let flag = stop.clone();
+    super::signals::handle(move || !flag.swap(true, Ordering::Relaxed));
     stop
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
+    let scenario = flags::scenario(matches)?;
+    let files = flags::outputs(matches, flags::PAGE, &scenario)?;
     // A calling program keeps its own signals.
     let (search, stop) = (
-        search(matches)?,
+        search(matches, scenario)?,
         flags::caller_has_left(matches)
             .cloned()
             .unwrap_or_else(set_by_interrupt),
@@ -102,5 +103,5 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
     Answer::of(matches, &found, view::search)?
         .with_warnings(warnings)
         .against_if(found.plans.is_empty())
-        .with_page(matches, move || page::plan(&found))
+        .with_page(matches, files, move || page::plan(&found))
 }

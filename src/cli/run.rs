@@ -39,16 +39,19 @@ pub fn define(command: Command) -> Command {
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let scenario = flags::scenario(matches)?;
-    let exports = flags::outputs(matches, &EXPORTS, &scenario)?;
+    let mut files = flags::outputs(matches, &EXPORTS, &scenario)?;
     let simulation = Simulator::new().run(&scenario)?;
     let mut warnings = simulation.report().warnings.clone();
-    for (export, path) in exports.into_iter().filter(|&(export, _)| export != Export::Html) {
-        simulation.export(export, path)?;
+    for (name, export) in EXPORTS.into_iter().filter(|&(_, export)| export != Export::Html) {
+        let Some(path) = matches.get_one::<std::path::PathBuf>(name) else {
+            continue;
+        };
+        simulation.export_into(export, path, &mut files)?;
         warnings.extend(simulation.export_warning(export, path));
     }
     let report = simulation.report();
     Answer::of(matches, report, view::report)?
         .against_if(!report.fits || report.failure.is_some())
         .with_warnings(&warnings)
-        .with_page(matches, move || page::run(&simulation))
+        .with_page(matches, files, move || page::run(&simulation))
 }

@@ -37,7 +37,9 @@ pub fn define(command: Command) -> Command {
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    let mut service = Service::new(flags::scenario_for_page(matches)?);
+    let scenario = flags::scenario(matches)?;
+    let files = flags::outputs(matches, flags::PAGE, &scenario)?;
+    let mut service = Service::new(scenario);
     flags::each_given(matches, Service::FLAGS, |flag, text| service.options.set(flag, text))?;
     let clusters: Vec<&str> = matches
         .get_many::<String>("cluster")
@@ -56,7 +58,7 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
         return Answer::of(matches, &answer, view::serving::plans)?
             .with_warnings(answer.plans.iter().take(1).flat_map(|plan| &plan.report.warnings))
             .against_if(answer.plans.is_empty())
-            .with_page(matches, move || page::serving_plans(&answer));
+            .with_page(matches, files, move || page::serving_plans(&answer));
     }
     ensure!(
         clusters.len() <= 1,
@@ -68,5 +70,5 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
     Answer::of(matches, &report, view::serving::report)?
         .with_warnings(&report.warnings)
         .against_if(!report.meets_limits)
-        .with_page(matches, move || page::serving(&report))
+        .with_page(matches, files, move || page::serving(&report))
 }

@@ -61,7 +61,9 @@ pub fn define(command: Command) -> Command {
 }
 
 pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    let mut sweep = Sweep::new(flags::scenario_for_page(matches)?);
+    let scenario = flags::scenario(matches)?;
+    let files = flags::outputs(matches, flags::PAGE, &scenario)?;
+    let mut sweep = Sweep::new(scenario);
     for text in matches.get_many::<String>("vary").into_iter().flatten() {
         sweep = sweep.vary_as_typed(text).at(|| "--vary")?;
     }
@@ -83,7 +85,7 @@ pub fn act(matches: &ArgMatches) -> Result<Answer> {
     let answer = Answer::of(matches, &swept, if matches.get_flag("csv") { csv } else { view::sweep })?;
     answer
         .with_warnings(view::distinct(swept.reports().flat_map(|report| &report.warnings)))
-        .with_page(matches, move || page::sweep(&swept))
+        .with_page(matches, files, move || page::sweep(&swept))
 }
 
 fn parse_shard(text: &str) -> Result<(u64, u64)> {

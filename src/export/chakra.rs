@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::step::{Activity, Span, Step, Track};
 use crate::cluster::Mesh;
 use crate::error::{Error, Located, Result, ensure};
-use crate::files::{check_writable, write_atomically};
+use crate::files::Sink;
 use crate::graph::{CollectiveKind, Group};
 use crate::protobuf::chakra::attribute::Value;
 use crate::protobuf::chakra::{Attribute, GlobalMetadata, Node, NodeType};
@@ -35,8 +35,8 @@ fn groups_file(prefix: &Path) -> PathBuf {
     with_ending(prefix, ".groups.json")
 }
 
-/// Fails if a trace of this many ranks could not be written.
-pub fn check(prefix: &Path, ranks: u64, used: &[PathBuf]) -> Result<()> {
+/// The files that a trace of any size has.
+pub fn least_files(prefix: &Path) -> Result<Vec<PathBuf>> {
     ensure!(
         !prefix.to_string_lossy().ends_with(std::path::is_separator),
         "{} is a folder",
@@ -51,10 +51,7 @@ pub fn check(prefix: &Path, ranks: u64, used: &[PathBuf]) -> Result<()> {
         "Chakra traces are several files, and cannot go to standard output",
         help("give the start of the files' names, as in --chakra run")
     );
-    let mut files = (0..ranks)
-        .map(|rank| rank_file(prefix, rank))
-        .chain([groups_file(prefix)]);
-    files.try_for_each(|file| check_writable(&file, used))
+    Ok(vec![rank_file(prefix, 0), groups_file(prefix)])
 }
 
 /// The ranks of each place, and of all places.
@@ -77,7 +74,7 @@ pub fn stale_files(simulation: &Simulation, prefix: &Path) -> Option<String> {
     })
 }
 
-pub fn write(simulation: &Simulation, prefix: &Path) -> Result<()> {
+pub fn write(simulation: &Simulation, prefix: &Path, sink: &mut dyn Sink) -> Result<()> {
     let step = Step::of(simulation).at(|| prefix.display())?;
     let (width, ranks) = width_and_ranks(simulation);
     let mut writer = Writer::new(&step, simulation.mesh, width);
@@ -95,13 +92,12 @@ pub fn write(simulation: &Simulation, prefix: &Path) -> Result<()> {
         Ok(())
     };
     check_size().at(|| prefix.display())?;
-    check(prefix, ranks, &simulation.files)?;
     for rank in 0..ranks {
-        write_atomically(&rank_file(prefix, rank), |out| writer.write_rank(rank, out))?;
+        sink.write(&rank_file(prefix, rank), &mut |out| writer.write_rank(rank, out))?;
     }
     let groups: BTreeMap<usize, &Vec<u64>> = writer.groups.iter().map(|(members, &id)| (id, members)).collect();
     let text = serde_json::to_string(&groups).map_err(Error::new)?;
-    write_atomically(&groups_file(prefix), |out| writeln!(out, "{text}"))
+    sink.write(&groups_file(prefix), &mut |out| writeln!(out, "{text}"))
 }
 
 struct Writer<'a> {

@@ -7,7 +7,7 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::error::Result;
-use crate::files::write_atomically;
+use crate::files::Sink;
 use crate::graph::{Graph, Op, Role, Tensor, ValueId};
 use crate::protobuf::tensorflow::cost_graph_def::Node as CostNode;
 use crate::protobuf::tensorflow::cost_graph_def::node::{InputInfo, OutputInfo};
@@ -21,17 +21,18 @@ use crate::scenario::{Event, Simulation, Traffic};
 use crate::schedule::{Lane, Run};
 use crate::units::Picos;
 
-pub fn write_cost_graph(simulation: &Simulation, path: &Path) -> Result<()> {
+pub fn write_cost_graph(simulation: &Simulation, path: &Path, sink: &mut dyn Sink) -> Result<()> {
     write(
         &CostGraphDef {
             node: collect(simulation, path, false)?.nodes,
         },
         "CostGraphDef",
         path,
+        sink,
     )
 }
 
-pub fn write_run_metadata(simulation: &Simulation, path: &Path) -> Result<()> {
+pub fn write_run_metadata(simulation: &Simulation, path: &Path, sink: &mut dyn Sink) -> Result<()> {
     let Collector { nodes, stats, .. } = collect(simulation, path, true)?;
     let dev_stats = stats
         .into_iter()
@@ -45,16 +46,17 @@ pub fn write_run_metadata(simulation: &Simulation, path: &Path) -> Result<()> {
         },
         "RunMetadata",
         path,
+        sink,
     )
 }
 
-fn write(message: &impl Message, name: &str, path: &Path) -> Result<()> {
+fn write(message: &impl Message, name: &str, path: &Path, sink: &mut dyn Sink) -> Result<()> {
     let (wire, is_text) = (
         message.encode_to_vec(),
         path.extension()
             .is_some_and(|ending| ending.eq_ignore_ascii_case("pbtxt")),
     );
-    write_atomically(path, |out| {
+    sink.write(path, &mut |out| {
         if is_text {
             wire_to_text(&wire, name, out)
         } else {

@@ -11,7 +11,7 @@ mod trace;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Result, ensure};
-use crate::files;
+use crate::files::{FileSet, Sink};
 use crate::scenario::Simulation;
 use crate::units::show;
 
@@ -37,18 +37,17 @@ pub enum Export {
 }
 
 impl Export {
-    /// Fails if this could not be written at `path`, or would overwrite a file in `used`.
-    pub(crate) fn check(self, path: &Path, used: &[PathBuf]) -> Result<()> {
-        if self == Self::Chakra {
-            chakra::check(path, 1, used)
-        } else {
-            files::check_writable(path, used)
+    /// The files that this export at `path` is sure to write.
+    pub(crate) fn least_files(self, path: &Path) -> Result<Vec<PathBuf>> {
+        match self {
+            Self::Chakra => chakra::least_files(path),
+            _ => Ok(vec![path.to_owned()]),
         }
     }
 }
 
 impl Simulation {
-    /// Writes a file, whole or not at all. It never overwrites a file that the simulation read.
+    /// Writes a file, or a set of them, whole or not at all. It never overwrites a file that the simulation read.
     ///
     /// ```
     /// use dryfit::{Export, Scenario, Simulator};
@@ -62,14 +61,20 @@ impl Simulation {
     /// ```
     pub fn export(&self, export: Export, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        export.check(path, &self.files)?;
+        let mut files = FileSet::open(&self.files);
+        files.check(&export.least_files(path)?)?;
+        self.export_into(export, path, &mut files)?;
+        files.commit()
+    }
+
+    pub(crate) fn export_into(&self, export: Export, path: &Path, sink: &mut dyn Sink) -> Result<()> {
         match export {
-            Export::CostGraph => cost_graph::write_cost_graph(self, path),
-            Export::RunMetadata => cost_graph::write_run_metadata(self, path),
-            Export::Offsets => offsets::write(self, path),
-            Export::Trace => trace::write(self, path),
-            Export::Chakra => chakra::write(self, path),
-            Export::Html => page::write(&page::run(self), path),
+            Export::CostGraph => cost_graph::write_cost_graph(self, path, sink),
+            Export::RunMetadata => cost_graph::write_run_metadata(self, path, sink),
+            Export::Offsets => offsets::write(self, path, sink),
+            Export::Trace => trace::write(self, path, sink),
+            Export::Chakra => chakra::write(self, path, sink),
+            Export::Html => sink.write(path, &mut |out| out.write_all(page::run(self).as_bytes())),
         }
     }
 

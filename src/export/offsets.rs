@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use crate::error::{Result, error};
-use crate::files::{csv_line, write_atomically};
+use crate::files::{Sink, csv_line};
 use crate::scenario::Simulation;
 
-pub fn write(simulation: &Simulation, path: &Path) -> Result<()> {
+pub fn write(simulation: &Simulation, path: &Path, sink: &mut dyn Sink) -> Result<()> {
     let buffers = simulation.replay.offsets().ok_or_else(|| {
         error!(
             "only a static allocator gives offsets, and only for one pass",
@@ -14,11 +14,11 @@ pub fn write(simulation: &Simulation, path: &Path) -> Result<()> {
         )
         .at(path.display())
     })?;
-    write_atomically(path, |out| {
+    sink.write(path, &mut |out| {
         out.write_all(b"id,lower,upper,size,offset,device\n")?;
-        buffers.into_iter().try_for_each(|buffer| {
+        buffers.iter().try_for_each(|buffer| {
             let numbers = [buffer.lower, buffer.upper, buffer.size, buffer.offset].map(|number| number.to_string());
-            out.write_all(csv_line([buffer.name].into_iter().chain(numbers).chain([buffer.device])).as_bytes())
+            out.write_all(csv_line([&buffer.name].into_iter().chain(&numbers).chain([&buffer.device])).as_bytes())
         })
     })
 }

@@ -10,14 +10,14 @@ use serde_json::{Map, Value, json};
 
 use super::step::{Activity, Label, Row, Span, Step, Track};
 use crate::error::{Located, Result};
-use crate::files::write_atomically;
+use crate::files::Sink;
 use crate::memory::ByKind;
 use crate::report::Report;
 use crate::scenario::{PassLabel, Simulation};
 
-pub fn write(simulation: &Simulation, path: &Path) -> Result<()> {
+pub fn write(simulation: &Simulation, path: &Path, sink: &mut dyn Sink) -> Result<()> {
     let step = Step::of(simulation).at(|| path.display())?;
-    write_atomically(path, |out| {
+    sink.write(path, &mut |out| {
         if !path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz")) {
             return write_events(&step, &simulation.report, out);
         }

@@ -1,6 +1,7 @@
 //! Files as people save them: text in any common encoding, TOML or JSON documents, spreadsheet tables, and writes
 //! that lose nothing.
 
+mod destination;
 mod document;
 mod table;
 mod text;
@@ -9,4 +10,4 @@ mod write;
 pub use document::{FORMAT, JSON_HELP, check_format, from_json, from_toml, is_json, read_document};
 pub use table::{Row, Table, csv_line};
 pub use text::{LEAST_MAPPED_BYTES, command_line, decode, io_error, map, printable, read_text};
-pub use write::{check_writable, write_atomically};
+pub use write::{FileSet, Sink, abandon_writes, check_writable, write_atomically};

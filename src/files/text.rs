@@ -24,9 +24,12 @@ pub fn io_error(path: &Path, error: &io::Error) -> Error {
 }
 
 /// A file's bytes. A large file is mapped, so that weights which nobody looks at are never read.
+///
+/// Every input is read through here, which is what keeps outputs from replacing it.
 pub fn map(path: &Path) -> Result<Bytes> {
     let failed = |error| io_error(path, &error);
     let file = File::open(path).map_err(failed)?;
+    super::write::note_input(path);
     let metadata = file.metadata().map_err(failed)?;
     if metadata.is_file() && metadata.len() >= LEAST_MAPPED_BYTES {
         // SAFETY: the mapping is only read, and every parser checks its bounds. Truncating the file meanwhile ends

@@ -1,90 +1,178 @@
-//! Writing files whole or not at all.
+//! Writing a set of files whole or not at all, and never over an input.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tempfile::NamedTempFile;
+use tempfile::TempPath;
 
+use super::destination::{self, resolve};
 use super::io_error;
-use crate::error::{Result, error};
+use crate::error::{Located, Result, ensure};
 
-/// The file that `path` stands for, so that a symbolic link stays one.
-fn target(path: &Path) -> PathBuf {
-    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+/// Writes the content of one file.
+pub type Fill<'a> = &'a mut dyn FnMut(&mut dyn Write) -> io::Result<()>;
+
+/// Where exporters put their files.
+pub trait Sink {
+    fn write(&mut self, path: &Path, fill: Fill<'_>) -> Result<()>;
 }
 
-/// A pipe or a device, which must be written through and never replaced.
-fn is_stream(path: &Path) -> bool {
-    fs::metadata(path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
+/// The outputs of one command. They are written beside their paths, and all renamed by [`Self::commit`].
+///
+/// Open it before the work starts: it then refuses to replace any file that was read meanwhile, whichever cluster,
+/// table or folder led to that file.
+pub struct FileSet {
+    id: u64,
+    outputs: BTreeSet<PathBuf>,
 }
 
-fn sibling(path: &Path) -> io::Result<NamedTempFile> {
-    let folder = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty())
-        .unwrap_or(Path::new("."));
-    // `File::create_new` gives the usual permissions; a temporary file's own are private.
-    tempfile::Builder::new()
-        .prefix(".dryfit")
-        .make_in(folder, |path| File::create_new(path))
+/// What other threads must reach of an open set: readers add inputs, and an interrupt removes the staged files.
+#[derive(Default)]
+struct Shared {
+    inputs: BTreeSet<PathBuf>,
+    staged: Vec<Staged>,
+}
+
+struct Staged {
+    /// Deleted when it is dropped.
+    temporary: TempPath,
+    target: PathBuf,
+}
+
+fn open_sets() -> MutexGuard<'static, BTreeMap<u64, Shared>> {
+    static OPEN_SETS: Mutex<BTreeMap<u64, Shared>> = Mutex::new(BTreeMap::new());
+    OPEN_SETS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Tells every open set that `path` is an input.
+pub(super) fn note_input(path: &Path) {
+    let resolved = resolve(path);
+    for set in open_sets().values_mut() {
+        set.inputs.insert(resolved.clone());
+    }
+}
+
+/// Deletes what is half written, and then calls `end`, which is to end the process. A commit is never cut in two.
+pub fn abandon_writes(end: impl FnOnce()) {
+    let mut sets = open_sets();
+    sets.values_mut().for_each(|set| set.staged.clear());
+    end();
+}
+
+impl FileSet {
+    /// `inputs` are those that are known already.
+    pub fn open(inputs: &[PathBuf]) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let shared = Shared {
+            inputs: inputs.iter().map(|input| resolve(input)).collect(),
+            staged: Vec::new(),
+        };
+        open_sets().insert(id, shared);
+        Self {
+            id,
+            outputs: BTreeSet::new(),
+        }
+    }
+
+    /// Fails now, before any work, if these could not all be written.
+    pub fn check(&self, paths: &[PathBuf]) -> Result<()> {
+        let mut outputs = self.outputs.clone();
+        paths.iter().try_for_each(|path| claim(self.id, &mut outputs, path))
+    }
+
+    fn stage(&self, path: &Path, fill: Fill<'_>) -> io::Result<()> {
+        let mut fill_buffered = |file: &File| {
+            let mut writer = BufWriter::new(file);
+            fill(&mut writer)?;
+            writer.flush()
+        };
+        if destination::is_stream(path) {
+            return fill_buffered(&destination::open_stream(path)?);
+        }
+        // The link's target is replaced, so that a symbolic link stays one.
+        let target = resolve(path);
+        let file = self.create_beside(&target)?;
+        fill_buffered(&file)?;
+        if let Ok(earlier) = fs::metadata(&target) {
+            file.set_permissions(earlier.permissions())?;
+        }
+        file.sync_data()
+    }
+
+    fn create_beside(&self, target: &Path) -> io::Result<File> {
+        let mut sets = open_sets();
+        // `File::create_new` gives the usual permissions; a temporary file's own are private.
+        let (file, temporary) = tempfile::Builder::new()
+            .prefix(".dryfit")
+            .make_in(destination::folder_of(target), |path| File::create_new(path))?
+            .into_parts();
+        sets.entry(self.id).or_default().staged.push(Staged {
+            temporary,
+            target: target.to_owned(),
+        });
+        Ok(file)
+    }
+
+    /// Puts every file in its place. Without this, dropping the set leaves all as it was.
+    pub fn commit(self) -> Result<()> {
+        let mut sets = open_sets();
+        for Staged { temporary, target } in sets.remove(&self.id).unwrap_or_default().staged {
+            temporary
+                .persist(&target)
+                .map_err(|failed| io_error(&target, &failed.error))?;
+        }
+        Ok(())
+    }
+}
+
+/// Adds `path` to the `outputs` of a set, unless it cannot or must not be written.
+fn claim(set: u64, outputs: &mut BTreeSet<PathBuf>, path: &Path) -> Result<()> {
+    let mut checked = || {
+        destination::check(path)?;
+        let resolved = resolve(path);
+        ensure!(
+            !open_sets().entry(set).or_default().inputs.contains(&resolved),
+            "this command also uses that file, and would overwrite it",
+            help("choose another output path")
+        );
+        ensure!(
+            outputs.insert(resolved),
+            "this command also uses that file for another output, and would overwrite it",
+            help("give each output a path of its own")
+        );
+        Ok(())
+    };
+    checked().at(|| path.display())
+}
+
+impl Sink for FileSet {
+    fn write(&mut self, path: &Path, fill: Fill<'_>) -> Result<()> {
+        claim(self.id, &mut self.outputs, path)?;
+        self.stage(path, fill).map_err(|error| io_error(path, &error))
+    }
+}
+
+impl Drop for FileSet {
+    fn drop(&mut self) {
+        open_sets().remove(&self.id);
+    }
 }
 
 /// Fails now, before any work, if `path` cannot be written or is one of the `inputs`.
 pub fn check_writable(path: &Path, inputs: &[PathBuf]) -> Result<()> {
-    let resolved = target(path);
-    let refusal = if path.as_os_str() == "-" {
-        error!(
-            "this would be a file of that name",
-            help("for standard output, write /dev/stdout")
-        )
-    } else if inputs.iter().any(|input| target(input) == resolved) {
-        error!(
-            "this command also uses that file, and would overwrite it",
-            help("choose another output path")
-        )
-    } else if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
-        error!("this is a folder", help("name a file to write"))
-    } else if is_stream(path) {
-        return Ok(());
-    } else if fs::metadata(path).is_ok_and(|metadata| metadata.permissions().readonly()) {
-        error!("this file is read-only", help("choose another output path"))
-    } else {
-        match sibling(&resolved) {
-            Ok(_) => return Ok(()),
-            Err(cause) => {
-                error!(
-                    "cannot write here: {}",
-                    cause.kind(),
-                    help("choose a folder that exists and is writable")
-                )
-            }
-        }
-    };
-    Err(refusal.at(path.display()))
+    FileSet::open(inputs).check(&[path.to_owned()])
 }
 
-/// Writes beside `path` and renames, so that a failure leaves any earlier file as it was.
-pub fn write_atomically(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let buffered = |file: &File| {
-        let mut writer = BufWriter::new(file);
-        fill(&mut writer)?;
-        writer.flush()
-    };
-    let write = || {
-        if is_stream(path) {
-            return buffered(&File::options().write(true).open(path)?);
-        }
-        let resolved = target(path);
-        let file = sibling(&resolved)?;
-        buffered(file.as_file())?;
-        if let Ok(earlier) = fs::metadata(&resolved) {
-            file.as_file().set_permissions(earlier.permissions())?;
-        }
-        file.as_file().sync_data()?;
-        file.persist(&resolved).map(drop).map_err(|failed| failed.error)
-    };
-    write().map_err(|error| io_error(path, &error))
+/// A set of one file.
+pub fn write_atomically(path: &Path, mut fill: impl FnMut(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let mut files = FileSet::open(&[]);
+    files.write(path, &mut fill)?;
+    files.commit()
 }
 
 #[cfg(test)]
@@ -92,15 +180,30 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_failed_write_keeps_the_old_file_and_leaves_no_litter() {
+    fn a_failed_write_keeps_the_old_set_and_leaves_no_litter() {
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("kept");
-        fs::write(&path, "old").unwrap();
-        let failed = write_atomically(&path, |out| {
+        let paths = ["first", "second"].map(|name| folder.path().join(name));
+        paths.iter().for_each(|path| fs::write(path, "old").unwrap());
+        let mut files = FileSet::open(&[]);
+        files.write(&paths[0], &mut |out| out.write_all(b"new")).unwrap();
+        let failed = files.write(&paths[1], &mut |out| {
             out.write_all(b"new").and(Err(io::Error::other("disk full")))
         });
-        assert!(failed.is_err());
+        assert_eq!(failed.unwrap_err().cause(), "disk full");
+        drop(files);
+        assert_eq!(paths.map(|path| fs::read_to_string(path).unwrap()), ["old", "old"]);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
+    }
+
+    #[test]
+    fn a_file_that_any_thread_has_read_is_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("input");
+        fs::write(&path, "old").unwrap();
+        let mut files = FileSet::open(&[]);
+        std::thread::scope(|scope| drop(scope.spawn(|| crate::files::map(&path).unwrap())));
+        assert!(files.write(&path, &mut |out| out.write_all(b"new")).is_err());
+        files.commit().unwrap();
         assert_eq!(fs::read_to_string(&path).unwrap(), "old");
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
     }
 }

@@ -9,6 +9,7 @@ mod generation;
 mod guides;
 mod help;
 mod memory;
+mod outputs;
 mod runtime_calibration;
 mod search;
 mod serving;

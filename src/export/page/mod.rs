@@ -12,11 +12,3 @@ pub use plan::plan;
 pub use run::run;
 pub use serving::{serving, serving_plans};
 pub use sweep::sweep;
-
-use std::path::Path;
-
-use crate::error::Result;
-
-pub fn write(page: &str, path: &Path) -> Result<()> {
-    crate::files::write_atomically(path, |out| out.write_all(page.as_bytes()))
-}
