@@ -47,7 +47,7 @@ mod transform;
 mod units;
 
 pub use cli::run_command_line;
-pub use cluster::{Device, DeviceKind};
+pub use cluster::{Cluster, ClusterBuilder, Device, DeviceKind, DeviceSpec, NetworkLevel};
 pub use cost::{Cost, Estimator, Kernel};
 pub use error::{Error, Result};
 pub use export::Export;

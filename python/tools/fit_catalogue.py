@@ -26,6 +26,8 @@ TABLES = ("matmul", "conv", "attention", "memory_bound", "collectives")
 EAGER_SOURCE = "neusight"
 # For each GPU and direction.
 NETWORKS = {"aws-p4de": "6.25GB/s", "aws-p5": "50GB/s", "gcp-a3-mega": "25GB/s"}
+# Measured on one server with very slow PCIe, which says nothing about the card.
+ODD_LINKS = ("l40s",)
 HEADER = """\
 # The constants of the measured devices. Written by python/tools/fit_catalogue.py with `dryfit calibrate`; do not edit.
 # docs/calibration.md explains each key, and docs/accuracy.md credits the measurements.
@@ -37,7 +39,9 @@ def is_usable(table: str, row: Row) -> bool:
     """Leaves out convolutions with a large fixed cost that nobody can explain, and networks that are unknown or odd."""
     if table == "conv":
         return row["source"] != EAGER_SOURCE
-    return table != "collectives" or row["nodes"] == "1" or row["source"] in NETWORKS
+    if table == "collectives":
+        return row["device"] not in ODD_LINKS and (row["nodes"] == "1" or row["source"] in NETWORKS)
+    return True
 
 
 def read_devices(folder: Path) -> dict[str, Tables]:

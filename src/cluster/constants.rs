@@ -137,6 +137,9 @@ constants! {
 }
 
 impl Constant {
+    /// Those that differ between direct links and PCIe.
+    pub const OF_WIRING: [Self; 3] = [Self::QuadFraction, Self::OctetFraction, Self::SwitchFactor];
+
     /// Its value before any measurement, in its own unit.
     pub fn start(self, kind: DeviceKind) -> f64 {
         self.starts()[kind as usize]
@@ -150,11 +153,6 @@ impl Constant {
             2.0.. => Self::HalfFraction,
             _ => Self::ByteFraction,
         }
-    }
-
-    /// It describes the links within a node.
-    pub fn is_of_links(self) -> bool {
-        (Self::LinkLatency as usize..=Self::SwitchFactor as usize).contains(&(self as usize))
     }
 }
 

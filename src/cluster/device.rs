@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Constants, DeviceEntry};
+use super::{Constants, DeviceEntry, Measured, Wiring};
 use crate::graph::{DType, Guesses};
 use crate::names::choice;
 use crate::units::{ByteRate, ByteSize};
@@ -29,6 +29,7 @@ choice! {
     pub enum MemoryType as "memory type" {
         Hbm = "hbm",
         Gddr = "gddr",
+        Lpddr = "lpddr",
     }
 }
 
@@ -76,7 +77,8 @@ pub struct Device {
     pub(crate) host_link: Option<f64>,
     pub(crate) network: Option<f64>,
     pub(crate) per_node: Option<u64>,
-    pub(crate) topology: Option<String>,
+    /// How `link` is wired, where its description says so.
+    pub(crate) wiring: Option<Wiring>,
     pub(crate) price_per_hour: Option<f64>,
     /// Where weights live, if not in the working memory.
     pub(crate) weight_area: Option<Area>,
@@ -143,6 +145,17 @@ impl Device {
     /// Memory that the driver takes before the first tensor.
     pub(crate) fn driver_memory(&self) -> u64 {
         self.entry.driver_memory.map_or(0, |size| size.0)
+    }
+
+    /// The host works in its memory.
+    pub(crate) fn shares_memory(&self) -> bool {
+        self.entry.shared_memory == Some(true)
+    }
+
+    /// Its peers are reached over PCIe, in a server on which nobody timed a collective.
+    pub(crate) fn has_unmeasured_pcie(&self) -> bool {
+        let entry = &self.entry;
+        self.kind == DeviceKind::Gpu && !entry.has_direct_links() && entry.spread_of(Measured::Collective).is_none()
     }
 
     pub(crate) fn supports(&self, op_name: &str) -> bool {

@@ -1,21 +1,33 @@
 //! Devices, the links between them, and where their descriptions come from.
 
+mod builder;
 pub mod catalogue;
 mod constants;
 mod device;
+mod entry;
 mod file;
+#[cfg_attr(not(test), allow(dead_code))]
 mod host;
+mod level;
+mod local;
 mod mesh;
+mod network;
+#[cfg_attr(not(test), allow(dead_code))]
+mod pool;
 mod relatives;
 mod tensorflow;
 
 use std::path::Path;
 use std::sync::Arc;
 
+pub use builder::{ClusterBuilder, DeviceSpec};
 pub use constants::{Constant, Constants, Measured, Unit};
 pub use device::{Area, Device, DeviceKind};
-pub use file::{ClusterFile, DeviceEntry};
+pub use entry::DeviceEntry;
+pub use file::ClusterFile;
+pub use level::{Level, NetworkLevel, Wiring};
 pub use mesh::{Mesh, Span};
+pub use network::{Levels, Network};
 pub use relatives::{Evidence, median, usual_spread};
 pub use tensorflow::DeviceName;
 
@@ -24,10 +36,6 @@ use crate::graph::Guesses;
 use crate::units::{parse_count, show};
 
 pub const MOST_DEVICES: u64 = 1 << 24;
-/// A PCIe 4.0 x16 slot, for a device that names no link.
-const DEFAULT_LINK: f64 = 32e9;
-const DEFAULT_NETWORK: f64 = 12.5e9;
-const DEFAULT_PER_NODE: u64 = 8;
 
 /// Some devices of one kind.
 #[derive(Debug, Clone)]
@@ -36,22 +44,16 @@ pub struct Member {
     pub count: u64,
 }
 
-/// Two levels: devices within a node, and nodes. Rates are bytes per second for each device, in one direction.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Network {
-    pub per_node: Option<u64>,
-    pub intra_node: Option<f64>,
-    pub inter_node: Option<f64>,
-}
-
+/// Devices and the network between them. [`Cluster::builder`] makes one.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub struct Cluster {
     /// Never empty.
-    pub members: Vec<Member>,
+    pub(crate) members: Vec<Member>,
     /// What the user said about the network. The rest comes from the main device.
-    pub network: Network,
+    pub(crate) network: Network,
     /// What was assumed in describing it.
-    pub guesses: Guesses,
+    pub(crate) guesses: Guesses,
 }
 
 /// Splits `64xh100-sxm` into its count and the rest.
@@ -74,19 +76,29 @@ fn check_count(count: u64) -> Result<u64> {
     Ok(count)
 }
 
+/// For rates that come from code, which no parser has seen.
+fn check_rate(key: &str, rate: f64) -> Result<()> {
+    ensure!(
+        rate >= 1.0 && rate.is_finite(),
+        "`{key}` is {rate}",
+        help("give a finite rate above zero")
+    );
+    Ok(())
+}
+
 impl Cluster {
     /// Reads `h100-sxm`, `64xh100-sxm`, `host`, a file, or `8xFILE`.
-    pub fn from_spec(spec: &str) -> Result<Self> {
+    pub(crate) fn from_spec(spec: &str) -> Result<Self> {
         Self::from_spec_with(spec, crate::files::read_document)
     }
 
     /// The same, where `read` supplies the file that the spec names.
-    pub fn from_spec_with(spec: &str, read: impl FnOnce(&Path) -> Result<serde_json::Value>) -> Result<Self> {
+    pub(crate) fn from_spec_with(spec: &str, read: impl FnOnce(&Path) -> Result<serde_json::Value>) -> Result<Self> {
         let place = || format!("--cluster {spec}");
         let (count, name) = split_count(spec.trim()).at(place)?;
         let mut cluster = match Self::file_in(spec) {
             Some(path) => Self::from_document(&read(path)?).at(|| name)?,
-            None if name.eq_ignore_ascii_case("host") => host::detect(),
+            None if name.eq_ignore_ascii_case("host") => local::detect(),
             None => Self::of(catalogue::entry(name).and_then(DeviceEntry::into_device).at(place)?),
         };
         if let Some(count) = count {
@@ -101,30 +113,37 @@ impl Cluster {
     }
 
     /// The file that a spec names, if it is not a built-in name.
-    pub fn file_in(spec: &str) -> Option<&Path> {
+    pub(crate) fn file_in(spec: &str) -> Option<&Path> {
         let (_, name) = split_count(spec.trim()).ok()?;
         let path = Path::new(name);
         let has_ending = path
             .extension()
             .is_some_and(|ending| ending.eq_ignore_ascii_case("toml") || ending.eq_ignore_ascii_case("json"));
-        (has_ending || name.contains(['/', '\\']) || (path.is_file() && catalogue::entry(name).is_err()))
+        (has_ending || name.contains(['/', '\\']) || (path.is_file() && catalogue::find(name).is_none()))
             .then_some(path)
     }
 
-    pub fn of(device: Device) -> Self {
-        let members = vec![Member {
-            device: Arc::new(device),
-            count: 1,
-        }];
+    pub(crate) fn of(device: Device) -> Self {
+        let device = Arc::new(device);
+        Self::new(vec![Member { device, count: 1 }], Network::default())
+    }
+
+    fn new(members: Vec<Member>, network: Network) -> Self {
+        let mut guesses = Guesses::default();
+        for Member { device, .. } in &members {
+            if let Some(caveat) = &device.entry.caveat {
+                guesses.add(&device.name, caveat);
+            }
+        }
         Self {
             members,
-            network: Network::default(),
-            guesses: Guesses::default(),
+            network,
+            guesses,
         }
     }
 
     /// The member that gets every node which is placed nowhere else: the first accelerator, or else the first CPU.
-    pub fn main_index(&self) -> usize {
+    pub(crate) fn main_index(&self) -> usize {
         if self.members.len() == 1 {
             return 0;
         }
@@ -137,84 +156,7 @@ impl Cluster {
             .unwrap_or(0)
     }
 
-    pub fn main(&self) -> &Member {
+    pub(crate) fn main(&self) -> &Member {
         &self.members[self.main_index()]
-    }
-
-    pub fn per_node(&self) -> u64 {
-        self.network
-            .per_node
-            .or(self.main().device.per_node)
-            .unwrap_or(DEFAULT_PER_NODE)
-    }
-
-    pub fn intra_node(&self) -> f64 {
-        self.network
-            .intra_node
-            .or(self.main().device.link)
-            .unwrap_or(DEFAULT_LINK)
-    }
-
-    pub fn inter_node(&self) -> f64 {
-        self.network
-            .inter_node
-            .or(self.main().device.network)
-            .unwrap_or(DEFAULT_NETWORK)
-    }
-
-    /// The rate between two devices of one node.
-    pub fn link_between(&self, a: &Device, b: &Device) -> f64 {
-        match (a.kind, b.kind) {
-            (DeviceKind::Cpu, _) => b.host_link.or(self.network.intra_node).unwrap_or(DEFAULT_LINK),
-            (_, DeviceKind::Cpu) => self.link_between(b, a),
-            _ => self.intra_node(),
-        }
-    }
-
-    /// Lists what was assumed about the links that a run uses.
-    pub fn guess_links(&self, crosses_nodes: bool, guesses: &mut Guesses) {
-        let device = &self.main().device;
-        if self.network.intra_node.or(device.link).or(device.host_link).is_none() {
-            guesses.add(
-                "link",
-                format!(
-                    "devices are taken to be linked at {}; set `intra_node` under [network] in a cluster file",
-                    show::byte_rate(DEFAULT_LINK)
-                ),
-            );
-        }
-        device.guess_if_unconfirmed("link", guesses);
-        if let Some(topology) = &device.topology {
-            guesses.add(
-                "topology",
-                format!(
-                    "the {topology} of {} is approximated by a two-level switched network",
-                    device.name
-                ),
-            );
-        }
-        if crosses_nodes && self.network.inter_node.is_none() {
-            guesses.add(
-                "network",
-                format!(
-                    "nodes of {} are taken to be linked at {} Gbit/s for each device; set --network and --per-node",
-                    self.per_node(),
-                    self.inter_node() * 8e-9
-                ),
-            );
-        }
-    }
-
-    /// The CPU that takes the ops which the main device does not support.
-    pub fn fallback_cpu(&self, guesses: &mut Guesses) -> Arc<Device> {
-        let listed = self.members.iter().find(|member| member.device.kind == DeviceKind::Cpu);
-        listed.map(|member| member.device.clone()).unwrap_or_else(|| {
-            let help = "add a device with `kind = \"cpu\"` to the cluster file";
-            guesses.add(
-                "fallback",
-                format!("unsupported ops are priced on this machine's CPU; {help}"),
-            );
-            Arc::new(host::cpu())
-        })
     }
 }

@@ -1,14 +1,16 @@
-//! Constants for what was not measured on a device, taken from the catalogue's GPUs on which it was.
+//! Constants for what was not measured on a device, taken from its vendor's GPUs on which it was.
 
 use super::Constant::*;
+use super::catalogue::measured;
 use super::device::MemoryType;
-use super::{Constant, Constants, DeviceEntry, DeviceKind, Measured, catalogue};
+use super::{Constant, Constants, DeviceEntry, DeviceKind, Measured};
 use crate::graph::DType;
 
 /// Slower links than this are taken to be PCIe, where the host's wiring decides and no other host is a guide.
 const LEAST_DIRECT_LINK: f64 = 100e9;
 /// What a card with power to spare sustains.
 const MOST_BORROWED_FRACTION: f64 = 0.95;
+const USUAL_VENDOR: &str = "nvidia";
 
 /// Which measurements may speak for a device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,7 +56,17 @@ impl DeviceEntry {
         )
     }
 
-    fn has_direct_links(&self) -> bool {
+    pub fn vendor(&self) -> &str {
+        self.vendor.as_deref().unwrap_or(USUAL_VENDOR)
+    }
+
+    /// An NVIDIA GPU with matrix units but no bf16. FlashAttention does not run on these.
+    pub fn is_before_ampere(&self) -> bool {
+        let is_nvidia = self.kind.is_none_or(|kind| kind == DeviceKind::Gpu) && self.vendor() == USUAL_VENDOR;
+        is_nvidia && self.peak_of(&[DType::Bf16]).is_none() && self.peak_of(&[DType::Fp16]).is_some()
+    }
+
+    pub(super) fn has_direct_links(&self) -> bool {
         self.link.is_some_and(|rate| rate.0 >= LEAST_DIRECT_LINK)
     }
 
@@ -74,36 +86,36 @@ impl DeviceEntry {
     }
 
     pub fn constants(&self, kind: DeviceKind, evidence: Evidence) -> Constants {
+        let of_vendor = || measured().filter(|other| other.vendor().eq_ignore_ascii_case(self.vendor()));
         let donors: Vec<&Self> = match (kind, evidence) {
-            (DeviceKind::Gpu, Evidence::All) => measured().collect(),
-            (DeviceKind::Gpu, Evidence::Strangers) => measured().filter(|other| !self.is_relative_of(other)).collect(),
+            (DeviceKind::Gpu, Evidence::All) => of_vendor().collect(),
+            (DeviceKind::Gpu, Evidence::Strangers) => of_vendor().filter(|other| !self.is_relative_of(other)).collect(),
             _ => Vec::new(),
         };
         Constants::from_fn(|constant| {
             let own = self.fitted_value(constant).filter(|_| evidence == Evidence::All);
-            own.or_else(|| self.by_rule(constant, kind))
+            own.or_else(|| self.by_rule(constant))
                 .or_else(|| self.borrowed(constant, &donors))
                 .unwrap_or_else(|| constant.start(kind))
         })
     }
 
     /// Typical values for hardware that none of the measured devices resembles.
-    fn by_rule(&self, constant: Constant, kind: DeviceKind) -> Option<f64> {
-        let is_before_ampere = self.peak_of(&[DType::Bf16]).is_none() && self.peak_of(&[DType::Fp16]).is_some();
+    fn by_rule(&self, constant: Constant) -> Option<f64> {
         match constant {
             // Ranks share the host's bridges.
             QuadFraction if !self.has_direct_links() => Some(0.45),
             OctetFraction if !self.has_direct_links() => Some(0.3),
-            // FlashAttention-2 does not run on these.
-            AttentionFraction if kind == DeviceKind::Gpu && is_before_ampere => Some(0.35),
+            // Their fused attention is an older kernel.
+            AttentionFraction if self.is_before_ampere() => Some(0.35),
             _ => None,
         }
     }
 
-    /// The median over its family, or else over every GPU that has the constant.
+    /// The median over its family, or else over every GPU of its vendor that has the constant.
     fn borrowed(&self, constant: Constant, donors: &[&Self]) -> Option<f64> {
         let is_alike = |donor: &Self| match constant {
-            _ if constant.is_of_links() => self.has_direct_links() && donor.has_direct_links(),
+            _ if Constant::OF_WIRING.contains(&constant) => self.has_direct_links() && donor.has_direct_links(),
             MemoryFraction | OperandFraction | WideOperandFraction | ByteOperandFraction | KeysFraction => {
                 self.memory_type.is_none() || self.pays_for_ecc() == donor.pays_for_ecc()
             }
@@ -143,10 +155,6 @@ impl DeviceEntry {
     }
 }
 
-fn measured() -> impl Iterator<Item = &'static DeviceEntry> {
-    catalogue::entries().iter().filter(|entry| entry.fitted.is_some())
-}
-
 /// The median spread of the catalogue's devices.
 pub fn usual_spread(kind: Measured) -> Option<f64> {
     median(measured().filter_map(|entry| entry.spread_of(kind)))
@@ -180,11 +188,28 @@ mod tests {
     }
 
     #[test]
-    fn one_slow_pcie_host_speaks_for_no_other() {
-        assert!(device("base = 'l40s'").unwrap().constants[Constant::OctetFraction] < 0.1);
-        for other in ["base = 'l4'", "base = 'l40s'\nlink = '30 GB/s'"] {
-            assert_eq!(device(other).unwrap().constants[Constant::OctetFraction], 0.3);
+    fn pcie_gets_an_ordinary_server_on_any_card() {
+        for card in ["base = 'l40s'", "base = 'l4'", "base = 'h100-sxm'\nlink = '30 GB/s'"] {
+            let card = device(card).unwrap();
+            assert!(card.has_unmeasured_pcie());
+            assert_eq!(card.constants[Constant::OctetFraction], 0.3);
         }
+    }
+
+    #[test]
+    fn no_other_vendor_borrows_from_nvidia() {
+        for name in ["mi355x", "rx-7900-xtx", "m4-max", "gaudi3"] {
+            let device = device(&format!("base = '{name}'")).unwrap();
+            // Every measured NVIDIA GPU has its own value for this one.
+            assert_eq!(
+                device.constants[Constant::TileTime],
+                Constant::TileTime.start(device.kind)
+            );
+        }
+        assert_eq!(
+            device("base = 'm4-max'").unwrap().constants[Constant::OperandFraction],
+            0.885
+        );
     }
 
     #[test]

@@ -109,11 +109,7 @@ impl Call {
                 span,
                 network,
             } => {
-                let usual = Fabric::of(cluster);
-                let fabric = Fabric {
-                    inter_node: network.unwrap_or(usual.inter_node),
-                    ..usual
-                };
+                let fabric = Fabric::of(cluster).with_network(network);
                 match estimator {
                     EstimatorKind::Calibrated => fabric.time(kind, bytes, span).seconds(),
                     _ => fabric.ideal_time(kind, bytes, span).seconds(),
