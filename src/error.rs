@@ -10,9 +10,28 @@ pub struct Error(Box<Parts>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct Parts {
+    kind: ErrorKind,
     place: String,
     cause: String,
     help: Option<String>,
+}
+
+/// What sort of [`Error`] it is, for callers that treat some apart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file or a value cannot be used, for a reason that has no kind of its own.
+    Input,
+    /// A request has a command or a flag that does not exist, or lacks one that it needs.
+    Usage,
+    /// A file that is named does not exist.
+    NotFound,
+    /// A table has no row of column names.
+    NoHeader,
+    /// A shape is given for an input that the model does not have.
+    UnknownInput,
+    /// The request was [cancelled](crate::api::Monitor::cancel).
+    Cancelled,
 }
 
 /// A result whose error is dryfit's [`Error`].
@@ -21,6 +40,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     pub(crate) fn new(cause: impl fmt::Display) -> Self {
         Self(Box::new(Parts {
+            kind: ErrorKind::Input,
             place: String::new(),
             cause: cause.to_string(),
             help: None,
@@ -38,6 +58,11 @@ impl Error {
         self
     }
 
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
     pub(crate) fn with_help(mut self, help: impl fmt::Display) -> Self {
         self.0.help = Some(help.to_string());
         self
@@ -50,6 +75,11 @@ impl Error {
         } else {
             self.with_help(help)
         }
+    }
+
+    /// What sort of error it is. Its words may change between releases.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
     }
 
     /// The file, node or flag at fault, outermost first. Empty when no single place is.

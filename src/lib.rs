@@ -18,9 +18,12 @@
 //! ```
 //!
 //! A [`Simulator`] parses each file once for many scenarios, and takes your own [`Estimator`] and [`ReadyOrder`].
+//! [`api`] has every command as a request and a response, with progress and cancelling.
 
 #![warn(missing_docs)]
 
+pub mod api;
+#[cfg(feature = "cli")]
 mod cli;
 mod cluster;
 mod cost;
@@ -46,11 +49,12 @@ mod testing;
 mod transform;
 mod units;
 
+#[cfg(feature = "cli")]
 pub use cli::run_command_line;
 pub use cluster::{Cluster, ClusterBuilder, Device, DeviceKind, DeviceSpec, NetworkLevel};
 pub use cost::{Cost, Estimator, Kernel};
-pub use error::{Error, Result};
-pub use export::Export;
+pub use error::{Error, ErrorKind, Result};
+pub use export::{CostEdge, CostGraph, CostNode, CostOutput, Export};
 pub use graph::DType;
 pub use planning::Sweep;
 pub use planning::search::Search;

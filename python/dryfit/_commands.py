@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     Model: TypeAlias = str | os.PathLike[str] | torch.nn.Module | torch.export.ExportedProgram
 
 Kind = TypeVar("Kind", bound=Result)
+
+atexit.register(_native.abandon_writes)
 
 
 def _plain(value: Any) -> Any:

@@ -17,7 +17,7 @@ from ._errors import Error, VerdictError
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from ._native import Answer
+    from ._native import Response
 
 
 @functools.cache
@@ -99,19 +99,19 @@ class Result(Record):
 
     def __init__(self, data: dict[str, Any], verdict: _Verdict | None = None) -> None:
         super().__init__(data)
-        self.__dict__.update(_verdict=verdict, _answer=None)
+        self.__dict__.update(_verdict=verdict, _response=None)
 
     if TYPE_CHECKING:
         _verdict: _Verdict | None
-        _answer: Answer | None
+        _response: Response | None
 
     @classmethod
-    def _of(cls, answer: Answer, owned: object) -> Self:
+    def _of(cls, response: Response, owned: object) -> Self:
         """`owned` is kept alive for as long as the result is."""
-        for warning in answer.warnings:
+        for warning in response.warnings:
             warnings.warn(warning, stacklevel=4)
-        result = cls(json.loads(answer.json), _Verdict(answer.text, answer.is_against))
-        result.__dict__.update(_answer=answer, _owned=owned)
+        result = cls(json.loads(response.json), _Verdict(response.text, response.is_against))
+        result.__dict__.update(_response=response, _owned=owned)
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -144,13 +144,13 @@ class Result(Record):
 
     def to_html(self) -> str:
         """The page that `html=` would write."""
-        page = self._answer.html() if self._answer else None
+        page = self._response.html() if self._response else None
         if page is None:
             raise Error("this result has no page: only what a command itself returns has one, until it is pickled")
         return page
 
     def _repr_html_(self) -> str:
-        page = self._answer.html() if self._answer else None
+        page = self._response.html() if self._response else None
         if page is None:
             return f"<pre>{html.escape(str(self))}</pre>"
         # A frame keeps the page's styles and scripts apart from the notebook's.

@@ -5,7 +5,6 @@ use clap::{Arg, ArgMatches, Command, ValueHint, value_parser};
 use clap_complete::Shell;
 use serde_json::Value;
 
-use super::Answer;
 use crate::cluster::catalogue;
 use crate::error::{Error, Result};
 use crate::import::transformer::presets::PRESETS;
@@ -20,23 +19,28 @@ const EXAMPLES: &str = "Examples:
   dryfit completions zsh > ~/.zfunc/_dryfit
   dryfit completions fish > ~/.config/fish/completions/dryfit.fish";
 
-pub fn define(command: Command) -> Command {
+pub fn command() -> Command {
     let shell = Arg::new("shell")
         .value_name("SHELL")
         .required(true)
         .ignore_case(true)
         .value_parser(value_parser!(Shell));
-    command.arg(shell).after_help(EXAMPLES)
+    Command::new("completions")
+        .about("Print a script that completes commands in a shell")
+        .arg(shell)
+        .after_help(EXAMPLES)
 }
 
-pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    let (shell, mut script) = (matches.get_one("shell").copied().unwrap_or(Shell::Bash), Vec::new());
-    let mut command = super::command(|name, define| define(Command::new(name)).mut_args(|arg| suggest(name, arg)));
+pub fn script(matches: &ArgMatches) -> Result<String> {
+    let shell = matches.get_one("shell").copied().unwrap_or(Shell::Bash);
+    let mut command = super::program(|command| {
+        let name = command.get_name().to_owned();
+        super::arguments::define(command).mut_args(|arg| suggest(&name, arg))
+    });
+    let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "dryfit", &mut script);
     let script = String::from_utf8(script).map_err(Error::new)?;
-    Ok(Answer::text(
-        script.lines().map(|line| with_files(shell, line) + "\n").collect(),
-    ))
+    Ok(script.lines().map(|line| with_files(shell, line) + "\n").collect())
 }
 
 /// The real parser takes more than these values, such as files and counts of devices, so only completion lists them.

@@ -3,17 +3,17 @@
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{Arg, ArgMatches, Command};
 
-use super::Answer;
 use crate::error::{Result, error};
 use crate::export::schema::SCHEMAS;
 
-pub fn define(command: Command) -> Command {
+pub fn command() -> Command {
     let names = PossibleValuesParser::new(
         SCHEMAS
             .iter()
             .map(|&(name, what, _)| PossibleValue::new(name).help(what)),
     );
-    command
+    Command::new("schema")
+        .about("Print the JSON Schema of a result or of an input file")
         .arg(
             Arg::new("name")
                 .value_name("NAME")
@@ -24,9 +24,9 @@ pub fn define(command: Command) -> Command {
         .after_help("Example:\n  dryfit schema cluster > cluster.schema.json")
 }
 
-pub fn act(matches: &ArgMatches) -> Result<Answer> {
+pub fn text(matches: &ArgMatches) -> Result<String> {
     let name = matches.get_one::<String>("name").map_or("", String::as_str);
     let found = SCHEMAS.iter().find(|entry| entry.0.eq_ignore_ascii_case(name));
     let (.., schema) = found.ok_or_else(|| error!("there is no schema `{name}`"))?;
-    Ok(Answer::text(format!("{:#}\n", schema())))
+    Ok(format!("{:#}\n", schema()))
 }

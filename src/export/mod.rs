@@ -5,11 +5,16 @@ mod cost_graph;
 mod offsets;
 pub mod page;
 pub mod schema;
+mod sinks;
 mod step;
+mod tensorflow;
 mod trace;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+pub use self::cost_graph::{CostEdge, CostGraph, CostNode, CostOutput};
+pub use self::sinks::into_writer;
 use crate::error::{Result, ensure};
 use crate::files::{FileSet, Sink};
 use crate::scenario::Simulation;
@@ -67,10 +72,16 @@ impl Simulation {
         files.commit()
     }
 
+    /// Writes to `out` what [`Self::export`] would put in a file called `name`, whose ending chooses text or gzip. The
+    /// files of [`Export::Chakra`] come as one zip archive.
+    pub fn export_to(&self, export: Export, name: impl AsRef<Path>, mut out: impl Write) -> Result<()> {
+        into_writer(export, &mut out, |sink| self.export_into(export, name.as_ref(), sink))
+    }
+
     pub(crate) fn export_into(&self, export: Export, path: &Path, sink: &mut dyn Sink) -> Result<()> {
         match export {
-            Export::CostGraph => cost_graph::write_cost_graph(self, path, sink),
-            Export::RunMetadata => cost_graph::write_run_metadata(self, path, sink),
+            Export::CostGraph => tensorflow::write_cost_graph(self, path, sink),
+            Export::RunMetadata => tensorflow::write_run_metadata(self, path, sink),
             Export::Offsets => offsets::write(self, path, sink),
             Export::Trace => trace::write(self, path, sink),
             Export::Chakra => chakra::write(self, path, sink),

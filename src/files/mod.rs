@@ -10,4 +10,6 @@ mod write;
 pub use document::{FORMAT, JSON_HELP, check_format, from_json, from_toml, is_json, read_document};
 pub use table::{Row, Table, csv_line};
 pub use text::{LEAST_MAPPED_BYTES, command_line, decode, io_error, map, printable, read_text};
-pub use write::{FileSet, Sink, abandon_writes, check_writable, write_atomically};
+#[cfg(feature = "cli")]
+pub use write::abandon_writes;
+pub use write::{FileSet, Fill, Sink, check_writable, write_atomically};

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::read_text;
-use crate::error::{Error, Located, Result, bail, ensure, error};
+use crate::error::{Error, ErrorKind, Located, Result, bail, ensure, error};
 use crate::units::{parse_count, parse_number};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -146,10 +146,11 @@ impl Table {
         let (found, header_index, separator) = best;
         let mut rows = records(text, separator).skip(header_index);
         let (Some((_, mut titles)), 1..) = (rows.next(), found) else {
-            bail!(
+            let error = error!(
                 "there is no header row",
                 help("start the table with its column names: {}", expected.join(","))
             );
+            return Err(error.with_kind(ErrorKind::NoHeader));
         };
         while titles.last().is_some_and(String::is_empty) {
             titles.pop();
@@ -313,17 +314,20 @@ impl<'a> Row<'a> {
 
 /// One line of CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe.
 pub fn csv_line<S: AsRef<str>>(cells: impl IntoIterator<Item = S>) -> String {
-    let quoted = |cell: S| {
+    let as_text = |cell: S| {
         let cell = cell.as_ref();
         let is_formula = cell.starts_with(['=', '+', '-', '@', '\t', '\r']) && cell.parse::<f64>().is_err();
-        let cell = format!("{}{}", if is_formula { "'" } else { "" }, super::printable(cell));
-        if cell.contains([',', '"', ';']) {
-            format!("\"{}\"", cell.replace('"', "\"\""))
-        } else {
-            cell
-        }
+        format!("{}{}", if is_formula { "'" } else { "" }, super::printable(cell))
     };
-    cells.into_iter().map(quoted).collect::<Vec<_>>().join(",") + "\n"
+    // Cells with the comment mark are quoted too, and some spreadsheets would split at a bare `;`.
+    let mut writer = csv::WriterBuilder::new()
+        .comment(Some(b';'))
+        .buffer_capacity(256)
+        .from_writer(Vec::new());
+    writer
+        .write_record(cells.into_iter().map(as_text))
+        .expect("memory takes any record");
+    String::from_utf8_lossy(&writer.into_inner().expect("memory takes any record")).into_owned()
 }
 
 #[cfg(test)]
@@ -383,8 +387,8 @@ mod tests {
     #[test]
     fn formulas_stay_text() {
         assert_eq!(
-            csv_line(["=SUM(A1)", "-1.5", "a,\"b\""]),
-            "'=SUM(A1),-1.5,\"a,\"\"b\"\"\"\n"
+            csv_line(["=SUM(A1)", "-1.5", "a,\"b\"", "a;=b"]),
+            "'=SUM(A1),-1.5,\"a,\"\"b\"\"\",\"a;=b\"\n"
         );
     }
 }

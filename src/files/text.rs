@@ -7,7 +7,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 
-use crate::error::{Error, Located, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Located, Result, ensure, error};
 
 /// Pipes cannot be mapped, so they are read whole, up to this size.
 const MOST_STREAMED_BYTES: u64 = 1 << 30;
@@ -16,7 +16,9 @@ pub const LEAST_MAPPED_BYTES: u64 = 16 << 20;
 
 pub fn io_error(path: &Path, error: &io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::NotFound => error!("no such file or folder", help("check the path")),
+        io::ErrorKind::NotFound => {
+            error!("no such file or folder", help("check the path")).with_kind(ErrorKind::NotFound)
+        }
         io::ErrorKind::IsADirectory => error!("this is a folder", help("name a file")),
         _ => Error::new(error),
     }
@@ -96,16 +98,11 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 
 /// Arguments as a shell reads them.
 pub fn command_line(command: &str, args: &[String]) -> String {
-    let quoted = |word: &String| match word.chars().all(|c| c.is_alphanumeric() || "-_./=:,%+@".contains(c))
-        && !word.is_empty()
-    {
-        true => word.clone(),
-        false => format!("'{}'", word.replace('\'', "'\\''")),
-    };
-    format!(
-        "dryfit {command} {}",
-        args.iter().map(quoted).collect::<Vec<_>>().join(" ")
-    )
+    let words = ["dryfit", command].into_iter().chain(args.iter().map(String::as_str));
+    shlex::Quoter::new()
+        .allow_nul(true)
+        .join(words)
+        .expect("only NUL is refused")
 }
 
 #[cfg(test)]

@@ -57,9 +57,10 @@ pub(super) fn note_input(path: &Path) {
 }
 
 /// Deletes what is half written, and then calls `end`, which is to end the process. A commit is never cut in two.
+#[cfg(feature = "cli")]
 pub fn abandon_writes(end: impl FnOnce()) {
     let mut sets = open_sets();
-    sets.values_mut().for_each(|set| set.staged.clear());
+    sets.clear();
     end();
 }
 
@@ -106,12 +107,13 @@ impl FileSet {
 
     fn create_beside(&self, target: &Path) -> io::Result<File> {
         let mut sets = open_sets();
+        let set = sets.get_mut(&self.id).ok_or(io::ErrorKind::Interrupted)?;
         // `File::create_new` gives the usual permissions; a temporary file's own are private.
         let (file, temporary) = tempfile::Builder::new()
             .prefix(".dryfit")
             .make_in(destination::folder_of(target), |path| File::create_new(path))?
             .into_parts();
-        sets.entry(self.id).or_default().staged.push(Staged {
+        set.staged.push(Staged {
             temporary,
             target: target.to_owned(),
         });
@@ -136,7 +138,7 @@ fn claim(set: u64, outputs: &mut BTreeSet<PathBuf>, path: &Path) -> Result<()> {
         destination::check(path)?;
         let resolved = resolve(path);
         ensure!(
-            !open_sets().entry(set).or_default().inputs.contains(&resolved),
+            !open_sets().get(&set).is_some_and(|set| set.inputs.contains(&resolved)),
             "this command also uses that file, and would overwrite it",
             help("choose another output path")
         );

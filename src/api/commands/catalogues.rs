@@ -1,10 +1,10 @@
 //! `dryfit devices`, `dryfit models` and `dryfit runtimes`
 
-use clap::{Arg, ArgMatches, Command};
 use serde_json::{Value, json};
 
-use super::view::{Align, Page, Table};
-use super::{Answer, flags};
+use super::Command;
+use crate::api::view::{Align, Page, Table};
+use crate::api::{Call, Parameter, Response};
 use crate::cluster::{Cluster, ClusterFile, DeviceEntry, catalogue};
 use crate::error::{Error, Result};
 use crate::files::FORMAT;
@@ -14,32 +14,40 @@ use crate::import::transformer::presets::{self, PRESETS};
 use crate::runtime::{self, Runtime};
 use crate::units::show;
 
-pub fn define(command: Command) -> Command {
-    let (example, file) = match command.get_name() {
-        "devices" => ("h100-sxm", "mine.toml"),
-        "models" => ("llama-3-8b", "config.json"),
-        _ => ("eager", "mine.toml"),
-    };
-    let examples = format!(
-        "Examples:\n  dryfit {0}\n  dryfit {0} {example} > {file}",
-        command.get_name()
-    );
-    command
-        .arg(
-            Arg::new("name")
-                .value_name("NAME")
-                .help("Print this one as a file to edit"),
-        )
-        .arg(flags::json())
-        .after_help(examples)
+pub const DEVICES: Command = Command {
+    name: "devices",
+    about: "List the built-in devices, or print one as a file to edit",
+    examples: "Examples:\n  dryfit devices\n  dryfit devices h100-sxm > mine.toml",
+    parameters,
+    act: devices,
+};
+
+pub const MODELS: Command = Command {
+    name: "models",
+    about: "List the built-in models, or print one as a config to edit",
+    examples: "Examples:\n  dryfit models\n  dryfit models llama-3-8b > config.json",
+    parameters,
+    act: models,
+};
+
+pub const RUNTIMES: Command = Command {
+    name: "runtimes",
+    about: "List the built-in runtimes, or print one as a file to edit",
+    examples: "Examples:\n  dryfit runtimes\n  dryfit runtimes eager > mine.toml",
+    parameters,
+    act: runtimes,
+};
+
+fn parameters() -> Vec<Parameter> {
+    vec![Parameter {
+        is_required: false,
+        ..Parameter::operand("name", "NAME", "Print this one as a file to edit")
+    }]
 }
 
-fn name(matches: &ArgMatches) -> Option<&str> {
-    matches.get_one::<String>("name").map(String::as_str)
-}
-
-pub fn devices(matches: &ArgMatches) -> Result<Answer> {
-    let entries: Vec<DeviceEntry> = match name(matches) {
+fn devices(call: Call<'_>) -> Result<Response> {
+    let name = call.arguments.texts("name").next();
+    let entries: Vec<DeviceEntry> = match name.as_deref() {
         None => catalogue::entries().to_vec(),
         Some(host) if host.eq_ignore_ascii_case("host") => {
             let members = Cluster::from_spec(host)?.members;
@@ -54,7 +62,7 @@ pub fn devices(matches: &ArgMatches) -> Result<Answer> {
         Some(name) => vec![catalogue::entry(name)?],
     };
     let listed = entries.iter().map(device_json).collect::<Result<Vec<_>>>()?;
-    let text = match name(matches) {
+    let text = match name.as_deref() {
         Some(_) => ClusterFile {
             device: entries,
             ..ClusterFile::of(DeviceEntry::default())
@@ -62,7 +70,7 @@ pub fn devices(matches: &ArgMatches) -> Result<Answer> {
         .to_toml()?,
         None => device_table(&entries),
     };
-    Answer::of(matches, &json!({ "format": FORMAT, "devices": listed }), |_| text)
+    Response::ready(&json!({ "format": FORMAT, "devices": listed }), text)
 }
 
 fn device_json(entry: &DeviceEntry) -> Result<Value> {
@@ -124,11 +132,13 @@ fn device_table(entries: &[DeviceEntry]) -> String {
     page.finish()
 }
 
-pub fn models(matches: &ArgMatches) -> Result<Answer> {
+fn models(call: Call<'_>) -> Result<Response> {
+    let name = call.arguments.texts("name").next();
     let unknown = |name| {
         crate::names::unknown("model", name, PRESETS.keys().map(String::as_str)).or_help("`dryfit models` lists them")
     };
-    let chosen = name(matches)
+    let chosen = name
+        .as_deref()
         .map(|name| presets::find(name).ok_or_else(|| unknown(name)))
         .transpose()?;
     let numbers = ["Layers", "Parameters", "Active", "Weights"].map(|title| (title, Align::Right));
@@ -157,18 +167,18 @@ pub fn models(matches: &ArgMatches) -> Result<Answer> {
         listed.push(json!({ "name": name, "family": family, "parameters": model.parameters,
             "active_parameters": model.active_parameters, "weight_bytes": model.weight_bytes, "config": config }));
     }
-    Answer::of(
-        matches,
+    Response::ready(
         &json!({ "format": FORMAT, "models": listed }),
-        |_| match chosen {
+        match chosen {
             Some(config) => format!("{config:#}\n"),
             None => Page::of(table).finish(),
         },
     )
 }
 
-pub fn runtimes(matches: &ArgMatches) -> Result<Answer> {
-    let chosen = name(matches).map(runtime::built_in).transpose()?;
+fn runtimes(call: Call<'_>) -> Result<Response> {
+    let name = call.arguments.texts("name").next();
+    let chosen = name.as_deref().map(runtime::built_in).transpose()?;
     let (mut listed, mut table) = (
         Vec::new(),
         Table::new(&[("Runtime", Align::Left), ("Stands for", Align::Left)]),
@@ -187,10 +197,9 @@ pub fn runtimes(matches: &ArgMatches) -> Result<Answer> {
         inherited.retain(|key, _| !own.contains_key(key));
         file = format!("{text}\n# Inherited, or at their defaults:\n{inherited}");
     }
-    Answer::of(
-        matches,
+    Response::ready(
         &json!({ "format": FORMAT, "runtimes": listed }),
-        |_| match chosen {
+        match chosen {
             Some(_) => file,
             None => Page::of(table).finish(),
         },

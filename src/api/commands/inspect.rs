@@ -1,13 +1,24 @@
 //! `dryfit inspect`
 
-use clap::{ArgMatches, Command};
+use std::sync::Arc;
 
-use super::view::{Align, Page, Table};
-use super::{Answer, flags};
-use crate::Simulator;
+use super::Command;
+use crate::api::view::{Align, Page, Table};
+use crate::api::{Call, Parameter, Response};
 use crate::error::Result;
 use crate::report::{Inspection, TensorReport, WorkShare};
 use crate::units::show;
+
+pub const COMMAND: Command = Command {
+    name: "inspect",
+    about: "What is in a model: inputs, outputs, parameters and work",
+    examples: EXAMPLES,
+    parameters,
+    act,
+};
+
+const EXAMPLES: &str = "Example:
+  dryfit inspect model.onnx --batch 8 --tensors";
 
 /// The flags of `run` that need no device.
 const FLAGS: &[&str] = &[
@@ -25,21 +36,24 @@ const FLAGS: &[&str] = &[
 const LISTED_ROWS: usize = 40;
 const LISTED_ENDS: usize = 12;
 
-pub fn define(command: Command) -> Command {
-    flags::with_scenario(command, |flag| FLAGS.contains(&flag.name))
+fn parameters() -> Vec<Parameter> {
+    let tensors = Parameter::switch("tensors", "List every tensor").under("Output");
+    Parameter::settings(|name| FLAGS.contains(&name))
         // With no device, there is no `max`.
-        .mut_arg("batch", |arg| arg.help("Samples in one pass"))
-        .mut_arg("seq", |arg| arg.help("Sequence length"))
-        .arg(flags::switch("tensors", "List every tensor"))
-        .after_help("Example:\n  dryfit inspect model.onnx --batch 8 --tensors")
+        .map(|flag| match flag.name {
+            "batch" => flag.with_help("Samples in one pass"),
+            "seq" => flag.with_help("Sequence length"),
+            _ => flag,
+        })
+        .chain([Parameter::MODEL, tensors])
+        .collect()
 }
 
-pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    Answer::of(
-        matches,
-        &Simulator::new().describe(&flags::scenario(matches)?, matches.get_flag("tensors"))?,
-        view,
-    )
+fn act(call: Call<'_>) -> Result<Response> {
+    let inspection = call
+        .simulator
+        .describe(&call.scenario()?, call.arguments.has("tensors"))?;
+    Ok(Response::of(&Arc::new(inspection), view))
 }
 
 fn tensor_table<'a>(title: &str, tensors: impl Iterator<Item = (&'a String, &'a TensorReport)>) -> Table {

@@ -1,16 +1,25 @@
 //! `dryfit sweep`
 
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use clap::{Arg, ArgAction, ArgMatches, Command};
-
-use super::view::{self, Progress};
-use super::{Answer, flags};
-use crate::error::{Located, Result, error};
+use super::Command;
+use crate::api::{Call, Parameter, Response, view};
+use crate::error::{ErrorKind, Located, Result, error};
 use crate::export::page;
 use crate::files::csv_line;
+use crate::planning::search::Watch;
 use crate::report::{Report, SweepReport};
 use crate::{Simulator, Sweep};
+
+pub const COMMAND: Command = Command {
+    name: "sweep",
+    about: "Try every combination of some flags, and mark the best",
+    examples: EXAMPLES,
+    parameters,
+    act,
+};
 
 const EXAMPLES: &str = "Examples:
   dryfit sweep model.onnx --precision fp16 \\
@@ -41,51 +50,53 @@ const FIGURES: &[Column] = &[
     }),
 ];
 
-pub fn define(command: Command) -> Command {
-    let vary = Arg::new("vary")
-        .long("vary")
-        .value_name("FLAG=A,B")
-        .required(true)
-        .action(ArgAction::Append)
-        .help("Try each value of a flag, `model` or `dim.NAME`; 1..8, 8..64+8 and 1..256x2 are ranges");
-    let shard = Arg::new("shard")
-        .long("shard")
-        .value_name("I/N")
-        .help("Do only the Ith of N parts, counting from 1");
-    flags::with_scenario(command.args([vary, shard].map(|arg| arg.help_heading("Sweep"))), |_| {
-        true
-    })
-    .arg(flags::switch("csv", "Print one CSV row for each combination").conflicts_with("json"))
-    .arg(flags::html())
-    .after_help(EXAMPLES)
+fn parameters() -> Vec<Parameter> {
+    let vary = Parameter::option(
+        "vary",
+        "FLAG=A,B",
+        "Try each value of a flag, `model` or `dim.NAME`; 1..8, 8..64+8 and 1..256x2 are ranges",
+    );
+    let shard = Parameter::option("shard", "I/N", "Do only the Ith of N parts, counting from 1");
+    let csv = Parameter::text_style("csv", "Print one CSV row for each combination");
+    [vary.required().repeated(), shard]
+        .into_iter()
+        .map(|flag| flag.under("Sweep"))
+        .chain(Parameter::settings(|_| true))
+        .chain([Parameter::MODEL, csv, Parameter::HTML])
+        .collect()
 }
 
-pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    let scenario = flags::scenario(matches)?;
-    let files = flags::outputs(matches, flags::PAGE, &scenario)?;
-    let mut sweep = Sweep::new(scenario);
-    for text in matches.get_many::<String>("vary").into_iter().flatten() {
-        sweep = sweep.vary_as_typed(text).at(|| "--vary")?;
+fn act(call: Call<'_>) -> Result<Response> {
+    let mut sweep = Sweep::new(call.scenario()?);
+    for text in call.arguments.texts("vary") {
+        sweep = sweep.vary_as_typed(&text).at(|| "--vary")?;
     }
-    if let Some(text) = matches.get_one::<String>("shard") {
-        sweep = parse_shard(text)
-            .and_then(|(number, count)| sweep.shard(number, count))
-            .at(|| "--shard")?;
+    if let Some((number, count)) = call.arguments.parse("shard", parse_shard)? {
+        sweep = sweep.shard(number, count).at(|| "--shard")?;
     }
-    let progress = Progress::new("combinations");
-    let advance = |total| {
-        if flags::caller_has_left(matches).is_some_and(|has_left| has_left.load(Ordering::Relaxed)) {
-            // Nobody waits for the answer any more.
-            std::panic::resume_unwind(Box::new(()));
-        }
-        progress.advance(total);
-    };
-    let swept = Simulator::new().sweep_with_progress(&sweep, &advance)?;
-    drop(progress);
-    let answer = Answer::of(matches, &swept, if matches.get_flag("csv") { csv } else { view::sweep })?;
-    answer
+    let swept = Arc::new(
+        call.monitor
+            .watch("combinations", |watch| until_cancelled(call.simulator, &sweep, watch))?,
+    );
+    let draw = if call.arguments.has("csv") { csv } else { view::sweep };
+    Ok(Response::of(&swept, draw)
         .with_warnings(view::distinct(swept.reports().flat_map(|report| &report.warnings)))
-        .with_page(matches, files, move || page::sweep(&swept))
+        .with_page(&swept, page::sweep))
+}
+
+/// Unwinding is what ends a sweep early.
+fn until_cancelled(simulator: &Simulator, sweep: &Sweep, watch: &Watch<'_>) -> Result<SweepReport> {
+    let advance = |total| {
+        if watch.stop.load(Ordering::Relaxed) {
+            panic::resume_unwind(Box::new(ErrorKind::Cancelled));
+        }
+        (watch.advance)(total);
+    };
+    let swept = panic::catch_unwind(AssertUnwindSafe(|| simulator.sweep_with_progress(sweep, &advance)));
+    swept.unwrap_or_else(|payload| match payload.downcast::<ErrorKind>() {
+        Ok(kind) => Err(error!("the sweep was cancelled").with_kind(*kind)),
+        Err(payload) => panic::resume_unwind(payload),
+    })
 }
 
 fn parse_shard(text: &str) -> Result<(u64, u64)> {

@@ -1,81 +1,57 @@
 //! `dryfit pack`
 
-use std::path::PathBuf;
-
-use clap::{Arg, ArgMatches, Command, value_parser};
-
-use super::{Answer, flags, view};
-use crate::error::{Error, Located, Result, bail};
+use super::Command;
+use crate::api::{Call, Parameter, Response};
+use crate::error::Result;
 use crate::files::{Table, csv_line};
 use crate::planning::pack::{COLUMNS, Options, Plan, pack};
 use crate::runtime::Allocator;
 use crate::units::{ByteSize, show};
 
-const HELP: &str = "The table has the columns id,lower,upper,size. A buffer is alive from `lower` up to, \
+pub const COMMAND: Command = Command {
+    name: "pack",
+    about: "Give each buffer of a table an offset",
+    examples: EXAMPLES,
+    parameters,
+    act,
+};
+
+const EXAMPLES: &str = "The table has the columns id,lower,upper,size. A buffer is alive from `lower` up to, \
     but not at, `upper`. With a `device` column, each device has an arena of its own.
 
 Example:
   dryfit pack buffers.csv --capacity 1MiB > offsets.csv";
 
-pub fn define(command: Command) -> Command {
-    let option = |name: &'static str, value, help| Arg::new(name).long(name).value_name(value).help(help);
-    command
-        .args_override_self(true)
-        .arg(
-            Arg::new("table")
-                .value_name("BUFFERS.csv")
-                .required(true)
-                .value_parser(value_parser!(PathBuf))
-                .help("A table of buffers"),
-        )
-        .arg(option(
+fn parameters() -> Vec<Parameter> {
+    vec![
+        Parameter::operand("table", "BUFFERS.csv", "A table of buffers"),
+        Parameter::option(
             "allocator",
             "greedy|best",
             "greedy (TensorFlow Lite Micro's), or best (a search; the default)",
-        ))
-        .arg(option(
-            "capacity",
-            "SIZE",
-            "Exit with 1 if the plan is higher than this",
-        ))
-        .arg(option(
+        ),
+        Parameter::option("capacity", "SIZE", "Exit with 1 if the plan is higher than this"),
+        Parameter::option(
             "alignment",
             "SIZE",
             "Round sizes, and so offsets, up to a multiple of this",
-        ))
-        .arg(flags::json())
-        .after_help(HELP)
+        ),
+    ]
 }
 
-fn given<T: std::str::FromStr<Err = Error>>(matches: &ArgMatches, flag: &str) -> Result<Option<T>> {
-    matches
-        .get_one::<String>(flag)
-        .map(|text| text.parse())
-        .transpose()
-        .at(|| format!("--{flag}"))
-}
-
-pub fn act(matches: &ArgMatches) -> Result<Answer> {
-    let allocator = given(matches, "allocator")?.unwrap_or(Allocator::Best);
-    // As everywhere, a capacity of 0 is an unknown one.
-    let capacity_bytes = given::<ByteSize>(matches, "capacity")?
-        .map(|size| size.0)
-        .filter(|&bytes| bytes > 0);
-    let alignment = given::<ByteSize>(matches, "alignment")?.map_or(1, |size| size.0.max(1));
-    let Some(path) = matches.get_one::<PathBuf>("table") else {
-        bail!("name a table of buffers")
+fn act(Call { arguments, .. }: Call<'_>) -> Result<Response> {
+    let bytes = |name| arguments.parse(name, |text| text.parse().map(|ByteSize(bytes)| bytes));
+    let options = Options {
+        allocator: arguments.parse("allocator", str::parse)?.unwrap_or(Allocator::Best),
+        // As everywhere, a capacity of 0 is an unknown one.
+        capacity_bytes: bytes("capacity")?.filter(|&bytes| bytes > 0),
+        alignment: bytes("alignment")?.unwrap_or(1).max(1),
     };
-    let table = Table::read(path, &COLUMNS)?;
-    let plan = pack(
-        &table,
-        Options {
-            allocator,
-            capacity_bytes,
-            alignment,
-        },
-    )?;
-    view::note(&summary(&plan));
-    Ok(Answer::of(matches, &plan, |plan| with_offsets(&table, plan))?.against_if(!plan.fits))
+    let table = Table::read(arguments.path("table"), &COLUMNS)?;
+    let plan = pack(&table, options)?;
+    Ok(Response::ready(&plan, with_offsets(&table, &plan))?
+        .with_summary(Some(summary(&plan)))
+        .against_if(!plan.fits))
 }
 
 fn summary(plan: &Plan<'_>) -> String {

@@ -1,0 +1,194 @@
+//! `dryfit calibrate`
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::Command;
+use crate::api::view::{Align, Page, Table};
+use crate::api::{Call, Parameter, Response, Role};
+use crate::cluster::Evidence;
+use crate::error::{Result, ensure, error};
+use crate::files::{FORMAT, Sink};
+use crate::planning::calibration::{
+    Comparison, Errors, Fitted, Moved, calibrate_device, calibrate_runtime, is_run_table,
+};
+use crate::units::show;
+
+pub const COMMAND: Command = Command {
+    name: "calibrate",
+    about: "Fit a device to measured kernels, or a runtime to whole runs",
+    examples: EXAMPLES,
+    parameters,
+    act,
+};
+
+const EXAMPLES: &str = "Examples:
+  dryfit calibrate matmul.csv conv.csv --cluster rtx-4090 --runtime compiled \\
+      -o mine.toml
+  dryfit calibrate trace.json.gz --cluster a100-sxm-80gb -o mine.toml
+  dryfit calibrate profile.json --model model.onnx --cluster host -o mine.toml
+  dryfit calibrate runs.csv --runtime vllm -o my-vllm.toml";
+
+const FLAGS: &[&str] = &[
+    "cluster",
+    "network",
+    "runtime",
+    "launch-time",
+    "batch",
+    "seq",
+    "dim",
+    "shape",
+];
+
+fn parameters() -> Vec<Parameter> {
+    let own = [
+        Parameter::operand(
+            "files",
+            "FILE",
+            "Kernel tables with `seconds`, PyTorch profiler traces, onnxruntime profiles, or tables of whole runs",
+        )
+        .repeated(),
+        Parameter::option(
+            "model",
+            "MODEL",
+            "The model of each onnxruntime profile, in their order, for the shapes that they omit",
+        )
+        .repeated()
+        .under("Sizes"),
+        Parameter::switch("fresh", "Start from the data sheet, not from earlier fits").under("Cluster"),
+        Parameter::option("fit", "KEY,…", "With whole runs: move only these keys of the runtime")
+            .repeated()
+            .under("Runtime"),
+        Parameter {
+            short: Some('o'),
+            role: Role::Output,
+            ..Parameter::option("output", "FILE", "The file to write")
+                .required()
+                .under("Output")
+        },
+        Parameter::switch("force", "Replace that file if it exists").under("Output"),
+    ];
+    Parameter::settings(|name| FLAGS.contains(&name))
+        .map(|flag| match flag.name {
+            "cluster" => flag.with_help("The device to start from: a name, host, or a cluster file"),
+            _ => flag,
+        })
+        .chain(own)
+        .collect()
+}
+
+#[derive(Serialize)]
+struct FitReport<'a> {
+    format: u64,
+    name: &'a str,
+    file: String,
+    moved: &'a [Moved],
+    errors: &'a [Comparison],
+    warnings: &'a [String],
+}
+
+fn act(Call { arguments, outputs, .. }: Call<'_>) -> Result<Response> {
+    let settings = arguments.settings()?;
+    let paths: Vec<PathBuf> = arguments.paths("files").map(Path::to_owned).collect();
+    let models: Vec<String> = arguments.texts("model").map(String::from).collect();
+    let output = arguments.path("output");
+    outputs.check(&[output.to_owned()])?;
+    if output.is_file() && !arguments.has("force") {
+        return Err(error!(
+            "this file exists",
+            help("choose another path, or replace it with --force")
+        )
+        .at(output.display()));
+    }
+
+    let mut keys = Vec::new();
+    for list in arguments.texts("fit") {
+        keys.extend(list.split(',').map(str::to_owned));
+    }
+    let Fitted {
+        name,
+        text,
+        moved,
+        errors,
+        warnings,
+    } = &if paths.iter().any(|path| is_run_table(path)) {
+        ensure!(
+            models.is_empty() && !arguments.has("fresh"),
+            "--model and --fresh are for fitting a device",
+            help("drop them")
+        );
+        calibrate_runtime(&paths, &settings, &keys)?
+    } else {
+        ensure!(
+            keys.is_empty(),
+            "--fit is for tables of whole runs",
+            help("drop it, or give a table with `model` and `step_seconds`")
+        );
+        ensure!(
+            settings.cluster.is_some(),
+            "there is no device to start from",
+            help("name the nearest one with --cluster, or `host`")
+        );
+        let evidence = if arguments.has("fresh") {
+            Evidence::None
+        } else {
+            Evidence::All
+        };
+        calibrate_device(&paths, &models, &settings, evidence)?
+    };
+
+    outputs.write(output, &mut |out| out.write_all(text.as_bytes()))?;
+    let report = FitReport {
+        format: FORMAT,
+        name,
+        file: output.display().to_string(),
+        moved,
+        errors,
+        warnings,
+    };
+    Ok(Response::ready(&report, draw(&report))?.with_warnings(warnings))
+}
+
+fn draw(report: &FitReport<'_>) -> String {
+    let mut page = Page::default();
+    page.title(&format!("Fitted {}, and wrote {}", report.name, report.file));
+    let columns = |first, rest: &[&'static str]| {
+        Table::new(
+            &[(first, Align::Left)]
+                .into_iter()
+                .chain(rest.iter().map(|&title| (title, Align::Right)))
+                .collect::<Vec<_>>(),
+        )
+    };
+    let mut moved = columns("Constant", &["Before", "After", "Change"]);
+    for Moved { name, before, after } in report.moved {
+        let change = if *before > 0.0 {
+            format!("{:+.0}%", 100.0 * (after / before - 1.0))
+        } else {
+            "new".to_owned()
+        };
+        moved.row([
+            (*name).to_owned(),
+            show::rounded(*before),
+            show::rounded(*after),
+            change,
+        ]);
+    }
+    page.table(moved);
+    let mut errors = columns("Error", &["Rows", "Median before", "after", "p90 before", "after"]);
+    for Comparison { kind, before, after } in report.errors {
+        let both = |of: fn(&Errors) -> f64| [before, after].map(|errors| show::percent(of(errors)));
+        let figures = [both(|errors| errors.median_error), both(|errors| errors.p90_error)].concat();
+        errors.row(
+            [kind.clone(), show::grouped(after.rows as u64)]
+                .into_iter()
+                .chain(figures),
+        );
+    }
+    page.table(errors);
+    page.note(
+        "These errors are on the rows that were fitted. Constants that the rows say nothing about are unchanged.",
+    );
+    page.finish()
+}

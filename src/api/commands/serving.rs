@@ -1,0 +1,88 @@
+//! `dryfit serving`
+
+use std::sync::Arc;
+
+use super::Command;
+use crate::api::{Call, Parameter, Response, view};
+use crate::error::{ErrorKind, Result, ensure, error};
+use crate::export::page;
+use crate::units::parse_count;
+use crate::{Service, ServiceSearch};
+
+pub const COMMAND: Command = Command {
+    name: "serving",
+    about: "Latency and cost of a language model under load, or the cheapest way to serve it",
+    examples: EXAMPLES,
+    parameters,
+    act,
+};
+
+const EXAMPLES: &str = "Examples:
+  dryfit serving llama-3.1-8b --cluster h100-sxm \\
+      --prompt 1024 --output 256 --concurrency 32
+  dryfit serving llama-3.1-70b --cluster 16xh100-sxm --tp 4 --requests trace.csv
+  dryfit serving llama-3.1-70b --prompt 2048 --output 256 --rate 20 \\
+      --first-token-limit 1s --per-token-limit 50ms --cheapest";
+
+fn parameters() -> Vec<Parameter> {
+    let search = [
+        Parameter::switch(
+            "cheapest",
+            "Search each --cluster device, count and layout [default: every GPU with a price]",
+        ),
+        Parameter::option("top", "N", "How many plans to list [default: 10]"),
+    ];
+    Parameter::settings(|name| Service::SCENARIO_FLAGS.contains(&name))
+        .map(|flag| match flag.name {
+            "cluster" => flag.repeated(),
+            "tp" => flag.with_help("Tensor parallelism. The devices that are left hold more replicas"),
+            _ => flag,
+        })
+        .chain(Service::FLAGS.iter().map(Parameter::of))
+        .chain(search.map(|flag| flag.under("Search")))
+        .chain([Parameter::MODEL, Parameter::HTML])
+        .collect()
+}
+
+fn act(call: Call<'_>) -> Result<Response> {
+    let mut service = Service::new(call.scenario()?);
+    call.arguments
+        .each_setting(Service::FLAGS, |flag, text| service.options.set(flag, text))?;
+    if call.arguments.has("cheapest") {
+        cheapest(&call, service)
+    } else {
+        serve(&call, &service)
+    }
+}
+
+fn serve(call: &Call<'_>, service: &Service) -> Result<Response> {
+    if call.arguments.has("top") {
+        return Err(error!("--top is for a search", help("add --cheapest, or drop it")).with_kind(ErrorKind::Usage));
+    }
+    let clusters = call.arguments.texts("cluster").count();
+    ensure!(
+        clusters <= 1,
+        "--cluster is given {clusters} times",
+        help("give one, or add --cheapest to compare them")
+    );
+    let report = Arc::new(call.simulator.serve(service)?);
+    Ok(Response::of(&report, view::serving::report)
+        .with_warnings(&report.warnings)
+        .against_if(!report.meets_limits)
+        .with_page(&report, page::serving))
+}
+
+fn cheapest(call: &Call<'_>, service: Service) -> Result<Response> {
+    let mut search = ServiceSearch::new(service);
+    for spec in call.arguments.texts("cluster") {
+        search = search.cluster(&spec);
+    }
+    if let Some(top) = call.arguments.parse("top", parse_count)? {
+        search = search.top(top as usize);
+    }
+    let found = Arc::new(call.simulator.cheapest_service(&search)?);
+    Ok(Response::of(&found, view::serving::plans)
+        .with_warnings(found.plans.iter().take(1).flat_map(|plan| &plan.report.warnings))
+        .against_if(found.plans.is_empty())
+        .with_page(&found, page::serving_plans))
+}
