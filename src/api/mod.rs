@@ -36,6 +36,14 @@ use crate::files::FileSet;
 pub use crate::scenario::Arity;
 use crate::{Scenario, Simulator};
 
+/// The JSON Schema that `dryfit schema NAME` prints. That of `scenario` has the values that each flag of `run` takes.
+pub fn schema(name: &str) -> Result<serde_json::Value> {
+    let known = crate::export::schema::SCHEMAS.iter();
+    let found = known.clone().find(|entry| entry.0.eq_ignore_ascii_case(name));
+    let (.., schema) = found.ok_or_else(|| crate::names::unknown("schema", name, known.map(|entry| entry.0)))?;
+    Ok(schema())
+}
+
 /// What a command works with.
 struct Call<'a> {
     simulator: &'a Simulator,

@@ -3,7 +3,7 @@
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{Arg, ArgMatches, Command};
 
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::export::schema::SCHEMAS;
 
 pub fn command() -> Command {
@@ -26,7 +26,5 @@ pub fn command() -> Command {
 
 pub fn text(matches: &ArgMatches) -> Result<String> {
     let name = matches.get_one::<String>("name").map_or("", String::as_str);
-    let found = SCHEMAS.iter().find(|entry| entry.0.eq_ignore_ascii_case(name));
-    let (.., schema) = found.ok_or_else(|| error!("there is no schema `{name}`"))?;
-    Ok(format!("{:#}\n", schema()))
+    Ok(format!("{:#}\n", crate::api::schema(name)?))
 }
