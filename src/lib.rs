@@ -22,10 +22,13 @@
 
 #![warn(missing_docs)]
 
+mod analysis;
 pub mod api;
+mod cache;
 #[cfg(feature = "cli")]
 mod cli;
 mod cluster;
+mod compile;
 mod cost;
 mod error;
 mod export;
@@ -34,9 +37,11 @@ mod files;
 mod fuzz;
 mod graph;
 mod import;
+mod machine;
 mod memory;
 mod names;
 mod planning;
+mod program;
 mod protobuf;
 #[cfg(feature = "python")]
 mod python;
@@ -44,6 +49,8 @@ pub mod report;
 mod runtime;
 mod scenario;
 mod schedule;
+mod serving;
+mod simulator;
 #[cfg(test)]
 mod testing;
 mod transform;
@@ -57,11 +64,13 @@ pub use error::{Error, ErrorKind, Result};
 pub use export::{CostEdge, CostGraph, CostNode, CostOutput, Export};
 pub use graph::DType;
 pub use planning::Sweep;
+pub use planning::cheapest::ServiceSearch;
 pub use planning::search::Search;
-pub use planning::serving::{Service, ServiceSearch};
 pub use report::{Rejection, Report, Verdict};
-pub use scenario::{Scenario, Simulation, Simulator};
+pub use scenario::Scenario;
 pub use schedule::{Ready, ReadyOrder, ReadyQueue};
+pub use serving::Service;
+pub use simulator::{Simulation, Simulator};
 pub use units::Picos;
 
 /// Answers one scenario. See [`Simulator::simulate`].

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::request::Given;
 use super::{Command, Parameter, Request, Role};
 use crate::error::{Error, ErrorKind, Located, Result, bail, error};
-use crate::scenario::{Arity, Flag, Scenario, Settings};
+use crate::scenario::{Arity, Flag, Scenario, Settings, flag_texts};
 use crate::{Export, names};
 
 /// One for each value that was given, in order. A switch that is on has the value `true`.
@@ -150,27 +150,4 @@ fn texts_of(parameter: &Parameter, value: &Value) -> Result<Vec<String>> {
             .collect(),
         (arity, _) => flag_texts(value, arity == Arity::Many),
     }
-}
-
-/// The texts that a typed value stands for: a list repeats the flag, and a table gives `NAME=VALUE` pairs.
-fn flag_texts(value: &Value, is_many: bool) -> Result<Vec<String>> {
-    fn text(value: &Value) -> String {
-        match value {
-            Value::String(text) => text.clone(),
-            Value::Array(sizes) => sizes.iter().map(text).collect::<Vec<_>>().join("x"),
-            other => other.to_string(),
-        }
-    }
-    Ok(match value {
-        Value::Null => Vec::new(),
-        Value::Array(_) | Value::Object(_) if !is_many => {
-            bail!("it takes one value", help("use `dryfit sweep` to try several"))
-        }
-        Value::Array(items) => items.iter().map(text).collect(),
-        Value::Object(pairs) => pairs
-            .iter()
-            .map(|(name, value)| format!("{name}={}", text(value)))
-            .collect(),
-        single => vec![text(single)],
-    })
 }

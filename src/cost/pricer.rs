@@ -1,16 +1,15 @@
 //! Prices any node of a run: kernels by the estimator, traffic by the links, and whatever the user has timed as given.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Cost, Estimator, Kernel, Roofline, collective_time, transfer_time};
+use super::{Cost, Estimator, Fabric, Kernel, Roofline, collective_time, transfer_time};
 use crate::cluster::{Cluster, Constant, Device, DeviceKind, Mesh, Span};
 use crate::error::{Result, error};
 use crate::files::Table;
 use crate::graph::{Axis, CollectiveKind, Func, Graph, Node, Op, Transfer};
-use crate::runtime::{EstimatorKind, Runtime};
+use crate::runtime::Runtime;
 use crate::units::Picos;
 
 /// Bytes a second of a PCIe 5.0 x16 slot.
@@ -18,11 +17,15 @@ const FASTEST_PCIE: f64 = 64e9;
 
 /// Times by node name, from `--costs`.
 #[derive(Debug, Clone, Default)]
-pub struct KnownCosts(FxHashMap<String, Picos>);
+pub struct KnownCosts {
+    times: FxHashMap<String, Picos>,
+    source: String,
+}
 
 impl KnownCosts {
-    pub fn read(path: &Path) -> Result<Self> {
-        let table = Table::read(path, &["name", "seconds"])?;
+    pub const COLUMNS: [&str; 2] = ["name", "seconds"];
+
+    pub fn from_table(table: &Table) -> Result<Self> {
         if table.rows().len() == 0 {
             return Err(error!(
                 "the table has no rows",
@@ -30,7 +33,7 @@ impl KnownCosts {
             )
             .at(table.source()));
         }
-        table.require(&["name", "seconds"])?;
+        table.require(&Self::COLUMNS)?;
         let mut times = FxHashMap::default();
         for row in table.rows() {
             let (name, time) = (row.text("name")?, Picos::from_seconds(row.number("seconds")?));
@@ -44,21 +47,29 @@ impl KnownCosts {
                 )));
             }
         }
-        Ok(Self(times))
+        Ok(Self {
+            times,
+            source: table.source().to_owned(),
+        })
+    }
+
+    /// The name of their table.
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     /// The names, sorted.
     pub fn names(&self) -> Vec<&str> {
-        let mut names: Vec<&str> = self.0.keys().map(String::as_str).collect();
+        let mut names: Vec<&str> = self.times.keys().map(String::as_str).collect();
         names.sort_unstable();
         names
     }
 
     pub fn get(&self, node: &Node) -> Option<Picos> {
-        if self.0.is_empty() {
+        if self.times.is_empty() {
             None
         } else {
-            self.0.get(node.name.as_str()).copied()
+            self.times.get(node.name.as_str()).copied()
         }
     }
 }
@@ -79,6 +90,14 @@ impl Pricer<'_> {
         &self.devices[usize::from(node.device)]
     }
 
+    /// The estimator's own word on any node, or the user's.
+    pub fn estimate(&self, graph: &Graph, node: &Node) -> Cost {
+        match self.known.get(node) {
+            Some(time) => Cost::overlapped(time, Picos::ZERO),
+            None => self.estimator.estimate(&Kernel::new(graph, node), self.device_of(node)),
+        }
+    }
+
     pub fn price(&self, graph: &Graph, node: &Node) -> Cost {
         if let Some(time) = self.known.get(node) {
             return Cost::overlapped(time, Picos::ZERO);
@@ -87,7 +106,6 @@ impl Pricer<'_> {
         let traffic = |time| Cost::default().with_total(time);
         let runtime = self.runtime;
         let speed = match &node.op {
-            _ if runtime.parity => 1.0,
             _ if node.is_free() => return Cost::default(),
             Op::Transfer(Transfer::Send { from }) => {
                 let rate = self.cluster.link_between(&self.devices[usize::from(*from)], device);
@@ -142,8 +160,7 @@ impl Pricer<'_> {
     /// The kernel that adds a convolution's bias, where the runtime has one.
     fn bias_time(&self, kernel: &Kernel<'_>, device: &Device) -> Picos {
         let (graph, node, runtime) = (kernel.graph, kernel.node, self.runtime);
-        let is_separate =
-            runtime.separate_bias && runtime.estimator == EstimatorKind::Calibrated && device.kind == DeviceKind::Gpu;
+        let is_separate = runtime.separate_bias && device.kind == DeviceKind::Gpu;
         match (&node.op, &node.inputs[..], &node.outputs[..]) {
             (Op::Conv(_), &[_, _, bias], &[result]) if is_separate && graph[bias].rank() == 1 => {
                 let adding = node.derive("", "", Op::Map(Func::Add), &[result, bias], &[result]);
@@ -174,14 +191,26 @@ impl Pricer<'_> {
         Picos::from_seconds(elements as f64 * self.runtime.dequantize_flops / device.vector_flops_per_second())
     }
 
+    /// No runtime takes a collective past the speed of the wire.
     pub fn collective(&self, kind: CollectiveKind, bytes: u64, span: Span) -> Picos {
+        let runtime = self.runtime;
         let [latency, whole] = [0, bytes].map(|bytes| collective_time(kind, bytes, span, self.cluster));
-        let (usual, direct) = (
-            latency.scaled(self.runtime.collective_latency),
-            self.runtime.direct_reduce_time.0,
-        );
+        let mut moving = (whole - latency).scaled(1.0 / runtime.collective_speed);
+        if runtime.collective_speed > 1.0 {
+            moving = moving.max(
+                Fabric::of(self.cluster)
+                    .ideal_time(kind, bytes, span)
+                    .min(whole - latency),
+            );
+        }
+        let direct = runtime.direct_reduce_time.0;
         let sees_peers = span.nodes == 1 && (span.ranks == 2 || self.cluster.intra_node() > FASTEST_PCIE);
         let is_direct = kind == CollectiveKind::AllReduce && sees_peers && span.ranks > 1 && direct > Picos::ZERO;
-        (if is_direct { direct } else { usual }) + (whole - latency).scaled(1.0 / self.runtime.collective_speed)
+        moving
+            + if is_direct {
+                direct
+            } else {
+                latency.scaled(runtime.collective_latency)
+            }
     }
 }

@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::step::{Activity, Span, Step, Track};
+use super::step::{Activity, Chart, Span, Track};
 use crate::cluster::Mesh;
 use crate::error::{Error, Located, Result, ensure};
 use crate::files::Sink;
 use crate::graph::{CollectiveKind, Group};
 use crate::protobuf::chakra::attribute::Value;
 use crate::protobuf::chakra::{Attribute, GlobalMetadata, Node, NodeType};
-use crate::scenario::Simulation;
+use crate::simulator::Simulation;
 use crate::units::{Picos, show};
 
 /// Over all ranks; about 2 GB.
@@ -75,7 +75,7 @@ pub fn stale_files(simulation: &Simulation, prefix: &Path) -> Option<String> {
 }
 
 pub fn write(simulation: &Simulation, prefix: &Path, sink: &mut dyn Sink) -> Result<()> {
-    let step = Step::of(simulation).at(|| prefix.display())?;
+    let step = Chart::of(simulation).at(|| prefix.display())?;
     let (width, ranks) = width_and_ranks(simulation);
     let mut writer = Writer::new(&step, simulation.mesh, width);
     let nodes = width.saturating_mul(writer.work.iter().map(|own| own.len() as u64).sum());
@@ -101,7 +101,7 @@ pub fn write(simulation: &Simulation, prefix: &Path, sink: &mut dyn Sink) -> Res
 }
 
 struct Writer<'a> {
-    step: &'a Step,
+    step: &'a Chart,
     mesh: Mesh,
     /// The ranks of each place, which all do the same work.
     width: u64,
@@ -133,7 +133,7 @@ fn point_to_point(from: u64, to: u64, tag: usize, bytes: u64) -> Vec<Attribute> 
 }
 
 impl<'a> Writer<'a> {
-    fn new(step: &'a Step, mesh: Mesh, width: u64) -> Self {
+    fn new(step: &'a Chart, mesh: Mesh, width: u64) -> Self {
         let mut work = vec![Vec::new(); step.memory.len()];
         for (index, span) in step.spans.iter().enumerate().filter(|(_, span)| span.track.is_device()) {
             match span.route() {

@@ -4,9 +4,10 @@ use rustc_hash::FxHashMap;
 
 use crate::error::Result;
 use crate::graph::{Graph, Op, Role, ValueId};
+use crate::machine::{Event, Traffic};
 use crate::report::TensorReport;
-use crate::scenario::{Event, Simulation, Traffic};
-use crate::schedule::{Lane, Run};
+use crate::schedule::{Lane, NodeRun};
+use crate::simulator::Simulation;
 use crate::units::Picos;
 
 /// What TensorFlow's `VirtualCluster` returns, for a model of any format. See [`Simulation::cost_graph`].
@@ -102,7 +103,7 @@ pub fn each_node(simulation: &Simulation, visit: &mut dyn FnMut(CostNode)) -> Re
         let mut node = match event {
             Event::Node { place, run, .. } => linker.node_of_run(place, &run),
             Event::Traffic(traffic) => linker.node_of_traffic(&traffic),
-            Event::Host { .. } => return,
+            Event::Host { .. } | Event::Served(_) => return,
         };
         linker.next_index += 1;
         let earlier = uses.entry(node.name.clone()).or_default();
@@ -125,8 +126,8 @@ struct Linker<'a> {
 }
 
 impl Linker<'_> {
-    fn node_of_run(&mut self, place: usize, run: &Run<'_>) -> CostNode {
-        let Run { graph, node, slot, .. } = *run;
+    fn node_of_run(&mut self, place: usize, run: &NodeRun<'_>) -> CostNode {
+        let NodeRun { graph, node, slot, .. } = *run;
         let parity = self.simulation.parity;
         let level = std::ptr::from_ref(graph);
         let producer = |value: &ValueId| self.producers.get(&(level, *value)).copied();

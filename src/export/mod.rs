@@ -17,7 +17,7 @@ pub use self::cost_graph::{CostEdge, CostGraph, CostNode, CostOutput};
 pub use self::sinks::into_writer;
 use crate::error::{Result, ensure};
 use crate::files::{FileSet, Sink};
-use crate::scenario::Simulation;
+use crate::simulator::Simulation;
 use crate::units::show;
 
 /// The most events that an export unrolls.
@@ -95,7 +95,7 @@ impl Simulation {
     }
 
     /// Unrolls the step for an export, or says which flags would make it small enough.
-    fn unroll(&self, visitor: &mut dyn FnMut(crate::scenario::Event<'_>)) -> Result<()> {
+    fn unroll(&self, visitor: &mut dyn FnMut(crate::machine::Event<'_>)) -> Result<()> {
         let events = self.replay.event_count();
         ensure!(
             events <= MOST_EVENTS,

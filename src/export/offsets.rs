@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::error::{Result, error};
 use crate::files::{Sink, csv_line};
-use crate::scenario::Simulation;
+use crate::simulator::Simulation;
 
 pub fn write(simulation: &Simulation, path: &Path, sink: &mut dyn Sink) -> Result<()> {
     let buffers = simulation.replay.offsets().ok_or_else(|| {

@@ -8,15 +8,16 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::{Map, Value, json};
 
-use super::step::{Activity, Label, Row, Span, Step, Track};
+use super::step::{Activity, Chart, Label, Row, Span, Track};
 use crate::error::{Located, Result};
 use crate::files::Sink;
+use crate::machine::PassLabel;
 use crate::memory::ByKind;
 use crate::report::Report;
-use crate::scenario::{PassLabel, Simulation};
+use crate::simulator::Simulation;
 
 pub fn write(simulation: &Simulation, path: &Path, sink: &mut dyn Sink) -> Result<()> {
-    let step = Step::of(simulation).at(|| path.display())?;
+    let step = Chart::of(simulation).at(|| path.display())?;
     sink.write(path, &mut |out| {
         if !path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz")) {
             return write_events(&step, &simulation.report, out);
@@ -37,7 +38,7 @@ impl fmt::Display for Micros {
     }
 }
 
-fn write_events(step: &Step, report: &Report, out: &mut dyn Write) -> io::Result<()> {
+fn write_events(step: &Chart, report: &Report, out: &mut dyn Write) -> io::Result<()> {
     let about = json!({ "run": report.title(), "dryfit": env!("CARGO_PKG_VERSION") });
     write!(out, r#"{{"displayTimeUnit":"ms","otherData":{about},"traceEvents":["#)?;
     for (place, device) in report.devices.iter().enumerate() {
@@ -142,7 +143,7 @@ fn write_slice(out: &mut dyn Write, ids: &str, span: &Span, name: &Value, part: 
 }
 
 /// From each producer to its transfer, and from the transfer to each reader.
-fn arrows(step: &Step) -> impl Iterator<Item = (usize, usize)> {
+fn arrows(step: &Chart) -> impl Iterator<Item = (usize, usize)> {
     let edges = (step.spans.iter().enumerate())
         .flat_map(|(child, span)| span.parents.iter().map(move |&parent| (parent as usize, child)));
     edges.filter(|&(parent, child)| {
@@ -155,7 +156,7 @@ fn arrows(step: &Step) -> impl Iterator<Item = (usize, usize)> {
 }
 
 /// Each key of a counter is a track of its own, so only those that change are written.
-fn write_memory(step: &Step, out: &mut dyn Write) -> io::Result<()> {
+fn write_memory(step: &Chart, out: &mut dyn Write) -> io::Result<()> {
     for (place, curve) in step.memory.iter().enumerate() {
         let mut before = ByKind::default();
         for &(time, live) in curve {

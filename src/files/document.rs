@@ -19,7 +19,7 @@ pub fn read_document(path: &Path) -> Result<Value> {
     parse_document(&read_text(path)?).at(|| path.display())
 }
 
-fn parse_document(text: &str) -> Result<Value> {
+pub fn parse_document(text: &str) -> Result<Value> {
     ensure!(!text.trim().is_empty(), "the file is empty");
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let parse = |text: &str| match is_json(text) {

@@ -52,7 +52,7 @@ pub struct CachingAllocator {
 
 #[derive(Debug, Clone, Copy)]
 struct Event {
-    step: u32,
+    point: u32,
     is_free: bool,
     buffer: u32,
 }
@@ -65,26 +65,42 @@ pub struct Tape {
     requests: Vec<(u64, u16)>,
 }
 
+/// One buffer of a tape.
+#[derive(Debug, Clone, Copy)]
+pub struct TapeEntry {
+    /// The points at which it is allocated and freed.
+    pub first: u32,
+    pub last: u32,
+    pub size: u64,
+    pub stream: u16,
+}
+
 impl Tape {
-    /// From each buffer's first and last step, size and stream.
-    pub fn of(buffers: impl Iterator<Item = (u32, u32, u64, u16)>) -> Self {
+    pub fn of(entries: impl Iterator<Item = TapeEntry>) -> Self {
         let mut tape = Self::default();
-        for (buffer, (first, last, size, stream)) in (0..).zip(buffers) {
-            tape.events.extend([
-                Event {
-                    step: first,
-                    is_free: false,
-                    buffer,
-                },
-                Event {
-                    step: last,
-                    is_free: true,
-                    buffer,
-                },
-            ]);
+        for (
+            buffer,
+            TapeEntry {
+                first,
+                last,
+                size,
+                stream,
+            },
+        ) in (0..).zip(entries)
+        {
+            tape.events.push(Event {
+                point: first,
+                is_free: false,
+                buffer,
+            });
+            tape.events.push(Event {
+                point: last,
+                is_free: true,
+                buffer,
+            });
             tape.requests.push((size, stream));
         }
-        tape.events.sort_by_key(|event| (event.step, event.is_free));
+        tape.events.sort_by_key(|event| (event.point, event.is_free));
         tape
     }
 
@@ -132,11 +148,11 @@ impl CachingAllocator {
         self.account(allocated, scaled(after.1.saturating_sub(before.1)).max(allocated));
     }
 
-    /// Plays the events of some steps. Returns the step at which the limit was first passed, if it is among them.
-    pub fn play(&mut self, tape: &Tape, steps: Range<u32>, handles: &mut [Handle]) -> Option<u32> {
-        let first = tape.events.partition_point(|event| event.step < steps.start);
+    /// Plays the events of some points. Returns the point at which the limit was first passed, if it is among them.
+    pub fn play(&mut self, tape: &Tape, points: Range<u32>, handles: &mut [Handle]) -> Option<u32> {
+        let first = tape.events.partition_point(|event| event.point < points.start);
         let (mut exhausted_at, was_over) = (None, self.is_over_limit());
-        for event in tape.events[first..].iter().take_while(|event| event.step < steps.end) {
+        for event in tape.events[first..].iter().take_while(|event| event.point < points.end) {
             let (handle, (size, stream)) = (
                 &mut handles[event.buffer as usize],
                 tape.requests[event.buffer as usize],
@@ -146,20 +162,12 @@ impl CachingAllocator {
             } else {
                 *handle = self.allocate(size, stream)
             }
-            exhausted_at = exhausted_at.or((!was_over && self.is_over_limit()).then_some(event.step));
+            exhausted_at = exhausted_at.or((!was_over && self.is_over_limit()).then_some(event.point));
         }
         exhausted_at
     }
 
-    /// Plays a whole pass until the cache stops growing. Returns the step at which memory first ran out.
-    pub fn settle(&mut self, tape: &Tape) -> Option<u32> {
-        let (mut handles, mut exhausted_at) = (tape.handles(), self.is_over_limit().then_some(0));
-        self.repeat_until_settled(|allocator| {
-            exhausted_at = exhausted_at.or(allocator.play(tape, 0..u32::MAX, &mut handles))
-        });
-        exhausted_at
-    }
-
+    /// Plays a step again and again, until the cache stops growing.
     pub fn repeat_until_settled(&mut self, mut pass: impl FnMut(&mut Self)) {
         for _ in 0..MOST_PASSES {
             let before = self.most_reserved;

@@ -1,8 +1,8 @@
-//! Live ranges: which buffers exist, and from which step to which.
+//! Live ranges: which buffers exist, and from which point to which.
 //!
-//! The levels of a timeline are flattened into one list of steps, in which a few trips of a `Repeat` stand for all.
+//! The levels of a timeline are flattened into one list of points, in which a few trips of a `Repeat` stand for all.
 
-use super::{Merge, parity, tracker};
+use super::{Merge, grappler, tracker};
 use crate::graph::{Graph, MemoryKind, Node, ValueId};
 use crate::runtime::Runtime;
 use crate::schedule::{Lane, Timeline};
@@ -25,8 +25,9 @@ impl Area {
     }
 }
 
+/// A program point: one run of one node.
 #[derive(Debug, Clone, Copy)]
-pub struct Step<'a> {
+pub struct Point<'a> {
     pub graph: &'a Graph,
     pub node: &'a Node,
     pub lane: Lane,
@@ -40,10 +41,10 @@ pub struct Buffer {
     pub size: u64,
     /// More than one for the stored tensors of repeated layers.
     pub copies: u64,
-    /// The first and last steps at which it is alive.
+    /// The first and last points at which it is alive.
     pub first: u32,
     pub last: u32,
-    /// The step that made it, and the value that it first holds there; no value for a kernel's scratch space.
+    /// The point that made it, and the value that it first holds there; no value for a kernel's scratch space.
     pub origin: u32,
     pub value: Option<ValueId>,
     pub last_reader: Option<u32>,
@@ -58,8 +59,8 @@ impl Buffer {
         self.size.saturating_mul(self.copies)
     }
 
-    pub fn is_alive_at(&self, step: u32) -> bool {
-        (self.first..=self.last).contains(&step)
+    pub fn is_alive_at(&self, point: u32) -> bool {
+        (self.first..=self.last).contains(&point)
     }
 }
 
@@ -74,7 +75,7 @@ pub struct Rules<'a> {
 
 #[derive(Debug, Clone, Default)]
 pub struct Lifetimes<'a> {
-    pub steps: Vec<Step<'a>>,
+    pub points: Vec<Point<'a>>,
     pub buffers: Vec<Buffer>,
     pub merges: Vec<Merge<'a>>,
 }
@@ -83,8 +84,20 @@ impl<'a> Lifetimes<'a> {
     /// Replays a timeline, or else program order.
     pub fn of(graph: &'a Graph, timeline: Option<&'a Timeline>, rules: Rules<'_>) -> Self {
         match timeline.filter(|_| rules.runtime.parity) {
-            Some(timeline) => parity::lifetimes(graph, timeline),
+            Some(timeline) => grappler::lifetimes(graph, timeline),
             None => tracker::replay(graph, timeline, rules),
+        }
+    }
+
+    /// The name that a user knows a buffer by.
+    pub fn name_of(&self, buffer: &Buffer) -> String {
+        let Point { graph, node, .. } = self.points[buffer.origin as usize];
+        let port = node.outputs.iter().position(|&output| Some(output) == buffer.value);
+        match (buffer.value, port) {
+            (_, Some(port)) => graph.output_name(node, port).into_owned(),
+            (Some(value), None) if !graph[value].name.is_empty() => graph[value].name.to_string(),
+            (Some(_), None) => format!("^{}", node.name),
+            (None, None) => format!("{}@scratch", node.name),
         }
     }
 }

@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use super::Area;
 use crate::graph::{Builder, DType, Func, Graph, Lowered, Node, Op, Repeat, Role, Tensor, ValueId};
 use crate::report::{FailureCause, Report};
-use crate::scenario::Pass;
+use crate::testing::Pass;
 use crate::testing::random::{self, Instruction, Style, seeded};
 use crate::testing::{KERNEL, Rig, bytes};
 use crate::transform::{add_companions, copy_taps, mark_taps, unroll};
@@ -27,7 +27,7 @@ fn on_microcontroller(rig: &Rig, supported_ops: &str) -> Rig {
 /// The live bytes at each op that is not a source.
 fn live_by_op(pass: &Pass) -> Vec<u64> {
     let lifetimes = pass.lifetimes();
-    let steps = lifetimes.steps.iter().zip(lifetimes.live_bytes(MAIN));
+    let steps = lifetimes.points.iter().zip(lifetimes.live_bytes(MAIN));
     steps
         .filter(|(step, _)| step.node.role().is_none())
         .map(|(_, live)| live)
@@ -196,7 +196,7 @@ fn a_tap_costs_one_copy_of_the_data_and_one_of_the_shape() {
     ] {
         for (rows, data_bytes) in [(30, 480), (0, 0)] {
             let pass = rig.flag("expect", rows).pass();
-            let graph = &pass.graph;
+            let graph = pass.graph();
             let added = graph.nodes.iter().filter(|node| matches!(node.op, Op::Copy(_)));
             let added: Vec<_> = added
                 .map(|node| (&*node.name, graph[node.outputs[0]].touched_bytes()))
@@ -302,7 +302,7 @@ fn folded_and_unrolled(program: &[Instruction], scale: u64, profile: &str) -> [P
     [random::rig(program, style), unrolled].map(|rig| {
         // Each kernel takes from 1 to 7 us, by its name. A folded loop does not charge for joining its slices.
         let (priced, mut costs) = (rig.pass(), Vec::new());
-        priced.graph.visit(&mut |_, node, _| {
+        priced.graph().visit(&mut |_, node, _| {
             let time = 1 + node.name.bytes().map(u64::from).sum::<u64>() % 7;
             costs.extend((!node.is_free()).then_some((&*node.name, if node.op_name == "Concat" { 0 } else { time })));
         });
@@ -344,10 +344,10 @@ proptest! {
         let passes = folded_and_unrolled(&program, 1, &profile);
         let [folded, unrolled] = passes
             .each_ref()
-            .map(|pass| (pass.timeline.summary, pass.lifetimes().live_bytes(MAIN).into_iter().max()));
+            .map(|pass| (pass.timeline().summary, pass.lifetimes().live_bytes(MAIN).into_iter().max()));
         prop_assert_eq!(folded.0, unrolled.0);
         // The ends of a loop's body are never overwritten, and unrolling takes those ends away.
-        match in_place && has_loops(&passes[0].graph) {
+        match in_place && has_loops(passes[0].graph()) {
             true => prop_assert!(folded.1 >= unrolled.1),
             false => prop_assert_eq!(folded.1, unrolled.1),
         }
@@ -358,7 +358,7 @@ proptest! {
         let profile = if is_cached { "allocator = 'caching'" } else { "allocator = 'greedy'" };
         let passes = folded_and_unrolled(&program, 1 << 16, profile);
         let [folded, unrolled] =
-            passes.map(|pass| pass.lifetimes().usage(MAIN, &pass.setup.runtime, None).reserved as f64);
+            passes.map(|pass| pass.report.devices[0].reserved_bytes as f64);
         prop_assert!(folded <= 1.5 * unrolled && unrolled <= 1.5 * folded, "{folded} against {unrolled}");
     }
 }

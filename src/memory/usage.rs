@@ -1,13 +1,12 @@
-//! From live ranges to figures: the peak, what it is made of, and what an allocator takes to hold it.
+//! From live ranges to figures: what is alive at each point, and the arena that holds it.
 
 use std::ops::{Add, Index, IndexMut};
 
 use super::packing::{self, Interval, Strategy};
-use super::{Area, Buffer, CachingAllocator, Lifetimes, Tape};
+use super::{Area, Buffer, Lifetimes};
 use crate::cluster::{Device, DeviceKind};
 use crate::graph::MemoryKind;
-use crate::runtime::{Allocator, Runtime};
-use crate::schedule::Lane;
+use crate::runtime::Runtime;
 
 /// Bytes for each kind of memory. A change may be negative.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -23,6 +22,10 @@ impl ByKind {
         let mut all = Self::default();
         all[kind] = i64::try_from(bytes).unwrap_or(i64::MAX);
         all
+    }
+
+    pub fn of_buffers<'a>(buffers: impl Iterator<Item = &'a Buffer>) -> Self {
+        buffers.map(|buffer| Self::of(buffer.kind, buffer.bytes())).sum()
     }
 
     pub fn total(&self) -> i64 {
@@ -78,17 +81,9 @@ pub fn overhead(device: &Device, runtime: &Runtime) -> u64 {
     }
 }
 
-/// The use of one area over a pass.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Usage {
-    pub peak: ByKind,
-    /// The first step that reaches the peak.
-    pub peak_step: u32,
-    /// The most that the allocator had handed out at once, with its rounding.
-    pub allocated: u64,
-    pub reserved: u64,
-    /// The first step at which the allocator needs more than its limit.
-    pub exhausted_at: Option<u32>,
+/// The smallest memory that holds what is `required`. Grappler also refuses a plan that fits exactly.
+pub fn least_capacity(required: u64, runtime: &Runtime) -> u64 {
+    required.saturating_add(runtime.parity.into())
 }
 
 impl Lifetimes<'_> {
@@ -96,10 +91,10 @@ impl Lifetimes<'_> {
         self.buffers.iter().filter(move |buffer| buffer.area == area)
     }
 
-    /// The bytes of some buffers that are alive at each step.
-    pub(super) fn sum_by_step<'b>(&self, buffers: impl Iterator<Item = &'b Buffer>) -> impl Iterator<Item = u64> {
+    /// The bytes of some buffers that are alive at each point.
+    pub(super) fn sum_by_point<'b>(&self, buffers: impl Iterator<Item = &'b Buffer>) -> impl Iterator<Item = u64> {
         // The weights of very many layers may add up to more than 64 bits hold.
-        let mut changes = vec![0i128; self.steps.len() + 1];
+        let mut changes = vec![0i128; self.points.len() + 1];
         for buffer in buffers {
             changes[buffer.first as usize] += i128::from(buffer.bytes());
             changes[buffer.last as usize + 1] -= i128::from(buffer.bytes());
@@ -111,16 +106,16 @@ impl Lifetimes<'_> {
         })
     }
 
-    /// The bytes that are alive at each step.
+    /// The bytes that are alive at each point.
     pub fn live_bytes(&self, area: Area) -> Vec<u64> {
-        self.sum_by_step(self.in_area(area)).collect()
+        self.sum_by_point(self.in_area(area)).collect()
     }
 
     /// The same, by kind.
     pub fn curve(&self, area: Area) -> Vec<ByKind> {
-        let mut curve = vec![ByKind::default(); self.steps.len()];
+        let mut curve = vec![ByKind::default(); self.points.len()];
         for kind in ByKind::KINDS {
-            let sums = self.sum_by_step(self.in_area(area).filter(|buffer| buffer.kind == kind));
+            let sums = self.sum_by_point(self.in_area(area).filter(|buffer| buffer.kind == kind));
             curve
                 .iter_mut()
                 .zip(sums)
@@ -135,7 +130,7 @@ impl Lifetimes<'_> {
         planned.sort_by_key(|buffer| {
             buffer
                 .value
-                .and_then(|value| self.steps[buffer.origin as usize].graph[value].file_index)
+                .and_then(|value| self.points[buffer.origin as usize].graph[value].file_index)
                 .unwrap_or(u32::MAX)
         });
         let interval = |buffer: &&Buffer| Interval {
@@ -147,70 +142,15 @@ impl Lifetimes<'_> {
         planned.into_iter().zip(offsets).collect()
     }
 
-    /// The allocations and frees of an area's passing buffers.
-    pub fn tape(&self, area: Area) -> Tape {
-        Tape::of(self.in_area(area).filter(|buffer| !buffer.is_stored).map(|buffer| {
-            let stream = if let Lane::Compute(stream) = self.steps[buffer.origin as usize].lane {
-                stream
-            } else {
-                0
-            };
-            (buffer.first, buffer.last, buffer.size, stream)
-        }))
-    }
-
-    /// `limit` is what the allocator may take: the capacity, less the overhead.
-    pub fn usage(&self, area: Area, runtime: &Runtime, limit: Option<u64>) -> Usage {
-        let live = self.live_bytes(area);
-        let most = live.iter().copied().max().unwrap_or(0);
-        let peak_step = live.iter().position(|&bytes| bytes == most).unwrap_or(0) as u32;
-        let alive = self.in_area(area).filter(|buffer| buffer.is_alive_at(peak_step));
-        let peak = alive.map(|buffer| ByKind::of(buffer.kind, buffer.bytes())).sum();
-        let stored = self.in_area(area).filter(|buffer| buffer.is_stored);
-        let arena = |strategy| {
-            let top = self
-                .plan(area, strategy)
-                .iter()
-                .map(|(buffer, offset)| offset + buffer.size)
-                .max()
-                .unwrap_or(0);
-            stored.clone().map(Buffer::bytes).fold(top, u64::saturating_add)
-        };
-        let over_limit = live
+    /// The stored buffers of an area, and a static plan for the others.
+    pub fn arena_bytes(&self, area: Area, strategy: Strategy) -> u64 {
+        let top = self
+            .plan(area, strategy)
             .iter()
-            .position(|&bytes| limit.is_some_and(|limit| bytes > limit))
-            .map(|step| step as u32);
-        let usage = Usage {
-            peak,
-            peak_step,
-            allocated: most,
-            reserved: most,
-            exhausted_at: over_limit,
-        };
-        match runtime.allocator {
-            _ if area.holds_weights => usage,
-            Allocator::Ideal => usage,
-            Allocator::Greedy => Usage {
-                reserved: arena(Strategy::Greedy),
-                ..usage
-            },
-            Allocator::Best => Usage {
-                reserved: arena(Strategy::Best),
-                ..usage
-            },
-            Allocator::Caching => {
-                let mut allocator = CachingAllocator::new(limit, runtime.max_split_size.map(|size| size.0));
-                stored
-                    .clone()
-                    .for_each(|buffer| allocator.pin(buffer.size, buffer.copies));
-                let exhausted_at = allocator.settle(&self.tape(area));
-                Usage {
-                    allocated: allocator.most_allocated,
-                    reserved: allocator.most_reserved,
-                    exhausted_at,
-                    ..usage
-                }
-            }
-        }
+            .map(|(buffer, offset)| offset + buffer.size)
+            .max()
+            .unwrap_or(0);
+        let stored = self.in_area(area).filter(|buffer| buffer.is_stored);
+        stored.map(Buffer::bytes).fold(top, u64::saturating_add)
     }
 }

@@ -2,7 +2,8 @@
 
 use crate::error::Result;
 use crate::report::Verdict;
-use crate::scenario::{Scenario, Simulation, Simulator};
+use crate::scenario::Scenario;
+use crate::simulator::{Simulation, Simulator};
 
 impl Simulator {
     /// Answers a scenario, as `dryfit run` does. Bad input is an error; a plan that does not fit is a [`Verdict`],
@@ -15,7 +16,7 @@ impl Simulator {
     pub fn run(&self, scenario: &Scenario) -> Result<Simulation> {
         let (scenario, mut simulation) = self.evaluate_sized(scenario)?;
         if !simulation.report.fits {
-            simulation.report.fixes = self.fixes(&scenario, &simulation.report);
+            simulation.report.fixes = self.fixes(&scenario, &simulation);
         }
         Ok(simulation)
     }

@@ -3,7 +3,9 @@
 use crate::error::{Error, Result, bail, ensure};
 use crate::import::{is_batch_name, is_sequence_name};
 use crate::report::{Largest, Report};
-use crate::scenario::{Extent, Scenario, Settings, Setup, Simulation, Simulator, Workload, divisors};
+use crate::scenario::layout::divisors;
+use crate::scenario::{Extent, Job, Scenario, Settings};
+use crate::simulator::{Simulation, Simulator};
 
 const MOST_SIZE: u64 = 1 << 32;
 /// Until a size fails, the next try is at most this many times the last.
@@ -71,18 +73,21 @@ impl Size {
     }
 
     /// The size that a run had.
-    pub fn of(self, report: &Report) -> Option<u64> {
-        let resolved = |flag: &str| report.scenario.get(flag)?.as_u64();
-        resolved(self.flag()).or_else(|| resolved("prompt").filter(|_| self == Self::Seq))
+    pub fn of(self, resolved: &Settings) -> Option<u64> {
+        match self {
+            Self::Batch => resolved.batch.and_then(Extent::exact),
+            Self::Seq => resolved.seq.and_then(Extent::exact).or(resolved.prompt),
+            Self::Prompt => resolved.prompt,
+        }
     }
 
     /// The sizes that the rest of a plan allows.
-    pub fn ladder(self, setup: &Setup) -> Ladder {
-        let (settings, mesh) = (&setup.settings, &setup.mesh);
-        match (self, settings.global_batch) {
+    pub fn ladder(self, job: &Job) -> Ladder {
+        let mesh = &job.target.mesh;
+        match (self, job.global_batch) {
             (Self::Batch, Some(global)) => Ladder::Listed(divisors((global / mesh.data).max(1))),
-            (Self::Seq, _) if setup.workload == Workload::Train => {
-                Ladder::Multiples(mesh.context * if settings.sequence_parallel { mesh.tensor } else { 1 })
+            (Self::Seq, _) if job.training().is_some() => {
+                Ladder::Multiples(mesh.context * if job.variant.sequence_parallel { mesh.tensor } else { 1 })
             }
             _ => Ladder::Multiples(1),
         }
@@ -188,8 +193,8 @@ impl Simulator {
     /// The run at the largest size that fits, or else at the smallest, which does not.
     pub(super) fn largest(&self, scenario: &Scenario, size: Size) -> Result<(Scenario, Simulation)> {
         let (flag, unsized_scenario) = (size.flag(), size.set(scenario, None));
-        let setup = Setup::resolve(self, &unsized_scenario)?;
-        let ladder = size.ladder(&setup);
+        let job = self.job(&unsized_scenario)?;
+        let ladder = size.ladder(&job);
         let run = |value: u64| {
             self.evaluate(&size.set(scenario, Some(value)))
                 .map(|simulation| (value, simulation))
@@ -199,7 +204,7 @@ impl Simulator {
             let own = self
                 .evaluate(&unsized_scenario)
                 .ok()
-                .and_then(|simulation| size.of(&simulation.report));
+                .and_then(|simulation| size.of(&simulation.resolved));
             own.and_then(|own| run(own).ok()).ok_or(error)
         })?;
         let start = Probe {
@@ -215,16 +220,16 @@ impl Simulator {
         // The smallest size that has failed, with its error unless it was for lack of memory.
         let mut obstacle: Option<(u64, Option<Error>)> = None;
         let mut probe = |value: u64| {
-            let outcome = run(value).map(|(_, simulation)| simulation);
-            let report = outcome.as_ref().ok().map(Simulation::report);
+            let result = run(value).map(|(_, simulation)| simulation);
+            let report = result.as_ref().ok().map(Simulation::report);
             let tried = Probe {
                 size: value,
                 fits: report.is_some_and(|report| report.fits),
                 fullness: report.and_then(fullness),
             };
-            match outcome {
+            match result {
                 Ok(simulation) if tried.fits => best = simulation,
-                outcome => obstacle = Some((value, outcome.err())),
+                result => obstacle = Some((value, result.err())),
             }
             tried
         };
@@ -235,7 +240,7 @@ impl Simulator {
         };
         let limit = match (
             obstacle,
-            longest_in_positions(&setup, &ladder).filter(|&most| size != Size::Batch && most < found),
+            longest_in_positions(&job, &ladder).filter(|&most| size != Size::Batch && most < found),
         ) {
             _ if !start.fits => "even this does not fit".to_owned(),
             (Some((next, None)), _) => format!("{next} does not fit"),
@@ -258,9 +263,10 @@ impl Simulator {
 }
 
 /// The longest sequence or prompt that a config's positions allow.
-fn longest_in_positions(setup: &Setup, ladder: &Ladder) -> Option<u64> {
-    let limit = setup.model.architecture.as_ref()?.position_limit?;
-    Some(ladder.floor(limit.saturating_sub(setup.settings.output.unwrap_or(0)))).filter(|&length| length > 0)
+fn longest_in_positions(job: &Job, ladder: &Ladder) -> Option<u64> {
+    let limit = job.model().architecture.as_ref()?.position_limit?;
+    Some(ladder.floor(limit.saturating_sub(job.generation().map_or(0, |generation| generation.output))))
+        .filter(|&length| length > 0)
 }
 
 #[cfg(test)]

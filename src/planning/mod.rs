@@ -1,14 +1,15 @@
-//! Decisions. Everything here only builds scenarios and reads reports.
+//! Decisions. Everything here only builds jobs and reads what they come to.
 
 mod answer;
 pub mod calibration;
+pub mod cheapest;
 pub mod check;
 pub mod diff;
 mod fixes;
 mod largest;
 pub mod pack;
 pub mod search;
-pub mod serving;
+
 mod sweep;
 
 pub use sweep::Sweep;

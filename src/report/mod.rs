@@ -1,8 +1,7 @@
 //! The answers, as plain data. Their JSON is what the commands print with `--json`.
 
-mod explain;
 mod inspection;
-mod interval;
+
 mod parts;
 mod phrases;
 mod search;
@@ -10,15 +9,14 @@ mod serving;
 mod serving_phrases;
 mod summary;
 mod sweep;
-mod tally;
+
 mod verdict;
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub(crate) use explain::{LISTED_TENSORS, live_tensors, memory_report};
 pub use inspection::{Inspection, NamedTensor, WorkShare};
-pub(crate) use interval::{guess_calibration, interval};
+
 pub use parts::{
     AreaReport, Bound, Budget, ChainReport, DeviceReport, Failure, FailureCause, Fix, Iteration, Largest, LiveTensor,
     MemorySplit, MergeReport, NodeReport, OpTime, TensorReport, TimeSplit,
@@ -27,10 +25,14 @@ pub(crate) use phrases::known_figures;
 pub use search::{NearestPlan, Objective, RankedPlan, SearchReport};
 pub use serving::{Latency, Limit, RejectedDevice, ServingMemory, ServingPlan, ServingPlans, ServingReport};
 pub use sweep::{SweepReport, SweepResult};
-pub(crate) use tally::{LISTED_NODES, Tally};
+pub(crate) use verdict::fullest_index;
 pub use verdict::{Rejection, Verdict};
 
 pub use crate::graph::{Guess, MemoryKind, Phase};
+
+/// The lengths of a report's lists of the costliest nodes, and of the largest tensors.
+pub(crate) const LISTED_NODES: usize = 20;
+pub(crate) const LISTED_TENSORS: usize = 10;
 
 /// Declares public records that serialize as JSON, have a schema, and may gain fields.
 macro_rules! records {

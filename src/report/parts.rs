@@ -317,15 +317,6 @@ impl TimeSplit {
         ];
         ["kernels", "communication", "bubble", "host"].into_iter().zip(seconds)
     }
-
-    pub(crate) fn of(summary: &crate::schedule::Summary) -> Self {
-        Self {
-            compute_seconds: summary.compute.seconds(),
-            communication_seconds: (summary.queued - summary.compute).seconds(),
-            bubble_seconds: 0.0,
-            host_seconds: (summary.cold - summary.queued).seconds(),
-        }
-    }
 }
 
 impl TensorReport {

@@ -23,7 +23,7 @@ pub struct Rejection {
 
 impl From<Report> for Verdict {
     fn from(report: Report) -> Self {
-        match report.fullest_index().filter(|&index| !report.devices[index].fits) {
+        match fullest_index(&report.devices).filter(|&index| !report.devices[index].fits) {
             Some(device) => Self::Rejected(Rejection { report, device }),
             None => Self::Fits(report),
         }
@@ -67,15 +67,13 @@ impl DeviceReport {
 impl Report {
     /// The device that is shortest of room, or else needs the most.
     pub fn fullest_device(&self) -> Option<&DeviceReport> {
-        self.fullest_index().map(|index| &self.devices[index])
+        fullest_index(&self.devices).map(|index| &self.devices[index])
     }
+}
 
-    fn fullest_index(&self) -> Option<usize> {
-        let need = |device: &DeviceReport| (!device.fits, device.excess_bytes, device.required_bytes);
-        (0..self.devices.len())
-            .rev()
-            .max_by_key(|&index| need(&self.devices[index]))
-    }
+pub(crate) fn fullest_index(devices: &[DeviceReport]) -> Option<usize> {
+    let need = |device: &DeviceReport| (!device.fits, device.excess_bytes, device.required_bytes);
+    (0..devices.len()).rev().max_by_key(|&index| need(&devices[index]))
 }
 
 impl Rejection {

@@ -67,10 +67,19 @@ impl Runtime {
             Some(path) => files::read_document(path)?,
             None => files::from_toml(built_in(spec).at(|| "--runtime")?)?,
         };
-        with_base(document)
-            .and_then(|document| files::from_json::<Self>(&document))
-            .and_then(Self::checked)
-            .at(|| spec)
+        Self::from_document(document).at(|| spec)
+    }
+
+    /// Reads the content of a file of this name.
+    pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
+        files::decode(bytes)
+            .and_then(|text| files::parse_document(&text))
+            .and_then(Self::from_document)
+            .at(|| name)
+    }
+
+    fn from_document(document: Value) -> Result<Self> {
+        files::from_json::<Self>(&with_base(document)?)?.checked()
     }
 }
 

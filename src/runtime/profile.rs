@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Allocator, Balance, EstimatorKind, Executor, Fusion, Order, Views};
 use crate::error::{Result, ensure};
-use crate::units::{ByteSize, Duration, Share};
+use crate::units::{ByteSize, Duration, Picos, Share};
 
 pub const MOST_LANES: u64 = 256;
 
@@ -221,7 +221,52 @@ impl Default for Runtime {
 }
 
 impl Runtime {
+    /// The factors were fitted beside the calibrated estimator, and say nothing about any other.
+    pub fn without_kernel_factors(self) -> Self {
+        Self {
+            product_speed: 1.0,
+            attention_speed: 1.0,
+            memory_speed: 1.0,
+            expert_speed: 1.0,
+            decode_product_speed: 1.0,
+            decode_attention_speed: 1.0,
+            kernel_overhead: 1.0,
+            dequantize_flops: 0.0,
+            separate_bias: false,
+            separate_widening: false,
+            ..self
+        }
+    }
+
+    /// With the kernels and the launches of a step that only decodes.
+    pub fn for_decoding(&self) -> Self {
+        let unless_captured = |time| {
+            if self.captures_decode {
+                Duration::default()
+            } else {
+                time
+            }
+        };
+        Self {
+            product_speed: self.decode_product_speed,
+            attention_speed: self.decode_attention_speed,
+            launch_time: unless_captured(self.launch_time),
+            view_time: unless_captured(self.view_time),
+            ..self.clone()
+        }
+    }
+
+    /// An engine's own work around a step of this many sequences.
+    pub fn scheduling_time(&self, sequences: u64) -> Picos {
+        self.schedule_time.0 + self.sequence_time.0 * sequences
+    }
+
     pub fn checked(self) -> Result<Self> {
+        ensure!(
+            !(self.parity && self.in_place),
+            "Grappler never works in place",
+            help("drop --in-place, or use --runtime graph")
+        );
         for (key, count) in [("streams", self.streams), ("workers", self.workers)] {
             ensure!(
                 (1..=MOST_LANES).contains(&count),

@@ -299,6 +299,13 @@ macro_rules! settings {
                 args
             }
 
+            /// The flags that differ from not being given.
+            #[allow(dead_code, reason = "not every table is asked")]
+            pub fn given(&self) -> Vec<&'static str> {
+                let flags = [$($(($flag, self.$field != <$type>::default()),)+)+];
+                flags.into_iter().filter_map(|(flag, is_given)| is_given.then_some(flag)).collect()
+            }
+
             pub fn json(&self) -> serde_json::Map<String, serde_json::Value> {
                 [$($(($flag.to_owned(), $crate::scenario::Field::json(&self.$field)),)+)+].into_iter().collect()
             }

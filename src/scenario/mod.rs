@@ -1,39 +1,24 @@
-//! A scenario is a model with its settings. This module wires the stages together to answer one.
+//! What is asked: a [`Scenario`] as the user gives it, and the [`Job`] that it resolves to.
 
-mod cache;
+pub mod defaults;
 mod file;
 mod flag;
-mod forward;
-pub mod generation;
-mod inspect;
-mod iterations;
-mod lowering;
-mod outcome;
-mod pass;
-mod plan;
+mod job;
+pub mod layout;
 mod settings;
-mod setup;
-mod simulation;
-mod simulator;
-pub mod steps;
-pub mod training;
+mod sources;
+mod target;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-#[cfg(feature = "python")]
 pub use file::flag_texts;
 pub(crate) use flag::settings;
 pub use flag::{Arity, Extent, Field, Flag};
-#[cfg(test)]
-pub use forward::Forward;
-#[cfg(test)]
-pub use pass::Pass;
-pub use plan::{DEFAULT_OUTPUT, DEFAULT_PROMPT, Workload, divisors, tensor_sizes};
+pub use job::{Fault, Generation, Iterations, Job, Training, Variant, Workload, Zero};
 pub use settings::{AttentionKernel, MasterWeights, Optimizer, Recompute, Settings};
-pub use setup::Setup;
-pub use simulation::{Event, PassLabel, Simulation, Traffic};
-pub use simulator::Simulator;
+pub use sources::{Given, Sources};
+pub use target::Target;
 
 use crate::cluster::Cluster;
 use crate::error::Result;

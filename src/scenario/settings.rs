@@ -1,6 +1,7 @@
 //! Every setting of a run. `None` means that the user did not say.
 
 use super::flag::{Extent, Spelled, settings};
+use crate::cluster::split_count;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{DType, Shape};
 use crate::names::choice;
@@ -188,6 +189,12 @@ const MOST_COUNT: u64 = 1 << 48;
 const MOST_LORA_RANK: u64 = 1 << 16;
 
 impl Settings {
+    /// The value of `--cluster` for another count of the same devices.
+    pub fn cluster_of(&self, count: u64) -> Result<String> {
+        let (_, name) = split_count(self.cluster.as_deref().unwrap_or_default().trim())?;
+        Ok(format!("{count}x{name}"))
+    }
+
     /// Refuses values that mean nothing, whatever the model.
     pub fn check(&self) -> Result<()> {
         let counts = [

@@ -59,14 +59,6 @@ pub struct Clocks {
 }
 
 impl Clocks {
-    /// Both idle at `time`.
-    pub fn idle_at(time: Picos) -> Self {
-        Self {
-            host: time,
-            device: time,
-        }
-    }
-
     /// When a moment falls, in a block that is entered with these clocks.
     pub fn at(self, moment: Moment) -> Picos {
         (self.host + moment.cold).max(self.device + moment.queued)

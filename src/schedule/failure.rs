@@ -1,6 +1,6 @@
 //! A failed run: nothing new is launched, and the work under way drains.
 
-use super::Timeline;
+use super::{Clocks, Slot, Timeline};
 use crate::graph::Graph;
 use crate::names::choice;
 use crate::units::Picos;
@@ -14,34 +14,40 @@ choice! {
     }
 }
 
-/// When a run fails and when it has drained, if the node in slot `index` fails.
+pub struct Stop {
+    pub failed: Picos,
+    /// When the work that was under way has ended.
+    pub drained: Picos,
+}
+
+/// How a block that was entered at `entry` stops, if the node in slot `index` fails.
 ///
 /// Nothing that happens after a failure can move what happened before it, so the whole timeline is simply cut.
-pub fn cut_at(graph: &Graph, timeline: &Timeline, index: usize, when: FailWhen) -> (Picos, Picos) {
+pub fn cut_at(graph: &Graph, timeline: &Timeline, entry: Clocks, index: usize, when: FailWhen) -> Stop {
     let failing = &timeline.slots[index];
     // With free launches, a kernel is launched at the moment that it starts.
-    let launched = |slot: &super::Slot| {
+    let launched = |slot: &Slot| {
         if slot.launch.0 == slot.launch.1 {
-            slot.start.cold
+            entry.at(slot.start)
         } else {
-            slot.launch.1
+            entry.host + slot.launch.1
         }
     };
     let failed = match when {
-        _ if graph[failing.node].repeat().is_some() => failing.start.cold,
+        _ if graph[failing.node].repeat().is_some() => entry.at(failing.start),
         FailWhen::Launch => launched(failing),
-        FailWhen::End => failing.end.cold,
+        FailWhen::End => entry.at(failing.end),
     };
     let mut lost = graph.marking([]);
-    let mut drained = failed;
+    let mut drained = failed.max(entry.device);
     for (position, slot) in timeline.slots.iter().enumerate() {
         let node = &graph[slot.node];
         let too_late = launched(slot) > failed || (launched(slot) == failed && position > index);
         if position == index || too_late || node.awaited().any(|value| lost[value]) {
             node.produced().for_each(|value| lost[value] = true);
         } else {
-            drained = drained.max(slot.end.cold);
+            drained = drained.max(entry.at(slot.end));
         }
     }
-    (failed, drained)
+    Stop { failed, drained }
 }

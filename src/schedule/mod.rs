@@ -5,8 +5,9 @@ mod block;
 pub mod checker;
 mod executors;
 mod failure;
+mod grappler;
 mod order;
-pub mod pipeline;
+
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -18,7 +19,7 @@ pub use block::{Clocks, Moment, Summary};
 pub use executors::KernelCache;
 pub use failure::{FailWhen, cut_at};
 pub use order::{Ready, ReadyOrder, ReadyQueue};
-pub use timeline::{HostPhase, Lane, Run, Slot, Timeline};
+pub use timeline::{HostPhase, Lane, NodeRun, Slot, Timeline};
 
 use self::executors::{Direct, chains, phases};
 use self::walk::Walk;
@@ -55,25 +56,26 @@ impl Scheduler<'_> {
 
     /// Schedules a run of nodes in program order, as a block whose other inputs are already there.
     pub fn block(&self, graph: &Graph, nodes: Range<usize>) -> Result<Timeline> {
-        let mut machine = Direct::new(self, graph, Picos::ZERO, nodes.len());
+        let mut executor = Direct::new(self, graph, Picos::ZERO, nodes.len());
         for id in nodes.map(NodeId::new) {
-            machine.run(id, None)?;
+            executor.run(id)?;
         }
-        Ok(machine.finish())
+        Ok(executor.finish())
     }
 
     fn direct(&self, graph: &Graph, host_delay: Picos) -> Result<Timeline> {
-        let mut machine = Direct::new(self, graph, host_delay, graph.nodes.len());
-        let parity = self.pricer.runtime.parity;
-        match self.walk(graph) {
-            Some(mut walk) => {
-                while let Some((id, ready_at)) = walk.next(machine.free_at()) {
-                    walk.dispatched(id, machine.run(id, parity.then_some(ready_at))?);
-                }
+        let mut executor = Direct::new(self, graph, host_delay, graph.nodes.len());
+        if self.pricer.runtime.parity {
+            grappler::dispatch(self, graph, &mut executor)?;
+        } else if let Some(mut walk) = self.walk(graph, || Box::<order::FirstReady>::default()) {
+            while let Some((id, _)) = walk.next(executor.free_at()) {
+                let end = executor.run(id)?;
+                walk.dispatched(id, |ready_at| end.max(ready_at));
             }
-            None => graph.nodes.ids().try_for_each(|id| machine.run(id, None).map(drop))?,
+        } else {
+            graph.nodes.ids().try_for_each(|id| executor.run(id).map(drop))?;
         }
-        let timeline = machine.finish();
+        let timeline = executor.finish();
         ensure!(
             timeline.slots.len() == graph.nodes.len(),
             "the ready order gave out {} of {} nodes",
@@ -85,13 +87,16 @@ impl Scheduler<'_> {
     }
 
     /// `None` where the answer is program order, which needs no queue.
-    fn walk<'g>(&self, graph: &'g Graph) -> Option<Walk<'g>> {
+    fn walk<'g>(
+        &self,
+        graph: &'g Graph,
+        first_ready: impl FnOnce() -> Box<dyn ReadyQueue<'g> + 'g>,
+    ) -> Option<Walk<'g>> {
         let runtime = self.pricer.runtime;
         let queue: Box<dyn ReadyQueue<'g>> = match (self.custom_order, runtime.order) {
             (Some(custom), _) => custom.queue(),
             (_, Order::Program) => return None,
-            (_, Order::FirstReady) if runtime.parity => Box::new(order::by_input_time()),
-            (_, Order::FirstReady) => Box::<order::FirstReady>::default(),
+            (_, Order::FirstReady) => first_ready(),
             (_, Order::Fifo) => Box::<order::Fifo>::default(),
             (_, Order::Lifo) => Box::<order::Lifo>::default(),
             (_, Order::Composite) => Box::<order::Composite>::default(),
@@ -106,7 +111,6 @@ impl Scheduler<'_> {
             queue,
             is_ranked.then(|| (self.ranking)(graph)),
             by_discovery,
-            runtime.parity,
         ))
     }
 

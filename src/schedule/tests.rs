@@ -7,7 +7,7 @@ use super::{Clocks, HostPhase, Summary, Timeline};
 use crate::graph::{Builder, Collective, CollectiveKind, Group, Op, ValueId};
 use crate::memory::Area;
 use crate::memory::packing::Strategy as Packing;
-use crate::scenario::Pass;
+use crate::testing::Pass;
 use crate::testing::random::{self, Style, seeded};
 use crate::testing::{Rig, bytes, micros};
 use crate::units::Picos;
@@ -149,10 +149,8 @@ fn with_host_work(pass: &Pass, edit: impl Fn(&mut [HostWork; 5])) -> Timeline {
     work[1].infers_shape = true;
     edit(&mut work);
     let work = work.into_iter().collect();
-    pass.setup
-        .with_scheduler(&pass.placement, |scheduler| {
-            phases::schedule(scheduler, &pass.graph, &work)
-        })
+    pass.site()
+        .with_scheduler(|scheduler| phases::schedule(scheduler, pass.graph(), &work))
         .unwrap()
 }
 
@@ -280,11 +278,16 @@ fn profiles() -> impl Strategy<Value = String> {
 }
 
 fn audit(pass: &Pass) {
-    let (graph, timeline, runtime, tracked) = (&pass.graph, &pass.timeline, &pass.setup.runtime, pass.lifetimes());
+    let (graph, timeline, runtime, tracked) = (
+        pass.graph(),
+        pass.timeline(),
+        &*pass.site().target.runtime,
+        pass.lifetimes(),
+    );
     check_timeline(graph, timeline);
     let audit = Audit::new(graph, timeline, runtime, &tracked);
-    for area in (0..).take(pass.placement.devices.len()).map(Area::working) {
-        let peak = tracked.usage(area, runtime, None).peak.total() as u64;
+    for area in (0..).take(pass.site().placement.devices.len()).map(Area::working) {
+        let peak = pass.report.devices[usize::from(area.device)].peak_bytes;
         audit.check_live_bytes(area.device, &tracked.live_bytes(area), peak);
         for plan in [Packing::Greedy, Packing::Best].map(|strategy| tracked.plan(area, strategy)) {
             audit.check_plan(
@@ -323,7 +326,7 @@ proptest! {
     #[test]
     fn loops_are_scheduled_soundly(program in random::nested(true), profile in profiles(), is_spread: bool) {
         let pass = random::rig(&program, Style { is_spread, ..Style::default() }).runtime(&profile).pass();
-        check_timeline(&pass.graph, &pass.timeline);
+        check_timeline(pass.graph(), pass.timeline());
         let tracked = pass.lifetimes();
         prop_assert!(tracked.buffers.iter().all(|buffer| (buffer.first..=buffer.last).contains(&buffer.origin)));
     }

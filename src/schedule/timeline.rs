@@ -89,7 +89,7 @@ pub struct Timeline {
 
 /// One run of a node, at absolute times.
 #[derive(Debug, Clone, Copy)]
-pub struct Run<'a> {
+pub struct NodeRun<'a> {
     pub graph: &'a Graph,
     pub node: &'a Node,
     pub slot: &'a Slot,
@@ -132,13 +132,19 @@ impl Timeline {
     }
 
     /// Visits every run of every node in the order of dispatch, for a pass that begins at `entry`.
-    pub fn unroll<'a>(&'a self, graph: &'a Graph, entry: Clocks, trip: Option<u64>, visitor: &mut dyn FnMut(Run<'a>)) {
+    pub fn unroll<'a>(
+        &'a self,
+        graph: &'a Graph,
+        entry: Clocks,
+        trip: Option<u64>,
+        visitor: &mut dyn FnMut(NodeRun<'a>),
+    ) {
         for (slot, body) in self.levels(graph) {
             let node = &graph[slot.node];
             let (start, end) = (entry.at(slot.start), entry.at(slot.end));
             let launch = (entry.host + slot.launch.0, entry.host + slot.launch.1);
             let Some((repeat, body)) = node.repeat().zip(body) else {
-                visitor(Run {
+                visitor(NodeRun {
                     graph,
                     node,
                     slot,

@@ -11,8 +11,6 @@ pub struct Walk<'a> {
     readers: Lists<ValueId, NodeId>,
     missing: Arena<NodeId, u32>,
     ready_at: Arena<NodeId, Picos>,
-    /// Grappler takes the time of the input that was dispatched last, even when another ends later.
-    last_input_decides: bool,
 }
 
 /// The order in which Grappler meets the nodes: depth first from the fetches. It decides FIFO and LIFO.
@@ -41,7 +39,6 @@ impl<'a> Walk<'a> {
         queue: Box<dyn ReadyQueue<'a> + 'a>,
         priorities: Option<Arena<NodeId, i64>>,
         by_discovery: bool,
-        last_input_decides: bool,
     ) -> Self {
         let order = if by_discovery {
             discovery_order(graph)
@@ -63,7 +60,6 @@ impl<'a> Walk<'a> {
                 .map(|node| (node.inputs.len() + node.after.len()) as u32)
                 .collect(),
             ready_at: Arena::filled(graph.nodes.len(), Picos::ZERO),
-            last_input_decides,
         };
         for id in order {
             if walk.missing[id] == 0 {
@@ -88,15 +84,12 @@ impl<'a> Walk<'a> {
         self.queue.pop(free_at).map(|ready| (ready.id, ready.at))
     }
 
-    /// Releases the readers of a node that will finish at `end`: control readers first, then from the last port down.
-    pub fn dispatched(&mut self, id: NodeId, end: Picos) {
+    /// Releases the readers of a node: control readers first, then from the last port down. `ready_at` gives the time at
+    /// which a reader is ready now, from what it was.
+    pub fn dispatched(&mut self, id: NodeId, ready_at: impl Fn(Picos) -> Picos) {
         for value in self.graph[id].produced().rev() {
             for &reader in &self.readers[value] {
-                self.ready_at[reader] = if self.last_input_decides {
-                    end
-                } else {
-                    end.max(self.ready_at[reader])
-                };
+                self.ready_at[reader] = ready_at(self.ready_at[reader]);
                 self.missing[reader] = self.missing[reader].wrapping_sub(1);
                 if self.missing[reader] == 0 {
                     self.queue.push(self.ready(reader));

@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use tempfile::TempDir;
 
+use crate::compile::{Key, Segment, Site};
 use crate::error::Result;
-use crate::graph::{Builder, DType, Func, Lowered, Node, Op, Reduction, Role, Tensor, ValueId};
+use crate::graph::{Builder, DType, Func, Graph, Lowered, Node, Op, Reduction, Role, Tensor, ValueId};
 use crate::import::{Binding, Facts, Importer, Inputs, Model};
-use crate::scenario::{Pass, Setup};
+use crate::memory::Lifetimes;
+use crate::schedule::Timeline;
 use crate::{Report, Scenario, Simulator};
 
 /// Two GPUs and a CPU, which all move a byte in a nanosecond and compute at once.
@@ -155,10 +157,36 @@ impl Rig {
     }
 
     pub fn pass(&self) -> Pass {
-        let setup = Arc::new(Setup::resolve(&self.simulator(), &self.flag("nodes", true).scenario).unwrap());
-        crate::scenario::Forward::build(&setup, &setup.settings.binding(&setup.runtime))
-            .unwrap()
-            .stages
-            .remove(0)
+        let simulator = self.simulator();
+        let key = Key::forward(&simulator.job(&self.scenario).unwrap());
+        let segment = simulator.compiler.compile(&key).unwrap().segments[0].clone();
+        Pass {
+            segment,
+            report: simulator.evaluate(&self.scenario).unwrap().report,
+        }
+    }
+}
+
+/// A forward pass as it was compiled, and its report.
+pub struct Pass {
+    segment: Arc<Segment>,
+    pub report: Report,
+}
+
+impl Pass {
+    pub fn graph(&self) -> &Graph {
+        &self.segment.graph
+    }
+
+    pub fn timeline(&self) -> &Timeline {
+        &self.segment.blocks[0].timeline
+    }
+
+    pub fn site(&self) -> &Site {
+        &self.segment.site
+    }
+
+    pub fn lifetimes(&self) -> Lifetimes<'_> {
+        self.segment.footprint(true).lifetimes
     }
 }

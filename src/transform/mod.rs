@@ -1,4 +1,4 @@
-//! Graph to graph, one pass a file. `scenario::lowering` runs them in their one order.
+//! Graph to graph, one pass a file. `compile::passes` runs them in their one order.
 
 mod attention;
 mod fuse;
@@ -24,7 +24,7 @@ pub use gradients::{Destination, GradientRules, Loss, add_gradients, add_loss};
 pub use idioms::recover_idioms;
 pub use lora::add_adapters;
 pub use overwrites::order_overwrites;
-pub use place::{Placement, place};
+pub use place::{Placement, place, place_as_grappler};
 pub use precision::{Precision, apply_precision, use_channels_last};
 pub use prune::prune;
 pub use shard::Sharding;

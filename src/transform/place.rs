@@ -6,7 +6,7 @@ use std::sync::Arc;
 use compact_str::{CompactString, format_compact};
 use rustc_hash::FxHashMap;
 
-use crate::cluster::{Cluster, Device, DeviceKind, DeviceName};
+use crate::cluster::{Cluster, Constant, Device, DeviceKind, DeviceName};
 use crate::error::{Result, ensure};
 use crate::graph::{Arena, Graph, Guesses, Node, Op, Transfer, ValueId};
 use crate::names;
@@ -34,6 +34,14 @@ impl Placement {
         };
         placement.index_of(device, 0);
         placement
+    }
+
+    /// Training keeps a device at its power limit, so no kernel starts at a higher clock.
+    pub fn sustain_clocks(&mut self) {
+        for device in &mut self.devices {
+            let burst = &mut Arc::make_mut(device).constants[Constant::BurstFactor];
+            *burst = burst.min(1.0);
+        }
     }
 
     fn index_of(&mut self, device: &Arc<Device>, ordinal: u64) -> u16 {
@@ -73,16 +81,53 @@ impl Placement {
     }
 }
 
-/// `parity` adds Grappler's separate receive nodes, and lists every device of the cluster.
-pub fn place(graph: &mut Graph, cluster: &Cluster, parity: bool, guesses: &mut Guesses) -> Result<Placement> {
-    let main = &cluster.main().device;
-    let mut placement = Placement::on(main);
-    for member in cluster.members.iter().filter(|_| parity) {
-        placement.index_of(&member.device, 0);
+/// How a tensor gets to another device.
+#[derive(Clone, Copy, PartialEq)]
+enum Delivery {
+    /// For each edge that needs the data.
+    Send,
+    /// For every edge, with a node that receives.
+    SendAndReceive,
+}
+
+/// Places the parts of one rank's graph on one list of devices.
+pub fn place(graphs: &mut [&mut Graph], cluster: &Cluster, guesses: &mut Guesses) -> Result<Placement> {
+    let placement = assign(graphs, Placement::on(&cluster.main().device), cluster, guesses)?;
+    for graph in graphs.iter_mut().filter(|_| placement.devices.len() > 1) {
+        graph.at_every_level(&mut |graph| {
+            keep_free_nodes_near(graph);
+            add_transfers(graph, &placement, Delivery::Send);
+        });
     }
+    Ok(placement)
+}
+
+/// Grappler lists every device of the cluster, and moves no node to its data.
+pub fn place_as_grappler(graphs: &mut [&mut Graph], cluster: &Cluster, guesses: &mut Guesses) -> Result<Placement> {
+    let mut all = Placement::on(&cluster.main().device);
+    cluster
+        .members
+        .iter()
+        .for_each(|member| _ = all.index_of(&member.device, 0));
+    let placement = assign(graphs, all, cluster, guesses)?;
+    for graph in graphs.iter_mut().filter(|_| placement.devices.len() > 1) {
+        graph.at_every_level(&mut |graph| add_transfers(graph, &placement, Delivery::SendAndReceive));
+    }
+    Ok(placement)
+}
+
+/// Gives each node the device that its file names, or the CPU if that does not support it.
+fn assign(
+    graphs: &mut [&mut Graph],
+    mut placement: Placement,
+    cluster: &Cluster,
+    guesses: &mut Guesses,
+) -> Result<Placement> {
+    let main = &cluster.main().device;
     let mut found = FxHashMap::<Arc<str>, u16>::default();
-    let (mut fallback, mut refused) = (None, BTreeMap::<u16, BTreeSet<CompactString>>::new());
-    graph.at_every_level(&mut |graph| {
+    let mut fallback = None;
+    let mut refused = BTreeMap::<u16, BTreeSet<CompactString>>::new();
+    let mut assign_level = |graph: &mut Graph| {
         for node in graph.nodes.iter_mut() {
             if let Some(wanted) = node.placement.as_ref().filter(|_| placement.names.len() < MOST_PLACES) {
                 node.device = *found.entry(wanted.clone()).or_insert_with(|| {
@@ -106,30 +151,27 @@ pub fn place(graph: &mut Graph, cluster: &Cluster, parity: bool, guesses: &mut G
                 }
             }
         }
-    });
+    };
+    graphs
+        .iter_mut()
+        .for_each(|graph| graph.at_every_level(&mut assign_level));
     ensure!(
         placement.names.len() < MOST_PLACES,
         "the graph names {MOST_PLACES} devices or more",
         help("simulate a part of it with --fetch")
     );
     for (device, ops) in &refused {
-        list_fallbacks(graph, &placement.devices[usize::from(*device)], ops, guesses);
-    }
-    if placement.devices.len() > 1 {
-        graph.at_every_level(&mut |graph| {
-            if !parity {
-                keep_free_nodes_near(graph);
-            }
-            add_transfers(graph, &placement, parity);
-        });
+        list_fallbacks(graphs, &placement.devices[usize::from(*device)], ops, guesses);
     }
     Ok(placement)
 }
 
 /// Names the ops that `device` passes on. An unused entry of its list that is close to one may be a slip.
-fn list_fallbacks(graph: &Graph, device: &Device, refused: &BTreeSet<CompactString>, guesses: &mut Guesses) {
+fn list_fallbacks(graphs: &[&mut Graph], device: &Device, refused: &BTreeSet<CompactString>, guesses: &mut Guesses) {
     let mut in_use = BTreeSet::new();
-    graph.visit(&mut |_, node, _| _ = in_use.insert(node.op_name.as_str()));
+    for graph in graphs {
+        graph.visit(&mut |_, node, _| _ = in_use.insert(node.op_name.as_str()));
+    }
     let refused: Vec<&str> = refused.iter().map(CompactString::as_str).collect();
     let mut message = format!(
         "these ops are not listed, and fall back to the CPU: {}",
@@ -178,14 +220,15 @@ fn keep_free_nodes_near(graph: &mut Graph) {
     }
 }
 
-fn add_transfers(graph: &mut Graph, placement: &Placement, parity: bool) {
+fn add_transfers(graph: &mut Graph, placement: &Placement, delivery: Delivery) {
     let home = |device: u16| placement.homes[usize::from(device)].0;
     // Grappler's names, because they break its ties.
     let label = |device: u16| placement.names[usize::from(device)].replace(':', "_");
     let mut origins = Arena::<ValueId, Option<(crate::graph::NodeId, usize)>>::filled(graph.values.len(), None);
     let mut copies = FxHashMap::<(ValueId, u16), ValueId>::default();
     graph.rewrite(|graph, _, mut node| {
-        let (to, needs_data) = (node.device, parity || node.op != Op::Control);
+        let to = node.device;
+        let needs_data = delivery == Delivery::SendAndReceive || node.op != Op::Control;
         for input in node.inputs.iter_mut().filter(|_| needs_data) {
             let Some((producer, port)) =
                 origins[*input].filter(|&(producer, _)| home(graph[producer].device) != home(to))
@@ -210,7 +253,7 @@ fn add_transfers(graph: &mut Graph, placement: &Placement, parity: bool) {
                     Transfer::Send { from },
                     *input,
                 );
-                if parity {
+                if delivery == Delivery::SendAndReceive {
                     hop(
                         format_compact!("Recv_{name}_{port}_on_{}", label(to)),
                         "_Recv",

@@ -298,7 +298,7 @@ proptest! {
     fn fusion_keeps_the_arithmetic_and_adds_no_traffic(program in random::flat(24), is_spread: bool) {
         let rig = random::rig(&program, Style { is_spread, ..Style::default() });
         let totals = |fusion: &str| {
-            let graph = rig.runtime(&format!("fusion = '{fusion}'")).pass().graph;
+            let graph = rig.runtime(&format!("fusion = '{fusion}'")).pass().graph().clone();
             assert_eq!(graph.verify(), Ok(()));
             let work = || graph.nodes.iter().map(|node| graph.work(node));
             (work().map(|work| work.flops).sum::<f64>(), work().map(|work| work.bytes).sum::<u64>())

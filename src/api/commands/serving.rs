@@ -40,7 +40,7 @@ fn parameters() -> Vec<Parameter> {
         })
         .chain(Service::FLAGS.iter().map(Parameter::of))
         .chain(search.map(|flag| flag.under("Search")))
-        .chain([Parameter::MODEL, Parameter::HTML])
+        .chain([Parameter::MODEL, Parameter::HTML, Parameter::TRACE])
         .collect()
 }
 
@@ -66,13 +66,24 @@ fn serve(call: &Call<'_>, service: &Service) -> Result<Response> {
         help("give one, or add --cheapest to compare them")
     );
     let report = Arc::new(call.simulator.serve(service)?);
+    let steps = call
+        .arguments
+        .has("trace")
+        .then(|| call.simulator.trace_service(service))
+        .transpose()?;
     Ok(Response::of(&report, view::serving::report)
         .with_warnings(&report.warnings)
         .against_if(!report.meets_limits)
-        .with_page(&report, page::serving))
+        .with_page(&report, page::serving)
+        .with_exports(steps.map(Arc::new)))
 }
 
 fn cheapest(call: &Call<'_>, service: Service) -> Result<Response> {
+    ensure!(
+        !call.arguments.has("trace"),
+        "--trace draws one deployment",
+        help("drop --cheapest, and give the plan that it finds")
+    );
     let mut search = ServiceSearch::new(service);
     for spec in call.arguments.texts("cluster") {
         search = search.cluster(&spec);

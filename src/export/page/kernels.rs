@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use super::html::{Column, Html, table};
 use super::timeline::colour_of;
 use crate::cluster::Device;
-use crate::export::step::{Activity, Label, Step};
+use crate::export::step::{Activity, Chart, Label};
 use crate::report::{Bound, OpTime, Report};
-use crate::scenario::Simulation;
+use crate::simulator::Simulation;
 use crate::units::show;
 
 /// The costliest nodes are plotted; more would only hide them.
@@ -29,7 +29,7 @@ struct Total<'a> {
 }
 
 /// Costliest first.
-fn totals<'a>(step: &'a Step, report: &Report) -> Vec<Total<'a>> {
+fn totals<'a>(step: &'a Chart, report: &Report) -> Vec<Total<'a>> {
     let (mut totals, mut known) = (Vec::new(), FxHashMap::default());
     for span in step.spans.iter().filter(|span| span.track.is_device()) {
         let (label, seconds) = (step.label(span), (span.end - span.start).seconds());
@@ -59,7 +59,7 @@ fn totals<'a>(step: &'a Step, report: &Report) -> Vec<Total<'a>> {
     totals
 }
 
-pub fn sections(html: &mut Html, simulation: &Simulation, step: Option<&Step>) {
+pub fn sections(html: &mut Html, simulation: &Simulation, step: Option<&Chart>) {
     let report = &simulation.report;
     let totals = step.map(|step| totals(step, report));
     if let Some(plot) = totals.as_ref().and_then(|totals| roofline(totals, &simulation.device)) {

@@ -4,10 +4,10 @@ use serde_json::{Value, json};
 
 use super::html::{Html, Segment, Tile, table};
 use super::{kernels, timeline};
-use crate::export::step::Step;
+use crate::export::step::Chart;
 use crate::files::command_line;
 use crate::report::{DeviceReport, LiveTensor, Report};
-use crate::scenario::Simulation;
+use crate::simulator::Simulation;
 use crate::units::show;
 
 pub fn run(simulation: &Simulation) -> String {
@@ -36,7 +36,7 @@ pub fn run(simulation: &Simulation) -> String {
         });
     }
     // A step that is too long to unroll still has a page.
-    let step = Step::of(simulation);
+    let step = Chart::of(simulation);
     let drawn = step.as_ref().map(|step| timeline::Drawn::of(step, report));
     html.section(
         "Memory over time",

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use crate::cost::KernelClass;
-use crate::export::step::{Activity, Row, Span, Step, Track};
+use crate::export::step::{Activity, Chart, Row, Span, Track};
 use crate::memory::ByKind;
 use crate::report::Report;
 use crate::units::{Picos, show};
@@ -50,7 +50,7 @@ struct Piece<'a> {
 }
 
 pub struct Drawn<'a> {
-    step: &'a Step,
+    step: &'a Chart,
     report: &'a Report,
     /// From here on, work is merged into pieces of `grain`.
     merged_from: Picos,
@@ -64,7 +64,7 @@ fn steps(numbers: impl Iterator<Item = i64>) -> Vec<i64> {
 }
 
 impl<'a> Drawn<'a> {
-    pub fn of(step: &'a Step, report: &'a Report) -> Self {
+    pub fn of(step: &'a Chart, report: &'a Report) -> Self {
         let repeats = step.spans.len() > 16 * step.labels.len();
         let first_merged = step.spans.get(if repeats {
             DETAILED_REPEATING_SPANS

@@ -1,23 +1,24 @@
-//! From the events of a replay to a [`Step`].
+//! From the events of a replay to a [`Chart`].
 
 use compact_str::{CompactString, ToCompactString, format_compact};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Activity, Label, Part, Span, Step, Track, waits};
+use super::{Activity, Chart, Label, Part, Span, Track, waits};
 use crate::cluster::Device;
 use crate::cost::{Kernel, KernelClass};
 use crate::error::Result;
 use crate::graph::{Graph, Node, Op, Phase, Role, Transfer, ValueId};
+use crate::machine::{Event, PassLabel, ServedSteps, Traffic};
 use crate::memory::ByKind;
 use crate::report::Bound;
-use crate::scenario::{Event, PassLabel, Simulation, Traffic};
-use crate::schedule::{Lane, Run};
+use crate::schedule::{Lane, NodeRun};
+use crate::simulator::Simulation;
 use crate::units::Picos;
 
 #[derive(Default)]
 struct Collector {
-    step: Step,
+    step: Chart,
     label_ids: FxHashMap<(CompactString, CompactString, Part, u64, u64), u32>,
     /// The span after which each value of each graph was last there, and in which pass.
     producers: FxHashMap<(*const Graph, ValueId), (PassLabel, Option<u32>)>,
@@ -25,7 +26,7 @@ struct Collector {
     latest: Vec<Option<u32>>,
 }
 
-impl Step {
+impl Chart {
     pub fn of(simulation: &Simulation) -> Result<Self> {
         let places = simulation.report.devices.len();
         let step = Self {
@@ -43,6 +44,7 @@ impl Step {
                 sample(&mut collector.step.memory[place], run.start, live);
             }
             Event::Traffic(traffic) => collector.add_traffic(&traffic),
+            Event::Served(steps) => collector.add_served(&steps),
             Event::Host {
                 place,
                 node,
@@ -115,8 +117,8 @@ fn part_of(pass: PassLabel, phase: Phase) -> Part {
     }
 }
 
-fn activity_of(run: &Run<'_>, device: &Device) -> Activity {
-    let Run { graph, node, slot, .. } = *run;
+fn activity_of(run: &NodeRun<'_>, device: &Device) -> Activity {
+    let NodeRun { graph, node, slot, .. } = *run;
     match (KernelClass::of(&node.op), &node.op) {
         (Some(class), _) => {
             let work = graph.work(node);
@@ -183,8 +185,8 @@ impl Collector {
         })
     }
 
-    fn add_run(&mut self, place: usize, pass: PassLabel, run: &Run<'_>, device: &Device) {
-        let Run { graph, node, slot, .. } = *run;
+    fn add_run(&mut self, place: usize, pass: PassLabel, run: &NodeRun<'_>, device: &Device) {
+        let NodeRun { graph, node, slot, .. } = *run;
         let level = std::ptr::from_ref(graph);
         // What a body or a block is handed, or hands back, comes from whatever ran before.
         let producer = |value| match self.producers.get(&(level, value)) {
@@ -243,6 +245,29 @@ impl Collector {
             label,
             traffic.pass,
         ));
+    }
+
+    fn add_served(&mut self, served: &ServedSteps) {
+        let (name, part) = match (served.prompt_tokens, served.decoding) {
+            (0, _) => ("decode", Part::Decode),
+            (_, 0) => ("prefill", Part::Prefill),
+            _ => ("prefill and decode", Part::Prefill),
+        };
+        let batch = format_compact!(
+            "steps: {}, decoding sequences: {}, prompt tokens: {}",
+            served.steps,
+            served.decoding,
+            served.prompt_tokens
+        );
+        let label = self.plain_label(name, &batch, part);
+        self.push(span(
+            0,
+            Track::Compute(0),
+            (served.start, served.end),
+            label,
+            PassLabel::Only,
+        ));
+        sample(&mut self.step.memory[0], served.start, served.live);
     }
 
     /// Brackets each place's kernels of one micro-batch and direction, or of one token.

@@ -10,9 +10,9 @@ use smallvec::SmallVec;
 
 use crate::cost::KernelClass;
 use crate::graph::{CollectiveKind, DType, Group, Phase};
+use crate::machine::PassLabel;
 use crate::memory::ByKind;
 use crate::report::{Bound, Report};
-use crate::scenario::PassLabel;
 use crate::schedule::HostPhase;
 use crate::units::Picos;
 
@@ -96,7 +96,7 @@ pub struct Row {
 }
 
 #[derive(Debug, Default)]
-pub struct Step {
+pub struct Chart {
     pub labels: Vec<Label>,
     /// By start.
     pub spans: Vec<Span>,
@@ -164,7 +164,7 @@ impl Span {
     }
 }
 
-impl Step {
+impl Chart {
     pub fn label(&self, span: &Span) -> &Label {
         &self.labels[span.label as usize]
     }

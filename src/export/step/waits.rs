@@ -1,9 +1,9 @@
 //! What the traffic between blocks waits for, and what waits for it. No edge of a graph says so; the schedule does.
 
-use super::{Activity, Part, Span, Step, Track};
+use super::{Activity, Chart, Part, Span, Track};
 use crate::graph::{CollectiveKind, Phase};
 
-pub fn link_traffic(step: &mut Step) {
+pub fn link_traffic(step: &mut Chart) {
     let mut kernels = vec![Vec::<usize>::new(); step.memory.len()];
     for (index, span) in step.spans.iter().enumerate() {
         if matches!(span.track, Track::Compute(_) | Track::Collectives) {
@@ -30,7 +30,7 @@ pub fn link_traffic(step: &mut Step) {
 }
 
 /// The last kernel to end before it; for a send, of its own pass.
-fn source(step: &Step, kernels: &[usize], traffic: &Span) -> Option<usize> {
+fn source(step: &Chart, kernels: &[usize], traffic: &Span) -> Option<usize> {
     let started = &kernels[..kernels.partition_point(|&index| step.spans[index].start < traffic.start)];
     let ended = || {
         started
@@ -46,7 +46,7 @@ fn source(step: &Step, kernels: &[usize], traffic: &Span) -> Option<usize> {
 }
 
 /// The first kernel that cannot do without it.
-fn reader(step: &Step, kernels: &[Vec<usize>], updates: &[Vec<usize>], traffic: &Span) -> Option<usize> {
+fn reader(step: &Chart, kernels: &[Vec<usize>], updates: &[Vec<usize>], traffic: &Span) -> Option<usize> {
     let first_after = |list: &[usize]| list.partition_point(|&index| step.spans[index].start < traffic.end);
     if let Some((_, to)) = traffic.route() {
         let later = &kernels[to][first_after(&kernels[to])..];

@@ -35,7 +35,7 @@ impl Demands {
         // A loop has many steps.
         let mut nodes = graph.nodes.ids().peekable();
         let mut current = NodeId::new(0);
-        let owners: Vec<NodeId> = (tracked.steps.iter())
+        let owners: Vec<NodeId> = (tracked.points.iter())
             .map(|step| {
                 current = nodes
                     .next_if(|&next| std::ptr::eq(&graph[next], step.node))
@@ -71,7 +71,7 @@ impl Demands {
             });
         }
         let mut passing = Arena::<NodeId, u64>::filled(count, 0);
-        for (&node, bytes) in owners.iter().zip(tracked.sum_by_step(own.into_iter())) {
+        for (&node, bytes) in owners.iter().zip(tracked.sum_by_point(own.into_iter())) {
             passing[node] = bytes.max(passing[node]);
         }
 

@@ -2,12 +2,12 @@ use proptest::prelude::*;
 
 use crate::graph::{Graph, Node};
 use crate::memory::{Area, Lifetimes, Rules};
-use crate::scenario::Pass;
+use crate::testing::Pass;
 use crate::testing::Rig;
 use crate::testing::random::{self, Style, seeded};
 
 fn peaks(pass: &Pass) -> Vec<u64> {
-    pass.peaks(&pass.timeline)
+    pass.site().peaks(pass.graph(), pass.timeline())
 }
 
 /// Replays every valid order that begins with `done`.
@@ -63,8 +63,8 @@ proptest! {
     fn no_order_of_a_small_graph_has_a_lower_peak(program in random::flat(7), in_place: bool) {
         let rig = random::rig(&program, Style::default()).runtime("collective_stream = false");
         let pass = rig.flag("in-place", in_place).flag("order", "min-memory").pass();
-        let nodes: Vec<Node> = pass.graph.nodes.iter().cloned().collect();
-        let lowest = lowest_peak(&pass.graph, pass.setup.memory_rules(&pass.placement), &mut Vec::new(), &nodes);
+        let nodes: Vec<Node> = pass.graph().nodes.iter().cloned().collect();
+        let lowest = lowest_peak(pass.graph(), pass.site().memory_rules(), &mut Vec::new(), &nodes);
         prop_assert_eq!(peaks(&pass), [lowest]);
     }
 

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Homes, Tracker};
 use crate::graph::{Arena, Graph, Node, NodeId, Op, Role, ValueId};
-use crate::memory::Step;
+use crate::memory::Point;
 
 /// An element-wise node, and the input that it overwrites or the first reason why it may not.
 #[derive(Debug, Clone)]
@@ -64,8 +64,8 @@ pub struct Candidate<'a> {
 
 impl<'a> Candidate<'a> {
     /// `None` for a node that is not element-wise, or that the file already puts in place.
-    pub fn of(step: Step<'a>, homes: &Homes, producers: Option<&Arena<ValueId, Option<NodeId>>>) -> Option<Self> {
-        let Step { graph, node, .. } = step;
+    pub fn of(point: Point<'a>, homes: &Homes, producers: Option<&Arena<ValueId, Option<NodeId>>>) -> Option<Self> {
+        let Point { graph, node, .. } = point;
         let (Op::Map(_), Some(&output), false) = (&node.op, node.outputs.first(), node.in_place || node.folded) else {
             return None;
         };

@@ -8,14 +8,14 @@ pub use in_place::Merge;
 
 use self::in_place::{Candidate, Storage};
 use self::overlap::Overlap;
-use super::{Area, Buffer, Lifetimes, Rules, Step};
+use super::{Area, Buffer, Lifetimes, Point, Rules};
 use crate::graph::{Arena, Graph, MemoryKind, Node, NodeId, Op, Role, ValueId};
 use crate::schedule::{Clocks, Lane, Timeline};
 use crate::units::Picos;
 
 /// The buffer of each value of one level.
 type Homes = Arena<ValueId, Option<u32>>;
-/// Stands for the last step, until that is known.
+/// Stands for the last point, until that is known.
 const END: u32 = u32::MAX;
 
 /// What a level inherits from those around it.
@@ -34,22 +34,22 @@ struct Tracker<'a, 'r> {
     /// One for each buffer.
     storages: Vec<Storage>,
     candidates: Vec<Candidate<'a>>,
-    /// Pairs of a buffer and a step that uses it, if they are asked for.
+    /// Pairs of a buffer and a point that uses it, if they are asked for.
     uses: Option<Vec<(u32, u32)>>,
 }
 
 pub fn replay<'a>(graph: &'a Graph, timeline: Option<&'a Timeline>, rules: Rules<'_>) -> Lifetimes<'a> {
     let (mut found, _) = track(graph, timeline, rules, None);
-    let last_step = found.steps.len().saturating_sub(1) as u32;
+    let last_point = found.points.len().saturating_sub(1) as u32;
     found.buffers.retain(|buffer| buffer.size > 0);
     found
         .buffers
         .iter_mut()
-        .for_each(|buffer| buffer.last = buffer.last.min(last_step));
+        .for_each(|buffer| buffer.last = buffer.last.min(last_point));
     found
 }
 
-/// Replays program order, and pairs each buffer with the steps that use it. A step past the last is the caller.
+/// Replays program order, and pairs each buffer with the points that use it. A point past the last is the caller.
 pub fn uses<'a>(graph: &'a Graph, rules: Rules<'_>) -> (Lifetimes<'a>, Vec<(u32, u32)>) {
     track(
         graph,
@@ -75,7 +75,7 @@ fn track<'a>(
         candidates: Vec::new(),
         uses,
     };
-    tracker.found.steps.reserve(graph.nodes.len());
+    tracker.found.points.reserve(graph.nodes.len());
     tracker.found.buffers.reserve(graph.values.len());
     tracker.storages.reserve(graph.values.len());
     let mut homes = Homes::filled(graph.values.len(), None);
@@ -101,7 +101,7 @@ fn track<'a>(
 /// One node of a level, as it ran.
 #[derive(Clone, Copy)]
 struct Task<'a> {
-    step: Step<'a>,
+    point: Point<'a>,
     launched: Picos,
     body: Option<&'a Timeline>,
 }
@@ -111,7 +111,7 @@ impl<'a> Level<'a> {
     fn tasks(self) -> Vec<Task<'a>> {
         let Self { graph, entry, .. } = self;
         let Some(timeline) = self.timeline else {
-            let step = |node| Step {
+            let point = |node| Point {
                 graph,
                 node,
                 lane: Lane::Compute(0),
@@ -122,7 +122,7 @@ impl<'a> Level<'a> {
                 .nodes
                 .iter()
                 .map(|node| Task {
-                    step: step(node),
+                    point: point(node),
                     launched: Picos::ZERO,
                     body: None,
                 })
@@ -131,7 +131,7 @@ impl<'a> Level<'a> {
         let tasks = timeline.levels(graph).map(|(slot, body)| {
             let (node, start, end) = (&graph[slot.node], entry.at(slot.start), entry.at(slot.end));
             Task {
-                step: Step {
+                point: Point {
                     graph,
                     node,
                     lane: slot.lane,
@@ -154,9 +154,9 @@ impl<'a> Tracker<'a, '_> {
         let mut overlap = Overlap::find(&mut tasks);
         for &task in &tasks {
             overlap.iter_mut().for_each(|overlap| overlap.mark(&self.found));
-            match task.step.node.repeat() {
+            match task.point.node.repeat() {
                 Some(repeat) => self.walk_repeat(task, repeat, level.copies, homes),
-                None => self.walk_node(task.step, level.copies, producers.as_ref(), homes),
+                None => self.walk_node(task.point, level.copies, producers.as_ref(), homes),
             }
         }
         overlap
@@ -164,9 +164,9 @@ impl<'a> Tracker<'a, '_> {
             .for_each(|overlap| self.widen(overlap, &tasks, homes));
     }
 
-    fn begin(&mut self, step: Step<'a>) -> u32 {
-        self.found.steps.push(step);
-        self.found.steps.len() as u32 - 1
+    fn begin(&mut self, point: Point<'a>) -> u32 {
+        self.found.points.push(point);
+        self.found.points.len() as u32 - 1
     }
 
     fn keep_buffer(&mut self, buffer: u32, until: u32) {
@@ -175,7 +175,7 @@ impl<'a> Tracker<'a, '_> {
         self.uses.iter_mut().for_each(|uses| uses.push((buffer, until)));
     }
 
-    /// Keeps a value, and its companion, alive until a step.
+    /// Keeps a value, and its companion, alive until a point.
     fn keep(&mut self, graph: &Graph, homes: &Homes, value: ValueId, until: u32) {
         let buffers = [
             homes[value],
@@ -187,19 +187,19 @@ impl<'a> Tracker<'a, '_> {
             .for_each(|buffer| self.keep_buffer(buffer, until));
     }
 
-    /// Like [`Self::keep`], for an input of the step. `needs_data` is false for a view, or a question about its shape.
+    /// Like [`Self::keep`], for an input of the point. `needs_data` is false for a view, or a question about its shape.
     fn read(&mut self, graph: &Graph, homes: &Homes, input: ValueId, at: u32, needs_data: bool) {
         self.keep(graph, homes, input, at);
         if let Some(buffer) = homes[input] {
             self.found.buffers[buffer as usize].last_reader = Some(at);
             if needs_data {
-                self.storages[buffer as usize].note_reader(self.found.steps[at as usize].node, at);
+                self.storages[buffer as usize].note_reader(self.found.points[at as usize].node, at);
             }
         }
     }
 
     fn allocate(&mut self, at: u32, bytes: u64, value: Option<ValueId>) -> u32 {
-        let Step { graph, node, .. } = self.found.steps[at as usize];
+        let Point { graph, node, .. } = self.found.points[at as usize];
         let kind = value.map_or(MemoryKind::Other, |value| graph[value].kind);
         let (device, has_weight_area) = self.rules.homes[usize::from(node.device)];
         let (is_stored, is_input) = (node.is_stored(), node.role() == Some(Role::Input));
@@ -231,7 +231,7 @@ impl<'a> Tracker<'a, '_> {
         buffer
     }
 
-    /// Notes that a step has written a value, whose buffer is known by now.
+    /// Notes that a point has written a value, whose buffer is known by now.
     fn write(&mut self, graph: &Graph, homes: &mut Homes, output: ValueId, at: u32) {
         if let Some(companion) = graph[output].companion.filter(|&companion| homes[companion].is_none()) {
             homes[companion] = Some(self.allocate(at, graph[companion].bytes(), Some(companion)));
@@ -252,13 +252,13 @@ impl<'a> Tracker<'a, '_> {
     /// `producers` are there if merges are to be explained.
     fn walk_node(
         &mut self,
-        step: Step<'a>,
+        point: Point<'a>,
         copies: u64,
         producers: Option<&Arena<ValueId, Option<NodeId>>>,
         homes: &mut Homes,
     ) {
-        let (Step { graph, node, .. }, at) = (step, self.begin(step));
-        let is_bound = node.role() == Some(Role::Argument) && !std::ptr::eq(graph, self.found.steps[0].graph);
+        let (Point { graph, node, .. }, at) = (point, self.begin(point));
+        let is_bound = node.role() == Some(Role::Argument) && !std::ptr::eq(graph, self.found.points[0].graph);
         if is_bound || (node.is_stored() && copies == 0) {
             return;
         }
@@ -279,7 +279,7 @@ impl<'a> Tracker<'a, '_> {
             self.write(graph, homes, output, at);
         }
         if self.rules.runtime.in_place {
-            self.candidates.extend(Candidate::of(step, homes, producers));
+            self.candidates.extend(Candidate::of(point, homes, producers));
         }
         if self.rules.runtime.kernel_scratch {
             scratch(graph, node).for_each(|bytes| _ = self.allocate(at, bytes, None));

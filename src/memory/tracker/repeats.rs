@@ -5,13 +5,13 @@
 
 use super::{Homes, Level, Task, Tracker};
 use crate::graph::{Graph, Repeat, ValueId};
-use crate::memory::Step;
+use crate::memory::Point;
 use crate::schedule::Clocks;
 
 /// A loop whose variables hand their tensors down a longer line than this is not followed to its steady state.
 const MOST_HANDOVERS: usize = 8;
 /// Past this, deeply nested loops are walked for one trip each.
-const MOST_STEPS: usize = 1 << 22;
+const MOST_POINTS: usize = 1 << 22;
 /// More than any device has, and little enough to add up.
 const MOST_LUMP_BYTES: u64 = 1 << 56;
 
@@ -44,10 +44,10 @@ fn special_trips(repeat: &Repeat) -> u64 {
 
 impl<'a> Tracker<'a, '_> {
     pub(super) fn walk_repeat(&mut self, task: Task<'a>, repeat: &'a Repeat, copies: u64, homes: &mut Homes) {
-        let (step @ Step { graph, node, .. }, body) = (task.step, &repeat.body);
-        let entry = self.begin(Step {
-            end: step.start,
-            ..step
+        let (point @ Point { graph, node, .. }, body) = (task.point, &repeat.body);
+        let entry = self.begin(Point {
+            end: point.start,
+            ..point
         });
         node.inputs
             .iter()
@@ -55,7 +55,7 @@ impl<'a> Tracker<'a, '_> {
         let mut state: Vec<Held> = node.inputs.iter().map(|&input| held(graph, homes, input)).collect();
         self.mark_edge(repeat, &state);
 
-        let (special, is_cut_short) = (special_trips(repeat), self.found.steps.len() > MOST_STEPS);
+        let (special, is_cut_short) = (special_trips(repeat), self.found.points.len() > MOST_POINTS);
         // Two variables that swap their tensors come back to them every other trip.
         let middle = 1 + u64::from(special > 1 && repeat.count.is_multiple_of(2));
         let walked = repeat.count.min(if is_cut_short { 1 } else { 2 * special + middle });
@@ -64,14 +64,14 @@ impl<'a> Tracker<'a, '_> {
         let mut slices: Vec<Vec<Held>> = Vec::new();
         for index in 0..walked {
             if index == leading {
-                resumed = self.found.steps.len() as u32;
+                resumed = self.found.points.len() as u32;
             }
             let mut inner = Homes::filled(body.values.len(), None);
             body.inputs
                 .iter()
                 .zip(&state)
                 .for_each(|(&argument, &buffers)| bind(body, &mut inner, argument, buffers));
-            let (trip, start) = (if index < leading { index } else { index + skipped }, step.start);
+            let (trip, start) = (if index < leading { index } else { index + skipped }, point.start);
             let clocks = Clocks {
                 host: task.launched,
                 device: start,
@@ -94,17 +94,17 @@ impl<'a> Tracker<'a, '_> {
             state[..repeat.carried].copy_from_slice(&results);
         }
         if walked == 0 && copies > 0 {
-            self.walk_stored(body, step, copies);
+            self.walk_stored(body, point, copies);
         }
         if is_cut_short {
-            let last = self.found.steps.len() as u32 - 1;
+            let last = self.found.points.len() as u32 - 1;
             node.inputs
                 .iter()
                 .for_each(|&input| self.keep(graph, homes, input, last));
         }
-        let exit = Step {
-            start: step.end,
-            ..step
+        let exit = Point {
+            start: point.end,
+            ..point
         };
         self.stack(exit, repeat, &slices, (skipped, entry, resumed), homes);
         let at = self.begin(exit);
@@ -123,12 +123,12 @@ impl<'a> Tracker<'a, '_> {
     }
 
     /// A loop that never runs still has its weights.
-    fn walk_stored(&mut self, body: &'a Graph, outer: Step<'a>, copies: u64) {
+    fn walk_stored(&mut self, body: &'a Graph, outer: Point<'a>, copies: u64) {
         body.visit(&mut |graph, node, times| {
             if node.is_stored() {
                 let mut homes = Homes::filled(graph.values.len(), None);
                 self.walk_node(
-                    Step { graph, node, ..outer },
+                    Point { graph, node, ..outer },
                     copies.saturating_mul(times.copies),
                     None,
                     &mut homes,
@@ -138,10 +138,10 @@ impl<'a> Tracker<'a, '_> {
     }
 
     /// Joins the slices of each stacked result, as ONNX Runtime does when a loop ends. Those of the `skipped` trips are
-    /// one buffer, from the step at which the walk `resumed`.
+    /// one buffer, from the point at which the walk `resumed`.
     fn stack(
         &mut self,
-        exit: Step<'a>,
+        exit: Point<'a>,
         repeat: &Repeat,
         slices: &[Vec<Held>],
         (skipped, entry, resumed): (u64, u32, u32),

@@ -6,8 +6,9 @@ use serde_json::{Map, Value};
 
 use crate::error::{Result, bail, ensure, error};
 use crate::files::{Row, Table};
-use crate::planning::serving::Service;
-use crate::scenario::{Arity, Flag, Scenario, Settings, Simulator};
+use crate::scenario::{Arity, Flag, Scenario, Settings};
+use crate::serving::Service;
+use crate::simulator::Simulator;
 use crate::{names, runtime};
 
 /// Columns that are neither flags nor times.

@@ -12,7 +12,8 @@ use super::{Comparison, Errors, Fitted, Moved};
 use crate::cluster::median;
 use crate::error::{Error, Located, Result, ensure, error};
 use crate::runtime::{self, Runtime};
-use crate::scenario::{Settings, Simulator};
+use crate::scenario::Settings;
+use crate::simulator::Simulator;
 use crate::units::{Duration, Picos, Share, show};
 use crate::{files, names};
 

@@ -12,7 +12,8 @@ use crate::error::{Result, ensure, error};
 use crate::files::{Row, Table};
 use crate::graph::Guesses;
 use crate::runtime::Runtime;
-use crate::scenario::{Settings, Simulator};
+use crate::scenario::Settings;
+use crate::simulator::Simulator;
 
 /// No host cost: the times are the device's alone.
 const DEFAULT_RUNTIME: &str = "graph";

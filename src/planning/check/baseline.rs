@@ -13,7 +13,7 @@ use crate::import::transformer::presets;
 use crate::planning::diff::{self, Snapshot};
 use crate::report::Report;
 use crate::runtime::{self, Runtime};
-use crate::scenario::{Scenario, Setup};
+use crate::scenario::{Job, Scenario};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Keys of a device or a runtime that no figure depends on.
@@ -116,15 +116,16 @@ fn portable(mut settings: Map<String, Value>) -> Map<String, Value> {
 }
 
 impl Baseline {
-    /// `scenario` is as the user gave it, and `setup` has a number for any `max`.
-    pub fn new(scenario: &Scenario, setup: &Setup, report: &Report) -> Result<Self> {
-        let settings = &setup.settings;
+    /// `scenario` is as the user gave it, and `job` has a number for any `max`.
+    pub fn new(scenario: &Scenario, job: &Job, report: &Report) -> Result<Self> {
+        let settings = &job.resolved;
         let [cluster, runtime] = [&settings.cluster, &settings.runtime].map(|spec| spec.as_deref().unwrap_or_default());
-        let model = match &setup.model.path {
+        let model = match &job.model().path {
             Some(path) => Input::file(path)?,
             None => Input::described(true, presets::find(&scenario.model))?,
         };
-        let devices: BTreeMap<_, _> = setup
+        let devices: BTreeMap<_, _> = job
+            .target
             .cluster
             .members
             .iter()

@@ -15,7 +15,8 @@ use super::diff::{self, Comparison, Snapshot};
 use crate::error::{Located, Result, ensure};
 use crate::files;
 use crate::report::{FormatVersion, Guess};
-use crate::scenario::{Scenario, Setup, Simulator};
+use crate::scenario::Scenario;
+use crate::simulator::Simulator;
 use crate::units::Share;
 
 #[derive(Debug, Clone, Default)]
@@ -112,8 +113,8 @@ impl Simulator {
         };
 
         let (sized, simulation) = self.evaluate_sized(&scenario).at(place)?;
-        let (setup, report) = (Setup::resolve(self, &sized).at(place)?, simulation.report);
-        let now = Baseline::new(&scenario, &setup, &report).at(place)?;
+        let (job, report) = (self.job(&sized).at(place)?, simulation.report);
+        let now = Baseline::new(&scenario, &job, &report).at(place)?;
         let tolerances = (!options.update).then(|| rules.tolerances(options.tolerance));
         let mut comparison = earlier
             .as_ref()
@@ -140,8 +141,8 @@ impl Simulator {
             .extend(rules.missed(&now.report).at(|| "[check]").at(place)?);
 
         let mut warnings = report.warnings;
-        if setup
-            .settings
+        if job
+            .resolved
             .cluster
             .as_deref()
             .is_some_and(|spec| spec.eq_ignore_ascii_case("host"))

@@ -1,13 +1,13 @@
 //! The ways to need less memory or to have more. Nothing here simulates.
 
-use crate::cluster::{Device, DeviceKind, catalogue, split_count};
+use crate::cluster::{Device, DeviceKind, catalogue};
 use crate::graph::{DType, Labels};
+use crate::memory::least_capacity;
 use crate::planning::largest::Size;
 use crate::report::{DeviceReport, Report};
 use crate::runtime::{Allocator, Executor, Order};
-use crate::scenario::{
-    AttentionKernel, Extent, Optimizer, Recompute, Settings, Setup, Workload, divisors, tensor_sizes,
-};
+use crate::scenario::layout::{divisors, expert_sizes, tensor_sizes};
+use crate::scenario::{AttentionKernel, Extent, Job, Optimizer, Recompute, Settings, Workload};
 use crate::units::{ByteSize, show};
 
 /// A fix multiplies the count of devices by at most two to this power.
@@ -45,7 +45,9 @@ fn only_if(applies: bool, words: &str, edit: impl Fn(&mut Settings) + 'static) -
 /// A rejected plan.
 #[derive(Clone, Copy)]
 pub struct Levers<'a> {
-    pub setup: &'a Setup,
+    pub job: &'a Job,
+    /// Every setting as the run resolved it.
+    pub resolved: &'a Settings,
     pub report: &'a Report,
     /// The one that is shortest of room.
     pub device: &'a DeviceReport,
@@ -53,23 +55,19 @@ pub struct Levers<'a> {
 
 impl Levers<'_> {
     pub fn trains(self) -> bool {
-        self.setup.workload == Workload::Train
+        self.job.training().is_some()
     }
 
     fn labels(self) -> Option<Labels> {
-        self.setup
-            .model
+        self.job
+            .model()
             .architecture
             .as_ref()
             .map(|architecture| architecture.labels)
     }
 
-    fn dtype(self, flag: &str) -> Option<DType> {
-        self.report.setting(flag)?.parse().ok()
-    }
-
     pub fn flash_attention(self) -> Lever {
-        let is_unfused = self.setup.settings.attention == Some(AttentionKernel::Unfused);
+        let is_unfused = self.job.resolved.attention == Some(AttentionKernel::Unfused);
         only_if(is_unfused, "use flash attention", |settings| {
             settings.attention = Some(AttentionKernel::Flash)
         })
@@ -82,7 +80,7 @@ impl Levers<'_> {
             "the optimizer and gradients",
             "the optimizer, gradients and weights",
         ];
-        let stages = (self.setup.settings.zero.unwrap_or(0) + 1..=3).filter(|_| self.trains() && replicas);
+        let stages = (self.job.resolved.zero.unwrap_or(0) + 1..=3).filter(|_| self.trains() && replicas);
         let shard = |stage: u64| {
             change(
                 format!("shard {} (ZeRO {stage})", SHARDED[stage as usize - 1]),
@@ -93,7 +91,7 @@ impl Levers<'_> {
     }
 
     pub fn recompute(self) -> Lever {
-        let settings = &self.setup.settings;
+        let settings = &self.job.resolved;
         let has_scores = settings.attention == Some(AttentionKernel::Unfused);
         let modes = [
             (Recompute::Selective, has_scores, "recompute the attention scores"),
@@ -108,7 +106,7 @@ impl Levers<'_> {
     }
 
     pub fn sequence_parallel(self) -> Lever {
-        let applies = self.trains() && self.setup.mesh.tensor > 1 && !self.setup.settings.sequence_parallel;
+        let applies = self.trains() && self.job.target.mesh.tensor > 1 && !self.job.resolved.sequence_parallel;
         only_if(applies, "use sequence parallelism", |settings| {
             settings.sequence_parallel = true
         })
@@ -118,7 +116,7 @@ impl Levers<'_> {
     fn spare_factors(self) -> impl Iterator<Item = u64> + use<> {
         let (need, room) = self.device.need_and_room();
         let most = need.div_ceil(room.unwrap_or(1).max(1)).saturating_mul(MOST_OVERSHOOT);
-        divisors(self.setup.mesh.data)
+        divisors(self.job.target.mesh.data)
             .into_iter()
             .skip(1)
             .filter(move |&factor| factor <= most)
@@ -126,7 +124,7 @@ impl Levers<'_> {
 
     /// Splits each replica `factor` times further: by tensors as far as a node and the heads allow, then by stages.
     fn split(self, factor: u64) -> Change {
-        let mesh = self.setup.mesh;
+        let mesh = self.job.target.mesh;
         let sizes = self.labels().map(|labels| tensor_sizes(&labels)).unwrap_or_default();
         let is_allowed = |&part: &u64| mesh.tensor * part <= mesh.per_node && sizes.contains(&(mesh.tensor * part));
         let part = divisors(factor).into_iter().rfind(is_allowed).unwrap_or(1);
@@ -149,7 +147,9 @@ impl Levers<'_> {
     }
 
     pub fn pipeline(self) -> Lever {
-        let counts = self.spare_factors().map(|factor| factor * self.setup.mesh.pipeline);
+        let counts = self
+            .spare_factors()
+            .map(|factor| factor * self.job.target.mesh.pipeline);
         counts
             .map(|stages| change(stage_words(stages), move |settings| settings.pp = Some(stages)))
             .collect()
@@ -164,14 +164,16 @@ impl Levers<'_> {
                 settings.cp = Some(size)
             })
         };
-        factors.map(|factor| spread(factor * self.setup.mesh.context)).collect()
+        factors
+            .map(|factor| spread(factor * self.job.target.mesh.context))
+            .collect()
     }
 
     pub fn expert_parallel(self) -> Lever {
-        let (experts, mesh) = (self.labels().map_or(0, |labels| labels.experts), self.setup.mesh);
-        let sizes = divisors(experts)
+        let mesh = &self.job.target.mesh;
+        let sizes = expert_sizes(&self.labels().unwrap_or_default(), mesh)
             .into_iter()
-            .filter(|&size| size > mesh.expert && mesh.ranks_per_stage().is_multiple_of(size));
+            .filter(|&size| size > mesh.expert);
         sizes
             .map(|size| {
                 change(format!("spread the experts over {size} devices"), move |settings| {
@@ -184,23 +186,23 @@ impl Levers<'_> {
     /// Whether a change in how the same tensors are laid out could be enough.
     fn is_near(self, bytes: u64) -> bool {
         let kernels = self.report.ops.iter().fold(0u64, |sum, op| sum.saturating_add(op.runs));
-        let is_plain = self.setup.workload == Workload::Pass && !self.setup.runtime.parity;
+        let is_plain = matches!(self.job.workload, Workload::Forward(_)) && !self.job.target.runtime.parity;
         is_plain && kernels <= MOST_REORDERED_KERNELS && (1..=bytes).contains(&self.device.excess_bytes)
     }
 
     pub fn tighter_packing(self) -> Lever {
         let slack = self.device.reserved_bytes.saturating_sub(self.device.peak_bytes);
-        let applies = self.setup.runtime.allocator == Allocator::Greedy && self.is_near(slack);
+        let applies = self.job.target.runtime.allocator == Allocator::Greedy && self.is_near(slack);
         only_if(applies, "pack the arena more tightly", |settings| {
             settings.allocator = Some(Allocator::Best)
         })
     }
 
     pub fn leaner_order(self) -> Lever {
-        let runtime = &self.setup.runtime;
+        let runtime = &self.job.target.runtime;
         let is_free = runtime.executor == Executor::Direct
             && runtime.order != Order::MinMemory
-            && self.setup.settings.priorities.is_empty();
+            && self.job.resolved.priorities.is_empty();
         let applies = is_free && self.is_near(self.device.memory.activations_bytes);
         only_if(applies, "run the ops in an order that needs less memory", |settings| {
             settings.order = Some(Order::MinMemory)
@@ -208,7 +210,7 @@ impl Levers<'_> {
     }
 
     pub fn batch_words(self, batch: u64) -> String {
-        match self.setup.settings.global_batch {
+        match self.job.resolved.global_batch {
             Some(_) => format!("take more passes of {}", show::grouped(batch)),
             None => format!("lower the batch to {}", show::grouped(batch)),
         }
@@ -216,8 +218,8 @@ impl Levers<'_> {
 
     /// Halves the batch again and again, for use beside other changes.
     pub fn smaller_batch(self) -> Lever {
-        let ladder = Size::Batch.ladder(self.setup);
-        let halves = std::iter::successors(Size::Batch.of(self.report), |&batch| {
+        let ladder = Size::Batch.ladder(self.job);
+        let halves = std::iter::successors(Size::Batch.of(self.resolved), |&batch| {
             Some(ladder.floor(batch / 2)).filter(|&half| half > 0)
         });
         let lower = |batch| {
@@ -229,20 +231,20 @@ impl Levers<'_> {
     }
 
     pub fn half_precision(self) -> Lever {
-        let has_bf16 = self.setup.cluster.main().device.nearest_type(DType::Bf16) == DType::Bf16;
+        let has_bf16 = self.job.target.cluster.main().device.nearest_type(DType::Bf16) == DType::Bf16;
         let half = if has_bf16 && (self.trains() || self.labels().is_some()) {
             DType::Bf16
         } else {
             DType::Fp16
         };
-        let is_wide = matches!(self.dtype("precision"), Some(DType::Fp64 | DType::Fp32 | DType::Tf32));
+        let is_wide = matches!(self.resolved.precision, Some(DType::Fp64 | DType::Fp32 | DType::Tf32));
         only_if(is_wide, &format!("compute in {half}"), move |settings| {
             settings.precision = Some(half)
         })
     }
 
     pub fn narrow_cache(self) -> Lever {
-        let is_wide = self.dtype("kv-precision").is_some_and(|dtype| dtype.width() > 1.0);
+        let is_wide = self.resolved.kv_precision.is_some_and(|dtype| dtype.width() > 1.0);
         only_if(is_wide, "keep the KV cache in fp8", |settings| {
             settings.kv_precision = Some(DType::Fp8)
         })
@@ -251,8 +253,9 @@ impl Levers<'_> {
     /// In training, this works only beside [`Self::adapters`].
     pub fn quantized_weights(self) -> Lever {
         let now = self
-            .dtype("weight-precision")
-            .or(self.dtype("precision"))
+            .resolved
+            .weight_precision
+            .or(self.resolved.precision)
             .map_or(0.0, DType::width);
         let types = [DType::Int8, if self.trains() { DType::Nf4 } else { DType::Int4 }];
         let narrower = types.into_iter().filter(|dtype| dtype.width() * 1.5 < now);
@@ -266,7 +269,7 @@ impl Levers<'_> {
     }
 
     pub fn lean_optimizer(self) -> Lever {
-        let is_adam = matches!(self.setup.settings.optimizer, Some(Optimizer::Adam | Optimizer::AdamW));
+        let is_adam = matches!(self.job.resolved.optimizer, Some(Optimizer::Adam | Optimizer::AdamW));
         only_if(is_adam, "use 8-bit Adam", |settings| {
             settings.optimizer = Some(Optimizer::Adam8Bit)
         })
@@ -280,7 +283,7 @@ impl Levers<'_> {
             .saturating_add(memory.gradients_bytes)
             .saturating_add(memory.optimizer_bytes);
         let helps = self.labels().is_some() || Some(state) > self.device.capacity_bytes;
-        let applies = self.trains() && self.setup.settings.lora.is_none() && helps;
+        let applies = self.trains() && self.job.resolved.lora.is_none() && helps;
         only_if(applies, "train only LoRA adapters", |settings| {
             settings.lora = Some(LORA_RANK)
         })
@@ -288,30 +291,22 @@ impl Levers<'_> {
 
     /// Each doubling of the cluster with its factor, where the cluster is of one kind of rented device.
     fn doublings(self) -> Vec<(u64, Change)> {
-        let (cluster, spec) = (
-            &self.setup.cluster,
-            self.setup.settings.cluster.as_deref().unwrap_or_default(),
-        );
+        let cluster = &self.job.target.cluster;
         let main = cluster.main();
         let is_rented =
             cluster.members.len() == 1 && matches!(main.device.kind, DeviceKind::Gpu | DeviceKind::Accelerator);
-        let Some((_, name)) = split_count(spec)
-            .ok()
-            .filter(|_| is_rented && !self.setup.runtime.parity)
-        else {
-            return Vec::new();
-        };
         let grow = |factor: u64| {
-            let spec = format!("{}x{name}", main.count * factor);
-            (
+            let spec = self.resolved.cluster_of(main.count * factor).ok()?;
+            let words = format!("use {} devices", show::grouped(main.count * factor));
+            Some((
                 factor,
-                change(
-                    format!("use {} devices", show::grouped(main.count * factor)),
-                    move |settings| settings.cluster = Some(spec.clone()),
-                ),
-            )
+                change(words, move |settings| settings.cluster = Some(spec.clone())),
+            ))
         };
-        (1..=MOST_DOUBLINGS).map(|power| grow(1 << power)).collect()
+        (1..=MOST_DOUBLINGS)
+            .filter(|_| is_rented)
+            .filter_map(|power| grow(1 << power))
+            .collect()
     }
 
     /// This helps only beside [`Self::zero`].
@@ -329,7 +324,7 @@ impl Levers<'_> {
             let split = self.split(if self.trains() {
                 factor
             } else {
-                factor * self.setup.mesh.data
+                factor * self.job.target.mesh.data
             });
             change(format!("{}, {}", grow.words, split.words), move |settings| {
                 (grow.edit)(settings);
@@ -342,11 +337,11 @@ impl Levers<'_> {
     /// The next devices of the catalogue that could hold the plan. Those of the same name come first, then those that
     /// go in the same kind of node, and then the smallest.
     pub fn larger_devices(self) -> Vec<Change> {
-        let main = self.setup.cluster.main();
-        if self.setup.cluster.members.len() > 1 || self.setup.scenario.settings.capacity.is_some() {
+        let main = self.job.target.cluster.main();
+        if self.job.target.cluster.members.len() > 1 || self.job.scenario.settings.capacity.is_some() {
             return Vec::new();
         }
-        let (own, dtype) = (&*main.device, self.dtype("precision").unwrap_or(DType::Fp32));
+        let (own, dtype) = (&*main.device, self.resolved.precision.unwrap_or(DType::Fp32));
         let is_kin = |other: &Device| other.name.split('-').next() == own.name.split('-').next();
         let is_candidate = |other: &Device| {
             other.kind == own.kind
@@ -386,12 +381,9 @@ impl Levers<'_> {
 
     /// For a device that is not the catalogue's, all that can be said is how large it must be.
     pub fn more_capacity(self) -> Lever {
-        let is_own = self.setup.scenario.settings.capacity.is_some()
-            || self.setup.cluster.main().device.entry.price_date.is_none();
-        let needed = self
-            .device
-            .required_bytes
-            .saturating_add(u64::from(self.setup.runtime.parity));
+        let is_own = self.job.scenario.settings.capacity.is_some()
+            || self.job.target.cluster.main().device.entry.price_date.is_none();
+        let needed = least_capacity(self.device.required_bytes, &self.job.target.runtime);
         // Rounded up to a whole number of a unit that is at most a hundredth of it.
         let bytes = needed
             .checked_next_multiple_of(1024u64.pow((needed / 100).max(1).ilog(1024)))

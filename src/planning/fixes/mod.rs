@@ -7,10 +7,11 @@ mod levers;
 mod search;
 
 use self::levers::{Lever, Levers};
-use self::search::{Found, Search};
+use self::search::{Found, Trials};
 use super::largest::Size;
-use crate::report::{Fix, Report};
-use crate::scenario::{Scenario, Setup, Simulator, Workload};
+use crate::report::Fix;
+use crate::scenario::Scenario;
+use crate::simulator::{Simulation, Simulator};
 use crate::units::show;
 
 const MOST_FIXES: usize = 3;
@@ -22,27 +23,29 @@ const MOST_SLOWDOWN: f64 = 1.5;
 struct Fixer<'a> {
     simulator: &'a Simulator,
     levers: Levers<'a>,
-    search: Search<'a>,
+    search: Trials<'a>,
     fixes: Vec<Fix>,
 }
 
 impl Simulator {
     /// Up to three fixes for a scenario whose report is a rejection.
-    pub(super) fn fixes(&self, scenario: &Scenario, report: &Report) -> Vec<Fix> {
+    pub(super) fn fixes(&self, scenario: &Scenario, rejected: &Simulation) -> Vec<Fix> {
         let mut scenario = scenario.clone();
         scenario.settings.nodes = false;
-        let (Ok(setup), Some(device)) = (Setup::resolve(self, &scenario), report.fullest_device()) else {
+        let Simulation { report, resolved, .. } = rejected;
+        let (Ok(job), Some(device)) = (self.job(&scenario), report.fullest_device()) else {
             return Vec::new();
         };
         let levers = Levers {
-            setup: &setup,
+            job: &job,
+            resolved,
             report,
             device,
         };
         Fixer {
             simulator: self,
             levers,
-            search: Search::new(self, &scenario),
+            search: Trials::new(self, &scenario),
             fixes: Vec::new(),
         }
         .find()
@@ -78,12 +81,12 @@ impl Fixer<'_> {
     }
 
     fn mildest(&mut self, levers: &[Lever]) -> Option<Found> {
-        self.search.mildest(levers, self.levers.report)
+        self.search.mildest(levers, self.levers.resolved)
     }
 
     /// Plans that compute the same thing on the same devices: single changes and then pairs, each fastest first.
     fn other_plans(&mut self) -> Vec<Found> {
-        let (levers, mesh) = (self.levers, self.levers.setup.mesh);
+        let (levers, mesh) = (self.levers, self.levers.job.target.mesh);
         let zero = || levers.zero(mesh.data * mesh.context > 1);
         let singles = [
             levers.flash_attention(),
@@ -98,7 +101,7 @@ impl Fixer<'_> {
             levers.pipeline(),
         ];
         let mut plans = self.ranked(singles.map(|lever| vec![lever]), &[]);
-        if let Some(passes) = levers.setup.settings.global_batch.and_then(|_| self.largest_batch()) {
+        if let Some(passes) = levers.job.global_batch.and_then(|_| self.largest_batch()) {
             plans.insert(plans.partition_point(|plan| plan.rate > passes.rate), passes);
         }
         if levers.trains() && plans.len() < MOST_FIXES {
@@ -128,8 +131,10 @@ impl Fixer<'_> {
 
     /// The largest size that fits, where that is at least `least(size now)`.
     fn largest(&self, size: Size, least: fn(u64) -> u64, words: impl Fn(u64) -> String) -> Option<Found> {
-        let Levers { setup, report, device } = self.levers;
-        let now = size.of(report).filter(|&now| now > 1)?;
+        let Levers {
+            job, resolved, device, ..
+        } = self.levers;
+        let now = size.of(resolved).filter(|&now| now > 1)?;
         // No size changes what the weights and the optimizer take.
         let lasting = device
             .memory
@@ -138,9 +143,9 @@ impl Fixer<'_> {
         if device.overfull_area().is_some() || Some(lasting) > device.capacity_bytes {
             return None;
         }
-        let (scenario, simulation) = self.simulator.largest(&setup.scenario, size).ok()?;
+        let (scenario, simulation) = self.simulator.largest(&job.scenario, size).ok()?;
         let found = size
-            .of(&simulation.report)
+            .of(&simulation.resolved)
             .filter(|found| simulation.report.fits && (least(now)..now).contains(found))?;
         Some(Found::new(&words(found), &scenario, &simulation.report))
     }
@@ -152,7 +157,7 @@ impl Fixer<'_> {
     /// With a global batch, a smaller pass is one of the other plans. Where no batch fits as it is, others help.
     fn smaller_batch(&mut self, has_plan: bool) -> Option<Found> {
         let levers = self.levers;
-        let alone = if levers.setup.settings.global_batch.is_none() {
+        let alone = if levers.job.global_batch.is_none() {
             self.largest_batch()
         } else {
             None
@@ -160,7 +165,7 @@ impl Fixer<'_> {
         if alone.is_some() || has_plan {
             return alone;
         }
-        let zero = levers.zero(levers.setup.mesh.data > 1);
+        let zero = levers.zero(levers.job.target.mesh.data > 1);
         let help = if levers.trains() {
             levers.recompute()
         } else {
@@ -170,9 +175,9 @@ impl Fixer<'_> {
     }
 
     fn longest_context(&mut self) -> Option<Found> {
-        let setup = self.levers.setup;
-        let generates = setup.workload == Workload::Generate;
-        let size = if generates && setup.scenario.settings.seq.is_none() {
+        let job = self.levers.job;
+        let generates = job.generation().is_some();
+        let size = if generates && job.scenario.settings.seq.is_none() {
             Size::Prompt
         } else {
             Size::Seq
@@ -201,7 +206,7 @@ impl Fixer<'_> {
                     batch,
                     levers.lean_optimizer(),
                     levers.recompute(),
-                    levers.zero(levers.setup.mesh.data > 1),
+                    levers.zero(levers.job.target.mesh.data > 1),
                     levers.half_precision(),
                 ],
                 false => vec![
@@ -230,7 +235,7 @@ impl Fixer<'_> {
         let split = [
             levers.more_devices(),
             levers.recompute(),
-            levers.zero(levers.setup.mesh.data > 1),
+            levers.zero(levers.job.target.mesh.data > 1),
         ];
         self.mildest(&sharded).or_else(|| self.mildest(&split))
     }

@@ -1,38 +1,30 @@
 //! Finds the mildest setting of some levers that fits, by simulating them.
 
-use rustc_hash::FxHashMap;
-
 use super::levers::{Change, Lever};
 use crate::error::Result;
+use crate::program::train::TrainingPlan;
 use crate::report::{Fix, Report};
-use crate::scenario::{Scenario, Simulator};
+use crate::scenario::{Scenario, Settings};
+use crate::simulator::{Simulation, Simulator};
 
-pub struct Search<'a> {
+pub struct Trials<'a> {
     simulator: &'a Simulator,
     base: &'a Scenario,
-    /// By arguments.
-    tried: FxHashMap<Vec<String>, Trial>,
+    tried: Vec<(Scenario, Trial)>,
 }
 
-/// The report of a plan that fits, nothing for one that does not, or why it cannot be built.
-type Trial = Result<Option<Report>>;
+/// The run of a plan that fits, nothing for one that does not, or why it cannot be built.
+type Trial = Result<Option<Simulation>>;
 
 fn try_out(simulator: &Simulator, scenario: &Scenario) -> Trial {
     // A bound spares most rejected training plans their timeline and the allocator's replay.
-    if scenario.settings.train {
-        let step = simulator.training_step(scenario)?;
-        if step
-            .setup
-            .cluster
-            .main()
-            .device
-            .memory
-            .is_some_and(|room| step.least_required_bytes(room) > room)
-        {
-            return Ok(None);
-        }
+    let job = simulator.job(scenario)?;
+    if let Some((training, room)) = job.training().zip(job.device().memory)
+        && TrainingPlan::new(&simulator.compiler, &job, training)?.least_required_bytes(room) > room
+    {
+        return Ok(None);
     }
-    Ok(Some(simulator.evaluate(scenario)?.report).filter(|report| report.fits))
+    Ok(Some(simulator.evaluate(scenario)?).filter(|simulation| simulation.report.fits))
 }
 
 /// A scenario that was simulated, and fits.
@@ -61,23 +53,27 @@ impl Found {
     }
 }
 
-impl<'a> Search<'a> {
+impl<'a> Trials<'a> {
     pub fn new(simulator: &'a Simulator, base: &'a Scenario) -> Self {
         Self {
             simulator,
             base,
-            tried: FxHashMap::default(),
+            tried: Vec::new(),
         }
     }
 
     fn run(&mut self, changes: &[&Change]) -> (Scenario, &Trial) {
         let mut scenario = self.base.clone();
         changes.iter().for_each(|change| (change.edit)(&mut scenario.settings));
-        let trial = self
+        let index = self
             .tried
-            .entry(scenario.args())
-            .or_insert_with(|| try_out(self.simulator, &scenario));
-        (scenario, trial)
+            .iter()
+            .position(|(known, _)| *known == scenario)
+            .unwrap_or_else(|| {
+                self.tried.push((scenario.clone(), try_out(self.simulator, &scenario)));
+                self.tried.len() - 1
+            });
+        (scenario, &self.tried[index].1)
     }
 
     /// Whether these changes fit, if they can be built at all.
@@ -91,7 +87,7 @@ impl<'a> Search<'a> {
 
     /// Pulls every lever all the way, and if that fits, eases each in turn as far as it can. Earlier levers are eased
     /// first, so they should be those that users mind most.
-    pub fn mildest(&mut self, levers: &[Lever], rejected: &Report) -> Option<Found> {
+    pub fn mildest(&mut self, levers: &[Lever], rejected: &Settings) -> Option<Found> {
         let chosen = |depths: &[usize]| -> Vec<&Change> {
             levers
                 .iter()
@@ -126,24 +122,22 @@ impl<'a> Search<'a> {
             .collect::<Vec<_>>()
             .join(", ");
         let (scenario, trial) = self.run(&changes);
-        trial
-            .as_ref()
-            .ok()?
-            .as_ref()
-            .map(|report| Found::new(&(words + &side_effects(rejected, report)), &scenario, report))
+        let fitting = trial.as_ref().ok()?.as_ref()?;
+        Some(Found::new(
+            &(words + &side_effects(rejected, &fitting.resolved)),
+            &scenario,
+            &fitting.report,
+        ))
     }
 }
 
 /// Names the defaults that moved along with the flags.
-fn side_effects(before: &Report, after: &Report) -> String {
-    let moved = |flag: &str| {
-        after
-            .setting(flag)
-            .filter(|value| Some(value) != before.setting(flag).as_ref())
-    };
+fn side_effects(before: &Settings, after: &Settings) -> String {
+    let runtime = after.runtime.as_ref().filter(|_| after.runtime != before.runtime);
+    let global_batch = after.global_batch.filter(|_| after.global_batch != before.global_batch);
     let effects = [
-        moved("runtime").map(|name| format!("the runtime {name}")),
-        moved("global-batch").map(|size| format!("the global batch {size}")),
+        runtime.map(|name| format!("the runtime {name}")),
+        global_batch.map(|size| format!("the global batch {size}")),
     ];
     let effects: Vec<String> = effects.into_iter().flatten().collect();
     if effects.is_empty() {

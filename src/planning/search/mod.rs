@@ -9,7 +9,8 @@ use self::searcher::Searcher;
 use self::space::Space;
 use crate::error::{Result, ensure};
 use crate::report::{Objective, SearchReport};
-use crate::scenario::{Extent, Scenario, Simulator};
+use crate::scenario::{Extent, Scenario};
+use crate::simulator::Simulator;
 use crate::units::show;
 
 /// A scenario whose parallel plan is left open, as `dryfit plan` takes it. Flags that are given stay fixed.

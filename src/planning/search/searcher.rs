@@ -12,8 +12,11 @@ use rayon::prelude::*;
 use super::space::Candidate;
 use super::{Search, Watch};
 use crate::error::Result;
+use crate::machine::Trace;
+use crate::program::train::TrainingPlan;
 use crate::report::{FormatVersion, NearestPlan, Objective, RankedPlan, RejectedDevice, Report, SearchReport};
-use crate::scenario::{Scenario, Simulator};
+use crate::scenario::Scenario;
+use crate::simulator::Simulator;
 
 /// Plans that are simulated between two looks at the bounds. It is fixed, so that threads do not change the count.
 const ROUND: usize = 32;
@@ -73,7 +76,8 @@ impl Searcher<'_> {
 
     fn prospect(&self, index: usize, simulates: bool) -> Result<Prospect> {
         let scenario = self.scenario(index);
-        if !scenario.settings.train {
+        let job = self.simulator.job(&scenario)?;
+        let Some(training) = job.training() else {
             let report = self.simulator.evaluate(&scenario)?.report;
             let (required_bytes, capacity_bytes) = report
                 .fullest_device()
@@ -84,17 +88,19 @@ impl Searcher<'_> {
                 required_bytes,
                 capacity_bytes,
             });
-        }
-        let step = self.simulator.training_step(&scenario)?;
-        let capacity_bytes = step.setup.cluster.main().device.memory;
-        let required_bytes = step.least_required_bytes(capacity_bytes.unwrap_or(u64::MAX));
+        };
+        let compiler = &self.simulator.compiler;
+        let mut plan = TrainingPlan::new(compiler, &job, training)?;
+        let samples = plan.samples();
+        let capacity_bytes = job.device().memory;
+        let required_bytes = plan.least_required_bytes(capacity_bytes.unwrap_or(u64::MAX));
         let time = match simulates {
-            true => step.time()?.seconds(),
-            false if self.leaves_margin(required_bytes, capacity_bytes) => step.least_time().seconds(),
+            true => Trace::of(plan.into_step(compiler)?.program)?.duration.seconds(),
+            false if self.leaves_margin(required_bytes, capacity_bytes) => plan.least_time().seconds(),
             false => f64::INFINITY,
         };
         Ok(Prospect {
-            score: self.score(index, time, step.samples()),
+            score: self.score(index, time, samples),
             is_simulated: simulates,
             required_bytes,
             capacity_bytes,

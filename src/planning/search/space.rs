@@ -2,7 +2,9 @@
 
 use crate::error::Result;
 use crate::runtime::Runtime;
-use crate::scenario::{AttentionKernel, Extent, Recompute, Scenario, Settings, Simulator, divisors, tensor_sizes};
+use crate::scenario::layout::{divisors, interleaves, spreads_experts, tensor_sizes};
+use crate::scenario::{AttentionKernel, Extent, Recompute, Scenario, Settings};
+use crate::simulator::Simulator;
 
 /// Tensor parallelism spans at most this many nodes.
 const MOST_TENSOR_NODES: u64 = 2;
@@ -73,7 +75,7 @@ pub struct Space {
 
 impl Space {
     pub fn new(simulator: &Simulator, base: &Scenario, cluster: usize) -> Result<Self> {
-        let (mut given, model) = (base.settings.clone(), simulator.model(&base.model)?);
+        let (mut given, model) = (base.settings.clone(), simulator.sources.model(&base.model)?);
         let hardware = simulator.cluster(&mut given)?;
         let (devices, architecture, trains) = (hardware.main().count, model.architecture.as_ref(), given.train);
         let layers = architecture.map_or(MOST_FILE_STAGES, |architecture| architecture.layer_count());
@@ -103,6 +105,7 @@ impl Space {
             MOST_SAMPLES
         };
 
+        let labels = architecture.map(|architecture| architecture.labels).unwrap_or_default();
         let mut layouts = Vec::new();
         for (&tensor, &context) in tensors
             .iter()
@@ -134,13 +137,12 @@ impl Space {
                 };
                 let zeros = unless_given(given.zero, 0..=most_zero);
                 for batch in batches {
-                    let interleaves = trains
-                        && pipeline > 1
+                    let is_interleaved = trains
                         && architecture.is_some()
                         && own
                             .zip(batch)
-                            .is_some_and(|(own, batch)| (own / batch).is_multiple_of(pipeline));
-                    let counts = 1..=if interleaves {
+                            .is_some_and(|(own, batch)| interleaves(own / batch, pipeline));
+                    let counts = 1..=if is_interleaved {
                         (layers / pipeline).clamp(1, MOST_CHUNKS)
                     } else {
                         1
@@ -150,7 +152,7 @@ impl Space {
                     for chunks in unless_given(given.virtual_stages, counts) {
                         for &expert in experts
                             .iter()
-                            .filter(|&&expert| (devices / pipeline).is_multiple_of(expert))
+                            .filter(|&&expert| spreads_experts(&labels, expert, tensor, devices / pipeline))
                         {
                             layouts.push((
                                 Candidate {

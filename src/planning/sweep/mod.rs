@@ -12,7 +12,8 @@ use self::axis::Axis;
 use super::largest::Size;
 use crate::error::{Located, Result, bail, ensure};
 use crate::report::{FormatVersion, SweepReport, SweepResult};
-use crate::scenario::{Scenario, Simulator};
+use crate::scenario::Scenario;
+use crate::simulator::Simulator;
 use crate::units::show;
 
 /// A scenario with some flags varied, as `dryfit sweep` takes it.
@@ -222,12 +223,12 @@ impl Simulator {
         let check = |values: &[&str]| {
             let Scenario { model, mut settings } = sweep.scenario_with(values)?;
             settings.check()?;
-            self.model(&model)?;
-            self.cluster(&mut settings)?;
+            self.sources.model(&model)?;
+            self.sources.cluster(&mut settings)?;
             settings
                 .runtime
                 .as_deref()
-                .map(crate::runtime::Runtime::from_spec)
+                .map(|spec| self.sources.profile(spec))
                 .transpose()
                 .map(drop)
         };

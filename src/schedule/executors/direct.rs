@@ -55,17 +55,33 @@ impl<'a> Direct<'a> {
         &self.free_at
     }
 
-    /// Dispatches a node, and returns when it ends. `ready_at` replaces the time at which its inputs are there.
-    pub fn run(&mut self, id: NodeId, ready_at: Option<Picos>) -> Result<Picos> {
+    pub fn inputs_ready(&self, id: NodeId) -> Moment {
+        self.graph[id]
+            .awaited()
+            .fold(self.barrier, |latest, value| latest.later(self.produced_at[value]))
+    }
+
+    /// Dispatches a node, and returns when it ends. One that costs nothing takes no turn on the device.
+    pub fn run(&mut self, id: NodeId) -> Result<Picos> {
         let node = &self.graph[id];
-        let inputs = || {
-            node.awaited()
-                .fold(self.barrier, |latest, value| latest.later(self.produced_at[value]))
+        let cost = if node.repeat().is_some() {
+            Cost::default()
+        } else {
+            self.scheduler.pricer.price(self.graph, node)
         };
-        let ready = ready_at.map_or_else(inputs, Moment::fixed);
+        self.dispatch(id, self.inputs_ready(id), cost, cost.total > Picos::ZERO)
+    }
+
+    /// Dispatches a node as a kernel of this cost, and returns when it ends.
+    pub fn occupy(&mut self, id: NodeId, ready: Moment, cost: Cost) -> Result<Picos> {
+        self.dispatch(id, ready, cost, true)
+    }
+
+    fn dispatch(&mut self, id: NodeId, ready: Moment, cost: Cost, is_kernel: bool) -> Result<Picos> {
+        let node = &self.graph[id];
         let slot = match node.repeat() {
             Some(repeat) => self.run_repeat(id, repeat)?,
-            None => self.run_kernel(id, ready),
+            None => self.run_kernel(id, ready, cost, is_kernel),
         };
         node.produced().for_each(|value| self.produced_at[value] = slot.end);
         self.end = self.end.later(slot.end);
@@ -73,11 +89,10 @@ impl<'a> Direct<'a> {
         Ok(slot.end.cold)
     }
 
-    fn run_kernel(&mut self, id: NodeId, ready: Moment) -> Slot {
-        let (node, pricer) = (&self.graph[id], &self.scheduler.pricer);
+    fn run_kernel(&mut self, id: NodeId, ready: Moment, mut cost: Cost, is_kernel: bool) -> Slot {
+        let node = &self.graph[id];
+        let pricer = &self.scheduler.pricer;
         let runtime = pricer.runtime;
-        let mut cost = pricer.price(self.graph, node);
-        let is_kernel = cost.total > Picos::ZERO || runtime.parity;
         let mut host_time = match node.op {
             _ if is_kernel => runtime.launch_time.0,
             Op::View if !node.folded => runtime.view_time.0,
@@ -99,7 +114,7 @@ impl<'a> Direct<'a> {
             end: ready,
             cost,
         };
-        if cost.total == Picos::ZERO && !runtime.parity {
+        if cost.total == Picos::ZERO && !is_kernel {
             return slot;
         }
 

@@ -16,7 +16,8 @@ use super::tables::SECONDS;
 use crate::cluster::{Cluster, DeviceKind};
 use crate::error::{Result, ensure, error};
 use crate::files;
-use crate::scenario::{Settings, Simulator};
+use crate::scenario::Settings;
+use crate::simulator::Simulator;
 use crate::units::show;
 
 const GZIP: &[u8] = &[0x1f, 0x8b];

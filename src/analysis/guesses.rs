@@ -1,0 +1,125 @@
+//! The guesses that show only once a step has run.
+
+use super::interval::guess_calibration;
+use super::{MemoryVerdict, Tally};
+use crate::cluster::Device;
+use crate::cost::KernelClass;
+use crate::graph::Guesses;
+use crate::program::StepOutput;
+use crate::report::{TimeSplit, fullest_index};
+use crate::runtime::{EstimatorKind, Runtime};
+use crate::scenario::Job;
+use crate::units::show;
+
+/// A runtime whose kernels are slower than this stands for older software than the devices were calibrated on.
+const SLOW_KERNELS: f64 = 0.8;
+/// Of the kernels' time.
+const NOTABLE_SHARE: f64 = 0.1;
+
+pub fn about_the_peak(job: &Job, memory: &MemoryVerdict, guesses: &mut Guesses) {
+    let is_at_loss = fullest_index(&memory.devices)
+        .and_then(|index| memory.devices[index].peak_node.as_ref())
+        .is_some_and(|node| node.starts_with("loss/"));
+    if is_at_loss && job.model().architecture.is_some() && !job.target.runtime.fused_loss {
+        guesses.add(
+            "loss",
+            "the peak is at a plain fp32 cross-entropy, which holds three copies of the logits; \
+            a fused or chunked loss needs less",
+        );
+    }
+}
+
+pub fn about_the_target(job: &Job, output: &StepOutput, tally: &Tally, time: &TimeSplit, guesses: &mut Guesses) {
+    let runtime = &job.target.runtime;
+    let devices = &output.compiled.site.placement.devices;
+    guesses.extend(&job.target.cluster.guesses);
+    devices.iter().for_each(|device| about_device(device, guesses));
+    for &(device, dtype) in tally
+        .product_types
+        .iter()
+        .filter(|_| runtime.estimator != EstimatorKind::Grappler)
+    {
+        devices[usize::from(device)].guess_type(dtype, guesses);
+    }
+    match runtime.estimator {
+        _ if job.target.estimator.is_some() => {}
+        EstimatorKind::Roofline => {
+            guesses.add(
+                "roofline",
+                "every kernel is taken to run at the data sheet's limit, so real times are longer",
+            );
+        }
+        EstimatorKind::Calibrated => guess_calibration(tally, time, job.device(), guesses),
+        EstimatorKind::Grappler => {}
+    }
+    about_attention(runtime, tally, guesses);
+    if runtime.parity {
+        guesses.add(
+            "grappler",
+            "as in Grappler, weights and unread outputs take no memory, transfers are free, \
+            and calls and loops are not entered",
+        );
+    } else if time.communication_seconds > 0.0 {
+        job.target.cluster.guess_links(tally.crosses_nodes, guesses);
+    }
+    if job.training().is_some_and(|training| training.token_budget.is_some()) {
+        let unit = if output.tokens.is_some() {
+            ""
+        } else {
+            "each sample counts as one token, and "
+        };
+        let message = "the run is taken to lose no time to data loading, checkpoints, evaluation or failures";
+        guesses.add("tokens", format!("{unit}{message}"));
+    }
+    if runtime.streams > 1 {
+        let message = "kernels on different streams are taken not to slow each other, which is true only of small ones";
+        guesses.add("streams", message);
+    }
+}
+
+fn about_device(device: &Device, guesses: &mut Guesses) {
+    let name = &device.name;
+    ["memory", "bandwidth"]
+        .iter()
+        .for_each(|key| device.guess_if_unconfirmed(key, guesses));
+    if device.memory.is_none() {
+        guesses.add(
+            format!("{name} capacity"),
+            "unknown, so nothing is rejected; set it with --capacity",
+        );
+    }
+    let ratings = device
+        .entry
+        .tensorflow
+        .as_ref()
+        .and_then(|properties| properties.ratings().ok());
+    if ratings.is_some_and(|ratings| ratings.is_default) {
+        let rating = format!(
+            "Grappler's rules rate it at {}/s and {}",
+            show::flops(device.vector_flops_per_second()),
+            show::byte_rate(device.bandwidth)
+        );
+        guesses.add(
+            name,
+            format!("{rating}, which may be far off; give `peak` and `bandwidth`"),
+        );
+    }
+}
+
+fn about_attention(runtime: &Runtime, tally: &Tally, guesses: &mut Guesses) {
+    let seconds = tally
+        .seconds_by_class
+        .get(&KernelClass::Attention)
+        .copied()
+        .unwrap_or(0.0);
+    if runtime.attention_speed < SLOW_KERNELS && seconds > NOTABLE_SHARE * tally.kernel_seconds() {
+        guesses.add(
+            "attention speed",
+            format!(
+                "this runtime's kernels were fitted at {} of the speed of recent FlashAttention; if yours are \
+                recent, set `attention_speed = 1` in a runtime file",
+                show::percent(runtime.attention_speed)
+            ),
+        );
+    }
+}

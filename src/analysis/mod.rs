@@ -1,0 +1,137 @@
+//! From a trace to a report.
+
+mod failure;
+mod guesses;
+mod interval;
+mod memory;
+mod nodes;
+mod rent;
+mod tally;
+
+pub use failure::injected_failure;
+pub use memory::MemoryVerdict;
+use tally::Tally;
+
+use crate::error::{Result, ensure};
+use crate::machine::ledger::Ledger;
+use crate::machine::{Split, Trace};
+use crate::program::StepOutput;
+use crate::report::{Report, TimeSplit};
+use crate::scenario::{Extent, Job, Settings, defaults};
+use crate::units::Picos;
+
+/// The report of a step, with every setting as it was resolved.
+pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, Settings)> {
+    ensure!(
+        trace.duration < Picos::MAX,
+        "one step would take more than 200 days",
+        help("check the sizes, or use a smaller batch")
+    );
+    let seconds = trace.duration.seconds();
+    let per_second = |amount: Option<f64>| amount.filter(|_| seconds > 0.0).map(|amount| amount / seconds);
+    let ledger = Ledger::new(&trace.program, job.lists_nodes);
+    let memory = MemoryVerdict::of(job, trace, &ledger)?;
+    let tally = Tally::of(&trace.program);
+    let time = TimeSplit::of(trace.split());
+
+    let mut guesses = output.guesses.clone();
+    guesses::about_the_peak(job, &memory, &mut guesses);
+    let dollars_per_hour = rent::per_hour(&job.target.cluster, &mut guesses);
+    guesses::about_the_target(job, output, &tally, &time, &mut guesses);
+    let (low, high) = interval::interval(&tally, &time, job.device(), &job.target.runtime);
+    let (ops, costliest) = tally.lists();
+    let busy_devices = if ledger.site().placement.is_spread {
+        memory.devices.len()
+    } else {
+        trace.splits.len()
+    };
+    let at_peak = tally.seconds_at_peak / busy_devices as f64;
+    let first_token = output.first_token_section.map(|section| trace.section_ends[section]);
+    let further_tokens = job
+        .generation()
+        .map(|generation| generation.output - 1)
+        .filter(|&tokens| tokens > 0);
+    let resolved = resolved_settings(job, output);
+
+    let mut report = Report {
+        scenario: echo(job, &resolved),
+        fits: memory.devices.iter().all(|device| device.fits),
+        step_seconds: seconds,
+        step_low_seconds: seconds * low,
+        step_high_seconds: seconds * high,
+        first_token_seconds: first_token.map(Picos::seconds),
+        per_token_seconds: (first_token.zip(further_tokens))
+            .map(|(first, tokens)| (trace.duration - first).seconds() / tokens as f64),
+        time,
+        bound: tally.bound(&time),
+        parameters: output.compiled.parameters,
+        matmul_flops: output.matmul_flops,
+        utilization: per_second((output.matmul_flops > 0.0).then_some(at_peak)),
+        samples_per_second: per_second(output.samples),
+        tokens_per_second: per_second(output.tokens),
+        dollars_per_hour,
+        dollars_per_step: dollars_per_hour.map(|rate| rate * seconds / 3600.0),
+        budget: rent::budget(job, output, seconds, dollars_per_hour)?,
+        warnings: warnings(job, output, &memory),
+        devices: memory.devices,
+        failure: memory.failure,
+        ops,
+        costliest,
+        guesses: guesses.into_vec(),
+        ..Report::default()
+    };
+    if job.lists_nodes {
+        nodes::list(&output.listed, trace, &ledger, &mut report)?;
+    }
+    Ok((report, resolved))
+}
+
+impl TimeSplit {
+    fn of(split: Split) -> Self {
+        Self {
+            compute_seconds: split.compute.seconds(),
+            communication_seconds: split.communication.seconds(),
+            bubble_seconds: split.bubble.seconds(),
+            host_seconds: split.host.seconds(),
+        }
+    }
+}
+
+/// Adds the settings that the graph decides.
+fn resolved_settings(job: &Job, output: &StepOutput) -> Settings {
+    let mut settings = job.resolved.clone();
+    let compiled = &output.compiled;
+    settings.precision = settings.precision.or(compiled.dtype);
+    if job.generation().is_some() {
+        settings.kv_precision = settings.kv_precision.or(compiled.dtype);
+        return settings;
+    }
+    let inputs = &compiled.facts.inputs;
+    settings.batch = settings.batch.or(inputs.batch.map(Extent::Exactly));
+    settings.seq = settings.seq.or(inputs.seq.map(Extent::Exactly));
+    settings.dims = inputs.dims.clone().into_iter().collect();
+    if job.training().is_some() {
+        settings.global_batch = settings.global_batch.or(output.samples.map(|samples| samples as u64));
+    }
+    settings
+}
+
+fn echo(job: &Job, resolved: &Settings) -> serde_json::Map<String, serde_json::Value> {
+    let mut scenario = serde_json::Map::from_iter([("model".to_owned(), job.model().name.clone().into())]);
+    scenario.extend(resolved.json());
+    if job.target.estimator.is_some() {
+        scenario.insert("estimator".to_owned(), "custom".into());
+    }
+    scenario
+}
+
+fn warnings(job: &Job, output: &StepOutput, memory: &MemoryVerdict) -> Vec<String> {
+    let length = output.compiled.facts.inputs.seq.filter(|_| job.generation().is_none());
+    let too_long = length.and_then(|length| defaults::position_warning(length, job.model()));
+    memory
+        .engine_warning(job)
+        .into_iter()
+        .chain(job.warnings.iter().cloned())
+        .chain(too_long)
+        .collect()
+}

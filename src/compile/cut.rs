@@ -1,0 +1,137 @@
+//! Cuts a forward graph into segments.
+
+use crate::cost::Pricer;
+use crate::error::{Result, ensure};
+use crate::graph::{Graph, Id, Node};
+use crate::runtime::Balance;
+use crate::transform::{Splitter, deal_layers, split_layers};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Cut {
+    /// One segment for each chunk of a pipeline. Layers are dealt by `balance`, and other graphs by time.
+    Into { parts: u64, balance: Balance },
+    /// The body of each run of layers, and what lies before, between and after the runs. Any pipeline can be dealt
+    /// from these.
+    AtLayers,
+}
+
+/// A part of a graph.
+pub struct Piece {
+    pub graph: Graph,
+    /// How many of it the model has.
+    pub trips: u64,
+    pub is_layer: bool,
+}
+
+impl Piece {
+    pub fn once(graph: Graph) -> Self {
+        Self {
+            graph,
+            trips: 1,
+            is_layer: false,
+        }
+    }
+}
+
+/// What the model costs before its first layer, and after its last.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct EndCosts {
+    pub front: f64,
+    pub back: f64,
+}
+
+impl Cut {
+    pub(super) fn apply(self, graph: Graph, pricer: &Pricer<'_>) -> Result<Vec<Piece>> {
+        match self {
+            Self::AtLayers => Ok(at_layers(&graph)),
+            Self::Into { parts: 1, .. } => Ok(vec![Piece::once(graph)]),
+            Self::Into { parts, balance } => by_cost(graph, parts as usize, balance, pricer),
+        }
+    }
+}
+
+fn is_layers(node: &Node) -> bool {
+    node.repeat().is_some_and(|repeat| repeat.layers)
+}
+
+fn at_layers(graph: &Graph) -> Vec<Piece> {
+    let splitter = Splitter::new(graph);
+    let mut pieces = Vec::new();
+    let mut start = 0;
+    for (id, node) in graph.nodes.entries() {
+        let Some(repeat) = node.repeat().filter(|repeat| repeat.layers) else {
+            continue;
+        };
+        if start < id.index() {
+            pieces.push(Piece::once(splitter.extract(start..id.index())));
+        }
+        pieces.push(Piece {
+            graph: repeat.body.clone(),
+            trips: repeat.count,
+            is_layer: true,
+        });
+        start = id.index() + 1;
+    }
+    pieces.push(Piece::once(splitter.extract(start..graph.nodes.len())));
+    pieces
+}
+
+fn by_cost(mut graph: Graph, parts: usize, balance: Balance, pricer: &Pricer<'_>) -> Result<Vec<Piece>> {
+    let costs: Vec<f64> = graph
+        .nodes
+        .iter()
+        .map(|node| seconds_of(&graph, node, pricer))
+        .collect();
+    let edges = if graph.nodes.iter().any(is_layers) {
+        let mut layers = Vec::new();
+        let mut ends = EndCosts::default();
+        for (node, &cost) in graph.nodes.iter().zip(&costs) {
+            match node.repeat() {
+                Some(repeat) => layers.extend(std::iter::repeat_n(cost / repeat.count as f64, repeat.count as usize)),
+                None if layers.is_empty() => ends.front += cost,
+                None => ends.back += cost,
+            }
+        }
+        split_layers(&mut graph, &layer_shares(&layers, ends, parts, balance)?)
+    } else {
+        let kernels = costs.iter().filter(|&&cost| cost > 0.0).count();
+        ensure!(
+            parts <= kernels,
+            "{kernels} kernels do not fill a pipeline of {parts} chunks",
+            help("pp x virtual stages can be up to {kernels}")
+        );
+        Splitter::new(&graph).balanced_edges(&costs, parts)
+    };
+    let splitter = Splitter::new(&graph);
+    Ok(edges
+        .windows(2)
+        .map(|edge| Piece::once(splitter.extract(edge[0]..edge[1])))
+        .collect())
+}
+
+/// With all the trips of a `Repeat`.
+fn seconds_of(graph: &Graph, node: &Node, pricer: &Pricer<'_>) -> f64 {
+    let Some(repeat) = node.repeat() else {
+        return pricer.price(graph, node).total.seconds();
+    };
+    let trip: f64 = repeat
+        .body
+        .nodes
+        .iter()
+        .map(|node| seconds_of(&repeat.body, node, pricer))
+        .sum();
+    repeat.count as f64 * trip
+}
+
+/// How many of the layers, which have these `costs`, each chunk of a pipeline gets.
+pub fn layer_shares(costs: &[f64], ends: EndCosts, chunks: usize, balance: Balance) -> Result<Vec<u64>> {
+    // Balancing by cost may give the embedding and the output layer chunks of their own.
+    let most = costs.len() + if balance == Balance::Layers { 0 } else { 2 };
+    ensure!(
+        chunks <= most,
+        "{} layers do not fill a pipeline of {chunks} chunks",
+        costs.len(),
+        help("pp x virtual stages can be up to {most}")
+    );
+    Ok(deal_layers(costs, (ends.front, ends.back), chunks, balance))
+}

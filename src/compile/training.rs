@@ -1,0 +1,177 @@
+//! The passes of the list that only training has.
+
+use std::sync::Arc;
+
+use compact_str::CompactString;
+use rustc_hash::FxHashSet;
+
+use super::cut::{Cut, Piece};
+use super::{Backward, Key, Segment};
+use crate::error::{Result, ensure};
+use crate::graph::{DType, Graph, Guesses, Node, NormKind, Op, Role, ValueId};
+use crate::import::{Bound, Format};
+use crate::runtime::Fusion;
+use crate::scenario::{Recompute, Variant, layout};
+use crate::transform::{self, Destination, GradientRules, Loss, recompute};
+use crate::units::show;
+
+/// Running statistics and unused heads account for a few percent of a model's parameters.
+const LEAST_TRAINED_SHARE: f64 = 0.95;
+
+/// What differentiating one piece found.
+pub struct Trained {
+    /// Each trained weight, with its finished gradient.
+    pub gradients: Vec<(ValueId, ValueId)>,
+    /// The weights that an earlier piece has too.
+    pub tied: Vec<ValueId>,
+}
+
+impl Backward {
+    pub(super) fn is_mixed(&self, dtype: Option<DType>) -> bool {
+        self.has_master_weights && dtype.is_some_and(|dtype| dtype.width() < 4.0)
+    }
+}
+
+pub fn add_adapters(bound: &mut Bound, variant: &Variant) -> Result<()> {
+    let Some(rank) = variant.lora_rank else { return Ok(()) };
+    let mut adapted = 0;
+    for node in bound.graph.nodes.iter_mut() {
+        if let Op::Repeat(repeat) = &mut node.op {
+            adapted += transform::add_adapters(&mut repeat.body, rank, false);
+        }
+    }
+    adapted += transform::add_adapters(&mut bound.graph, rank, true);
+    ensure!(
+        adapted > 0,
+        "the model has no inner linear layer for LoRA to adapt",
+        help("drop --lora")
+    );
+    let message = "every linear layer gets an adapter, except for the output layer and any routed experts";
+    bound.guesses.add("lora", message);
+    Ok(())
+}
+
+/// Readies a forward graph to be cut and differentiated.
+pub fn prepare(bound: &mut Bound, key: &Key, backward: &Backward) -> Result<()> {
+    let model = &key.variant.model;
+    ensure!(
+        !bound.facts.holds_training_step,
+        "{} already holds its own training step",
+        model.name,
+        help("drop --train to simulate it as it stands, or export the forward pass alone")
+    );
+    layout::check_context(bound.facts.inputs.seq, key.target.mesh.context)?;
+    if key.cut == Cut::AtLayers {
+        return Ok(());
+    }
+    let Bound { graph, guesses, .. } = bound;
+    transform::unroll(graph)?;
+    if use_batch_statistics(graph) || model.format != Format::PyTorch {
+        guesses.add(
+            "train",
+            "the file may be an export for inference: dropout that it leaves out, and batch norms that it has \
+            folded, are missing from time and memory; export a .pt2 in training mode to have them",
+        );
+    }
+    if forget_devices(graph) {
+        guesses.add(
+            "devices",
+            "the devices that the file names are passed over: each replica trains the whole model",
+        );
+    }
+    if backward.recompute == Recompute::Full && !recompute::mark_blocks(graph) {
+        guesses.add(
+            "recompute",
+            "the file names no numbered blocks, so checkpoints are set at even distances",
+        );
+    }
+    Ok(())
+}
+
+/// Returns whether any norm had stored statistics.
+fn use_batch_statistics(graph: &mut Graph) -> bool {
+    let mut has_stored = false;
+    for node in graph.nodes.iter_mut() {
+        if let Op::Norm(norm) = &mut node.op
+            && norm.kind == NormKind::StoredBatch
+        {
+            norm.kind = NormKind::Batch;
+            has_stored = true;
+        }
+    }
+    has_stored
+}
+
+/// Returns whether the file placed any node.
+fn forget_devices(graph: &mut Graph) -> bool {
+    graph.nodes.iter_mut().filter_map(|node| node.placement.take()).count() > 0
+}
+
+/// Adds the loss to the last piece, and to each piece its gradients and its recomputation.
+pub fn differentiate(pieces: &mut [Piece], key: &Key, backward: &Backward, is_mixed: bool) -> Result<Vec<Trained>> {
+    let runtime = &key.target.runtime;
+    let last = pieces.len() - 1;
+    let mut earlier_weights = FxHashSet::<CompactString>::default();
+    let mut all = Vec::new();
+    for (index, Piece { graph, is_layer, .. }) in pieces.iter_mut().enumerate() {
+        transform::unroll(graph)?;
+        match backward.recompute {
+            Recompute::None => recompute::mark_whole(graph, false),
+            Recompute::Full if *is_layer && !recompute::mark_blocks(graph) => recompute::mark_whole(graph, true),
+            _ => {}
+        }
+        if index == last {
+            let in_fp32 = is_mixed || key.variant.model.architecture.is_some();
+            transform::add_loss(
+                graph,
+                Loss {
+                    in_fp32,
+                    fused: runtime.fused_loss,
+                },
+            )?;
+        }
+        let is_tied = |source: &Node| earlier_weights.contains(&source.name);
+        let rules = GradientRules {
+            destination: &|source| match backward.destination {
+                Destination::Kept if is_tied(source) => Destination::Accumulated,
+                destination => destination,
+            },
+            dtype: (is_mixed && runtime.fp32_gradients).then_some(DType::Fp32),
+            keeps_projections: runtime.keeps_projections,
+            follows_autograd: runtime.fusion == Fusion::None,
+        };
+        let gradients = transform::add_gradients(graph, &rules);
+        recompute::recompute(graph);
+        let weights = || graph.nodes.iter().filter(|node| node.role() == Some(Role::Weight));
+        let tied = weights()
+            .filter(|node| is_tied(node))
+            .flat_map(|node| node.outputs.iter().copied())
+            .collect();
+        earlier_weights.extend(weights().map(|node| node.name.clone()));
+        all.push(Trained { gradients, tied });
+    }
+    Ok(all)
+}
+
+/// A graph file may have weights that get no gradient.
+pub fn guess_frozen_weights(segments: &[Arc<Segment>], variant: &Variant, parameters: u64, guesses: &mut Guesses) {
+    if variant.model.architecture.is_some() || variant.lora_rank.is_some() {
+        return;
+    }
+    let trained_in = |segment: &Arc<Segment>| -> u64 {
+        let trained = segment.stored.iter().filter(|stored| stored.gradient.is_some());
+        trained.map(|stored| segment.graph[stored.value].elements()).sum()
+    };
+    let trained: u64 = segments.iter().map(trained_in).sum();
+    if (trained as f64) < LEAST_TRAINED_SHARE * parameters as f64 {
+        let counts = format!(
+            "only {} of {} parameters",
+            show::grouped(trained),
+            show::grouped(parameters)
+        );
+        guesses.add(
+            "frozen",
+            format!("{counts} are trained; the rest are quantized or get no gradient"),
+        );
+    }
+}

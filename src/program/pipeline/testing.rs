@@ -1,0 +1,44 @@
+//! Runs a schedule on chunks of known length.
+
+use super::{FoldedOrder, Pipeline, PipelineSchedule, Wiring};
+use crate::graph::Phase;
+use crate::machine::{Channel, Library, Program, Routine, Stage, Trace, Work, checker};
+use crate::units::Picos;
+
+/// The step's length where a forward pass takes one slot of time, a backward pass two, and a send none. A short step
+/// is also audited.
+pub fn slots(schedule: &'static dyn PipelineSchedule, pipeline: Pipeline) -> u64 {
+    let wiring = Wiring { schedule, pipeline };
+    let mut library = Library {
+        channels: wiring.channels(|hop| Channel::signal(hop.to)),
+        ..Library::default()
+    };
+    let [forward, backward] = [1, 2].map(|slots| {
+        let mut routine = Routine::waiting_for_device();
+        routine.push(Work::Host(Picos(slots)));
+        library.routines.push(routine)
+    });
+    let stage = |stage| {
+        let sections = FoldedOrder::of(schedule, pipeline, stage).sections(|turn| {
+            let routine = if turn.action.phase == Phase::Forward {
+                forward
+            } else {
+                backward
+            };
+            wiring.call(wiring.position_of(stage, turn.action), turn.action, routine)
+        });
+        Stage {
+            sections: sections.into(),
+            ..Stage::default()
+        }
+    };
+    let trace = Trace::of(Program {
+        library,
+        stages: (0..pipeline.stages).map(stage).collect(),
+    })
+    .unwrap();
+    if pipeline.micro_batches < 1000 {
+        checker::check_times(&trace);
+    }
+    trace.duration.0
+}

@@ -1,0 +1,112 @@
+//! Prices the traffic between blocks. A plan sends the same few sizes again and again, so each is priced once.
+
+use crate::cluster::Span;
+use crate::compile::Site;
+use crate::cost::Pricer;
+use crate::graph::{CollectiveKind, Group};
+use crate::machine::{Channel, Transfer, Way};
+use crate::scenario::Job;
+use crate::units::Picos;
+
+const MOST_REMEMBERED: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+struct Query {
+    kind: CollectiveKind,
+    bytes: u64,
+    span: Span,
+}
+
+pub struct TrafficPricer<'a> {
+    pricer: Pricer<'a>,
+    /// The ranks of a stage that hold the same activations.
+    activation_copies: u64,
+    remembered: Vec<(Query, Picos)>,
+}
+
+impl<'a> TrafficPricer<'a> {
+    pub fn new(job: &'a Job, site: &'a Site) -> Self {
+        Self {
+            pricer: job.target.pricer(&site.placement),
+            activation_copies: if job.variant.sequence_parallel {
+                1
+            } else {
+                job.target.mesh.tensor
+            },
+            remembered: Vec::new(),
+        }
+    }
+
+    fn time(&mut self, kind: CollectiveKind, bytes: u64, span: Span) -> Picos {
+        let query = Query { kind, bytes, span };
+        if let Some(&(_, time)) = self.remembered.iter().rfind(|(known, _)| *known == query) {
+            return time;
+        }
+        let time = self.pricer.collective(kind, bytes, span);
+        self.remembered.truncate(MOST_REMEMBERED - 1);
+        self.remembered.push((query, time));
+        time
+    }
+
+    /// `None` in a group of one.
+    pub fn collective(
+        &mut self,
+        name: &'static str,
+        kind: CollectiveKind,
+        group: Group,
+        bytes: u64,
+    ) -> Option<Transfer> {
+        let span = Some(self.pricer.mesh.span(group)).filter(|span| span.ranks > 1)?;
+        let time = self.time(kind, bytes, span);
+        Some(Transfer {
+            name,
+            kind,
+            group,
+            bytes,
+            time,
+            crosses_nodes: span.nodes > 1,
+        })
+    }
+
+    /// A send from one stage to another, which takes as long as a collective of this kind between the two.
+    pub fn between(
+        &mut self,
+        name: &'static str,
+        kind: CollectiveKind,
+        bytes: u64,
+        from: usize,
+        to: usize,
+    ) -> Transfer {
+        let span = self.pricer.mesh.span_between(from as u64, to as u64);
+        Transfer {
+            name,
+            kind: CollectiveKind::SendReceive,
+            group: Group::Pipeline,
+            bytes,
+            time: self.time(kind, bytes, span),
+            crosses_nodes: span.nodes > 1,
+        }
+    }
+
+    /// The channel for activations of this size, or on the way back for their gradients. Tensor-parallel ranks that
+    /// hold the same ones each send a part, and gather them on arrival.
+    pub fn activations(&mut self, bytes: u64, from: usize, to: usize, way: Way) -> Channel {
+        let name = if way == Way::Onward {
+            "activations"
+        } else {
+            "activation gradients"
+        };
+        let part = bytes.div_ceil(self.activation_copies);
+        let mut transfer = self.between(name, CollectiveKind::SendReceive, part, from, to);
+        if self.activation_copies > 1 {
+            transfer.time += self.time(CollectiveKind::AllGather, bytes, self.pricer.mesh.span(Group::Tensor));
+        }
+        Channel {
+            to,
+            transfer: Some(transfer),
+            way,
+            blocks: !self.pricer.runtime.overlaps_sends,
+            is_collective: false,
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! What a plan takes at the least, found without running it.
+
+use super::TrainingPlan;
+use crate::machine::{Call, ChannelId, Section, Way, idle_durations, ledger};
+use crate::memory::overhead;
+use crate::units::Picos;
+
+impl TrainingPlan<'_> {
+    /// No allocator needs less on the fullest stage. The count stops at the first stage that needs over `enough`.
+    pub fn least_required_bytes(&mut self, enough: u64) -> u64 {
+        let overhead = overhead(self.context.job.device(), self.context.runtime);
+        let mut most = 0;
+        for index in 0..self.context.wiring.pipeline.stages {
+            // Of two stages with the same chunks, the earlier one has more micro-batches in flight.
+            if self.is_like_previous(index) {
+                continue;
+            }
+            let buffers = self.add_stage_buffers(index);
+            let mut stage = self.stage_of_passes(index, &buffers);
+            stage
+                .sections
+                .push(Section::once(vec![Call::of(buffers.before_update)]));
+            most = most.max(overhead.saturating_add(ledger::least_peak(&self.library, &stage)));
+            if most > enough {
+                break;
+            }
+        }
+        most
+    }
+
+    /// No step is shorter: a stage must wait for the first micro-batch, do all its work, and see the last one out.
+    pub fn least_time(&self) -> Picos {
+        let wiring = &self.context.wiring;
+        let both_passes: Vec<Picos> = (self.routines.iter())
+            .map(|own| {
+                idle_durations(&self.library, [own.forward, own.backward])
+                    .into_iter()
+                    .sum()
+            })
+            .collect();
+        let work_at = |position| both_passes[self.chunks.kind_at(position)];
+        let channels = self.channels();
+        let blocked_by = |channel: Option<ChannelId>| {
+            let blocking = channel.map(|id| &channels[id]).filter(|channel| channel.blocks);
+            blocking
+                .and_then(|channel| channel.transfer)
+                .map_or(Picos::ZERO, |transfer| transfer.time)
+        };
+        let occupation = |position: usize| {
+            let back = position
+                .checked_sub(1)
+                .and_then(|before| wiring.channel_after(before, Way::Back));
+            work_at(position) + blocked_by(wiring.channel_after(position, Way::Onward)) + blocked_by(back)
+        };
+        let mut around = Picos::ZERO;
+        let mut least = Picos::ZERO;
+        for stage in 0..wiring.pipeline.stages {
+            let round: Picos = wiring.positions(stage).map(occupation).sum();
+            least = least.max(around + round * wiring.pipeline.micro_batches);
+            around += wiring.positions(stage).take(1).map(work_at).sum();
+        }
+        least
+    }
+}

@@ -1,0 +1,161 @@
+//! The end of a step: the last gradients' traffic, the meeting of all stages, and the update.
+
+use super::TrainingPlan;
+use super::passes::PassWriter;
+use super::state::StageBuffers;
+use crate::compile::{Compiler, GroupBytes, UpdateKey};
+use crate::error::Result;
+use crate::graph::{CollectiveKind, DType};
+use crate::machine::{After, BlockId, Call, Channel, Resource, RoutineId, Section, SegmentId, Stage, Way, Work};
+use crate::scenario::Zero;
+use crate::transform::Destination;
+
+/// The routines that end a step on one kind of stage.
+#[derive(Clone, Copy)]
+pub struct Closing {
+    drain: RoutineId,
+    update: RoutineId,
+    pub update_segment: SegmentId,
+}
+
+/// A stage's calls on either side of the meeting.
+pub struct ClosingCalls {
+    before: Call,
+    after: [Call; 3],
+}
+
+impl Closing {
+    pub fn around(&self, buffers: &StageBuffers) -> ClosingCalls {
+        ClosingCalls {
+            before: Call::of(self.drain),
+            after: [buffers.before_update, self.update, buffers.after_update].map(Call::of),
+        }
+    }
+}
+
+impl TrainingPlan<'_> {
+    pub(super) fn add_closing(&mut self, compiler: &Compiler, stage: usize) -> Result<Closing> {
+        let context = &self.context;
+        let mut elements = 0u64;
+        let mut trained = GroupBytes::default();
+        for portion in self.portions(stage) {
+            let state = &self.states[portion.segment];
+            elements = elements.saturating_add(state.updated_elements.saturating_mul(portion.trips));
+            trained += state.trained_bytes.times(portion.trips);
+        }
+        let segment = self.library.segments.push(compiler.update(&UpdateKey {
+            site: context.compiled.site.clone(),
+            optimizer: context.training.optimizer,
+            elements,
+            dtype: context.compiled.dtype.unwrap_or(DType::Fp32),
+            is_mixed: context.compiled.is_mixed,
+            accumulates: context.destination != Destination::Kept,
+        })?);
+
+        let mut traffic = context.traffic();
+        let mut drain = PassWriter::new(context, &mut traffic);
+        for backlog in context
+            .wiring
+            .positions(stage)
+            .map(|position| self.routines_at(position).backlog)
+        {
+            drain.backlog.gradients += backlog.gradients;
+            drain.backlog.contention += backlog.contention;
+        }
+        drain.drain();
+        let drain = self.library.routines.push(drain.routine);
+
+        let mut update = PassWriter::new(context, &mut traffic);
+        update.routine.waits_for_device = true;
+        update.compute(Work::Host(context.runtime.step_time.0), None);
+        update.compute(
+            Work::Run {
+                block: BlockId { segment, index: 0 },
+                trips: 0..1,
+            },
+            None,
+        );
+        if matches!(context.sharding, Zero::Optimizer | Zero::Gradients) {
+            // Each rank has updated a part of the weights.
+            update.gather_weights(trained);
+            update.compute(Work::Join, Some(After::Drained(Resource::Network)));
+        }
+        Ok(Closing {
+            drain,
+            update: self.library.routines.push(update.routine),
+            update_segment: segment,
+        })
+    }
+
+    /// Appends the last section to each stage.
+    pub(super) fn close(&mut self, stages: &mut [Stage], closings: Vec<ClosingCalls>) {
+        // The last pass ends on the first stage. Until then, another stage that has nothing left is in the bubble.
+        let first = self.context.wiring.stages_by_position()[0];
+        let mut calls: Vec<Vec<Call>> = closings.iter().map(|closing| vec![closing.before]).collect();
+        let mut announcements = Vec::new();
+        for stage in (0..calls.len()).filter(|&stage| stage != first) {
+            let channel = self.library.channels.push(Channel::signal(stage));
+            announcements.push(Call::sending(channel));
+            calls[stage].push(Call::receiving(channel));
+        }
+        calls[first].splice(..0, announcements);
+        self.sum_tied_gradients(&mut calls);
+        // Clipping needs the norm of all gradients, so all stages update together.
+        let count = calls.len();
+        (1..count)
+            .rev()
+            .for_each(|stage| self.signal(&mut calls, stage, stage - 1));
+        (1..count).for_each(|stage| self.signal(&mut calls, stage - 1, stage));
+        for ((stage, mut calls), closing) in stages.iter_mut().zip(calls).zip(closings) {
+            calls.extend(closing.after);
+            stage.sections.push(Section::once(calls));
+        }
+    }
+
+    fn signal(&mut self, calls: &mut [Vec<Call>], from: usize, to: usize) {
+        let channel = self.library.channels.push(Channel {
+            is_collective: true,
+            ..Channel::signal(to)
+        });
+        calls[from].push(Call::sending(channel));
+        calls[to].push(Call::receiving(channel));
+    }
+
+    /// The stages with the embedding and the head meet, and each sends its gradient to the other.
+    fn sum_tied_gradients(&mut self, calls: &mut [Vec<Call>]) {
+        let bytes = self
+            .states
+            .iter()
+            .fold(0u64, |total, state| total.saturating_add(state.tied_gradient_bytes));
+        let stages = self.context.wiring.stages_by_position();
+        let first = stages[0];
+        let last = stages[stages.len() - 1];
+        if bytes == 0 || first == last {
+            return;
+        }
+        self.signal(calls, first, last);
+        self.signal(calls, last, first);
+        let transfer =
+            Some(
+                self.context
+                    .traffic()
+                    .between("tied gradients", CollectiveKind::AllReduce, bytes, first, last),
+            );
+        let onward = self.library.channels.push(Channel {
+            to: last,
+            transfer,
+            way: Way::Onward,
+            blocks: true,
+            is_collective: true,
+        });
+        let back = self.library.channels.push(Channel {
+            to: first,
+            transfer,
+            way: Way::Back,
+            blocks: true,
+            is_collective: true,
+        });
+        calls[first].extend([Call::sending(onward), Call::receiving(back)]);
+        calls[last].extend([Call::sending(back), Call::receiving(onward)]);
+    }
+}

@@ -1,0 +1,217 @@
+//! A scenario with its files read and its defaults filled in. Everything downstream reads this, and no flag.
+
+use super::{AttentionKernel, Extent, Optimizer, Recompute, Scenario, Settings, Sources, Target, defaults, layout};
+use crate::cache::Shared;
+use crate::cluster::Device;
+use crate::error::Result;
+use crate::graph::{Assumptions, DType, DataSizes};
+use crate::import::transformer::Build;
+use crate::import::{Binding, Model, Sizes};
+use crate::runtime::{Fusion, Runtime};
+use crate::schedule::FailWhen;
+
+#[derive(Clone)]
+pub struct Job {
+    /// As the user gave it.
+    pub scenario: Scenario,
+    /// With every default that does not depend on the graph, for the report to echo.
+    pub resolved: Settings,
+    pub variant: Variant,
+    pub target: Target,
+    pub workload: Workload,
+    /// Samples in one step over all replicas. Without it, each replica makes one pass.
+    pub global_batch: Option<u64>,
+    pub lists_nodes: bool,
+    pub warnings: Vec<String>,
+}
+
+/// A model at its sizes and types, with the changes that the user asks for.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub model: Shared<Model>,
+    pub binding: Binding,
+    pub fetches: Vec<String>,
+    pub taps: Vec<String>,
+    pub types: Types,
+    /// `None` leaves a graph file's attention as it is.
+    pub attention: Option<AttentionKernel>,
+    pub channels_last: bool,
+    pub lora_rank: Option<u64>,
+    pub sequence_parallel: bool,
+}
+
+/// `None` keeps the file's own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Types {
+    pub compute: Option<DType>,
+    pub weights: Option<DType>,
+    pub cache: Option<DType>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Workload {
+    Forward(Iterations),
+    Generate(Generation),
+    Train(Training),
+}
+
+/// How a forward pass is repeated from cold, if at all.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Iterations {
+    pub count: Option<u64>,
+    /// The table whose rows bind each iteration's sizes.
+    pub inputs: Option<String>,
+    pub fault: Option<Fault>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Fault {
+    pub node: String,
+    /// `None` is the steady state.
+    pub iteration: Option<u64>,
+    pub when: FailWhen,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Generation {
+    pub batch: u64,
+    pub prompt: u64,
+    pub output: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Training {
+    pub optimizer: Optimizer,
+    /// The optimizer works on copies in fp32, where the weights are narrower.
+    pub has_master_weights: bool,
+    pub recompute: Recompute,
+    pub sharding: Zero,
+    /// Chunks of the model on each stage.
+    pub virtual_stages: u64,
+    pub token_budget: Option<u64>,
+}
+
+/// The stages of ZeRO. Each shards what the one before does, and this too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Zero {
+    Off,
+    Optimizer,
+    Gradients,
+    Weights,
+}
+
+impl Zero {
+    /// By their numbers.
+    pub const STAGES: [Self; 4] = [Self::Off, Self::Optimizer, Self::Gradients, Self::Weights];
+}
+
+impl Job {
+    pub fn resolve(sources: &Sources, scenario: &Scenario) -> Result<Self> {
+        let mut settings = scenario.settings.clone();
+        settings.check()?;
+        let model = sources.model(&scenario.model)?;
+        let cluster = sources.cluster(&mut settings)?;
+        let mut warnings = Vec::new();
+        let workload = defaults::workload(&mut settings, &model, &mut warnings)?;
+        let mesh = layout::mesh(&mut settings, &model, &cluster)?;
+        let communicates = mesh.ranks() > mesh.data || (settings.train && mesh.data > 1);
+        let runtime = sources.runtime(&mut settings, defaults::runtime(&model, &workload, &mesh), communicates)?;
+        layout::check_runtime(&settings, &workload, &model, &runtime)?;
+        Ok(Self {
+            scenario: scenario.clone(),
+            variant: Variant::of(model, &settings, &runtime),
+            target: Target {
+                cluster,
+                runtime,
+                mesh,
+                known: sources.known_costs(&settings.costs)?,
+                priorities: settings.priorities.clone(),
+                estimator: sources.given.estimator.clone(),
+                order: sources.given.order.clone(),
+            },
+            workload,
+            global_batch: settings.global_batch,
+            lists_nodes: settings.nodes,
+            warnings,
+            resolved: settings,
+        })
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.variant.model
+    }
+
+    /// The kind of device that the plan is spread over.
+    pub fn device(&self) -> &Device {
+        &self.target.cluster.main().device
+    }
+
+    pub fn training(&self) -> Option<&Training> {
+        if let Workload::Train(training) = &self.workload {
+            Some(training)
+        } else {
+            None
+        }
+    }
+
+    pub fn generation(&self) -> Option<&Generation> {
+        if let Workload::Generate(generation) = &self.workload {
+            Some(generation)
+        } else {
+            None
+        }
+    }
+}
+
+impl Variant {
+    pub fn of(model: Shared<Model>, settings: &Settings, runtime: &Runtime) -> Self {
+        Self {
+            model,
+            binding: settings.binding(runtime),
+            fetches: settings.fetches.clone(),
+            taps: settings.taps.clone(),
+            types: Types {
+                compute: settings.precision,
+                weights: settings.weight_precision,
+                cache: settings.kv_precision,
+            },
+            attention: settings.attention,
+            channels_last: settings.channels_last,
+            lora_rank: settings.lora,
+            sequence_parallel: settings.sequence_parallel,
+        }
+    }
+}
+
+impl Settings {
+    pub fn binding(&self, runtime: &Runtime) -> Binding {
+        let data_sizes = match self.expect.is_empty() {
+            true => DataSizes::Bound,
+            false => DataSizes::Expected(self.expect.clone()),
+        };
+        // A tap may lie outside what the fetches need.
+        let taps = self.taps.iter().filter(|_| !self.fetches.is_empty());
+        Binding {
+            sizes: Sizes {
+                batch: self.batch.and_then(Extent::exact),
+                seq: self.seq.and_then(Extent::exact),
+                dims: self.dims.clone(),
+                shapes: self.shapes.clone(),
+            },
+            assumptions: Assumptions {
+                data_sizes,
+                trips: self.trips.clone(),
+                ..Assumptions::default()
+            },
+            fetches: self.fetches.iter().chain(taps).cloned().collect(),
+            feeds: self.feeds.clone(),
+            parity: runtime.parity,
+            build: Build {
+                step: None,
+                training: self.train,
+                fused: runtime.fusion != Fusion::None,
+                spells_gates: !runtime.fused_gates,
+            },
+        }
+    }
+}

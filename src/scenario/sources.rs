@@ -1,0 +1,238 @@
+//! The models, clusters, profiles and tables that scenarios name. Each is read once, from memory or else from a file.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+
+use super::Settings;
+use crate::cache::{Cache, Shared};
+use crate::cluster::{Cluster, DeviceKind};
+use crate::cost::{Estimator, KnownCosts};
+use crate::error::{Located, Result, ensure};
+use crate::files::{self, Table};
+use crate::import::Model;
+use crate::runtime::{Allocator, EstimatorKind, Executor, Order, Runtime};
+use crate::schedule::ReadyOrder;
+use crate::units::{ByteRate, ByteSize, Duration, Picos};
+
+const DEFAULT_CLUSTER: &str = "host";
+
+/// What a library user gives in place of files and built-in parts.
+#[derive(Clone, Default)]
+pub struct Given {
+    /// By the name that scenarios use.
+    pub files: FxHashMap<String, Bytes>,
+    pub estimator: Option<Shared<dyn Estimator>>,
+    pub order: Option<Shared<dyn ReadyOrder>>,
+}
+
+#[derive(Default)]
+pub struct Sources {
+    pub given: Given,
+    models: Arc<Cache<String, Model>>,
+    described_clusters: Arc<Cache<String, Cluster>>,
+    clusters: Cache<ClusterKey, Cluster>,
+    profiles: Cache<String, Runtime>,
+    runtimes: Cache<RuntimeKey, Runtime>,
+    costs: Cache<Option<String>, KnownCosts>,
+}
+
+/// A cluster with the flags that change it. Numbers are held by their bits.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ClusterKey {
+    spec: String,
+    per_node: Option<u64>,
+    network: Option<u64>,
+    capacity: Option<u64>,
+    price: Option<u64>,
+}
+
+/// A profile with the flags that change it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct RuntimeKey {
+    spec: String,
+    estimator: Option<EstimatorKind>,
+    order: Option<Order>,
+    allocator: Option<Allocator>,
+    in_place: Option<bool>,
+    streams: Option<u64>,
+    workers: Option<u64>,
+    launch_time: Option<Picos>,
+    communicates: bool,
+}
+
+impl Sources {
+    pub fn new(given: Given) -> Self {
+        Self {
+            given,
+            ..Self::default()
+        }
+    }
+
+    /// Sources that share these models and clusters, and for which `spec` names `profile`.
+    pub fn with_profile(&self, spec: &str, profile: Runtime) -> Result<Self> {
+        let sources = Self {
+            models: self.models.clone(),
+            described_clusters: self.described_clusters.clone(),
+            ..Self::new(self.given.clone())
+        };
+        sources.profiles.get(&spec.to_owned(), |_| Ok(profile))?;
+        Ok(sources)
+    }
+
+    #[cfg(test)]
+    pub fn add_model(&self, model: Model) -> Result<()> {
+        self.models.get(&model.name.clone(), |_| Ok(model)).map(drop)
+    }
+
+    pub fn model(&self, name: &str) -> Result<Shared<Model>> {
+        let read = |name: &String| match self.given.files.get(name) {
+            Some(bytes) => Model::from_bytes(name, bytes.clone()),
+            None => Model::open(name),
+        };
+        self.models.get(&name.to_owned(), read).map(Shared)
+    }
+
+    /// A table with at least one of the `expected` columns.
+    pub fn table(&self, name: &str, expected: &[&str]) -> Result<Table> {
+        match self.given.files.get(name) {
+            Some(bytes) => Table::parse(&files::decode(bytes)?, name, expected),
+            None => Table::read(Path::new(name), expected),
+        }
+    }
+
+    pub fn known_costs(&self, table: &Option<String>) -> Result<Shared<KnownCosts>> {
+        let read = |table: &Option<String>| match table {
+            Some(name) => KnownCosts::from_table(&self.table(name, &KnownCosts::COLUMNS)?),
+            None => Ok(KnownCosts::default()),
+        };
+        self.costs.get(table, read).map(Shared)
+    }
+
+    /// The cluster with the user's overrides. Fills in the settings that it decides.
+    pub fn cluster(&self, settings: &mut Settings) -> Result<Shared<Cluster>> {
+        let key = ClusterKey {
+            spec: settings
+                .cluster
+                .get_or_insert_with(|| DEFAULT_CLUSTER.to_owned())
+                .clone(),
+            per_node: settings.per_node,
+            network: settings.network.map(|rate| rate.0.to_bits()),
+            capacity: settings.capacity.map(|size| size.0),
+            price: settings.price.map(f64::to_bits),
+        };
+        let cluster = self.clusters.get(&key, |key| self.make_cluster(key))?;
+        settings.per_node = Some(cluster.per_node());
+        settings.network = Some(ByteRate(cluster.inter_node()));
+        settings.capacity = cluster.main().device.memory.map(ByteSize);
+        settings.price = cluster.main().device.price_per_hour;
+        Ok(Shared(cluster))
+    }
+
+    fn describe_cluster(&self, spec: &str) -> Result<Cluster> {
+        Cluster::from_spec_with(spec, |path| {
+            match path.to_str().and_then(|name| self.given.files.get(name)) {
+                Some(bytes) => files::decode(bytes)
+                    .and_then(|text| files::parse_document(&text))
+                    .at(|| path.display()),
+                None => files::read_document(path),
+            }
+        })
+    }
+
+    fn make_cluster(&self, key: &ClusterKey) -> Result<Cluster> {
+        let described = self
+            .described_clusters
+            .get(&key.spec, |spec| self.describe_cluster(spec))?;
+        let mut cluster = Cluster::clone(&described);
+        cluster.network.per_node = key.per_node.or(cluster.network.per_node);
+        cluster.network.inter_node = key.network.map(f64::from_bits).or(cluster.network.inter_node);
+        let main = cluster.main_index();
+        for (index, member) in cluster.members.iter_mut().enumerate() {
+            if let Some(capacity) = key.capacity {
+                let device = Arc::make_mut(&mut member.device);
+                device.memory = Some(capacity).filter(|&bytes| bytes > 0);
+                device
+                    .entry
+                    .unconfirmed
+                    .iter_mut()
+                    .for_each(|keys| keys.retain(|key| key != "memory"));
+            }
+            // An accelerator's rent includes its host.
+            if let Some(price) = key
+                .price
+                .filter(|_| index == main || member.device.kind != DeviceKind::Cpu)
+            {
+                let device = Arc::make_mut(&mut member.device);
+                device.price_per_hour = Some(f64::from_bits(price));
+                device.entry.price_date = None;
+            }
+        }
+        Ok(cluster)
+    }
+
+    /// A profile as it is written.
+    pub fn profile(&self, spec: &str) -> Result<Arc<Runtime>> {
+        self.profiles
+            .get(&spec.to_owned(), |spec| match self.given.files.get(spec) {
+                Some(bytes) => Runtime::from_bytes(spec, bytes),
+                None => Runtime::from_spec(spec),
+            })
+    }
+
+    /// The runtime with the user's overrides, for a plan that `communicates` or not. Fills in the settings that it
+    /// decides.
+    pub fn runtime(&self, settings: &mut Settings, default: &str, communicates: bool) -> Result<Shared<Runtime>> {
+        let key = RuntimeKey {
+            spec: settings.runtime.get_or_insert_with(|| default.to_owned()).clone(),
+            estimator: settings.estimator,
+            order: settings.order,
+            allocator: settings.allocator,
+            in_place: settings.in_place,
+            streams: settings.streams,
+            workers: settings.workers,
+            launch_time: settings.launch_time.map(|time| time.0),
+            communicates,
+        };
+        let runtime = self.runtimes.get(&key, |key| self.make_runtime(key))?;
+        macro_rules! decided {
+            ($($key:ident),+) => { $(settings.$key = Some(runtime.$key);)+ };
+        }
+        decided!(estimator, order, allocator, in_place, streams, workers, launch_time);
+        ensure!(
+            settings.priorities.is_empty() || runtime.order == Order::Priority || self.given.order.is_some(),
+            "--priority has no effect under the order `{}`",
+            runtime.order,
+            help("add --order priority")
+        );
+        Ok(Shared(runtime))
+    }
+
+    fn make_runtime(&self, key: &RuntimeKey) -> Result<Runtime> {
+        let mut runtime = Runtime::clone(&*self.profile(&key.spec)?);
+        ensure!(
+            runtime.executor == Executor::Direct || key.order.is_none_or(|order| order == runtime.order),
+            "the runtime `{}` launches nodes in an order of its own",
+            key.spec,
+            help("drop --order, or use --runtime graph")
+        );
+        macro_rules! overridable {
+            ($($key:ident),+) => { $(runtime.$key = key.$key.unwrap_or(runtime.$key);)+ };
+        }
+        overridable!(estimator, order, allocator, in_place, streams, workers);
+        if let Some(time) = key.launch_time {
+            // A launch time that is asked for holds in every step.
+            runtime.launch_time = Duration(time);
+            runtime.captures_decode = false;
+        }
+        if key.communicates {
+            runtime.reserve.0 += runtime.network_reserve.0;
+        }
+        if runtime.estimator != EstimatorKind::Calibrated || self.given.estimator.is_some() {
+            runtime = runtime.without_kernel_factors();
+        }
+        runtime.checked()
+    }
+}
