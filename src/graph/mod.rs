@@ -10,6 +10,7 @@ mod labels;
 mod lookup;
 mod node;
 mod op;
+mod part;
 pub mod rules;
 mod value;
 mod verify;
@@ -25,6 +26,7 @@ pub use guess::{Guess, Guesses};
 pub use labels::Labels;
 pub use node::{Absorbed, Node, Phase, Values};
 pub use op::*;
+pub use part::{FeedForward, Origin, Part, Tower};
 pub use rules::Lowered;
 pub use value::{
     Axis, MOST_AXES, MOST_LITERAL_ELEMENTS, MemoryKind, Shape, Tensor, Value, product, resolve_axis, shape_from,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use smallvec::SmallVec;
 
-use super::{Attributes, DType, Op, Repeat, Role, ValueId};
+use super::{Attributes, DType, Op, Origin, Part, Repeat, Role, ValueId};
 use crate::names::choice;
 
 pub type Values = SmallVec<[ValueId; 4]>;
@@ -43,6 +43,9 @@ pub struct Node {
     /// The layer that it belongs to, where that is not simply the front of its name.
     pub module: Option<Arc<str>>,
     pub op: Op,
+    pub part: Part,
+    /// Set on the weights of a model that is built from a config.
+    pub origin: Option<Arc<Origin>>,
     pub inputs: Values,
     pub outputs: Values,
     /// Control edges: the `token`s of nodes that must finish first. Edges are values, so that node ids can change.
@@ -75,6 +78,8 @@ impl Node {
             op_name: op_name.into(),
             module: None,
             op: Op::Control,
+            part: Part::Other,
+            origin: None,
             inputs: Values::new(),
             outputs: Values::new(),
             after: Values::new(),
@@ -97,6 +102,7 @@ impl Node {
         Self {
             module: self.module.clone().or_else(|| Some(self.module().into())),
             op,
+            part: self.part,
             inputs: inputs.into(),
             outputs: outputs.into(),
             placement: self.placement.clone(),

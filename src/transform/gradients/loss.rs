@@ -1,7 +1,7 @@
 //! Cross-entropy on a model's first output.
 
 use crate::error::{Result, error};
-use crate::graph::{DType, Func, Graph, Node, Op, Role, Tensor, ValueId};
+use crate::graph::{DType, Func, Graph, Node, Op, Part, Role, Tensor, ValueId};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Loss {
@@ -31,11 +31,15 @@ pub fn add_loss(graph: &mut Graph, loss: Loss) -> Result<()> {
     } else {
         logits.clone()
     };
+    let loss_node = Node {
+        part: Part::Loss,
+        ..Node::named("loss", "")
+    };
     let mut add = |name: &str, op: Op, inputs: &[ValueId], output: Tensor| {
         let output = graph.add_value(output);
         graph
             .nodes
-            .push(Node::named("loss", "").derive(name, "CrossEntropy", op, inputs, &[output]));
+            .push(loss_node.derive(name, "CrossEntropy", op, inputs, &[output]));
         output
     };
     let columns = logits.last_dim();

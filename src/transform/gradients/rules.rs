@@ -2,8 +2,8 @@
 
 use super::Backward;
 use crate::graph::{
-    Attention, Collective, Conv, ConvResult, DType, Func, MemoryKind, Movement, Node, NodeId, NormKind, Op, Product,
-    Recurrent, Reduction, Tensor, ValueId, Values,
+    Attention, Collective, CollectiveKind, Conv, ConvResult, DType, Func, Group, MemoryKind, Movement, Node, NodeId,
+    NormKind, Op, Product, Recurrent, Reduction, Tensor, ValueId, Values,
 };
 
 /// Values kept for each output element of a recurrent layer: its gates and its cell.
@@ -48,7 +48,7 @@ impl Backward<'_> {
             }
             Op::Reduce(_) => self.kernel("/gradient", Op::Map(Func::Gradient), &and(&[x, y]), &[x]),
             Op::Softmax { .. } => self.kernel("/gradient", op, &and(&[y]), &[x]),
-            Op::Contract(product) => self.product(product, incoming),
+            Op::Contract(product) => self.product(id, product, incoming),
             Op::Conv(conv) => {
                 let reversed = if conv.result == ConvResult::Output {
                     ConvResult::Input
@@ -214,7 +214,7 @@ impl Backward<'_> {
     }
 
     /// Each gradient costs one product the size of the forward one.
-    fn product(&mut self, Product { batch, m, n, k }: Product, incoming: &[ValueId]) {
+    fn product(&mut self, id: NodeId, Product { batch, m, n, k }: Product, incoming: &[ValueId]) {
         let Node {
             inputs,
             outputs,
@@ -250,7 +250,7 @@ impl Backward<'_> {
         {
             self.graph[gradient].dtype = wide;
         }
-        self.communicate_early(left);
+        self.communicate_early(id, left);
         self.kernel(
             "/weight_gradient",
             Op::Contract(Product { batch, m: k, n, k: m }),
@@ -261,16 +261,23 @@ impl Backward<'_> {
     }
 
     /// Starts the collective on an input's gradient before the weight's gradient, which then hides it.
-    fn communicate_early(&mut self, input: ValueId) {
+    fn communicate_early(&mut self, reader: NodeId, input: ValueId) {
         let Some(producer) = self.producers[input].map(|id| self.graph[id].clone()) else {
             return;
         };
         let Op::Collective(collective) = producer.op else {
             return;
         };
-        // The collective is named after the first of its readers, which is the last to add to its gradient.
-        let is_first_reader = producer.name.strip_suffix("/enter") == Some(&self.origin.name);
-        if let Some(gradient) = is_first_reader.then(|| self.gradients.remove(&input)).flatten() {
+        // Its first reader is the last to add to its gradient.
+        let first_reader = self
+            .graph
+            .nodes
+            .entries()
+            .find(|(_, node)| node.inputs.contains(&input));
+        let enters_split =
+            collective.group == Group::Tensor && matches!(collective.forward, None | Some(CollectiveKind::AllGather));
+        let is_due = enters_split && first_reader.is_some_and(|(first, _)| first == reader);
+        if let Some(gradient) = is_due.then(|| self.gradients.remove(&input)).flatten() {
             let (x, origin) = (producer.inputs[0], std::mem::replace(&mut self.origin, producer));
             self.collective(collective, x, &[gradient]);
             self.origin = origin;
