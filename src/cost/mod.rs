@@ -189,7 +189,7 @@ impl KernelClass {
             Op::Collective(_) | Op::Transfer(_) => return None,
             Op::Contract(_) | Op::Recurrent(_) => Self::Product,
             Op::Conv(_) => Self::Conv,
-            Op::Attention(_) => Self::Attention,
+            Op::Attention(_) | Op::Recurrence(_) => Self::Attention,
             _ => Self::MemoryBound,
         })
     }

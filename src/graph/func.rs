@@ -43,6 +43,10 @@ pub enum Func {
     /// An activation of input 0, times input 1.
     Gate,
     Rotary,
+    /// A short causal convolution of each channel by itself, with its activation.
+    Convolve,
+    /// Any weighted blend of its inputs that is one kernel each way, as between residual streams.
+    Mix,
     Equal,
     NotEqual,
     Less,
@@ -81,6 +85,8 @@ impl Func {
             }
             Self::Exp | Self::Log | Self::Pow | Self::Erf | Self::Tanh | Self::Transcendental => 8.0,
             Self::Sigmoid | Self::Silu | Self::Dropout | Self::Random => 10.0,
+            Self::Mix => 6.0,
+            Self::Convolve => 18.0,
             Self::Gelu | Self::Gate | Self::Update => 12.0,
             _ => 1.0,
         }

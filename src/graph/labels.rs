@@ -43,6 +43,8 @@ impl Graph {
         );
         let rows = x.elements() / k;
         if weight.axes[0] != Axis::Experts {
+            // In a grouped projection, each result reads only its group's share of a row.
+            let k = k.min(weight.elements() / self[self[id].outputs[0]].last_dim());
             self[id].op = Op::Contract(Product {
                 batch: 1,
                 m: rows,

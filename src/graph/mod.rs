@@ -11,6 +11,7 @@ mod lookup;
 mod node;
 mod op;
 mod part;
+mod recurrence;
 pub mod rules;
 mod value;
 mod verify;
@@ -27,6 +28,7 @@ pub use labels::Labels;
 pub use node::{Absorbed, Node, Phase, Values};
 pub use op::*;
 pub use part::{FeedForward, Origin, Part, Tower};
+pub use recurrence::{Recurrence, StateRule};
 pub use rules::Lowered;
 pub use value::{
     Axis, MOST_AXES, MOST_LITERAL_ELEMENTS, MemoryKind, Shape, Tensor, Value, product, resolve_axis, shape_from,

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Func, Graph};
+use super::{Func, Graph, Recurrence};
 use crate::names::choice;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -32,6 +32,8 @@ pub enum Op {
     Attention(Box<Attention>),
     /// A whole LSTM, GRU or plain recurrent layer.
     Recurrent(Recurrent),
+    /// Linear attention or a state-space layer. Input 0 has the values.
+    Recurrence(Box<Recurrence>),
     /// Reads only as much of input 0 as it writes.
     Gather,
     /// Writes the other inputs into input 0, or into a copy of it when the node is not in place.
@@ -47,6 +49,17 @@ pub enum Op {
     Control,
     /// An op that nobody knows, priced by its bytes.
     Opaque,
+}
+
+impl Op {
+    /// Its arithmetic can run on matrix units.
+    pub fn is_matrix(&self) -> bool {
+        match self {
+            Self::Contract(_) | Self::Conv(_) | Self::Attention(_) | Self::Recurrent(_) => true,
+            Self::Recurrence(layer) => layer.matrix_flops() > 0.0,
+            _ => false,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -218,9 +218,8 @@ pub enum Axis {
     #[default]
     Whole,
     Sequence,
-    /// Query heads, or their features side by side.
-    Heads,
-    KeyValueHeads,
+    /// The features of this many heads, side by side. A head is never cut: too few for the ranks are replicated.
+    Heads(u16),
     /// The inner width of a feed-forward block.
     Width,
     /// The inner width of a routed expert.

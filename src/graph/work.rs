@@ -20,10 +20,7 @@ pub struct Work {
 impl Graph {
     /// The work of a node. A `Repeat` has none of its own.
     pub fn work(&self, node: &Node) -> Work {
-        let is_matrix = matches!(
-            node.op,
-            Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_)
-        );
+        let is_matrix = node.op.is_matrix();
         let dtype = node
             .compute_type
             .filter(|_| is_matrix)
@@ -45,6 +42,10 @@ impl Graph {
                 let flops = 2.0 * layer.steps as f64 * layer.batch as f64 * layer.weights as f64;
                 Some((flops, flops))
             }
+            Op::Recurrence(layer) => Some((
+                (layer.matrix_flops() + layer.vector_flops()) * layer.passes(),
+                layer.matrix_flops() * if layer.backward { 2.0 } else { 1.0 },
+            )),
             _ => None,
         };
         let (flops, nominal) = matrix_flops.unwrap_or_else(|| (self.vector_flops(node), 0.0));
@@ -61,10 +62,7 @@ impl Graph {
     pub fn matmul_flops(&self) -> f64 {
         let mut total = 0.0;
         self.visit(&mut |graph, node, times| {
-            if matches!(
-                node.op,
-                Op::Contract(_) | Op::Conv(_) | Op::Attention(_) | Op::Recurrent(_)
-            ) {
+            if node.op.is_matrix() {
                 total += graph.work(node).matmul_flops * times.runs as f64;
             }
         });

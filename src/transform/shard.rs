@@ -23,17 +23,8 @@ pub struct Sharding {
 impl Sharding {
     /// Whether tensor-parallel ranks hold different parts of this value's features.
     fn is_split(&self, value: &Value) -> bool {
-        let splits = |axis: &Axis| {
-            matches!(
-                axis,
-                Axis::Heads | Axis::KeyValueHeads | Axis::Width | Axis::Vocabulary | Axis::Routed
-            )
-        };
+        let splits = |axis: &Axis| matches!(axis, Axis::Heads(_) | Axis::Width | Axis::Vocabulary | Axis::Routed);
         self.mesh.tensor > 1 && value.axes.iter().any(splits)
-    }
-
-    fn local_kv_heads(&self, kv_heads: u64) -> u64 {
-        (kv_heads / self.mesh.tensor).max(1)
     }
 
     fn resize(&self, value: &mut Value, splits_sequence: bool) {
@@ -50,8 +41,8 @@ impl Sharding {
             *size = match axis {
                 Axis::Whole => *size,
                 Axis::Sequence => size.div_ceil(context * if splits_sequence { tensor } else { 1 }),
-                Axis::Heads | Axis::Width => size.div_ceil(tensor),
-                Axis::KeyValueHeads => *size / self.labels.kv_heads * self.local_kv_heads(self.labels.kv_heads),
+                Axis::Width => size.div_ceil(tensor),
+                Axis::Heads(heads) => (*size / u64::from(heads)).max(1) * u64::from(heads).div_ceil(tensor),
                 Axis::Vocabulary if tensor > 1 => size.div_ceil(tensor).next_multiple_of(VOCABULARY_MULTIPLE),
                 Axis::Vocabulary => *size,
                 Axis::Experts => *size / expert,
@@ -106,7 +97,7 @@ impl Sharding {
             }
             self.gather_context(graph, &mut node);
             let mut after = Vec::from_iter(self.exchange_tokens(graph, &mut node));
-            if reads_split && !writes_split {
+            if reads_split && !writes_split && node.repeat().is_none() {
                 after.push(self.leave(graph, &mut node));
             }
             let id = graph.nodes.push(node);
@@ -193,17 +184,27 @@ impl Sharding {
     /// Brings the sizes in a node's op in line with its tensors.
     fn refit(&self, graph: &mut Graph, id: crate::graph::NodeId) {
         let width = graph[id].outputs.first().map_or(1, |&output| graph[output].last_dim());
+        // What is not split by its heads, such as an indexer, runs on every rank.
+        let is_split = graph[id]
+            .inputs
+            .first()
+            .is_some_and(|&input| self.is_split(&graph[input]));
+        let ranks = if is_split { self.mesh.tensor } else { 1 };
         match &mut graph[id].op {
+            Op::Recurrence(layer) => {
+                layer.heads = layer.heads.div_ceil(ranks);
+                layer.batch[0].queries = layer.batch[0].queries.div_ceil(self.mesh.context);
+            }
             Op::Contract(_) => graph.fit_product(id, &self.labels),
             Op::Norm(norm) => norm.columns = norm.columns.min(width),
             Op::Attention(attention) => {
-                attention.heads /= self.mesh.tensor;
-                attention.kv_heads = self.local_kv_heads(attention.kv_heads);
+                attention.heads = attention.heads.div_ceil(ranks);
+                attention.kv_heads = attention.kv_heads.div_ceil(ranks);
                 if self.mesh.context > 1 {
                     // Ranks take the sequence in stripes, so that each sees the average number of keys.
                     attention.window = Some(attention.mean_keys(&attention.batch[0]).ceil() as u64);
                     attention.causal = false;
-                    attention.batch[0].queries /= self.mesh.context;
+                    attention.batch[0].queries = attention.batch[0].queries.div_ceil(self.mesh.context);
                 }
             }
             _ => {}

@@ -15,6 +15,8 @@ pub struct Splitter<'a> {
     producers: Arena<ValueId, Option<NodeId>>,
     /// For each value that one part can hand to the next: the nodes after its producer, up to its last reader.
     spans: Vec<(ValueId, Range<usize>)>,
+    /// The weights of a tower that does not run. The first part holds them.
+    resting: Vec<&'a Node>,
 }
 
 impl<'a> Splitter<'a> {
@@ -27,8 +29,10 @@ impl<'a> Splitter<'a> {
             .outputs
             .iter()
             .for_each(|&output| last_readers[output] = graph.nodes.len());
+        let is_resting = |node: &&Node| node.origin.is_some() && last_readers[node.outputs[0]] == 0;
         let mut splitter = Self {
             graph,
+            resting: graph.nodes.iter().filter(is_resting).collect(),
             producers: graph.producers(),
             spans: Vec::new(),
         };
@@ -65,6 +69,9 @@ impl<'a> Splitter<'a> {
             part.nodes.push(argument);
             part.inputs.push(own);
             ids.insert(value, own);
+        }
+        for node in self.resting.iter().filter(|_| nodes.start == 0 && nodes.end > 0) {
+            self.copy(node, &mut part, &mut ids);
         }
         for node in nodes
             .clone()

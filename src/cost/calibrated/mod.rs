@@ -3,6 +3,7 @@
 mod attention;
 mod conv;
 mod product;
+mod recurrence;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,7 @@ impl Estimator for Calibrated {
             Op::Recurrent(layer) => job.recurrent(layer),
             Op::Conv(conv) => job.conv(conv),
             Op::Attention(attention) => job.attention(attention),
+            Op::Recurrence(recurrence) => job.recurrence(recurrence),
             _ => job.stream(),
         };
         let (compute, memory) = (Picos::from_seconds(parts.compute), Picos::from_seconds(parts.memory));

@@ -1,12 +1,15 @@
-//! Reading a config's keys, which each family spells its own way.
+//! A config's keys, which each family spells its own way, and the configs that it nests.
 
 use serde_json::{Map, Value};
 
-use crate::error::{Result, bail, error};
+use super::family::{Families, Family};
+use crate::error::{Located, Result, bail, ensure, error};
 use crate::files::JSON_HELP;
+use crate::graph::Guesses;
 
-/// No size in a real config comes near this, and products of a few stay far from overflow.
-const MOST_SIZE: u64 = 1 << 28;
+/// How deep `text_config` and its like may nest.
+const MOST_NESTING: usize = 4;
+const MOST_LISTED: usize = 8;
 
 /// Parses JSON as Python writes it, where a bare `Infinity` or `NaN` may appear.
 pub fn parse_json(text: &str) -> Result<Value> {
@@ -29,74 +32,133 @@ pub fn parse_json(text: &str) -> Result<Value> {
     serde_json::from_str(&clean).map_err(|cause| error!("this is not valid JSON: {cause}", help("{JSON_HELP}")))
 }
 
-pub struct Config<'a> {
-    pub given: &'a Map<String, Value>,
-    pub defaults: &'a Map<String, Value>,
+/// One config with its family: the file itself, or the config of a tower within it.
+#[derive(Debug)]
+pub struct Config {
+    pub family: Family,
+    keys: Map<String, Value>,
+    /// The library drops every default from a config that it nests, so a missing size is no cause for doubt.
+    pub is_nested: bool,
+    /// The configs around and within it, by their names in formulas and their places in the list of all.
+    pub relatives: Vec<(String, usize)>,
 }
 
-impl Config<'_> {
-    /// The first of several spellings that is there. An explicit `null` hides the family's default.
-    pub fn get<'k>(&self, keys: &[&'k str]) -> Option<(&'k str, &Value)> {
-        let first_in = |map| {
-            keys.iter()
-                .find_map(|&key| Some((key, Map::get(map, key).filter(|value| !value.is_null())?)))
-        };
-        let is_null = keys.iter().any(|&key| self.given.contains_key(key));
-        first_in(self.given).or_else(|| first_in(self.defaults).filter(|_| !is_null))
+impl Config {
+    /// The file's own config first, then those that it nests.
+    pub fn read_all(keys: &Map<String, Value>, family: Family, families: &Families) -> Result<Vec<Self>> {
+        let mut all = vec![Self {
+            family,
+            keys: keys.clone(),
+            is_nested: false,
+            relatives: Vec::new(),
+        }];
+        Self::read_nested(&mut all, families, 0)?;
+        Ok(all)
     }
 
-    pub fn count(&self, keys: &[&str]) -> Result<Option<u64>> {
-        let Some((key, value)) = self.get(keys) else {
-            return Ok(None);
-        };
-        match value
-            .as_f64()
-            .filter(|number| number.fract() == 0.0 && (0.0..=MOST_SIZE as f64).contains(number))
-        {
-            Some(number) => Ok(Some(number as u64)),
-            None => bail!(
-                "`{key}` is {value}",
-                help("give a whole number from 0 to {MOST_SIZE}, without quotes")
-            ),
+    fn read_nested(all: &mut Vec<Self>, families: &Families, depth: usize) -> Result<()> {
+        let outer = all.len() - 1;
+        for (key, usual) in all[outer].family.nested().to_vec() {
+            ensure!(
+                depth < MOST_NESTING && all.len() < MOST_NESTING * MOST_NESTING,
+                "configs nest more than {MOST_NESTING} deep, or are too many",
+                help("check `nested` in the family")
+            );
+            let nested = all[outer].nested(&key, &usual, families).at(|| format!("`{key}`"))?;
+            let place = all.len();
+            all[outer].relatives.push((key, place));
+            all.push(Self {
+                relatives: vec![("outer".to_owned(), outer)],
+                ..nested
+            });
+            Self::read_nested(all, families, depth + 1)?;
         }
+        Ok(())
     }
 
-    /// A count where 0 means "none".
-    pub fn positive(&self, keys: &[&str]) -> Result<Option<u64>> {
-        Ok(self.count(keys)?.filter(|&count| count > 0))
-    }
-
-    pub fn size(&self, keys: &[&str]) -> Result<u64> {
-        self.positive(keys)?.ok_or_else(|| {
-            error!(
-                "`{}` is missing or 0",
-                keys[0],
-                help("pass the model's own, whole config.json")
-            )
+    fn nested(&self, key: &str, usual: &str, families: &Families) -> Result<Self> {
+        let own_type = self.keys.get("model_type");
+        let (keys, is_nested) = match self.keys.get(key) {
+            Some(Value::Object(keys)) => (keys.clone(), true),
+            // Older multimodal configs have the language model's keys at the top.
+            None if key == "text_config" && self.keys.contains_key("num_hidden_layers") => (self.keys.clone(), false),
+            None | Some(Value::Null) => (Map::new(), true),
+            Some(other) => bail!("it is {other}", help("give the keys of that tower, as an object")),
+        };
+        let named = keys.get("model_type").filter(|&name| Some(name) != own_type);
+        let family = match usual.strip_prefix('!') {
+            Some(fixed) => families.find(fixed)?,
+            None => families.find(named.and_then(Value::as_str).unwrap_or(usual))?,
+        };
+        Ok(Self {
+            family,
+            keys,
+            is_nested,
+            relatives: Vec::new(),
         })
     }
 
-    pub fn flag(&self, key: &str, default: bool) -> Result<bool> {
-        match self.get(&[key]) {
-            Some((_, Value::Bool(flag))) => Ok(*flag),
-            Some((_, other)) => bail!("`{key}` is {other}", help("give true or false, without quotes")),
-            None => Ok(default),
+    /// An explicit `null` hides the family's default.
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.given(key).or_else(|| self.family.default(key))
+    }
+
+    pub fn given(&self, key: &str) -> Option<&Value> {
+        let values = || {
+            self.family
+                .spellings(key)
+                .filter_map(|spelling| self.keys.get(spelling))
+        };
+        values().find(|value| !value.is_null()).or_else(|| values().next())
+    }
+
+    /// The layers that have a value of their own for `key`, each with that value.
+    pub fn by_layer<'a>(&'a self, key: &str) -> impl Iterator<Item = (u64, &'a Value)> {
+        let layers = self.keys.get("per_layer_config").and_then(Value::as_object);
+        layers
+            .into_iter()
+            .flatten()
+            .filter_map(move |(layer, keys)| Some((layer.parse().ok()?, keys.get(key)?)))
+    }
+
+    /// Lists the keys that switch something on which no formula reads.
+    pub fn guess_unknown_keys(all: &[Self], guesses: &mut Guesses) {
+        let mut unknown = Vec::new();
+        for config in all {
+            let flat = all.iter().filter(|other| !other.is_nested && !config.is_nested);
+            let knows = |key: &str| flat.clone().chain([config]).any(|reader| reader.family.knows(key));
+            let is_unknown = |&(key, value): &(&String, &Value)| {
+                !is_off(value) && config.family.default(key) != Some(value) && !knows(key)
+            };
+            unknown.extend(
+                config
+                    .keys
+                    .iter()
+                    .filter(is_unknown)
+                    .map(|(key, _)| format!("`{key:.60}`")),
+            );
+        }
+        let unknown = crate::names::distinct(unknown);
+        if !unknown.is_empty() {
+            let more = if unknown.len() > MOST_LISTED { " and more" } else { "" };
+            let listed = unknown[..unknown.len().min(MOST_LISTED)].join(", ");
+            guesses.add(
+                "config",
+                format!(
+                    "the family does not read {listed}{more}, and the model is built without them; if they change \
+                     its layers, describe it with --family"
+                ),
+            );
         }
     }
+}
 
-    pub fn text(&self, keys: &[&str]) -> Option<&str> {
-        self.get(keys)?.1.as_str()
-    }
-
-    pub fn list(&self, key: &str) -> &[Value] {
-        self.get(&[key])
-            .and_then(|(_, value)| value.as_array())
-            .map_or(&[], Vec::as_slice)
-    }
-
-    pub fn is_above_zero(&self, keys: &[&str]) -> bool {
-        self.get(keys)
-            .and_then(|(_, value)| value.as_f64())
-            .is_some_and(|number| number > 0.0)
+fn is_off(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => true,
+        Value::Number(number) => number.as_f64() == Some(0.0),
+        Value::Array(items) => items.iter().all(is_off),
+        Value::Object(keys) => keys.is_empty(),
+        _ => false,
     }
 }

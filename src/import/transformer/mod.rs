@@ -1,16 +1,16 @@
 //! Transformers from a Hugging Face `config.json`, built as the ordinary IR with labelled axes.
 
 mod architecture;
-mod attention;
 mod config;
-mod emitter;
+mod emit;
 mod family;
-mod feed_forward;
+mod formula;
+mod plan;
 pub mod presets;
 mod quantization;
-mod stack;
 #[cfg(test)]
 mod tests;
+mod trace;
 
 pub use architecture::Architecture;
 pub use config::parse_json;
@@ -27,6 +27,15 @@ pub struct GenerationStep {
     /// The cache has room for this many sequences of this length.
     pub cached_sequences: u64,
     pub cached_length: u64,
+}
+
+/// What each request or sample has besides its text.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Media {
+    pub images: u64,
+    /// Height and width, in pixels.
+    pub image_size: Option<[u64; 2]>,
+    pub audio_milliseconds: u64,
 }
 
 /// How a transformer is to be built.
@@ -50,7 +59,9 @@ impl Importer for Architecture {
         let is_given = |name: &str| !sizes.shapes.is_empty() || sizes.dims.iter().any(|(known, _)| known == name);
         let (has_batch, has_seq) = (is_given("batch"), is_given("sequence"));
         sizes.batch = sizes.batch.or((!has_batch).then_some(1));
-        if sizes.seq.is_none() && !has_seq {
+        if !self.reads_tokens() {
+            sizes.seq = sizes.seq.or((!has_seq).then_some(1));
+        } else if sizes.seq.is_none() && !has_seq {
             let length = self.default_length(binding.build.training);
             builder
                 .guesses
@@ -64,7 +75,12 @@ impl Importer for Architecture {
             }],
             "",
         )?;
-        stack::build(self, builder, &binding.build, inputs.shapes[0][0], inputs.shapes[0][1])?;
+        let whole = Sequences {
+            count: inputs.shapes[0][0],
+            queries: inputs.shapes[0][1],
+            context: inputs.shapes[0][1],
+        };
+        emit::emit(self, builder, &binding.build, whole)?;
         builder.guesses.extend(&self.guesses);
         let mut idle = 0u64;
         builder.graph.visit(&mut |graph, node, times| {
@@ -72,11 +88,11 @@ impl Importer for Architecture {
                 .outputs
                 .iter()
                 .map(|&output| &graph[output])
-                .filter(|value| value.axes[0] == crate::graph::Axis::Experts)
+                .filter(|value| value.axes.contains(&crate::graph::Axis::Experts))
             {
                 let labels = &self.labels;
                 idle = idle.saturating_add(
-                    (value.elements() / labels.experts * (labels.experts - labels.experts_per_token))
+                    (value.elements() / labels.experts.max(1) * (labels.experts - labels.experts_per_token))
                         .saturating_mul(times.copies),
                 );
             }

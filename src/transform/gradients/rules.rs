@@ -104,6 +104,10 @@ impl Backward<'_> {
                 });
                 self.kernel("/gradient", op, &[&and(&[gates])[..], &inputs].concat(), &inputs);
             }
+            Op::Recurrence(mut layer) => {
+                layer.backward = true;
+                self.kernel("/gradient", Op::Recurrence(layer), &and(&inputs), &inputs);
+            }
             Op::Gather => {
                 self.kernel("/gradient", Op::Scatter, &and(&inputs[1..]), &[x]);
                 // With an index for each element, as in `torch.gather`, autograd saves the data for its shape.
@@ -160,7 +164,9 @@ impl Backward<'_> {
         match func {
             Add | Sub => return inputs.iter().for_each(|&input| self.pass_on(input, incoming[0])),
             Cast if self.graph[y].dtype.width() < 2.0 => return self.pass_on(x, incoming[0]),
-            Gate => return self.kernel("/gradient", Op::Map(Gate), &[incoming, &inputs].concat(), &inputs),
+            Gate | Convolve | Mix => {
+                return self.kernel("/gradient", Op::Map(func), &[incoming, &inputs].concat(), &inputs);
+            }
             Rotary => return self.kernel("/gradient", Op::Map(Rotary), incoming, &inputs),
             _ => {}
         }
