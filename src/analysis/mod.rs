@@ -133,5 +133,6 @@ fn warnings(job: &Job, output: &StepOutput, memory: &MemoryVerdict) -> Vec<Strin
         .into_iter()
         .chain(job.warnings.iter().cloned())
         .chain(too_long)
+        .chain(output.compiled.guesses.warnings().iter().cloned())
         .collect()
 }

@@ -11,6 +11,8 @@ use crate::names;
 
 /// The most nodes that are lowered in order to try each size by itself.
 const MOST_PROBED_NODES: usize = 200_000;
+/// More sizes than this share one guess, so that they do not bury the others.
+const MOST_LISTED_SIZES: usize = 6;
 /// Keeps a widened tensor far below the sizes that the builder refuses.
 const MOST_WIDENED_ELEMENTS: u64 = 1 << 48;
 
@@ -25,7 +27,10 @@ struct Probes {
 
 /// Lowers a model at the bounds of such sizes, and completes it. `lower` gives it under any assumptions.
 pub fn lower(binding: &Binding, lower: impl Fn(Assumptions) -> Result<(Builder, Facts)>) -> Result<(Builder, Facts)> {
-    let mut assumptions = binding.assumptions.clone();
+    let mut assumptions = Assumptions {
+        open_sizes: expected_sizes(binding).to_vec(),
+        ..binding.assumptions.clone()
+    };
     loop {
         let lower_at = |data_sizes| {
             lower(Assumptions {
@@ -83,20 +88,67 @@ fn check_expected(builder: &Builder, binding: &Binding) -> Result<()> {
 }
 
 fn guess_sizes(builder: &mut Builder, binding: &Binding) {
-    for (name, bound) in &builder.data_sized {
-        if binding.parity {
-            builder
-                .guesses
-                .add(name, "its size depends on data, and is counted as 1, as Grappler does");
-        } else if !expected_sizes(binding)
+    let Builder {
+        data_sized,
+        open_sizes,
+        guesses,
+        ..
+    } = builder;
+    if binding.parity {
+        for (name, _) in data_sized.iter() {
+            guesses.add(name, "its size depends on data, and is counted as 1, as Grappler does");
+        }
+        return;
+    }
+    let is_expected = |name: &str| {
+        expected_sizes(binding)
             .iter()
             .any(|(known, _)| known.is_empty() || known == name)
-        {
-            let assumed = format!("its size depends on data, and is timed at its bound of {bound}");
-            builder
-                .guesses
-                .add(name, format!("{assumed}; give the usual size with --expect {name}=N"));
+    };
+    for open in open_sizes.iter() {
+        let (name, size) = (&open.node, open.size);
+        let taken = format!("depends on data and has no bound, and is taken as {size}");
+        if is_expected(name) {
+            guesses.add(
+                name,
+                format!("its size {taken}, for memory too; a larger one needs more"),
+            );
+        } else {
+            guesses.add(name, format!("its size {taken}; set it with --expect {name}=N"));
         }
+    }
+    let unexpected = names::distinct(
+        open_sizes
+            .iter()
+            .map(|open| open.node.as_str())
+            .filter(|name| !is_expected(name)),
+    );
+    if let Some(first) = open_sizes.iter().find(|open| !is_expected(&open.node)) {
+        let (name, size) = (&first.node, first.size);
+        let others = if unexpected.len() > 1 {
+            format!(", like {} more among the guesses", unexpected.len() - 1)
+        } else {
+            String::new()
+        };
+        guesses.warn(format!(
+            "the size of `{name}` depends on data{others}; the time and memory of all that follows rest on a guess of \
+             {size}, and may be many times off. Give the real size with --expect {name}=N"
+        ));
+    }
+    let bounded: Vec<_> = data_sized
+        .iter()
+        .filter(|(name, _)| !is_expected(name) && !guesses.has(name))
+        .collect();
+    match bounded.iter().max_by_key(|(_, bound)| bound) {
+        Some((name, bound)) if bounded.len() > MOST_LISTED_SIZES => guesses.add(name, format!(
+            "its size depends on data, and is timed at its bound of {bound}, as are {} others with no larger bounds; \
+             give the usual size with --expect {name}=N, or with --expect N for all",
+            bounded.len() - 1
+        )),
+        _ => for (name, bound) in bounded {
+            let assumed = format!("its size depends on data, and is timed at its bound of {bound}");
+            guesses.add(name, format!("{assumed}; give the usual size with --expect {name}=N"));
+        },
     }
 }
 

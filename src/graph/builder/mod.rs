@@ -1,11 +1,13 @@
 //! Builds a graph node by node, within limits, from what the shape rules work out.
 
 mod control;
+mod data_sizes;
 
 use std::cell::Cell;
 use std::rc::Rc;
 
 pub use control::{Loop, Trip};
+use data_sizes::OpenSize;
 
 use super::{
     DType, Graph, Guesses, Lowered, MOST_AXES, MemoryKind, Node, NodeId, Op, Role, Tensor, Value, ValueId, Values,
@@ -33,6 +35,8 @@ pub enum DataSizes {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Assumptions {
     pub data_sizes: DataSizes,
+    /// The expected sizes again, which stand in for the bound where there is none.
+    pub open_sizes: Vec<(String, u64)>,
     /// Trip counts by loop name; an empty name covers every loop whose count cannot be derived.
     pub trips: Vec<(String, u64)>,
     /// Branches that a size which depends on data decides, although their condition has a value at its bound.
@@ -53,6 +57,8 @@ pub struct Builder {
     pub guesses: Guesses,
     /// The nodes that asked for a size that depends on data, with its bound.
     pub data_sized: Vec<(String, u64)>,
+    /// Those of them that nothing bounds.
+    pub open_sizes: Vec<OpenSize>,
     /// The loops met so far, and whether `--trips` without a name applied to each.
     pub loops: Vec<(String, bool)>,
     /// The branches whose condition descends from a size that depends on data, and its value.
@@ -203,6 +209,13 @@ impl Builder {
              file declares or else like the first input",
             node.name, obstacle.cause()
         ));
+        let is_guessed = |tensor: &Option<Tensor>| tensor.as_ref().is_none_or(|tensor| tensor.guessed);
+        if declared.iter().any(is_guessed) && !self.reads_guess(inputs) && self.guesses.warnings().is_empty() {
+            self.guesses.warn(format!(
+                "the shape of `{}` could not be worked out, so the time and memory of all that follows it may be far off",
+                node.name
+            ));
+        }
         self.add_opaque(node, inputs, declared)
     }
 
@@ -215,31 +228,11 @@ impl Builder {
         Ok(value)
     }
 
-    /// The size to give a result of `node` that depends on data and is at most `bound`.
-    /// Mark that result with [`Lowered::dynamic`].
-    pub fn data_size(&mut self, node: &str, bound: u64) -> Result<u64> {
-        self.data_sized.push((node.to_owned(), bound));
-        Ok(match &self.assumptions.data_sizes {
-            DataSizes::Bound => bound,
-            DataSizes::One => bound.min(1),
-            DataSizes::Expected(sizes) => match entry_for(sizes, node) {
-                Some(size) => {
-                    ensure!(
-                        size <= bound,
-                        "--expect gives it {size} results, but it can have at most {bound}",
-                        help("give a size of {bound} or less")
-                    );
-                    size
-                }
-                None => entry_for(sizes, "").map_or(bound, |size| size.min(bound)),
-            },
-        })
-    }
-
     /// Takes over what a child builder found out, and returns its graph.
     pub fn adopt(&mut self, child: Self) -> Graph {
         self.guesses.extend(&child.guesses);
         self.data_sized.extend(child.data_sized);
+        self.adopt_open_sizes(child.open_sizes);
         self.loops.extend(child.loops);
         self.sized_branches.extend(child.sized_branches);
         self.has_decided |= child.has_decided;

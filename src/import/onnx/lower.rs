@@ -206,6 +206,7 @@ impl Site<'_> {
     pub fn lower_by_rule(&self, builder: &mut Builder, rule: Rule) -> Result<Vec<Slot>> {
         let mut call = Call::new(builder, self);
         let mut lowered = match rule.apply(&mut call) {
+            Ok(lowered) if call.is_open => lowered.dynamic(),
             Ok(lowered) => lowered,
             Err(obstacle) if call.is_excused() => return self.opaque(builder, Some(&obstacle)),
             Err(error) => return Err(error),
@@ -275,6 +276,13 @@ impl Site<'_> {
         body.with_nested()
             .into_iter()
             .try_for_each(|body| self.scope.store(builder, body).map(drop))
+    }
+
+    /// Whether the file declares every size of the first output.
+    pub fn has_declared_shape(&self, builder: &Builder) -> bool {
+        let name = self.source.outputs.first().copied().flatten();
+        name.and_then(|name| self.declared(builder, name, None))
+            .is_some_and(|tensor| !tensor.guessed)
     }
 
     /// An output as the file declares it. What that leaves open is taken from the first input.

@@ -349,3 +349,74 @@ fn a_name_that_a_flag_cannot_reach_is_explained() {
     let error = inspect_bytes(&file, &[("feed", "r"), ("shape", "r=8")]).unwrap_err();
     assert!(error.help().unwrap().contains("only in a TensorFlow graph"));
 }
+
+/// `reader` makes `open` from a number that depends on data: as a scalar `n`, or in the shape `[2, n]`.
+fn sized_by_data(reader: Vec<bytes::Bytes>) -> Vec<u8> {
+    let int = |name: &str, int| AttributeProto {
+        name: name.into(),
+        i: Some(int),
+        ..Default::default()
+    };
+    let mut nodes = vec![
+        node("ReduceSum", &["x"], "sum", vec![int("keepdims", 0)]),
+        node("Cast", &["sum"], "n", vec![int("to", 7)]),
+        node("Constant", &[], "zero", vec![int("value_int", 0)]),
+        node("Constant", &[], "one", vec![int("value_int", 1)]),
+        constant("front", &[0]),
+        constant("two", &[2]),
+        node("Unsqueeze", &["n", "front"], "length", vec![]),
+        node("Concat", &["two", "length"], "shape", vec![int("axis", 0)]),
+        node("Relu", &["open"], "y", vec![]),
+    ];
+    nodes.extend(reader);
+    model(&[9, 1, 1], nodes, vec![])
+}
+
+#[test]
+fn a_size_with_no_bound_is_the_expected_one_or_else_a_guess() {
+    let cases: [(&str, &[&str], &[u64]); 4] = [
+        ("Range", &["zero", "n", "one"], &[]),
+        ("ConstantOfShape", &["shape"], &[2]),
+        ("Expand", &["x", "shape"], &[9, 2]),
+        ("Tile", &["front", "length"], &[]),
+    ];
+    for (op, inputs, front) in cases {
+        let file = sized_by_data(vec![node(op, inputs, "open", vec![])]);
+        let guessed = inspect_bytes(&file, &[]).unwrap();
+        assert_eq!(shape(&guessed.outputs[0]), [front, &[9]].concat(), "{op}");
+        let [subject] = subjects(&guessed)[..] else {
+            panic!("{:?}", guessed.guesses)
+        };
+        let told = inspect_bytes(&file, &[("expect", &format!("{subject}=5000"))]).unwrap();
+        assert_eq!(shape(&told.outputs[0]), [front, &[5000]].concat(), "{op}");
+    }
+}
+
+#[test]
+fn sizes_from_one_number_are_one_guess_and_a_warning() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let nodes = vec![
+        node("Range", &["zero", "n", "one"], "places", vec![]),
+        node("ConstantOfShape", &["shape"], "zeros", vec![]),
+        node("Add", &["zeros", "places"], "open", vec![]),
+    ];
+    std::fs::write(&file, sized_by_data(nodes)).unwrap();
+    let name = inspect(&file, &[]).unwrap().guesses.remove(0).subject;
+    let expectation = format!("{name}=300");
+    assert_eq!(
+        shape(&inspect(&file, &[("expect", &expectation)]).unwrap().outputs[0]),
+        [2, 300]
+    );
+
+    let scenario = crate::Scenario::new(file.path()).with("cluster", "t4").unwrap();
+    let warnings = |scenario| {
+        crate::Simulator::new()
+            .evaluate(&scenario)
+            .unwrap()
+            .into_verdict()
+            .into_report()
+            .warnings
+    };
+    assert!(matches!(&warnings(scenario.clone())[..], [warning] if warning.contains(&format!("--expect {name}=N"))));
+    assert!(warnings(scenario.with("expect", &expectation).unwrap()).is_empty());
+}

@@ -3,7 +3,7 @@
 use super::lower::Scope;
 use super::schema::{Argument, FxNode};
 use crate::error::Result;
-use crate::graph::{Builder, DType, DataSizes, Tensor, ValueId, product};
+use crate::graph::{Builder, DType, Tensor, ValueId, product};
 
 /// What the file writes for a size that may be anything.
 const NO_LIMIT: f64 = (1u64 << 53) as f64;
@@ -74,31 +74,14 @@ impl<'a> Scope<'a, '_> {
                         .chain(natural_bound(op, &tensors, axis))
                         .min();
                     let longest = tensors.iter().flat_map(|tensor| tensor.shape.iter().copied()).max();
-                    let bound = known.unwrap_or_else(|| self.assume_bound(builder, &name, longest.unwrap_or(1)));
-                    let size = builder.data_size(&name, bound)?;
+                    let size = match known {
+                        Some(bound) => builder.data_size(&name, bound)?,
+                        None => builder.open_size(&name, None, longest.unwrap_or(1))?,
+                    };
                     self.state.symbols.set(symbol, size as f64, true);
                 }
             }
         }
         Ok(())
-    }
-
-    /// With no bound in the file, the expected size stands in for one.
-    fn assume_bound(&self, builder: &mut Builder, node: &str, fallback: u64) -> u64 {
-        let expected = match &self.state.binding.assumptions.data_sizes {
-            DataSizes::Expected(sizes) => ([node, ""].iter())
-                .find_map(|wanted| sizes.iter().rev().find(|(name, _)| name == wanted))
-                .map(|&(_, size)| size),
-            _ => None,
-        };
-        let bound = expected.unwrap_or(fallback);
-        builder.guesses.add(
-            node,
-            format!(
-                "its size depends on data and has no bound, and is taken as {bound}; set it with --expect {node}=N, \
-             or bound it before export with torch._check(n <= N)"
-            ),
-        );
-        bound
     }
 }

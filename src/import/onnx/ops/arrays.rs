@@ -17,13 +17,7 @@ pub const ROWS: &[Row] = &[
             Ok(rules::fill(call.dtype_or("dtype", x.dtype)?, &x.shape, None))
         }),
     ),
-    (
-        "Range ms.Range",
-        With(|call| {
-            let step = call.optional(2).map_or(Ok(1.0), |_| call.number(2))?;
-            rules::range(call.input(0)?.dtype, call.number(0)?, call.number(1)?, step)
-        }),
-    ),
+    ("Range ms.Range", With(range)),
     (
         "HannWindow HammingWindow BlackmanWindow",
         With(|call| table(call, &[call.size(0)?])),
@@ -68,8 +62,14 @@ pub const ROWS: &[Row] = &[
     ("Slice DynamicSlice", With(slice)),
     ("Pad ms.Pad", With(pad)),
     ("CenterCropPad", With(center_crop)),
-    ("Tile", With(|call| rules::tile(call.input(0)?, &call.ints(1)?))),
-    ("Expand", With(|call| rules::expand(call.input(0)?, &call.ints(1)?))),
+    (
+        "Tile",
+        With(|call| {
+            let repeats = call.open_ints(1)?;
+            rules::tile(call.input(0)?, &repeats)
+        }),
+    ),
+    ("Expand", With(expand)),
     (
         "ReverseSequence MemcpyFromHost MemcpyToHost",
         With(|call| Ok(rules::copy(&call.input(0)?.like()))),
@@ -95,7 +95,28 @@ fn constant_of_shape(call: &mut Call<'_>) -> Result<Lowered> {
         .attributes()
         .tensor("value")
         .map_or((DType::Fp32, Some(0.0)), |value| (value.dtype, value.number()));
-    Ok(rules::fill(dtype, &call.shape(0)?, number))
+    Ok(rules::fill(dtype, &shape_from(&call.open_ints(0)?)?, number))
+}
+
+fn range(call: &mut Call<'_>) -> Result<Lowered> {
+    let dtype = call.input(0)?.dtype;
+    let (start, limit) = (call.input(0)?.number(), call.input(1)?.number());
+    let step = call.optional(2).map_or(Some(1.0), Tensor::number);
+    if let (Some(start), Some(limit), Some(step)) = (start, limit, step) {
+        return rules::range(dtype, start, limit, step);
+    }
+    let is_limit = start == Some(0.0) && step == Some(1.0);
+    Ok(rules::fill(dtype, &[call.open_size(is_limit.then_some(1))?], None))
+}
+
+fn expand(call: &mut Call<'_>) -> Result<Lowered> {
+    let mut sizes = call.partial_ints(1)?;
+    // Only an axis of 1 can grow, so any other keeps its size.
+    for (size, &own) in sizes.iter_mut().rev().zip(call.input(0)?.shape.iter().rev()) {
+        *size = size.or((own != 1).then_some(own as i64));
+    }
+    let sizes = call.complete(1, sizes)?;
+    rules::expand(call.input(0)?, &sizes)
 }
 
 fn table(call: &Call<'_>, shape: &[u64]) -> Result<Lowered> {

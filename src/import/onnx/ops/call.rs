@@ -5,7 +5,7 @@ use std::cell::Cell;
 use smallvec::SmallVec;
 
 use crate::error::{Error, Result, ensure, error};
-use crate::graph::{Attributes, Builder, DType, Lowered, Shape, Tensor, ValueId, Values, rules, shape_from};
+use crate::graph::{Attributes, Builder, DType, Lowered, MOST_AXES, Shape, Tensor, ValueId, Values, rules, shape_from};
 use crate::import::onnx::decode;
 use crate::import::onnx::lower::{Site, Slot};
 
@@ -18,6 +18,8 @@ pub struct Call<'a> {
     made: Vec<Slot>,
     /// Set when a rule fails for want of a value that only the run can tell.
     lacks_value: Cell<bool>,
+    /// Set when a rule has assumed a size that has no bound.
+    pub is_open: bool,
 }
 
 impl<'a> Call<'a> {
@@ -29,12 +31,13 @@ impl<'a> Call<'a> {
             reads: None,
             made,
             lacks_value: Cell::new(false),
+            is_open: false,
         }
     }
 
     /// Whether a failure may be no fault of the file's.
     pub fn is_excused(&self) -> bool {
-        self.lacks_value.get() || self.all().iter().any(|input| input.guessed || input.dynamic)
+        self.lacks_value.get() || self.is_open || self.all().iter().any(|input| input.guessed || input.dynamic)
     }
 
     pub fn finish(self) -> (Values, Vec<Slot>) {
@@ -177,6 +180,47 @@ impl<'a> Call<'a> {
     /// The size of a result that depends on data.
     pub(super) fn data_size(&mut self, bound: u64) -> Result<u64> {
         self.builder.data_size(&self.site.node.name, bound)
+    }
+
+    /// The size of a result that depends on data and has no bound. It equals the number in input `index`, if given.
+    pub(super) fn open_size(&mut self, index: Option<usize>) -> Result<u64> {
+        // A number may also be unknown because of an unknown op, or be told by the shape that the file declares.
+        if self.all().iter().any(|input| input.guessed) || self.site.has_declared_shape(self.builder) {
+            return Err(self.lacking(index.unwrap_or(1)));
+        }
+        let number = index.map(|index| self.value(index)).transpose()?;
+        self.is_open = true;
+        self.builder
+            .open_size(&self.site.node.name, number, self.builder.longest_input_axis())
+    }
+
+    /// The sizes in an input, of which one may depend on data.
+    pub(super) fn open_ints(&mut self, index: usize) -> Result<Vec<i64>> {
+        let sizes = self.partial_ints(index)?;
+        self.complete(index, sizes)
+    }
+
+    /// The sizes in an input, with `None` for those that only the run can tell.
+    pub(super) fn partial_ints(&self, index: usize) -> Result<Vec<Option<i64>>> {
+        let given = self.input(index)?;
+        match &given.literal {
+            Some(numbers) => Ok(numbers
+                .iter()
+                .map(|&number| (!number.is_nan()).then_some(number as i64))
+                .collect()),
+            None if given.elements() <= MOST_AXES as u64 => Ok(vec![None; given.elements() as usize]),
+            None => Err(self.lacking(index)),
+        }
+    }
+
+    /// Fills the one gap in the sizes from input `index`.
+    pub(super) fn complete(&mut self, index: usize, sizes: Vec<Option<i64>>) -> Result<Vec<i64>> {
+        let open = match sizes.iter().filter(|size| size.is_none()).count() {
+            0 => 0,
+            1 => i64::try_from(self.open_size(Some(index))?).unwrap_or(i64::MAX),
+            _ => return Err(self.lacking(index)),
+        };
+        Ok(sizes.into_iter().map(|size| size.unwrap_or(open)).collect())
     }
 
     /// Puts these inputs first, where later passes look for them.

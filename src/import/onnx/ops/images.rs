@@ -214,10 +214,12 @@ fn taps(mode: &str, axes: usize) -> u8 {
 }
 
 fn resize(call: &mut Call<'_>) -> Result<Lowered> {
+    let has_sizes = call.optional(3).is_some_and(|sizes| sizes.elements() > 0);
+    let sizes = has_sizes.then(|| call.open_ints(3)).transpose()?;
     let (x, axes) = (call.input(0)?, call.attributes().ints("axes"));
     let mut shape = x.shape.clone();
-    if call.optional(3).is_some_and(|sizes| sizes.elements() > 0) {
-        let sizes = call.shape(3)?;
+    if let Some(sizes) = sizes {
+        let sizes = crate::graph::shape_from(&sizes)?;
         let axes = axes_for(x, axes, sizes.len(), 1)?;
         let ratios = axes
             .iter()

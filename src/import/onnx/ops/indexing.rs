@@ -3,7 +3,7 @@
 use super::Rule::With;
 use super::{Call, Row};
 use crate::error::Result;
-use crate::graph::{DType, Lowered, Op, Tensor, product, rules};
+use crate::graph::{DType, Lowered, Op, Tensor, product, rules, shape_from};
 
 pub const ROWS: &[Row] = &[
     (
@@ -23,9 +23,10 @@ pub const ROWS: &[Row] = &[
     (
         "OneHot",
         With(|call| {
+            let depth = shape_from(&call.open_ints(1)?)?;
             rules::one_hot(
                 call.input(0)?,
-                call.size(1)?,
+                product(&depth),
                 call.int_or("axis", -1),
                 call.input(2)?.dtype,
             )

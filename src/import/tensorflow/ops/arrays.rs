@@ -121,10 +121,7 @@ pub const ROWS: &[Row] = &[
         "OnesLike",
         With(|call| call.input(0).map(|x| rules::fill(x.dtype, &x.shape, Some(1.0)))),
     ),
-    (
-        "Range",
-        With(|call| rules::range(call.input(0)?.dtype, call.number(0)?, call.number(1)?, call.number(2)?)),
-    ),
+    ("Range", With(range)),
     (
         "LinSpace",
         With(|call| Ok(rules::fill(call.input(0)?.dtype, &[call.size(2)?], None))),
@@ -272,6 +269,29 @@ fn pairs(amounts: &[i64], sign: i64) -> Vec<(i64, i64)> {
 }
 
 /// The zeros of a list are a list.
+fn range(call: &mut Call<'_>) -> Result<Lowered> {
+    let dtype = call.input(0)?.dtype;
+    let declared = call
+        .attributes()
+        .shapes("_output_shapes")
+        .and_then(|shapes| shapes.first()?.as_deref());
+    let is_declared = matches!(declared, Some(&[length]) if length >= 0);
+    if is_declared || call.builder.reads_guess(call.inputs) || call.input(1)?.number().is_some() {
+        return rules::range(dtype, call.number(0)?, call.number(1)?, call.number(2)?);
+    }
+    let is_limit = call.input(0)?.number() == Some(0.0) && call.input(2)?.number() == Some(1.0);
+    let fallback = call.builder.longest_input_axis();
+    let length = call
+        .builder
+        .open_size(call.name, is_limit.then(|| call.inputs[1]), fallback)?;
+    // Another tensor may have the real length, which is then no fault of the file's.
+    let places = Tensor {
+        guessed: true,
+        ..Tensor::new(dtype, [length])
+    };
+    Ok(Lowered::new(Op::Copy(Movement::Fill), places).dynamic())
+}
+
 fn zeros_like(call: &mut Call<'_>) -> Result<Lowered> {
     let x = call.input(0)?;
     let mut zeros = rules::fill(x.dtype, &x.shape, x.handle.is_none().then_some(0.0));
