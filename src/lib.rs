@@ -55,6 +55,7 @@ mod simulator;
 mod testing;
 mod transform;
 mod units;
+mod vela;
 
 #[cfg(feature = "cli")]
 pub use cli::run_command_line;

@@ -33,7 +33,9 @@ pub fn about_the_target(job: &Job, output: &StepOutput, tally: &Tally, time: &Ti
     let runtime = &job.target.runtime;
     let devices = &output.compiled.site.placement.devices;
     guesses.extend(&job.target.cluster.guesses);
-    devices.iter().for_each(|device| about_device(device, guesses));
+    for ((index, device), &(home, _)) in (0..).zip(devices).zip(&output.compiled.site.placement.homes) {
+        about_device(device, home == index, guesses);
+    }
     for &(device, dtype) in tally
         .product_types
         .iter()
@@ -49,8 +51,21 @@ pub fn about_the_target(job: &Job, output: &StepOutput, tally: &Tally, time: &Ti
                 "every kernel is taken to run at the data sheet's limit, so real times are longer",
             );
         }
+        // The NPU's times are Vela's, so only a CPU beside it is priced by constants.
+        EstimatorKind::Calibrated if runtime.vela.is_some() => {
+            devices
+                .iter()
+                .skip(1)
+                .for_each(|cpu| guess_calibration(tally, time, cpu, guesses));
+        }
         EstimatorKind::Calibrated => guess_calibration(tally, time, job.device(), guesses),
         EstimatorKind::Grappler => {}
+    }
+    if runtime.persistent_arena {
+        guesses.add(
+            "interpreter",
+            "its own part of the arena is sized as on x86-64; a 32-bit board needs somewhat less",
+        );
     }
     about_attention(runtime, tally, guesses);
     if runtime.parity {
@@ -77,12 +92,12 @@ pub fn about_the_target(job: &Job, output: &StepOutput, tally: &Tally, time: &Ti
     }
 }
 
-fn about_device(device: &Device, guesses: &mut Guesses) {
+fn about_device(device: &Device, has_own_memory: bool, guesses: &mut Guesses) {
     let name = &device.name;
     ["memory", "bandwidth"]
         .iter()
         .for_each(|key| device.guess_if_unconfirmed(key, guesses));
-    if device.memory.is_none() {
+    if has_own_memory && device.memory.is_none() {
         guesses.add(
             format!("{name} capacity"),
             "unknown, so nothing is rejected; set it with --capacity",

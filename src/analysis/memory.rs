@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::graph::MemoryKind;
 use crate::machine::Trace;
 use crate::machine::ledger::{Ledger, Snapshot};
-use crate::memory::{Area, Buffer, ByKind, Lifetimes, least_capacity, overhead};
+use crate::memory::{Area, Buffer, ByKind, Lifetimes, interpreter_bytes, least_capacity, overhead};
 use crate::report::{AreaReport, DeviceReport, Failure, FailureCause, LISTED_TENSORS, LiveTensor, MemorySplit};
 use crate::scenario::Job;
 use crate::units::show;
@@ -36,7 +36,15 @@ impl MemoryVerdict {
         let placement = &ledger.site().placement;
         let device = &placement.devices[usize::from(area.device)];
         let runtime = &job.target.runtime;
-        let overhead = overhead(device, runtime);
+        let segment = trace
+            .program
+            .library
+            .segments
+            .iter()
+            .nth(stage)
+            .filter(|_| area.device == 0);
+        let interpreter = segment.map_or(0, |segment| interpreter_bytes(&segment.graph, runtime));
+        let overhead = overhead(device, runtime).saturating_add(interpreter);
         let limit = device.memory.map(|bytes| bytes.saturating_sub(overhead));
         let account = ledger.account(stage, area);
         let usage = account.usage(runtime, limit);

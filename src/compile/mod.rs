@@ -2,6 +2,7 @@
 //! key is its only input, so whatever shares a key shares the work.
 
 mod cut;
+mod npu;
 pub mod passes;
 mod segment;
 mod site;

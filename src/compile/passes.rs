@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::cut::Piece;
 use super::segment::Segment;
 use super::training::{self, Trained};
-use super::{Compiled, Key, Purpose, Site};
+use super::{Compiled, Key, Purpose, Site, npu};
 use crate::cache::Shared;
 use crate::cluster::DeviceKind;
 use crate::error::{Located, Result};
@@ -211,7 +211,7 @@ fn apply_views(bound: &mut Bound, target: &Target) {
     }
 }
 
-/// Fuses, copies taps, and places.
+/// Fuses, compiles for an NPU, copies taps, and places.
 fn lower(graphs: &mut [&mut Graph], taps: &[ValueId], target: &Target, guesses: &mut Guesses) -> Result<Placement> {
     if target.runtime.parity {
         graphs.iter_mut().for_each(|graph| transform::copy_taps(graph, taps));
@@ -222,6 +222,7 @@ fn lower(graphs: &mut [&mut Graph], taps: &[ValueId], target: &Target, guesses: 
             transform::fuse(graph, target.runtime.fusion, &|node| is_pinned(node, target));
             transform::add_companions(graph);
         });
+        npu::compile(graph, target, guesses);
         transform::copy_taps(graph, taps);
     }
     let placement = transform::place(graphs, &target.cluster, guesses)?;

@@ -3,6 +3,7 @@
 mod caching;
 mod footprint;
 mod grappler;
+mod interpreter;
 mod lifetimes;
 mod min_memory;
 pub mod packing;
@@ -14,6 +15,7 @@ mod usage;
 
 pub use caching::{CachingAllocator, Handle, Tape, TapeEntry};
 pub use footprint::{END_OF_STEP, Footprint, Level};
+pub use interpreter::interpreter_bytes;
 pub use lifetimes::{Area, Buffer, Lifetimes, Point, Rules};
 pub use min_memory::{min_memory_ranks, program_ranks};
 pub use tracker::Merge;

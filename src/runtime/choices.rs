@@ -75,3 +75,11 @@ choice! {
         All = "all",
     }
 }
+
+choice! {
+    /// Vela's `--optimise`.
+    pub enum VelaStrategy as "strategy of Vela" {
+        Performance = "performance",
+        Size = "size",
+    }
+}

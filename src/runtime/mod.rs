@@ -28,6 +28,8 @@ pub const BUILT_IN: &[(&str, &str)] = built_in!(
     "tensorrt-llm",
     "llama-cpp",
     "tflite-micro",
+    "vela",
+    "vela-size",
     "caffe2",
     "graphengine",
     "grappler"

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allocator, Balance, EstimatorKind, Executor, Fusion, Order, Views};
+use super::{Allocator, Balance, EstimatorKind, Executor, Fusion, Order, VelaStrategy, Views};
 use crate::error::{Result, ensure};
 use crate::units::{ByteSize, Duration, Picos, Share};
 
@@ -22,6 +22,8 @@ pub struct Runtime {
     pub recover_idioms: bool,
     pub fusion: Fusion,
     pub views: Views,
+    /// The graph is compiled for an Ethos-U, with this strategy.
+    pub vela: Option<VelaStrategy>,
     /// On a GPU, convolutions run channels last whatever the model says.
     pub channels_last: bool,
     /// On a GPU, a convolution's bias is added by a second kernel.
@@ -74,6 +76,8 @@ pub struct Runtime {
     pub holds_inputs: bool,
     /// Recurrent kernels take their scratch buffers from the arena.
     pub kernel_scratch: bool,
+    /// The arena also holds the structures of TensorFlow Lite Micro's interpreter.
+    pub persistent_arena: bool,
     /// Library workspaces and the like, on an accelerator.
     pub reserve: ByteSize,
     /// PyTorch's `max_split_size_mb`.
@@ -153,6 +157,7 @@ impl Default for Runtime {
             recover_idioms: false,
             fusion: Fusion::None,
             views: Views::Contiguous,
+            vela: None,
             channels_last: false,
             separate_bias: false,
             separate_widening: false,
@@ -183,6 +188,7 @@ impl Default for Runtime {
             in_place: false,
             holds_inputs: false,
             kernel_scratch: false,
+            persistent_arena: false,
             reserve: ByteSize(0),
             max_split_size: None,
             network_reserve: ByteSize(0),

@@ -2,21 +2,23 @@
 
 use super::job::{Fault, Generation, Iterations, Training, Workload, Zero};
 use super::{AttentionKernel, Extent, MasterWeights, Optimizer, Recompute, Scenario, Settings};
-use crate::cluster::Mesh;
+use crate::cluster::{Device, Mesh};
 use crate::error::{Result, bail, ensure};
 use crate::import::{Format, Model};
 use crate::schedule::FailWhen;
 use crate::units::show;
+use crate::vela::Npu;
 
 pub const DEFAULT_PROMPT: u64 = 1024;
 pub const DEFAULT_OUTPUT: u64 = 256;
 const PARALLEL_RUNTIME: &str = "megatron";
 
-pub fn runtime(model: &Model, workload: &Workload, mesh: &Mesh) -> &'static str {
+pub fn runtime(model: &Model, workload: &Workload, mesh: &Mesh, device: &Device) -> &'static str {
     match (workload, model.format) {
         (Workload::Generate(_), _) => "vllm",
         (Workload::Train(_), Format::Transformer) if mesh.tensor * mesh.pipeline > 1 => PARALLEL_RUNTIME,
         (Workload::Train(_), _) | (_, Format::PyTorch | Format::Transformer) => "eager",
+        (_, Format::TfLite) if Npu::of(device).is_some() => "vela",
         (_, Format::TfLite) => "tflite-micro",
         (_, Format::TensorFlow | Format::Onnx) => "graph",
     }

@@ -115,7 +115,13 @@ impl Job {
         let workload = defaults::workload(&mut settings, &model, &mut warnings)?;
         let mesh = layout::mesh(&mut settings, &model, &cluster)?;
         let communicates = mesh.ranks() > mesh.data || (settings.train && mesh.data > 1);
-        let runtime = sources.runtime(&mut settings, defaults::runtime(&model, &workload, &mesh), communicates)?;
+        let device = &cluster.main().device;
+        let runtime = sources.runtime(
+            &mut settings,
+            defaults::runtime(&model, &workload, &mesh, device),
+            communicates,
+        )?;
+        warnings.extend(layout::check_npu(&settings, &model, device, &runtime)?);
         layout::check_runtime(&settings, &workload, &model, &runtime)?;
         Ok(Self {
             scenario: scenario.clone(),

@@ -2,11 +2,12 @@
 
 use super::defaults::refuse_given;
 use super::{Extent, Settings, Workload};
-use crate::cluster::{Cluster, DeviceKind, Mesh};
+use crate::cluster::{Cluster, Device, DeviceKind, Mesh};
 use crate::error::{Result, bail, ensure};
 use crate::graph::Labels;
-use crate::import::Model;
+use crate::import::{Format, Model};
 use crate::runtime::{Executor, Order, Runtime};
+use crate::vela::Npu;
 
 const MOST_CHUNKS: u64 = 1024;
 /// In an error's help.
@@ -177,6 +178,37 @@ pub(super) fn check_runtime(settings: &Settings, workload: &Workload, model: &Mo
         );
     }
     Ok(())
+}
+
+/// Vela and an Ethos-U belong together. Returns a warning for an Ethos-U without it.
+pub(super) fn check_npu(
+    settings: &Settings,
+    model: &Model,
+    device: &Device,
+    runtime: &Runtime,
+) -> Result<Option<String>> {
+    let (is_npu, name) = (Npu::of(device).is_some(), device.name());
+    if runtime.vela.is_none() {
+        let fix = if model.format == Format::TfLite {
+            "use --runtime vela"
+        } else {
+            "quantize the model and convert it to that"
+        };
+        return Ok(is_npu.then(|| {
+            format!("{name} runs only what Vela makes of a quantized .tflite file, so its real memory and time differ from these; {fix}")
+        }));
+    }
+    ensure!(
+        is_npu,
+        "Vela compiles only for an Ethos-U, and not for {name}",
+        help("use --cluster ethos-u55-128 or another Ethos-U, or --runtime tflite-micro")
+    );
+    ensure!(
+        model.format == Format::TfLite && !settings.train,
+        "Vela compiles only the forward pass of a .tflite file",
+        help("quantize the model and convert it to that, or choose another runtime")
+    );
+    Ok(None)
 }
 
 /// The passes that each replica makes in a step, where one pass takes `batch` samples.

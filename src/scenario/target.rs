@@ -3,9 +3,10 @@
 use crate::cache::Shared;
 use crate::cluster::{Cluster, Mesh};
 use crate::cost::{self, Estimator, KnownCosts, Pricer};
-use crate::runtime::Runtime;
+use crate::runtime::{EstimatorKind, Runtime};
 use crate::schedule::ReadyOrder;
 use crate::transform::Placement;
+use crate::vela::PlannedTimes;
 
 /// All that decides how long a given graph takes, and what memory it needs.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -23,11 +24,12 @@ pub struct Target {
 
 impl Target {
     pub fn pricer<'a>(&'a self, placement: &'a Placement) -> Pricer<'a> {
+        let built_in = match self.runtime.estimator {
+            EstimatorKind::Calibrated if self.runtime.vela.is_some() => &PlannedTimes,
+            kind => cost::built_in(kind),
+        };
         Pricer {
-            estimator: self
-                .estimator
-                .as_deref()
-                .unwrap_or_else(|| cost::built_in(self.runtime.estimator)),
+            estimator: self.estimator.as_deref().unwrap_or(built_in),
             runtime: &self.runtime,
             cluster: &self.cluster,
             devices: &placement.devices,

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::cluster::{Cluster, Constant, Device, DeviceKind, DeviceName};
 use crate::error::{Result, ensure};
 use crate::graph::{Arena, Graph, Guesses, Node, Op, Transfer, ValueId};
-use crate::names;
+use crate::{names, vela};
 
 const MOST_PLACES: usize = 4096;
 
@@ -141,8 +141,11 @@ fn assign(
                 });
             }
             let device = &placement.devices[usize::from(node.device)];
-            if !node.is_free() && node.repeat().is_none() && !device.supports(&node.op_name) {
-                refused.entry(node.device).or_default().insert(node.op_name.clone());
+            let is_listed = device.supports(&node.op_name);
+            if !node.is_free() && node.repeat().is_none() && (!is_listed || vela::is_left_to_cpu(node)) {
+                if !is_listed {
+                    refused.entry(node.device).or_default().insert(node.op_name.clone());
+                }
                 let shares_memory = device.entry.shared_memory == Some(true);
                 let home = placement.homes[usize::from(node.device)];
                 node.device = placement.index_of(fallback.get_or_insert_with(|| cluster.fallback_cpu(guesses)), 0);

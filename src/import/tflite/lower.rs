@@ -1,6 +1,7 @@
 //! Walks the operators of one subgraph, and adds each to the builder.
 
 use std::cell::Cell;
+use std::sync::Arc;
 
 use compact_str::{CompactString, format_compact};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -126,7 +127,7 @@ impl<'a> Scope<'a> {
         let read = |input: &Option<usize>| input.map(|index| self.read(builder, index, Some(operator))).transpose();
         let operands = operator.inputs.iter().map(read).collect::<Result<Vec<_>>>()?;
         let inputs: Values = operands.iter().flatten().copied().collect();
-        let node = Node::named(self.node_name(position), operator.op.clone());
+        let mut node = Node::named(self.node_name(position), operator.op.clone());
         let file = FlatBuffer::new(&self.context.model.bytes);
         let options = Options::of(operator, &file)?;
         let values = match (
@@ -148,13 +149,18 @@ impl<'a> Scope<'a> {
                     inputs,
                     declared,
                     lacks_value,
+                    window: Cell::new(None),
                 };
                 let (
                     inferred,
                     Call {
-                        inputs, lacks_value, ..
+                        inputs,
+                        lacks_value,
+                        window,
+                        ..
                     },
                 ) = (rule.apply(&mut call), call);
+                node.attributes = window.take().map(Arc::new);
                 match inferred {
                     Ok(lowered) => self.add_inferred(builder, operator, node, &inputs, lowered)?,
                     Err(obstacle) if lacks_value.get() || builder.reads_guess(&inputs) => {

@@ -1,5 +1,7 @@
 //! Tensors that no operator produces: constants and variables. Each becomes a source when it is first read.
 
+use std::sync::Arc;
+
 use compact_str::CompactString;
 use rustc_hash::FxHashMap;
 
@@ -7,7 +9,7 @@ use super::flatbuffer::FlatBuffer;
 use super::lower::Scope;
 use super::model::{Data, Model, Operator, Options};
 use crate::error::{Result, ensure};
-use crate::graph::{Builder, DType, Lowered, Node, Op, Role, Tensor, ValueId};
+use crate::graph::{Attribute, Attributes, Builder, DType, Lowered, Node, Op, Role, Tensor, ValueId};
 
 /// What a resource variable holds, by its container and name.
 pub type Variables = FxHashMap<[String; 2], Tensor>;
@@ -46,6 +48,25 @@ pub fn variables(model: &Model) -> Result<Variables> {
     Ok(variables)
 }
 
+/// How often each signed byte occurs in a sample of 8-bit weights, which tells how well they compress.
+fn histogram(bytes: &[u8], dtype: DType) -> Vec<i64> {
+    // A few runs, so that the pages of a large tensor stay unread.
+    const RUNS: usize = 64;
+    const RUN_BYTES: usize = 256;
+    let mut counts = vec![0; 256];
+    for run in bytes
+        .chunks(RUN_BYTES)
+        .step_by(bytes.len().div_ceil(RUNS * RUN_BYTES).max(1))
+    {
+        run.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
+    }
+    if dtype == DType::Uint8 {
+        let zero_point = (0..counts.len()).max_by_key(|&byte| counts[byte]).unwrap_or(0);
+        counts.rotate_left(zero_point);
+    }
+    counts
+}
+
 impl Scope<'_> {
     /// Adds the source of a tensor that `reader` reads and that nothing has produced.
     pub fn add_stored(&mut self, builder: &mut Builder, index: usize, reader: Option<&Operator>) -> Result<ValueId> {
@@ -68,9 +89,16 @@ impl Scope<'_> {
                 "sparse weights are held and multiplied as if they were dense",
             );
         }
-        let node = Node::named(name, "CONSTANT");
+        let mut node = Node::named(name, "CONSTANT");
         if let Some(&first) = self.stored.constants.get(data) {
             return Ok(builder.add(node, &[first], Lowered::new(Op::View, tensor))?[0]);
+        }
+        if let (Data::Inside(span), true) = (data, declared.is_quantized && tensor.dtype.width() == 1.0) {
+            let counts = histogram(&self.context.model.bytes[span.clone()], tensor.dtype);
+            node.attributes = Some(Arc::new(Attributes(vec![(
+                "histogram".into(),
+                Attribute::Ints(counts),
+            )])));
         }
         let value = builder.source(node, role, tensor)?;
         self.stored.constants.insert(data.clone(), value);

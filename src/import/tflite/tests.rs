@@ -2,8 +2,8 @@
 
 use super::flatbuffer::{FlatBuffer, Table};
 use crate::error::Result;
-use crate::fuzz;
 use crate::import::tests::{inspect, shape, subjects};
+use crate::{Scenario, Simulator, fuzz};
 
 #[test]
 fn work_follows_the_batch() {
@@ -108,4 +108,19 @@ fn fuzz_importer() {
         bytes
     };
     fuzz::run("tflite", 500, make, fuzz::simulate);
+    fuzz::run("vela", 200, make, |input, path| {
+        let runtime = if input.iter().fold(0, |sum, byte| sum ^ byte) % 2 == 0 {
+            "vela"
+        } else {
+            "vela-size"
+        };
+        let scenario = Scenario::new(path)
+            .with("cluster", "ethos-u55-128")?
+            .with("runtime", runtime)?;
+        let verdict = Simulator::new()
+            .evaluate(&scenario.with("capacity", "64KiB")?)?
+            .into_verdict();
+        assert!(verdict.report().step_seconds.is_finite());
+        Ok(())
+    });
 }

@@ -70,6 +70,8 @@ pub struct Call<'a> {
     pub declared: Vec<&'a Tensor>,
     /// Set when a rule fails for want of a value that only the run can tell.
     pub lacks_value: Cell<bool>,
+    /// The window of a convolution or a pool, which the node keeps for a compiler that cuts it into stripes.
+    pub window: Cell<Option<Attributes>>,
 }
 
 impl Call<'_> {

@@ -4,7 +4,7 @@ use super::Rule::With;
 use super::{Call, Row};
 use crate::error::{Result, bail, ensure};
 use crate::graph::rules::{self, Padding, Window};
-use crate::graph::{Func, Lowered, Movement, Op, Product, Recurrent, Shape, Tensor, shape_from};
+use crate::graph::{Attribute, Attributes, Func, Lowered, Movement, Op, Product, Recurrent, Shape, Tensor, shape_from};
 
 pub const ROWS: &[Row] = &[
     ("CONV_2D", With(|call| conv(call, 4, false))),
@@ -104,7 +104,7 @@ fn window(call: &Call<'_>, size: &[u64], dilation_slot: Option<usize>) -> Result
             .map(|slot| call.options.int_or(slot, default))
             .collect::<Result<Vec<_>>>()
     };
-    Ok(Window {
+    let window = Window {
         size: size.iter().map(|&size| size as i64).collect(),
         strides: along_axes(1, 0)?,
         dilations: dilation_slot.map_or(Ok(Vec::new()), |slot| along_axes(slot, 1))?,
@@ -115,7 +115,14 @@ fn window(call: &Call<'_>, size: &[u64], dilation_slot: Option<usize>) -> Result
         },
         channels_last: true,
         ..Window::default()
-    })
+    };
+    call.window.set(Some(Attributes(vec![
+        ("window".into(), Attribute::Ints(window.size.clone())),
+        ("strides".into(), Attribute::Ints(window.strides.clone())),
+        ("dilations".into(), Attribute::Ints(window.dilations.clone())),
+        ("valid".into(), Attribute::Int(call.options.flag(0)?.into())),
+    ])));
+    Ok(window)
 }
 
 fn conv(call: &Call<'_>, dilation_slot: usize, is_depthwise: bool) -> Result<Lowered> {
