@@ -76,6 +76,7 @@ pub fn about_the_target(job: &Job, output: &StepOutput, tally: &Tally, time: &Ti
         );
     } else if time.communication_seconds > 0.0 {
         job.target.cluster.guess_links(tally.crosses_nodes, guesses);
+        job.target.mesh.guess_placement(guesses);
     }
     if job.training().is_some_and(|training| training.token_budget.is_some()) {
         let unit = if output.tokens.is_some() {

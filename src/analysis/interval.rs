@@ -12,6 +12,8 @@ use crate::runtime::{EstimatorKind, Runtime};
 // Each is a spread: nine in ten real times lie within this share of the prediction.
 /// What borrowing another GPU's constants adds; `docs/accuracy.md` has the errors on devices left out of the fit.
 const BORROWED_GPU: f64 = 0.3;
+/// Assumed: all measured kernels are NVIDIA's, and other vendors' GPUs have only a few published readings.
+const OTHER_VENDOR: f64 = 0.7;
 /// Assumed: no other kind of device is measured in the catalogue.
 const UNMEASURED_KIND: f64 = 1.0;
 /// Assumed: launch costs follow the host's CPU and the framework's version.
@@ -20,8 +22,8 @@ const HOST: f64 = 0.5;
 const NETWORK: f64 = 0.4;
 /// Real kernels take up to three times the data sheet's time.
 const DATA_SHEET: f64 = 2.0;
-/// Below this share of the link, the measured server says more about itself than about the device.
-const SLOW_LINK_FRACTION: f64 = 0.25;
+/// Assumed: PCIe servers differ by several times.
+const PCIE: f64 = 2.0;
 
 /// The deviation of the logarithm of the time.
 fn deviation(spread: f64) -> f64 {
@@ -48,7 +50,11 @@ fn deviations(kind: Measured, tally: &Tally, device: &Device) -> (f64, f64) {
         Some(spread) => (deviation(spread), 0.0),
         None if device.kind == DeviceKind::Gpu => (
             deviation(usual_spread(kind).unwrap_or(BORROWED_GPU)),
-            deviation(BORROWED_GPU),
+            deviation(if device.entry.has_measured_vendor() {
+                BORROWED_GPU
+            } else {
+                OTHER_VENDOR
+            }),
         ),
         None => (0.0, deviation(UNMEASURED_KIND)),
     }
@@ -72,10 +78,16 @@ pub fn interval(tally: &Tally, time: &TimeSplit, device: &Device, runtime: &Runt
     let (communication, host) = (time.communication_seconds / step, time.host_seconds / step);
     let (link, borrowed_link) = deviations(Measured::Collective, tally, device);
     let network = if tally.crosses_nodes { deviation(NETWORK) } else { 0.0 };
-    let around_kernels = communication * link.hypot(borrowed_link).hypot(network) + host * deviation(HOST);
+    let server = if device.has_unmeasured_pcie() {
+        deviation(PCIE)
+    } else {
+        0.0
+    };
+    let around_kernels =
+        communication * link.hypot(borrowed_link).hypot(network).hypot(server) + host * deviation(HOST);
 
     let (below, above) = if runtime.estimator == EstimatorKind::Calibrated {
-        let (mut total, mut borrowed) = (around_kernels, 0.0);
+        let (mut total, mut borrowed) = (around_kernels, communication * server);
         for (kind, share) in kernels {
             let (residual, unmeasured) = deviations(kind, tally, device);
             total += share * residual.hypot(unmeasured);
@@ -120,33 +132,27 @@ pub fn guess_calibration(tally: &Tally, time: &TimeSplit, device: &Device, guess
             .map(|dtype| dtype.to_string()),
     );
     let what = match entry.spread {
+        None if entry.fitted.is_some() => {
+            format!("{name} is known only by its data sheet and a few published readings")
+        }
         None => format!("{name} is known only by its data sheet"),
         Some(_) => format!("no {} kernels were measured on {name}", missing.join(" or ")),
     };
     if !missing.is_empty() {
-        let source = if device.kind == DeviceKind::Gpu {
+        let source = if device.kind == DeviceKind::Gpu && entry.has_measured_vendor() {
             let relatives: Vec<&str> = entry.measured_relatives().filter(|relative| relative != name).collect();
             format!(
                 "come from {}",
                 [&relatives[..], &["other measured GPUs"]].concat().join(", then ")
             )
+        } else if device.kind == DeviceKind::Gpu {
+            "are typical values, or follow from readings of its vendor's GPUs".to_owned()
         } else {
             "are typical values".to_owned()
         };
         guesses.add(
             format!("{name} calibration"),
             format!("{what}, so the constants {source}; `dryfit calibrate` fits them"),
-        );
-    }
-    if communicates
-        && entry
-            .fitted_value(Constant::OctetFraction)
-            .is_some_and(|fraction| fraction < SLOW_LINK_FRACTION)
-    {
-        guesses.add(
-            format!("{name} collectives"),
-            "measured on one server whose links slow down greatly beyond two ranks; \
-            set `link` in a cluster file for typical values, or calibrate on your own",
         );
     }
 }

@@ -17,17 +17,18 @@ pub fn per_hour(cluster: &Cluster, guesses: &mut Guesses) -> Option<f64> {
         let is_included = !is_main && device.kind == DeviceKind::Cpu;
         let price = device.price_per_hour.or(is_included.then_some(0.0))?;
         if let Some(date) = &device.entry.price_date {
+            let (each, name, origin) = match cluster.instance {
+                Some(instance) => (price * instance.count as f64, &instance.name, "its on-demand rate"),
+                None => (price, &device.name, "a median of rates"),
+            };
+            let each = show::dollars(each);
             guesses.add(
                 if is_main {
                     "price".to_owned()
                 } else {
-                    format!("{} price", device.name)
+                    format!("{name} price")
                 },
-                format!(
-                    "{} an hour for each {} is a median of rates from {date}; set yours with --price",
-                    show::dollars(price),
-                    device.name
-                ),
+                format!("{each} an hour for each {name} is {origin} from {date}; set yours with --price"),
             );
             device.guess_if_unconfirmed("price_per_hour", guesses);
         }

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::request::Given;
 use super::{Command, Parameter, Request, Role};
+use crate::cluster::Prices;
 use crate::error::{Error, ErrorKind, Located, Result, bail, error};
 use crate::scenario::{Arity, Flag, Scenario, Settings, flag_texts};
 use crate::{Export, names};
@@ -44,6 +45,7 @@ impl Arguments {
                 }
             }
         }
+        Prices::check_together(arguments.texts("price"))?;
         let is_missing = |parameter: &&Parameter| parameter.is_required && !arguments.has(parameter.name);
         match parameters.iter().find(is_missing) {
             Some(Parameter { name, help, .. }) => Err(usage(error!("`{name}` is missing", help("{help}")))),

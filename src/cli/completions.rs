@@ -5,7 +5,7 @@ use clap::{Arg, ArgMatches, Command, ValueHint, value_parser};
 use clap_complete::Shell;
 use serde_json::Value;
 
-use crate::cluster::catalogue;
+use crate::cluster::{catalogue, instances};
 use crate::error::{Error, Result};
 use crate::import::transformer::presets::PRESETS;
 use crate::runtime::BUILT_IN;
@@ -91,10 +91,11 @@ fn with_files(shell: Shell, line: &str) -> String {
 }
 
 fn devices() -> Vec<String> {
-    catalogue::entries()
-        .iter()
-        .filter_map(|entry| entry.name.clone())
-        .chain(["host".into()])
+    let instances = instances::all().map(|instance| instance.name.as_str());
+    catalogue::names()
+        .chain(instances)
+        .chain(["host"])
+        .map(str::to_owned)
         .collect()
 }
 

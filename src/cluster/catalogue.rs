@@ -61,10 +61,16 @@ pub fn names() -> impl Iterator<Item = &'static str> + Clone {
 }
 
 /// Every device. This parses them all.
-pub fn entries() -> &'static [DeviceEntry] {
-    static ALL: LazyLock<Vec<DeviceEntry>> =
-        LazyLock::new(|| LISTINGS.iter().map(|listing| listing.entry().clone()).collect());
-    &ALL
+pub fn entries() -> impl Iterator<Item = &'static DeviceEntry> {
+    LISTINGS.iter().map(Listing::entry)
+}
+
+/// The devices that have a price.
+pub fn priced() -> impl Iterator<Item = &'static DeviceEntry> {
+    let listings = LISTINGS
+        .iter()
+        .filter(|listing| listing.data_sheet.contains("\nprice_per_hour = "));
+    listings.map(Listing::entry)
 }
 
 /// The devices that have constants of their own.
@@ -114,7 +120,8 @@ mod tests {
 
     #[test]
     fn every_device_loads_with_a_source_and_a_dated_price() {
-        assert_eq!(names::distinct(names()).len(), entries().len());
+        assert_eq!(names::distinct(names()).len(), entries().count());
+        assert!(priced().eq(entries().filter(|entry| entry.price_per_hour.is_some())));
         for entry in entries() {
             assert!(entry.source.is_some() && entry.vendor.is_some(), "{entry:?}");
             assert_eq!(entry.price_per_hour.is_some(), entry.price_date.is_some(), "{entry:?}");

@@ -149,6 +149,13 @@ impl DeviceEntry {
         }
     }
 
+    /// The key is now the user's word.
+    pub(super) fn confirm(&mut self, key: &str) {
+        self.unconfirmed
+            .iter_mut()
+            .for_each(|keys| keys.retain(|known| known != key));
+    }
+
     fn check(&self, name: &str) -> Result<()> {
         for (key, number) in [("price_per_hour", self.price_per_hour), ("watts", self.watts)] {
             ensure!(

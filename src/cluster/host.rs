@@ -11,7 +11,7 @@ use crate::graph::{DType, Guesses};
 use crate::units::{ByteRate, ByteSize, FlopRate, Picos, show};
 
 /// A node with more devices than this is a rack or a pod, made of several machines.
-const MOST_IN_ONE_MACHINE: u64 = 16;
+pub(super) const MOST_IN_ONE_MACHINE: u64 = 16;
 // A host that nobody described is a desktop, or a share for each device of a server with two sockets, if that is more.
 const DESKTOP: Processor = Processor {
     cores: 12,
@@ -104,6 +104,19 @@ impl Cluster {
         };
         let said = self.main().device.entry.host.and_then(|host| host.devices);
         said.unwrap_or(usual).min(per_node)
+    }
+
+    pub(crate) fn host_memory(&self) -> Option<u64> {
+        let described = || {
+            self.main()
+                .device
+                .entry
+                .host?
+                .memory
+                .map(|size| size.0)
+                .filter(|&bytes| bytes > 0)
+        };
+        self.listed_cpu().map_or_else(described, |cpu| cpu.memory)
     }
 
     /// The first CPU that the cluster lists, or else the `host` of its main device, completed with typical values.

@@ -1,6 +1,7 @@
 //! Where the ranks of a parallel plan sit.
 
-use crate::graph::Group;
+use super::host::MOST_IN_ONE_MACHINE;
+use crate::graph::{Group, Guesses};
 
 /// The sizes of a plan's axes. Neighbouring ranks differ first in `tensor`, then `context`, `data` and `pipeline`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -11,6 +12,7 @@ pub struct Mesh {
     pub pipeline: u64,
     /// Experts are spread over runs of this many neighbouring ranks of a stage.
     pub expert: u64,
+    /// The devices of a node. Fewer of them may hold a rank.
     pub per_node: u64,
 }
 
@@ -19,6 +21,44 @@ pub struct Mesh {
 pub struct Span {
     pub ranks: u64,
     pub nodes: u64,
+    /// The numbers of its outermost nodes, which decide the racks that it touches.
+    first_node: u64,
+    last_node: u64,
+}
+
+impl Span {
+    /// On neighbouring nodes.
+    pub fn new(ranks: u64, nodes: u64) -> Self {
+        Self {
+            ranks,
+            nodes,
+            first_node: 0,
+            last_node: nodes.saturating_sub(1),
+        }
+    }
+
+    /// How many racks hold one of its ranks, where a rack has so many nodes.
+    pub fn racks(&self, nodes_in_one: u64) -> u64 {
+        (self.last_node / nodes_in_one - self.first_node / nodes_in_one + 1).min(self.nodes)
+    }
+}
+
+/// The two groups of hybrid sharding.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(not(test), allow(dead_code))]
+pub struct HybridSpans {
+    /// Neighbouring members, which each hold one shard.
+    pub shards: Span,
+    /// The members that hold the same shard.
+    pub replicas: Span,
+}
+
+pub fn least_common_multiple(a: u64, b: u64) -> u64 {
+    let (mut divisor, mut rest) = (a, b);
+    while rest > 0 {
+        (divisor, rest) = (rest, divisor % rest);
+    }
+    (a / divisor).saturating_mul(b)
 }
 
 impl Mesh {
@@ -59,30 +99,76 @@ impl Mesh {
         }
     }
 
-    /// The span of the worst-placed group: groups that do not tile a node straddle two.
+    /// How many ranks a node holds. Devices are left out where that keeps the chattiest groups from straddling two
+    /// nodes: freely in a rack, and in a single machine, which is rented whole, only if it takes no further one.
+    pub fn seats(&self) -> u64 {
+        let (ranks, per_node) = (self.ranks(), self.per_node);
+        if ranks <= per_node {
+            return per_node;
+        }
+        let (mut seats, mut block) = (per_node, 1);
+        for group in [Group::Tensor, Group::Expert, Group::Context, Group::Data] {
+            let (size, stride) = self.size_and_stride(group);
+            let with_group = least_common_multiple(block, size * stride);
+            let fewer = per_node / with_group * with_group;
+            if fewer > 0 && (per_node > MOST_IN_ONE_MACHINE || ranks.div_ceil(fewer) == ranks.div_ceil(per_node)) {
+                (seats, block) = (fewer, with_group);
+            }
+        }
+        seats
+    }
+
+    pub fn guess_placement(&self, guesses: &mut Guesses) {
+        let (seats, per_node) = (self.seats(), self.per_node);
+        if seats < per_node {
+            guesses.add(
+                "placement",
+                format!(
+                    "{seats} of the {per_node} devices of each node hold a rank, so that no busy group straddles two \
+                    nodes; the others are taken to cost nothing"
+                ),
+            );
+        }
+    }
+
+    /// The span of the worst-placed group.
     pub fn span(&self, group: Group) -> Span {
         let (ranks, stride) = self.size_and_stride(group);
-        let extent = ranks * stride;
-        let straddles = self.ranks() > self.per_node && extent < self.per_node && !self.per_node.is_multiple_of(extent);
+        self.span_of(ranks, stride)
+    }
+
+    /// A group, split into runs of `shards` members. That must divide its size.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub fn hybrid_spans(&self, group: Group, shards: u64) -> HybridSpans {
+        let (ranks, stride) = self.size_and_stride(group);
+        let shards = shards.clamp(1, ranks);
+        HybridSpans {
+            shards: self.span_of(shards, stride),
+            replicas: self.span_of(ranks / shards, stride * shards),
+        }
+    }
+
+    fn span_of(&self, ranks: u64, stride: u64) -> Span {
+        let (extent, seats) = (ranks * stride, self.seats());
+        // Groups that do not tile a node straddle two.
+        let straddles = self.ranks() > seats && extent < seats && !seats.is_multiple_of(extent);
+        let covered = extent.div_ceil(seats) + u64::from(straddles);
         Span {
-            ranks,
-            nodes: (extent.div_ceil(self.per_node) + u64::from(straddles)).min(ranks),
+            nodes: covered.min(ranks),
+            ..Span::new(ranks, covered)
         }
     }
 
     /// The span of the link between two stages.
     pub fn span_between(&self, stage: u64, other: u64) -> Span {
-        let (first, last) = (
-            stage.min(other) * self.ranks_per_stage(),
-            (stage.max(other) + 1) * self.ranks_per_stage() - 1,
-        );
+        let (ranks, seats) = (self.ranks_per_stage(), self.seats());
+        let first_node = stage.min(other) * ranks / seats;
+        let last_node = ((stage.max(other) + 1) * ranks - 1) / seats;
         Span {
             ranks: 2,
-            nodes: if first / self.per_node == last / self.per_node {
-                1
-            } else {
-                2
-            },
+            nodes: if first_node == last_node { 1 } else { 2 },
+            first_node,
+            last_node,
         }
     }
 
@@ -98,18 +184,50 @@ impl Mesh {
 mod tests {
     use super::*;
 
+    fn mesh(tensor: u64, data: u64, pipeline: u64, per_node: u64) -> Mesh {
+        Mesh {
+            tensor,
+            data,
+            pipeline,
+            per_node,
+            ..Mesh::SINGLE
+        }
+    }
+
     #[test]
     fn groups_follow_the_rank_order() {
-        let mesh = Mesh {
-            tensor: 4,
-            data: 4,
-            pipeline: 2,
-            per_node: 8,
-            ..Mesh::SINGLE
-        };
-        assert_eq!(mesh.span(Group::Tensor), Span { ranks: 4, nodes: 1 });
-        assert_eq!(mesh.span(Group::Data), Span { ranks: 4, nodes: 2 });
+        let mesh = mesh(4, 4, 2, 8);
+        assert_eq!(mesh.span(Group::Tensor), Span::new(4, 1));
+        assert_eq!(mesh.span(Group::Data), Span::new(4, 2));
         assert_eq!(mesh.members(Group::Data, 21).collect::<Vec<_>>(), [17, 21, 25, 29]);
         assert_eq!(mesh.span_between(0, 1).nodes, 2);
+    }
+
+    #[test]
+    fn experts_stay_inside_a_rack() {
+        let mesh = Mesh {
+            expert: 64,
+            ..mesh(1, 256, 4, 72)
+        };
+        assert_eq!((mesh.seats(), mesh.span(Group::Expert).nodes), (64, 1));
+    }
+
+    #[test]
+    fn a_machine_is_left_partly_empty_only_if_that_takes_no_further_one() {
+        assert_eq!(mesh(3, 4, 1, 8).span(Group::Tensor).nodes, 1);
+        assert_eq!(mesh(3, 8, 1, 8).span(Group::Tensor).nodes, 2);
+    }
+
+    #[test]
+    fn a_group_with_gaps_touches_every_rack_on_its_way() {
+        // Stages of one node each, in racks of four nodes.
+        let stages = mesh(8, 1, 8, 8);
+        assert_eq!(
+            [2, 3, 4].map(|stage| stages.span_between(stage, stage + 1).racks(4)),
+            [1, 2, 1]
+        );
+        let spans = mesh(1, 64, 1, 8).hybrid_spans(Group::Data, 32);
+        assert_eq!((spans.shards.nodes, spans.shards.racks(4)), (4, 1));
+        assert_eq!((spans.replicas.nodes, spans.replicas.racks(4)), (2, 2));
     }
 }

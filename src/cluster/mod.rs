@@ -8,16 +8,19 @@ mod entry;
 mod file;
 #[cfg_attr(not(test), allow(dead_code))]
 mod host;
+pub mod instances;
 mod level;
 mod local;
 mod mesh;
 mod network;
+mod overrides;
 #[cfg_attr(not(test), allow(dead_code))]
 mod pool;
+mod prices;
 mod relatives;
+mod spec;
 mod tensorflow;
 
-use std::path::Path;
 use std::sync::Arc;
 
 pub use builder::{ClusterBuilder, DeviceSpec};
@@ -26,14 +29,17 @@ pub use device::{Area, Device, DeviceKind};
 pub use entry::DeviceEntry;
 pub use file::ClusterFile;
 pub use level::{Level, NetworkLevel, Wiring};
-pub use mesh::{Mesh, Span};
+pub use mesh::{Mesh, Span, least_common_multiple};
 pub use network::{Levels, Network};
+pub use overrides::Overrides;
+pub use prices::Prices;
 pub use relatives::{Evidence, median, usual_spread};
+pub use spec::{resized, split_count, unknown_hardware};
 pub use tensorflow::DeviceName;
 
-use crate::error::{Located, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::graph::Guesses;
-use crate::units::{parse_count, show};
+use crate::units::show;
 
 pub const MOST_DEVICES: u64 = 1 << 24;
 
@@ -54,17 +60,10 @@ pub struct Cluster {
     pub(crate) network: Network,
     /// What was assumed in describing it.
     pub(crate) guesses: Guesses,
-}
-
-/// Splits `64xh100-sxm` into its count and the rest.
-pub fn split_count(spec: &str) -> Result<(Option<u64>, &str)> {
-    let digits = spec.bytes().take_while(u8::is_ascii_digit).count();
-    match spec[digits..].trim_start().strip_prefix(['x', 'X', '×']) {
-        Some(rest) if digits > 0 && !Path::new(spec).is_file() => {
-            Ok((Some(parse_count(&spec[..digits])?), rest.trim_start()))
-        }
-        _ => Ok((None, spec)),
-    }
+    /// About the flags that changed it.
+    pub(crate) warnings: Vec<String>,
+    /// The cloud's type that it is rented as.
+    pub(crate) instance: Option<&'static instances::Instance>,
 }
 
 fn check_count(count: u64) -> Result<u64> {
@@ -87,42 +86,6 @@ fn check_rate(key: &str, rate: f64) -> Result<()> {
 }
 
 impl Cluster {
-    /// Reads `h100-sxm`, `64xh100-sxm`, `host`, a file, or `8xFILE`.
-    pub(crate) fn from_spec(spec: &str) -> Result<Self> {
-        Self::from_spec_with(spec, crate::files::read_document)
-    }
-
-    /// The same, where `read` supplies the file that the spec names.
-    pub(crate) fn from_spec_with(spec: &str, read: impl FnOnce(&Path) -> Result<serde_json::Value>) -> Result<Self> {
-        let place = || format!("--cluster {spec}");
-        let (count, name) = split_count(spec.trim()).at(place)?;
-        let mut cluster = match Self::file_in(spec) {
-            Some(path) => Self::from_document(&read(path)?).at(|| name)?,
-            None if name.eq_ignore_ascii_case("host") => local::detect(),
-            None => Self::of(catalogue::entry(name).and_then(DeviceEntry::into_device).at(place)?),
-        };
-        if let Some(count) = count {
-            ensure!(
-                cluster.members.len() == 1,
-                "`{name}` has several kinds of device, so a count is ambiguous",
-                help("set `count` for each device in a cluster file")
-            );
-            cluster.members[0].count = check_count(count).at(place)?;
-        }
-        Ok(cluster)
-    }
-
-    /// The file that a spec names, if it is not a built-in name.
-    pub(crate) fn file_in(spec: &str) -> Option<&Path> {
-        let (_, name) = split_count(spec.trim()).ok()?;
-        let path = Path::new(name);
-        let has_ending = path
-            .extension()
-            .is_some_and(|ending| ending.eq_ignore_ascii_case("toml") || ending.eq_ignore_ascii_case("json"));
-        (has_ending || name.contains(['/', '\\']) || (path.is_file() && catalogue::find(name).is_none()))
-            .then_some(path)
-    }
-
     pub(crate) fn of(device: Device) -> Self {
         let device = Arc::new(device);
         Self::new(vec![Member { device, count: 1 }], Network::default())
@@ -139,6 +102,8 @@ impl Cluster {
             members,
             network,
             guesses,
+            warnings: Vec::new(),
+            instance: None,
         }
     }
 

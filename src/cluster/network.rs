@@ -144,7 +144,7 @@ impl Cluster {
                 2 => ("nodes", "set --network and --per-node"),
                 _ => ("groups", "add a [[network.level]]"),
             };
-            let (size, gigabits) = (inner.size, outermost.bandwidth * 8e-9);
+            let (size, gigabits) = (inner.size, outermost.bandwidth / 125e6);
             guesses.add(
                 "network",
                 format!("{groups} of {size} are taken to be linked at {gigabits} Gbit/s for each device; {help}"),

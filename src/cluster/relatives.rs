@@ -60,6 +60,11 @@ impl DeviceEntry {
         self.vendor.as_deref().unwrap_or(USUAL_VENDOR)
     }
 
+    /// Whole tables of kernels were timed on some GPU of its vendor.
+    pub fn has_measured_vendor(&self) -> bool {
+        measured().any(|other| other.spread.is_some() && other.vendor().eq_ignore_ascii_case(self.vendor()))
+    }
+
     /// An NVIDIA GPU with matrix units but no bf16. FlashAttention does not run on these.
     pub fn is_before_ampere(&self) -> bool {
         let is_nvidia = self.kind.is_none_or(|kind| kind == DeviceKind::Gpu) && self.vendor() == USUAL_VENDOR;

@@ -198,7 +198,7 @@ impl<'a> Fabric<'a> {
             if parts == 1 {
                 break;
             }
-            let groups = span.nodes.div_ceil((level.size / node.size).max(1)).clamp(1, parts);
+            let groups = span.racks((level.size / node.size).max(1)).clamp(1, parts);
             bandwidth = bandwidth.min(level.bandwidth);
             crossings.push(Crossing {
                 level,

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use crate::cluster::{Cluster, DeviceKind, catalogue, split_count};
+use crate::cluster::{DeviceKind, catalogue, least_common_multiple, resized, split_count};
 use crate::error::{Located, Result, ensure};
 use crate::names::distinct;
 use crate::report::{Limit, RejectedDevice, ServingPlan, ServingPlans};
@@ -20,7 +20,8 @@ const PIPELINES: [u64; 4] = [2, 4, 8, 16];
 /// One kind of device on offer.
 struct Offer<'a> {
     spec: &'a str,
-    device: &'a str,
+    /// Devices that are only rented together.
+    per_instance: u64,
     most_devices: u64,
     per_node: u64,
     price: f64,
@@ -33,10 +34,11 @@ struct ReplicaLayout {
     expert: u64,
 }
 
-impl ReplicaLayout {
+impl Offer<'_> {
     /// The devices that cannot be added or taken away one by one.
-    fn unit(&self) -> u64 {
-        self.tensor.max(self.expert) * self.pipeline
+    fn unit(&self, layout: ReplicaLayout) -> u64 {
+        let replica = layout.tensor.max(layout.expert).saturating_mul(layout.pipeline);
+        least_common_multiple(replica, self.per_instance)
     }
 }
 
@@ -122,13 +124,8 @@ impl Simulator {
             .filter(|_| clusters.is_empty());
         let mut specs = distinct(clusters.iter().map(String::as_str).chain(own));
         if specs.is_empty() {
-            let priced = catalogue::entries()
-                .iter()
-                .filter(|entry| entry.price_per_hour.is_some())
-                .filter_map(|entry| entry.name.as_deref());
-            specs.extend(priced.filter(|name| {
-                Cluster::from_spec(name).is_ok_and(|cluster| cluster.main().device.kind == DeviceKind::Gpu)
-            }));
+            let gpus = catalogue::priced().filter(|entry| entry.kind == Some(DeviceKind::Gpu));
+            specs.extend(gpus.filter_map(|entry| entry.name.as_deref()));
         }
         let offers = specs
             .into_iter()
@@ -173,7 +170,7 @@ impl Simulator {
         let rent = |(offer, _, devices): &(&Offer<'_>, ReplicaLayout, u64)| offer.price * *devices as f64;
         found.sort_by(|a, b| rent(a).total_cmp(&rent(b)));
         let plan = |&(offer, layout, devices): &(&Offer<'_>, ReplicaLayout, u64)| {
-            let service = search.service_on(offer, layout, devices);
+            let service = search.service_on(offer, layout, devices)?;
             Ok(ServingPlan {
                 report: Deployment::new(self, &service, &search.load)?.report(self, &service)?,
                 args: service.args(),
@@ -220,42 +217,44 @@ impl ServiceSearcher<'_> {
             cluster: Some(spec.to_owned()),
             ..self.service.scenario.settings.clone()
         };
-        let (cluster, (count, device)) = (self.simulator.cluster(&mut settings)?, split_count(spec.trim())?);
+        let cluster = self.simulator.cluster(&mut settings)?;
         ensure!(
             cluster.members.len() == 1,
             "`{spec}` has several kinds of device",
             help("give --cluster once for each kind")
         );
-        let price = settings.price.ok_or_else(|| {
+        let price = cluster.main().device.price_per_hour.ok_or_else(|| {
             crate::error::error!(
                 "this device has no price to compare",
                 help("give --price, or `price_per_hour` in a cluster file")
             )
         });
-        let most_devices = count
-            .or(Some(cluster.main().count).filter(|&count| count > 1))
-            .unwrap_or(MOST_DEVICES);
+        let (devices, per_instance) = (
+            cluster.main().count,
+            cluster.instance.map_or(1, |instance| instance.count),
+        );
+        let is_limited = split_count(spec.trim())?.0.is_some() || devices != per_instance;
         Ok(Offer {
             spec,
-            device,
-            most_devices,
+            per_instance,
+            most_devices: if is_limited { devices } else { MOST_DEVICES },
             per_node: cluster.per_node(),
             price: price.at(|| format!("--cluster {spec}"))?,
         })
     }
 
-    fn service_on(&self, offer: &Offer<'_>, layout: ReplicaLayout, devices: u64) -> Service {
+    fn service_on(&self, offer: &Offer<'_>, layout: ReplicaLayout, devices: u64) -> Result<Service> {
         let mut service = self.service.clone();
         let (settings, above_one) = (&mut service.scenario.settings, |size: u64| {
             Some(size).filter(|&size| size != 1)
         });
-        settings.cluster = Some(format!("{devices}x{}", offer.device));
+        settings.cluster = Some(resized(offer.spec, devices)?);
         (settings.tp, settings.pp, settings.ep) = (
             above_one(layout.tensor),
             above_one(layout.pipeline),
             above_one(layout.expert),
         );
-        service
+        Ok(service)
     }
 
     fn layouts(&self, offer: &Offer<'_>, pipeline: u64) -> Result<Vec<ReplicaLayout>> {
@@ -277,11 +276,10 @@ impl ServiceSearcher<'_> {
             || layout::tensor_sizes(labels).into_iter().filter(tiles).collect(),
             |size| vec![size],
         ) {
-            // Whole experts lie on the tensor-parallel ranks, or on all of a node.
+            // Whole experts lie on the tensor-parallel ranks, or on as much of a node as they fill.
             let spreads = |&size: &u64| size >= tensor && layout::spreads_experts(labels, size, tensor, size);
-            let open = [1]
-                .into_iter()
-                .chain([tensor, offer.per_node].into_iter().filter(spreads));
+            let most = (1..=offer.per_node.min(labels.experts)).rev().find(spreads);
+            let open = [1].into_iter().chain(Some(tensor).filter(spreads)).chain(most);
             let experts = given.ep.map_or_else(|| distinct(open), |size| vec![size]);
             layouts.extend(experts.into_iter().map(|expert| ReplicaLayout {
                 tensor,
@@ -289,8 +287,7 @@ impl ServiceSearcher<'_> {
                 expert,
             }));
         }
-        let is_possible =
-            |layout: &ReplicaLayout| layout.tensor.max(layout.expert).saturating_mul(pipeline) <= offer.most_devices;
+        let is_possible = |layout: &ReplicaLayout| offer.unit(*layout) <= offer.most_devices;
         layouts.retain(|layout| is_possible(layout) && (given.pp.is_some() || pipeline <= architecture.layer_count()));
         Ok(layouts)
     }
@@ -323,7 +320,7 @@ impl ServiceSearcher<'_> {
     }
 
     fn try_layout(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> Result<Trial> {
-        let service = self.service_on(offer, layout, layout.unit());
+        let service = self.service_on(offer, layout, offer.unit(layout))?;
         let deployment = Deployment::new(self.simulator, &service, &self.load)?;
         let failed = |failure| {
             Ok(Trial {
@@ -341,7 +338,7 @@ impl ServiceSearcher<'_> {
         let (least, most) = self.bounds(
             deployment.schedulers(replicas),
             deployment.capacity(replicas)?,
-            offer.most_devices / layout.unit(),
+            offer.most_devices / offer.unit(layout),
         );
         if least > most {
             return failed(Shortfall::Capacity);
@@ -352,7 +349,7 @@ impl ServiceSearcher<'_> {
             deployment.simulate(units * replicas).map(|measured| failure(&measured))
         })?;
         Ok(Trial {
-            found: found.map(|units| units * layout.unit()),
+            found: found.map(|units| units * offer.unit(layout)),
             evaluated,
         })
     }

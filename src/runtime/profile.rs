@@ -115,6 +115,8 @@ pub struct Runtime {
     pub fused_gates: bool,
     /// Cross-entropy is one kernel each way, with one wide copy of the logits.
     pub fused_loss: bool,
+    /// Its only fused attention is FlashAttention, so on a GPU before Ampere it writes out the scores.
+    pub needs_flash_attention: bool,
 
     /// Decode steps replay a captured graph, and launch nothing one by one.
     pub captures_decode: bool,
@@ -208,6 +210,7 @@ impl Default for Runtime {
             defers_frees: false,
             fused_gates: true,
             fused_loss: false,
+            needs_flash_attention: false,
             captures_decode: false,
             decode_product_speed: 1.0,
             decode_attention_speed: 1.0,

@@ -147,6 +147,13 @@ pub fn position_warning(length: u64, model: &Model) -> Option<String> {
     ))
 }
 
+/// For when the attention kernel is settled.
+pub(super) fn recompute_warning(settings: &Settings) -> Option<String> {
+    let is_idle =
+        settings.recompute == Some(Recompute::Selective) && settings.attention != Some(AttentionKernel::Unfused);
+    is_idle.then(|| "selective recomputation drops the attention scores, which flash attention never stores".to_owned())
+}
+
 fn iterations(settings: &Settings) -> Iterations {
     Iterations {
         count: settings.iterations,
@@ -208,10 +215,6 @@ fn training(settings: &mut Settings, model: &Model, warnings: &mut Vec<String>) 
         virtual_stages: *settings.virtual_stages.get_or_insert(1),
         token_budget: settings.tokens,
     };
-    if training.recompute == Recompute::Selective && settings.attention != Some(AttentionKernel::Unfused) {
-        let message = "selective recomputation drops the attention scores, which flash attention never stores";
-        warnings.push(message.to_owned());
-    }
     if settings.sequence_parallel && settings.tp <= Some(1) {
         let advice = "to split a long sequence over devices, use --cp";
         warnings.push(format!("--sequence-parallel does nothing without --tp; {advice}"));

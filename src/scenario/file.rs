@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::{Arity, Scenario};
-use crate::cluster::{Cluster, split_count};
+use crate::cluster::{Cluster, Prices, split_count};
 use crate::error::{Located, Result, bail, error};
 use crate::{files, names};
 
@@ -80,10 +80,11 @@ impl Scenario {
         let is_many = Self::FLAGS
             .iter()
             .any(|known| known.name == names::fold(flag) && known.arity == Arity::Many);
-        flag_texts(value, is_many)
-            .at(|| format!("`{flag}`"))?
-            .iter()
-            .try_for_each(|text| self.settings.set(flag, text))
+        let texts = flag_texts(value, is_many).at(|| format!("`{flag}`"))?;
+        if names::fold(flag) == "price" {
+            Prices::check_together(&texts)?;
+        }
+        texts.iter().try_for_each(|text| self.settings.set(flag, text))
     }
 }
 

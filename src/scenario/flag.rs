@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
+use crate::cluster::Prices;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::Shape;
 use crate::units::{self, show};
@@ -143,6 +144,28 @@ impl<T: FlagValue> Field for Vec<(String, T)> {
     }
     fn schema() -> Value {
         json!({ "type": ["object", "array", "string", "integer"], "additionalProperties": T::schema() })
+    }
+}
+
+impl Field for Prices {
+    const ARITY: Arity = Arity::Many;
+    fn set(&mut self, text: &str) -> Result<()> {
+        self.add(text).map(drop)
+    }
+    fn push_args(&self, flag: &str, args: &mut Vec<String>) {
+        let pairs: Vec<(String, f64)> = self.iter().map(|(name, dollars)| (name.to_owned(), dollars)).collect();
+        pairs.push_args(flag, args);
+    }
+    /// One price for all is a plain number.
+    fn json(&self) -> Value {
+        match self.iter().collect::<Vec<_>>()[..] {
+            [] => Value::Null,
+            [("", dollars)] => dollars.into(),
+            ref pairs => pairs.iter().copied().collect(),
+        }
+    }
+    fn schema() -> Value {
+        json!({ "type": ["object", "array", "string", "number"], "additionalProperties": f64::schema() })
     }
 }
 

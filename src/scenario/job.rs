@@ -1,6 +1,8 @@
 //! A scenario with its files read and its defaults filled in. Everything downstream reads this, and no flag.
 
-use super::{AttentionKernel, Extent, Optimizer, Recompute, Scenario, Settings, Sources, Target, defaults, layout};
+use super::{
+    AttentionKernel, Extent, Optimizer, Recompute, Scenario, Settings, Sources, Target, abilities, defaults, layout,
+};
 use crate::cache::Shared;
 use crate::cluster::Device;
 use crate::error::Result;
@@ -111,7 +113,8 @@ impl Job {
         settings.check()?;
         let model = sources.model(&scenario.model)?;
         let cluster = sources.cluster(&mut settings)?;
-        let mut warnings = Vec::new();
+        let device = &cluster.main().device;
+        let mut warnings = cluster.warnings.clone();
         let workload = defaults::workload(&mut settings, &model, &mut warnings)?;
         let mesh = layout::mesh(&mut settings, &model, &cluster)?;
         let communicates = mesh.ranks() > mesh.data || (settings.train && mesh.data > 1);
@@ -123,6 +126,14 @@ impl Job {
         )?;
         warnings.extend(layout::check_npu(&settings, &model, device, &runtime)?);
         layout::check_runtime(&settings, &workload, &model, &runtime)?;
+        warnings.extend(abilities::choose_precision(&mut settings, &model, device));
+        warnings.extend(abilities::choose_attention(
+            &mut settings,
+            scenario.settings.attention,
+            device,
+            &runtime,
+        ));
+        warnings.extend(defaults::recompute_warning(&settings));
         Ok(Self {
             scenario: scenario.clone(),
             variant: Variant::of(model, &settings, &runtime),

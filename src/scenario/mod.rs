@@ -1,5 +1,6 @@
 //! What is asked: a [`Scenario`] as the user gives it, and the [`Job`] that it resolves to.
 
+pub mod abilities;
 pub mod defaults;
 mod file;
 mod flag;

@@ -1,7 +1,7 @@
 //! Every setting of a run. `None` means that the user did not say.
 
 use super::flag::{Extent, Spelled, settings};
-use crate::cluster::split_count;
+use crate::cluster::{self, Prices};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{DType, Shape};
 use crate::names::choice;
@@ -83,16 +83,18 @@ settings! {
             taps = "tap" "NAME": Vec<String>,
         }
         "Cluster" {
-            /// A device (h100-sxm), several (64xh100-sxm), host, or a cluster file [default: host]
+            /// A device (h100-sxm), several (64xh100-sxm), cloud instances (4xp5.48xlarge), host, or a cluster file [default: host]
             cluster = "cluster" "SPEC": Option<String>,
-            /// Devices in one node
+            /// Devices in one node: a server, an NVLink rack or a TPU slice
             per_node = "per-node" "N": Option<u64>,
             /// Bandwidth between nodes, for each device and direction, as in 400Gbit/s
             network = "network" "RATE": Option<ByteRate>,
             /// Override each device's working memory, as in 40GiB
             capacity = "capacity" "SIZE": Option<ByteSize>,
-            /// Override each device's price per hour
-            price = "price" "DOLLARS": Option<f64>,
+            /// The memory of each host; it sets that of a device which shares it, such as an Apple chip
+            host_memory = "host-memory" "SIZE": Option<ByteSize>,
+            /// The price per hour of each device, or of one kind, as in h100-sxm=2.49
+            prices = "price" "[NAME=]DOLLARS": Prices,
         }
         "Runtime" {
             /// The software stack: a name from `dryfit runtimes`, or a file
@@ -191,8 +193,7 @@ const MOST_LORA_RANK: u64 = 1 << 16;
 impl Settings {
     /// The value of `--cluster` for another count of the same devices.
     pub fn cluster_of(&self, count: u64) -> Result<String> {
-        let (_, name) = split_count(self.cluster.as_deref().unwrap_or_default().trim())?;
-        Ok(format!("{count}x{name}"))
+        cluster::resized(self.cluster.as_deref().unwrap_or_default(), count)
     }
 
     /// Refuses values that mean nothing, whatever the model.
@@ -261,7 +262,6 @@ impl Settings {
                 help("write --{flag} NAME=SIZE; `dryfit inspect MODEL` lists the inputs")
             );
         }
-        ensure!(self.price.is_none_or(|price| price < 1e9), "--price is too large");
         ensure!(
             self.fail_at.is_some() || (self.fail_iteration.is_none() && self.fail_when.is_none()),
             "--fail-iteration and --fail-when need a node",

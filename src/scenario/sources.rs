@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::Settings;
 use crate::cache::{Cache, Shared};
-use crate::cluster::{Cluster, DeviceKind};
+use crate::cluster::{Cluster, Overrides, Prices};
 use crate::cost::{Estimator, KnownCosts};
 use crate::error::{Located, Result, ensure};
 use crate::files::{self, Table};
@@ -39,14 +39,11 @@ pub struct Sources {
     costs: Cache<Option<String>, KnownCosts>,
 }
 
-/// A cluster with the flags that change it. Numbers are held by their bits.
+/// A cluster with the flags that change it.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct ClusterKey {
     spec: String,
-    per_node: Option<u64>,
-    network: Option<u64>,
-    capacity: Option<u64>,
-    price: Option<u64>,
+    overrides: Overrides,
 }
 
 /// A profile with the flags that change it.
@@ -118,16 +115,20 @@ impl Sources {
                 .cluster
                 .get_or_insert_with(|| DEFAULT_CLUSTER.to_owned())
                 .clone(),
-            per_node: settings.per_node,
-            network: settings.network.map(|rate| rate.0.to_bits()),
-            capacity: settings.capacity.map(|size| size.0),
-            price: settings.price.map(f64::to_bits),
+            overrides: Overrides {
+                per_node: settings.per_node,
+                network: settings.network.map(|rate| rate.0.round() as u64),
+                capacity: settings.capacity.map(|size| size.0),
+                host_memory: settings.host_memory.map(|size| size.0),
+                prices: settings.prices.clone(),
+            },
         };
         let cluster = self.clusters.get(&key, |key| self.make_cluster(key))?;
         settings.per_node = Some(cluster.per_node());
         settings.network = Some(ByteRate(cluster.inter_node()));
         settings.capacity = cluster.main().device.memory.map(ByteSize);
-        settings.price = cluster.main().device.price_per_hour;
+        settings.host_memory = cluster.host_memory().map(ByteSize);
+        settings.prices = Prices::for_all(cluster.main().device.price_per_hour);
         Ok(Shared(cluster))
     }
 
@@ -146,31 +147,7 @@ impl Sources {
         let described = self
             .described_clusters
             .get(&key.spec, |spec| self.describe_cluster(spec))?;
-        let mut cluster = Cluster::clone(&described);
-        cluster.network.per_node = key.per_node.or(cluster.network.per_node);
-        cluster.network.inter_node = key.network.map(f64::from_bits).or(cluster.network.inter_node);
-        let main = cluster.main_index();
-        for (index, member) in cluster.members.iter_mut().enumerate() {
-            if let Some(capacity) = key.capacity {
-                let device = Arc::make_mut(&mut member.device);
-                device.memory = Some(capacity).filter(|&bytes| bytes > 0);
-                device
-                    .entry
-                    .unconfirmed
-                    .iter_mut()
-                    .for_each(|keys| keys.retain(|key| key != "memory"));
-            }
-            // An accelerator's rent includes its host.
-            if let Some(price) = key
-                .price
-                .filter(|_| index == main || member.device.kind != DeviceKind::Cpu)
-            {
-                let device = Arc::make_mut(&mut member.device);
-                device.price_per_hour = Some(f64::from_bits(price));
-                device.entry.price_date = None;
-            }
-        }
-        Ok(cluster)
+        described.with(&key.overrides)
     }
 
     /// A profile as it is written.

@@ -7,6 +7,7 @@ mod exports;
 mod fixes;
 mod generation;
 mod guides;
+mod hardware;
 mod help;
 mod memory;
 mod outputs;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Command;
 use crate::api::view::{Align, Page, Table};
 use crate::api::{Call, Parameter, Response};
-use crate::cluster::{Cluster, ClusterFile, DeviceEntry, catalogue};
+use crate::cluster::{Cluster, ClusterFile, DeviceEntry, catalogue, instances, unknown_hardware};
 use crate::error::{Error, Result};
 use crate::files::FORMAT;
 use crate::graph::DType;
@@ -16,7 +16,7 @@ use crate::units::show;
 
 pub const DEVICES: Command = Command {
     name: "devices",
-    about: "List the built-in devices, or print one as a file to edit",
+    about: "List the built-in devices and cloud instances, or print one as a file to edit",
     examples: "Examples:\n  dryfit devices\n  dryfit devices h100-sxm > mine.toml",
     parameters,
     act: devices,
@@ -48,7 +48,7 @@ fn parameters() -> Vec<Parameter> {
 fn devices(call: Call<'_>) -> Result<Response> {
     let name = call.arguments.texts("name").next();
     let entries: Vec<DeviceEntry> = match name.as_deref() {
-        None => catalogue::entries().to_vec(),
+        None => catalogue::entries().cloned().collect(),
         Some(host) if host.eq_ignore_ascii_case("host") => {
             let members = Cluster::from_spec(host)?.members;
             members
@@ -59,7 +59,10 @@ fn devices(call: Call<'_>) -> Result<Response> {
                 })
                 .collect()
         }
-        Some(name) => vec![catalogue::entry(name)?],
+        Some(name) => match instances::find(name) {
+            Some(instance) => vec![instance.entry()?],
+            None => vec![catalogue::entry(name).map_err(|error| unknown_hardware(name, error))?],
+        },
     };
     let listed = entries.iter().map(device_json).collect::<Result<Vec<_>>>()?;
     let text = match name.as_deref() {
@@ -70,7 +73,39 @@ fn devices(call: Call<'_>) -> Result<Response> {
         .to_toml()?,
         None => device_table(&entries),
     };
-    Response::ready(&json!({ "format": FORMAT, "devices": listed }), text)
+    let instances: Vec<Value> = instances::all().filter(|_| name.is_none()).map(instance_json).collect();
+    Response::ready(
+        &json!({ "format": FORMAT, "devices": listed, "instances": instances }),
+        text,
+    )
+}
+
+fn instance_json(instance: &instances::Instance) -> Value {
+    json!({
+        "name": instance.name,
+        "device": instance.device,
+        "count": instance.count,
+        "host_capacity_bytes": instance.memory.0,
+        "network_bytes_per_second": instance.network.0,
+        "dollars_per_hour": instance.price,
+    })
+}
+
+fn instance_table() -> Table {
+    let numbers = ["Host memory", "Gbit/s", "$/hour"].map(|title| (title, Align::Right));
+    let mut table = Table::new(&[&[("Instance", Align::Left), ("Devices", Align::Left)], &numbers[..]].concat());
+    for instance in instances::all() {
+        table.row([
+            instance.name.clone(),
+            format!("{}x{}", instance.count, instance.device),
+            show::bytes(instance.memory.0),
+            (instance.network.0 / 125e6).to_string(),
+            instance
+                .price
+                .map_or_else(|| "-".to_owned(), |price| format!("{price:.2}")),
+        ]);
+    }
+    table
 }
 
 fn device_json(entry: &DeviceEntry) -> Result<Value> {
@@ -129,6 +164,7 @@ fn device_table(entries: &[DeviceEntry]) -> String {
         "Peaks are dense TFLOP/s, memory is what the device reports, and ? marks an unconfirmed value. \
         `dryfit devices NAME` gives the sources and the price's date.",
     );
+    page.table(instance_table());
     page.finish()
 }
 

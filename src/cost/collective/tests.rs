@@ -28,7 +28,7 @@ fn micros(kind: CollectiveKind, bytes: u64, ranks: u64, nodes: u64) -> f64 {
         &[(8, 100.0), (Level::UNBOUNDED, 10.0)],
         kind,
         bytes,
-        Span { ranks, nodes },
+        Span::new(ranks, nodes),
     )
 }
 
@@ -58,7 +58,7 @@ fn a_small_message_takes_the_tree_and_a_large_one_the_ring() {
 #[test]
 fn only_what_leaves_a_rack_feels_the_spine() {
     let levels = [(8, 100.0), (32, 10.0), (Level::UNBOUNDED, 1.0)];
-    let (bytes, rack, two_racks) = (80_000_000, Span { ranks: 32, nodes: 4 }, Span { ranks: 64, nodes: 8 });
+    let (bytes, rack, two_racks) = (80_000_000, Span::new(32, 4), Span::new(64, 8));
     assert_eq!(
         micros_on(&levels, AllToAll, bytes, rack),
         micros(AllToAll, bytes, 32, 4)
@@ -79,7 +79,7 @@ fn only_what_leaves_a_rack_feels_the_spine() {
 fn mi300x_reaches_the_published_bus_bandwidths() {
     let cluster = Cluster::from_spec("8xmi300x").unwrap();
     for (ranks, published) in [(2, 47.7e9), (8, 312.9e9)] {
-        let seconds = collective_time(AllReduce, 1 << 32, Span { ranks, nodes: 1 }, &cluster).seconds();
+        let seconds = collective_time(AllReduce, 1 << 32, Span::new(ranks, 1), &cluster).seconds();
         let bus = (1u64 << 33) as f64 * (ranks - 1) as f64 / ranks as f64 / seconds;
         assert!((bus / published - 1.0).abs() < 0.05, "{ranks}: {bus}");
     }
@@ -92,7 +92,7 @@ fn more_bytes_or_more_nodes_never_take_less() {
         for per_node in [1, 2, 3, 8] {
             let time = |bytes, nodes| {
                 let ranks = nodes * per_node;
-                collective_time(kind, bytes, Span { ranks, nodes }, &cluster)
+                collective_time(kind, bytes, Span::new(ranks, nodes), &cluster)
             };
             for (bytes, nodes) in (0..34).flat_map(|size| (0..14).map(move |count| (1 << size, 1 << count))) {
                 let least = time(2 * bytes, nodes).min(time(bytes, 2 * nodes));
@@ -138,13 +138,7 @@ fn fill(device: &str, network: &[Drawn]) -> (Cluster, Span) {
         .device(DeviceSpec::catalogue(device).count(size))
         .build()
         .unwrap();
-    (
-        cluster,
-        Span {
-            ranks: size,
-            nodes: size / network[0].members,
-        },
-    )
+    (cluster, Span::new(size, size / network[0].members))
 }
 
 proptest! {

@@ -378,7 +378,7 @@ fn collective(row: Row<'_>) -> Result<Call> {
         2..=MOST_DEVICES if nodes <= ranks => Ok(Call::Collective {
             kind,
             bytes,
-            span: Span { ranks, nodes },
+            span: Span::new(ranks, nodes),
             network,
         }),
         _ => {

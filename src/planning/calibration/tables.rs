@@ -8,7 +8,7 @@ use super::Errors;
 use super::rows::{self, Layout};
 use super::sample::{Call, Sample};
 use crate::cluster::{Cluster, DeviceKind, Evidence, Measured};
-use crate::error::{Result, ensure, error};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::files::{Row, Table};
 use crate::graph::Guesses;
 use crate::runtime::Runtime;
@@ -29,7 +29,7 @@ impl KernelTable {
     pub fn parse(text: &str, source: &str) -> Result<Self> {
         let expected: Vec<&str> = rows::known_columns().chain(["device", "seconds"]).collect();
         let table = Table::parse(text, source, &expected).map_err(|error| {
-            if error.cause().contains("no header") {
+            if error.kind() == ErrorKind::NoHeader {
                 error.with_help("docs/calibration.md lists the columns")
             } else {
                 error

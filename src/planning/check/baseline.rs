@@ -17,9 +17,10 @@ use crate::scenario::{Job, Scenario};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Keys of a device or a runtime that no figure depends on.
-const PROSE: [&str; 6] = [
+const PROSE: [&str; 7] = [
     "description",
     "source",
+    "caveat",
     "unconfirmed",
     "price_date",
     "reports_as",
@@ -214,7 +215,9 @@ impl Baseline {
         for role in now.inputs.keys().map(String::as_str) {
             // A description also changes when the user picks or edits another.
             let is_explained = match role {
-                "device" => is_edited(&["cluster", "capacity", "price"]) || differences("cluster").is_some(),
+                "device" => {
+                    is_edited(&["cluster", "capacity", "host-memory", "price"]) || differences("cluster").is_some()
+                }
                 "profile" => {
                     self.report.scenario.get("runtime") != now.report.scenario.get("runtime") && !edited.is_empty()
                         || differences("runtime").is_some()

@@ -7,7 +7,7 @@ use crate::planning::largest::Size;
 use crate::report::{DeviceReport, Report};
 use crate::runtime::{Allocator, Executor, Order};
 use crate::scenario::layout::{divisors, expert_sizes, tensor_sizes};
-use crate::scenario::{AttentionKernel, Extent, Job, Optimizer, Recompute, Settings, Workload};
+use crate::scenario::{AttentionKernel, Extent, Job, Optimizer, Recompute, Settings, Workload, abilities};
 use crate::units::{ByteSize, show};
 
 /// A fix multiplies the count of devices by at most two to this power.
@@ -68,7 +68,8 @@ impl Levers<'_> {
 
     pub fn flash_attention(self) -> Lever {
         let is_unfused = self.job.resolved.attention == Some(AttentionKernel::Unfused);
-        only_if(is_unfused, "use flash attention", |settings| {
+        let can_fuse = !abilities::lacks_fused_attention(self.job.device(), &self.job.target.runtime);
+        only_if(is_unfused && can_fuse, "use flash attention", |settings| {
             settings.attention = Some(AttentionKernel::Flash)
         })
     }
@@ -346,14 +347,12 @@ impl Levers<'_> {
         let is_candidate = |other: &Device| {
             other.kind == own.kind
                 && (own.kind == DeviceKind::Gpu || is_kin(other))
-                && other.price_per_hour.is_some()
                 && (other.nearest_type(dtype) == dtype || own.nearest_type(dtype) != dtype)
                 && other.memory >= Some(self.device.required_bytes)
                 && other.flops_per_second(dtype) >= LEAST_SPEED * own.flops_per_second(dtype)
                 && (main.count == 1 || other.link.unwrap_or(0.0) >= LEAST_SPEED * own.link.unwrap_or(0.0))
         };
-        let mut devices: Vec<Device> = catalogue::entries()
-            .iter()
+        let mut devices: Vec<Device> = catalogue::priced()
             .filter_map(|entry| entry.clone().into_device().ok())
             .filter(is_candidate)
             .collect();
@@ -373,7 +372,8 @@ impl Levers<'_> {
                 device.name.clone()
             };
             change(format!("move to {spec}"), move |settings| {
-                (settings.cluster, settings.price) = (Some(spec.clone()), None)
+                settings.cluster = Some(spec.clone());
+                settings.prices = settings.prices.named();
             })
         };
         devices.iter().take(2).map(swap).collect()
