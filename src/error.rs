@@ -28,8 +28,6 @@ pub enum ErrorKind {
     NotFound,
     /// A table has no row of column names.
     NoHeader,
-    /// A shape is given for an input that the model does not have.
-    UnknownInput,
     /// The request was [cancelled](crate::api::Monitor::cancel).
     Cancelled,
 }

@@ -19,6 +19,59 @@
 //!
 //! A [`Simulator`] parses each file once for many scenarios, and takes your own [`Estimator`] and [`ReadyOrder`].
 //! [`api`] has every command as a request and a response, with progress and cancelling.
+//!
+//! # In memory
+//!
+//! What TensorFlow's `VirtualCluster` does needs no file: give a model's bytes, a [`Cluster`] built in code, an
+//! estimator and an order, and get the [`CostGraph`].
+//!
+//! ```
+//! use dryfit::{Cluster, Cost, Device, DeviceSpec, Estimator, Kernel, Picos, Scenario, Simulator};
+//! use dryfit::{Ready, ReadyOrder, ReadyQueue};
+//!
+//! /// Every kernel takes a millisecond.
+//! struct Flat;
+//!
+//! impl Estimator for Flat {
+//!     fn estimate(&self, _: &Kernel<'_>, _: &Device) -> Cost {
+//!         Cost::overlapped(Picos::from_seconds(1e-3), Picos::ZERO)
+//!     }
+//! }
+//!
+//! /// The node that became ready last goes first.
+//! struct Lifo;
+//! struct Stack<'a>(Vec<Ready<'a>>);
+//!
+//! impl ReadyOrder for Lifo {
+//!     fn queue<'a>(&self) -> Box<dyn ReadyQueue<'a> + 'a> {
+//!         Box::new(Stack(Vec::new()))
+//!     }
+//! }
+//!
+//! impl<'a> ReadyQueue<'a> for Stack<'a> {
+//!     fn push(&mut self, node: Ready<'a>) {
+//!         self.0.push(node);
+//!     }
+//!     fn pop(&mut self, _free_at: &[Picos]) -> Option<Ready<'a>> {
+//!         self.0.pop()
+//!     }
+//! }
+//!
+//! let model: &[u8] = include_bytes!("../datasets/fixtures/diamond.pbtxt");
+//! let cluster = Cluster::builder().device(DeviceSpec::catalogue("t4").capacity_bytes(1 << 30)).build()?;
+//! let simulator = Simulator::new()
+//!     .with_file("diamond", model)
+//!     .with_cluster("lab", cluster)
+//!     .with_estimator(Flat)
+//!     .with_order(Lifo);
+//!
+//! let nodes = simulator.run(&Scenario::new("diamond").with("cluster", "lab")?)?.cost_graph()?.nodes;
+//! let join = nodes.last().unwrap();
+//! let inputs: Vec<&str> = join.inputs.iter().map(|edge| nodes[edge.node].name.as_str()).collect();
+//! assert_eq!(inputs, ["left", "right"]);
+//! assert_eq!(join.cost, Picos::from_seconds(1e-3));
+//! # Ok::<(), dryfit::Error>(())
+//! ```
 
 #![warn(missing_docs)]
 

@@ -31,9 +31,10 @@ pub use self::monitor::{Monitor, Progress};
 pub use self::parameter::{Parameter, Role};
 pub use self::request::Request;
 pub use self::response::Response;
-use crate::error::{ErrorKind, Result, error};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::files::FileSet;
 pub use crate::scenario::Arity;
+use crate::scenario::Sources;
 use crate::{Scenario, Simulator};
 
 /// The JSON Schema that `dryfit schema NAME` prints. That of `scenario` has the values that each flag of `run` takes.
@@ -55,10 +56,21 @@ struct Call<'a> {
 impl Call<'_> {
     /// The model or scenario file, with the flags of `dryfit run`.
     fn scenario(&self) -> Result<Scenario> {
-        let mut scenario = Scenario::from_argument(&self.arguments.path("model").to_string_lossy())?;
+        let mut scenario =
+            Scenario::from_argument(&self.arguments.path("model").to_string_lossy(), &self.simulator.sources)?;
         self.arguments
             .each_setting(Scenario::FLAGS, |flag, text| scenario.settings.set(flag, text))?;
         Ok(scenario)
+    }
+
+    /// For a command that would pass over a file in memory, and might read another of its name.
+    fn refuse_files_in_memory(&self) -> Result<()> {
+        ensure!(
+            self.simulator.sources.given.files.is_empty(),
+            "this command reads only from the file system",
+            help("save its files, and give their paths")
+        );
+        Ok(())
     }
 }
 
@@ -74,8 +86,16 @@ impl Simulator {
         }
         outputs.check(&paths)?;
 
+        let with_files = (!request.files.is_empty()).then(|| {
+            let mut given = self.sources.given.clone();
+            given.files.extend(request.files.iter().cloned());
+            Self {
+                sources: Sources::new(given),
+                ..Self::default()
+            }
+        });
         let mut response = (command.act)(Call {
-            simulator: self,
+            simulator: with_files.as_ref().unwrap_or(self),
             arguments: &arguments,
             monitor,
             outputs: &mut outputs,

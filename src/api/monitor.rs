@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use crate::planning::search::Watch;
+use crate::planning::Watch;
 
 /// Follows one request, and can cancel it. Its clones share that state, so one may be kept by another thread.
 #[derive(Clone, Default)]

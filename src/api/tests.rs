@@ -127,3 +127,111 @@ fn a_cancelled_search_has_the_best_so_far() {
     assert_eq!(document(&response)["plans"].as_array().unwrap().len(), 2);
     assert_eq!((progress[0].done, progress[0].unit), (1, "plans"));
 }
+
+#[test]
+fn a_cancelled_sweep_has_the_combinations_that_are_done() {
+    let request = Request::new("sweep", ["gpt2"])
+        .with("cluster", "t4")
+        .with("output", 2)
+        .with("vary", json!({ "batch": [1, 2, 3, 4] }));
+    let (response, progress) = cancelled_after(2, &request);
+    assert!(response.is_interrupted());
+    assert!(
+        response
+            .text()
+            .starts_with("Sweep of 2 of 4 combinations, of which 2 fit; stopped early")
+    );
+    assert_eq!(
+        progress.iter().map(|at| (at.done, at.total)).collect::<Vec<_>>(),
+        [(1, 4), (2, 4)]
+    );
+}
+
+#[test]
+fn a_cancelled_service_search_rules_out_no_device_that_it_has_not_tried() {
+    let request = Request::new("serving", ["gpt2"])
+        .with("cheapest", true)
+        .with("cluster", json!(["1xl4", "1xt4"]))
+        .with("concurrency", 1)
+        .with("prompt", 8)
+        .with("output", 2);
+    let (response, _) = cancelled_after(1, &request);
+    let found = document(&response);
+    assert_eq!((&found["interrupted"], &found["rejected"]), (&json!(true), &json!([])));
+    assert_eq!(found["plans"].as_array().unwrap().len(), 1);
+    assert!(response.text().contains("stopped early"));
+}
+
+#[test]
+fn files_in_memory_give_what_files_on_disk_do() {
+    let files = [
+        (
+            "scenario.toml",
+            "model = 'net.pbtxt'\ncluster = '1xcard.toml'\nruntime = 'stack.toml'\ncosts = 'costs.csv'",
+        ),
+        ("net.pbtxt", include_str!("../../datasets/fixtures/diamond.pbtxt")),
+        ("card.toml", "[[device]]\nbase = 't4'\nmemory = '3GiB'"),
+        ("stack.toml", "base = 'graph'\nlaunch_time = '1ms'"),
+        ("costs.csv", "name,seconds\njoin,2\n"),
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let mut in_memory = Request::new("run", ["scenario.toml"]);
+    for (name, text) in files {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        in_memory = in_memory.with_file(name, text);
+    }
+    let on_disk = Request::new("run", [folder.path().join("scenario.toml")]);
+    let [in_memory, on_disk] = [in_memory, on_disk].map(|request| document(&respond(&request).unwrap()));
+    assert!(in_memory["step_seconds"].as_f64().unwrap() > 2.0);
+    assert_eq!(in_memory["step_seconds"], on_disk["step_seconds"]);
+    assert_eq!(in_memory["devices"][0]["capacity_bytes"], 3u64 << 30);
+}
+
+#[test]
+fn a_simulator_does_not_remember_the_files_of_a_request() {
+    let simulator = Simulator::new();
+    for bytes in [4, 8] {
+        let table = format!("id,lower,upper,size\na,0,1,{bytes}\n");
+        let request = Request::new("pack", ["table"]).with_file("table", table);
+        assert_eq!(
+            document(&simulator.respond(&request, &Monitor::new()).unwrap())["height_bytes"],
+            bytes
+        );
+    }
+    let missing = simulator.respond(&Request::new("pack", ["table"]), &Monitor::new());
+    assert_eq!(missing.unwrap_err().kind(), ErrorKind::NotFound);
+}
+
+#[test]
+fn a_built_cluster_takes_a_count() {
+    let device = crate::DeviceSpec::catalogue("t4").capacity_bytes(3 << 30);
+    let simulator = Simulator::new().with_cluster("lab", crate::Cluster::builder().device(device).build().unwrap());
+    let response = simulator.respond(&small_run().with("cluster", "2xlab"), &Monitor::new());
+    let device = &document(&response.unwrap())["devices"][0];
+    assert_eq!(
+        (&device["count"], &device["capacity_bytes"]),
+        (&json!(2), &json!(3u64 << 30))
+    );
+}
+
+#[test]
+fn a_servers_steps_can_be_traced() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("trace.json");
+    let request = Request::new("serving", ["gpt2"])
+        .with("cluster", "t4")
+        .with("concurrency", 2)
+        .with("prompt", 8)
+        .with("output", 2);
+    let traced = request.clone().with_output("trace", &path);
+    assert_eq!(respond(&traced).unwrap().json(), respond(&request).unwrap().json());
+    let trace: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    assert!(
+        trace["traceEvents"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|event| event["ph"] == "X")
+    );
+    assert!(respond(&traced.with("cheapest", true)).is_err());
+}

@@ -165,18 +165,6 @@ impl Drop for FileSet {
     }
 }
 
-/// Fails now, before any work, if `path` cannot be written or is one of the `inputs`.
-pub fn check_writable(path: &Path, inputs: &[PathBuf]) -> Result<()> {
-    FileSet::open(inputs).check(&[path.to_owned()])
-}
-
-/// A set of one file.
-pub fn write_atomically(path: &Path, mut fill: impl FnMut(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let mut files = FileSet::open(&[]);
-    files.write(path, &mut fill)?;
-    files.commit()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

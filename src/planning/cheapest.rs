@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use super::Watch;
 use crate::cluster::{DeviceKind, catalogue, least_common_multiple, resized, split_count};
 use crate::error::{Located, Result, ensure};
 use crate::names::distinct;
@@ -63,6 +64,7 @@ struct ServiceSearcher<'a> {
     simulator: &'a Simulator,
     service: &'a Service,
     load: Load,
+    watch: &'a Watch<'a>,
 }
 
 /// A service whose devices, layout and replicas are left open, as `dryfit serving --cheapest` takes it. `tp`, `pp` and
@@ -108,6 +110,11 @@ impl ServiceSearch {
 impl Simulator {
     /// Searches for the cheapest ways to serve a load within its limits.
     pub fn cheapest_service(&self, search: &ServiceSearch) -> Result<ServingPlans> {
+        self.cheapest_service_watched(search, &Watch::none())
+    }
+
+    /// Once stopped, it ranks the layouts that it has tried.
+    pub(crate) fn cheapest_service_watched(&self, search: &ServiceSearch, watch: &Watch<'_>) -> Result<ServingPlans> {
         let (service, clusters, top) = (&search.service, &search.clusters, search.top);
         ensure!(top > 0, "--top cannot be 0", help("give 1 or more"));
 
@@ -115,6 +122,7 @@ impl Simulator {
             simulator: self,
             service,
             load: self.load(service)?,
+            watch,
         };
         let own = service
             .scenario
@@ -133,7 +141,12 @@ impl Simulator {
             .collect::<Result<Vec<_>>>()?;
         let trials = offers
             .par_iter()
-            .map(|offer| search.try_offer(offer))
+            .map(|offer| {
+                let trials = search.try_offer(offer);
+                let is_complete = !watch.is_stopped();
+                (watch.advance)(offers.len());
+                (trials, is_complete)
+            })
             .collect::<Vec<_>>();
 
         let (model, load) = (
@@ -144,11 +157,12 @@ impl Simulator {
             ServingPlans {
                 model,
                 load,
+                interrupted: watch.is_stopped(),
                 ..ServingPlans::default()
             },
             Vec::new(),
         );
-        for (offer, trials) in offers.iter().zip(trials) {
+        for (offer, (trials, is_complete)) in offers.iter().zip(trials) {
             let trials = trials?;
             answer.evaluated += trials.iter().map(|(_, trial)| trial.evaluated).sum::<u64>();
             found.extend(
@@ -156,7 +170,7 @@ impl Simulator {
                     .iter()
                     .filter_map(|(layout, trial)| Some((offer, *layout, *trial.found.as_ref().ok()?))),
             );
-            if trials.iter().all(|(_, trial)| trial.found.is_err()) {
+            if is_complete && trials.iter().all(|(_, trial)| trial.found.is_err()) {
                 let nearest = trials
                     .into_iter()
                     .filter_map(|(_, trial)| trial.found.err())
@@ -310,6 +324,7 @@ impl ServiceSearcher<'_> {
             let layouts = self.layouts(offer, pipeline)?;
             for trial in layouts
                 .par_iter()
+                .filter(|_| !self.watch.is_stopped())
                 .map(|&layout| Ok((layout, self.try_layout(offer, layout)?)))
                 .collect::<Vec<Result<_>>>()
             {

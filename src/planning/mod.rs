@@ -11,5 +11,7 @@ pub mod pack;
 pub mod search;
 
 mod sweep;
+mod watch;
 
 pub use sweep::Sweep;
+pub(crate) use watch::Watch;

@@ -115,6 +115,8 @@ records! {
         pub load: String,
         /// The deployments that were simulated.
         pub evaluated: u64,
+        /// The search was stopped, so a cheaper plan may exist.
+        pub interrupted: bool,
         /// Cheapest first. Each is a layout with the fewest replicas that meet the limits.
         pub plans: Vec<ServingPlan>,
         /// The devices on which no layout does.

@@ -116,11 +116,19 @@ impl ServingMemory {
 impl ServingPlans {
     pub(crate) fn verdict_line(&self) -> String {
         let Some(report) = self.plans.first().map(|plan| &plan.report) else {
-            return "No plan serves this load within the limits".to_owned();
+            return match self.interrupted {
+                true => "Stopped before any plan was found".to_owned(),
+                false => "No plan serves this load within the limits".to_owned(),
+            };
         };
         let rent = show::dollars(report.dollars_per_hour.unwrap_or(0.0));
+        let end = if self.interrupted {
+            "; stopped early, so a cheaper one may exist"
+        } else {
+            ""
+        };
         format!(
-            "{} as {} x {}, for {rent} an hour",
+            "{} as {} x {}, for {rent} an hour{end}",
             report.setting("cluster"),
             report.replicas,
             report.layout()

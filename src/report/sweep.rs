@@ -16,6 +16,8 @@ records! {
         pub varied: Vec<String>,
         /// In the whole sweep, over all shards.
         pub combinations: u64,
+        /// The sweep was stopped, and has only the combinations that were done by then.
+        pub interrupted: bool,
         /// With the last varied flag changing fastest.
         pub results: Vec<SweepResult>,
     }
@@ -57,11 +59,16 @@ impl SweepReport {
         } else {
             String::new()
         };
-        format!("Sweep of {part}{all} combinations, of which {fitting} fit")
+        let end = if self.interrupted { "; stopped early" } else { "" };
+        format!("Sweep of {part}{all} combinations, of which {fitting} fit{end}")
     }
 
     pub(crate) fn frontier_line(&self) -> String {
-        let scope = if self.is_shard() { " in this shard" } else { "" };
+        let scope = match self.is_shard() {
+            true if self.interrupted => " so far",
+            true => " in this shard",
+            false => "",
+        };
         format!("On the frontier: nothing else{scope} does the same work both faster and cheaper.")
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{Arity, Scenario};
+use super::{Arity, Scenario, Sources};
 use crate::cluster::{Cluster, Prices, split_count};
 use crate::error::{Located, Result, bail, error};
 use crate::{files, names};
@@ -15,17 +15,20 @@ const OTHER_KEYS: [&str; 4] = ["format", "model", "check", "$schema"];
 impl Scenario {
     /// Reads a scenario file. The paths in it are relative to the file.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        Self::from_document(&files::read_document(path)?, path.parent().unwrap_or(Path::new(""))).at(|| path.display())
+        Self::read(path.as_ref(), &Sources::default())
+    }
+
+    fn read(path: &Path, sources: &Sources) -> Result<Self> {
+        Self::from_document(&sources.document(path)?, path.parent().unwrap_or(Path::new(""))).at(|| path.display())
     }
 
     /// A scenario file if `argument` is one, and otherwise a model.
-    pub(crate) fn from_argument(argument: &str) -> Result<Self> {
+    pub(crate) fn from_argument(argument: &str, sources: &Sources) -> Result<Self> {
         let is_toml = Path::new(argument)
             .extension()
             .is_some_and(|ending| ending.eq_ignore_ascii_case("toml"));
         if is_toml {
-            Self::from_file(argument)
+            Self::read(Path::new(argument), sources)
         } else {
             Ok(Self::new(argument))
         }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::Settings;
 use crate::cache::{Cache, Shared};
-use crate::cluster::{Cluster, Overrides, Prices};
+use crate::cluster::{Cluster, Overrides, Prices, split_count};
 use crate::cost::{Estimator, KnownCosts};
 use crate::error::{Located, Result, ensure};
 use crate::files::{self, Table};
@@ -24,6 +24,7 @@ const DEFAULT_CLUSTER: &str = "host";
 pub struct Given {
     /// By the name that scenarios use.
     pub files: FxHashMap<String, Bytes>,
+    pub clusters: FxHashMap<String, Cluster>,
     pub estimator: Option<Shared<dyn Estimator>>,
     pub order: Option<Shared<dyn ReadyOrder>>,
 }
@@ -92,12 +93,22 @@ impl Sources {
         self.models.get(&name.to_owned(), read).map(Shared)
     }
 
-    /// A table with at least one of the `expected` columns.
-    pub fn table(&self, name: &str, expected: &[&str]) -> Result<Table> {
-        match self.given.files.get(name) {
-            Some(bytes) => Table::parse(&files::decode(bytes)?, name, expected),
-            None => Table::read(Path::new(name), expected),
+    fn text(&self, path: &Path) -> Result<String> {
+        match self.given.files.get(&*path.to_string_lossy()) {
+            Some(bytes) => files::decode(bytes).map(String::from).at(|| path.display()),
+            None => files::read_text(path),
         }
+    }
+
+    /// A TOML or JSON file.
+    pub fn document(&self, path: &Path) -> Result<serde_json::Value> {
+        files::parse_document(&self.text(path)?).at(|| path.display())
+    }
+
+    /// A table with at least one of the `expected` columns.
+    pub fn table(&self, path: impl AsRef<Path>, expected: &[&str]) -> Result<Table> {
+        let path = path.as_ref();
+        Table::parse(&self.text(path)?, &path.to_string_lossy(), expected)
     }
 
     pub fn known_costs(&self, table: &Option<String>) -> Result<Shared<KnownCosts>> {
@@ -133,14 +144,13 @@ impl Sources {
     }
 
     fn describe_cluster(&self, spec: &str) -> Result<Cluster> {
-        Cluster::from_spec_with(spec, |path| {
-            match path.to_str().and_then(|name| self.given.files.get(name)) {
-                Some(bytes) => files::decode(bytes)
-                    .and_then(|text| files::parse_document(&text))
-                    .at(|| path.display()),
-                None => files::read_document(path),
-            }
-        })
+        let built = split_count(spec.trim())
+            .ok()
+            .and_then(|(_, name)| self.given.clusters.get(name));
+        match built {
+            Some(cluster) => cluster.clone().with_count_of(spec),
+            None => Cluster::from_spec_with(spec, |path| self.document(path)),
+        }
     }
 
     fn make_cluster(&self, key: &ClusterKey) -> Result<Cluster> {

@@ -111,6 +111,11 @@ impl Simulator {
         self.changed(|given| _ = given.files.insert(name.into(), bytes.into().into()))
     }
 
+    /// Gives a cluster that was built in code, which scenarios then call `name`, or `8xNAME` for another count.
+    pub fn with_cluster(self, name: impl Into<String>, cluster: Cluster) -> Self {
+        self.changed(|given| _ = given.clusters.insert(name.into(), cluster))
+    }
+
     /// A simulator that shares this one's models and clusters, and for which `spec` names `runtime`.
     pub(crate) fn with_profile(&self, spec: &str, runtime: Runtime) -> Result<Self> {
         Ok(Self {

@@ -88,7 +88,9 @@ struct FitReport<'a> {
     warnings: &'a [String],
 }
 
-fn act(Call { arguments, outputs, .. }: Call<'_>) -> Result<Response> {
+fn act(call: Call<'_>) -> Result<Response> {
+    call.refuse_files_in_memory()?;
+    let Call { arguments, outputs, .. } = call;
     let settings = arguments.settings()?;
     let paths: Vec<PathBuf> = arguments.paths("files").map(Path::to_owned).collect();
     let models: Vec<String> = arguments.texts("model").map(String::from).collect();

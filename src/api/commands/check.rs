@@ -51,11 +51,11 @@ fn parameters() -> Vec<Parameter> {
     own.into_iter().chain(overrides).collect()
 }
 
-fn act(
-    Call {
+fn act(call: Call<'_>) -> Result<Response> {
+    call.refuse_files_in_memory()?;
+    let Call {
         simulator, arguments, ..
-    }: Call<'_>,
-) -> Result<Response> {
+    } = call;
     let files: Vec<PathBuf> = view::distinct(arguments.paths("files").map(Path::to_owned));
     let mut options = Options {
         update: arguments.has("update"),

@@ -47,7 +47,11 @@ fn parameters() -> Vec<Parameter> {
     ]
 }
 
-fn act(Call { arguments, .. }: Call<'_>) -> Result<Response> {
+fn act(
+    Call {
+        simulator, arguments, ..
+    }: Call<'_>,
+) -> Result<Response> {
     let tolerances = arguments
         .parse("tolerance", str::parse)?
         .map(|Share(share)| Tolerances {
@@ -55,8 +59,8 @@ fn act(Call { arguments, .. }: Call<'_>) -> Result<Response> {
             memory: share,
         });
     let [first, second] = ["BEFORE", "AFTER"].map(|name| arguments.path(name));
-    let before = Snapshot::read(first)?;
-    let after = Snapshot::read(second)?;
+    let before = Snapshot::read(first, &simulator.sources)?;
+    let after = Snapshot::read(second, &simulator.sources)?;
     let mut comparison = compare(&before, &after, tolerances);
     if tolerances.is_some() && before.fits && !after.fits {
         comparison.failures.insert(0, "it no longer fits".to_owned());

@@ -57,7 +57,9 @@ fn summary(errors: Errors) -> String {
     format!("error on {rows} rows: median {median}, mean {mean}, p90 {p90}; bias {bias:+.1}%")
 }
 
-fn act(Call { arguments, .. }: Call<'_>) -> Result<Response> {
+fn act(call: Call<'_>) -> Result<Response> {
+    call.refuse_files_in_memory()?;
+    let Call { arguments, .. } = call;
     let evidence = if arguments.has("uncalibrated") {
         Evidence::Strangers
     } else {

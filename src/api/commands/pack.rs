@@ -39,7 +39,11 @@ fn parameters() -> Vec<Parameter> {
     ]
 }
 
-fn act(Call { arguments, .. }: Call<'_>) -> Result<Response> {
+fn act(
+    Call {
+        simulator, arguments, ..
+    }: Call<'_>,
+) -> Result<Response> {
     let bytes = |name| arguments.parse(name, |text| text.parse().map(|ByteSize(bytes)| bytes));
     let options = Options {
         allocator: arguments.parse("allocator", str::parse)?.unwrap_or(Allocator::Best),
@@ -47,7 +51,7 @@ fn act(Call { arguments, .. }: Call<'_>) -> Result<Response> {
         capacity_bytes: bytes("capacity")?.filter(|&bytes| bytes > 0),
         alignment: bytes("alignment")?.unwrap_or(1).max(1),
     };
-    let table = Table::read(arguments.path("table"), &COLUMNS)?;
+    let table = simulator.sources.table(arguments.path("table"), &COLUMNS)?;
     let plan = pack(&table, options)?;
     Ok(Response::ready(&plan, with_offsets(&table, &plan))?
         .with_summary(Some(summary(&plan)))

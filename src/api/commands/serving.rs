@@ -91,9 +91,13 @@ fn cheapest(call: &Call<'_>, service: Service) -> Result<Response> {
     if let Some(top) = call.arguments.parse("top", parse_count)? {
         search = search.top(top as usize);
     }
-    let found = Arc::new(call.simulator.cheapest_service(&search)?);
+    let found = call.monitor.watch("devices", |watch| {
+        call.simulator.cheapest_service_watched(&search, watch)
+    });
+    let found = Arc::new(found?);
     Ok(Response::of(&found, view::serving::plans)
         .with_warnings(found.plans.iter().take(1).flat_map(|plan| &plan.report.warnings))
         .against_if(found.plans.is_empty())
+        .interrupted_if(found.interrupted)
         .with_page(&found, page::serving_plans))
 }

@@ -1,17 +1,14 @@
 //! `dryfit sweep`
 
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::Command;
+use crate::Sweep;
 use crate::api::{Call, Parameter, Response, view};
-use crate::error::{ErrorKind, Located, Result, error};
+use crate::error::{Located, Result, error};
 use crate::export::page;
 use crate::files::csv_line;
-use crate::planning::search::Watch;
 use crate::report::{Report, SweepReport};
-use crate::{Simulator, Sweep};
 
 pub const COMMAND: Command = Command {
     name: "sweep",
@@ -76,27 +73,13 @@ fn act(call: Call<'_>) -> Result<Response> {
     }
     let swept = Arc::new(
         call.monitor
-            .watch("combinations", |watch| until_cancelled(call.simulator, &sweep, watch))?,
+            .watch("combinations", |watch| call.simulator.sweep_watched(&sweep, watch))?,
     );
     let draw = if call.arguments.has("csv") { csv } else { view::sweep };
     Ok(Response::of(&swept, draw)
         .with_warnings(view::distinct(swept.reports().flat_map(|report| &report.warnings)))
+        .interrupted_if(swept.interrupted)
         .with_page(&swept, page::sweep))
-}
-
-/// Unwinding is what ends a sweep early.
-fn until_cancelled(simulator: &Simulator, sweep: &Sweep, watch: &Watch<'_>) -> Result<SweepReport> {
-    let advance = |total| {
-        if watch.stop.load(Ordering::Relaxed) {
-            panic::resume_unwind(Box::new(ErrorKind::Cancelled));
-        }
-        (watch.advance)(total);
-    };
-    let swept = panic::catch_unwind(AssertUnwindSafe(|| simulator.sweep_with_progress(sweep, &advance)));
-    swept.unwrap_or_else(|payload| match payload.downcast::<ErrorKind>() {
-        Ok(kind) => Err(error!("the sweep was cancelled").with_kind(*kind)),
-        Err(payload) => panic::resume_unwind(payload),
-    })
 }
 
 fn parse_shard(text: &str) -> Result<(u64, u64)> {

@@ -188,8 +188,8 @@ impl Baseline {
         read().map_err(|error| error.or_help("restore the baseline, or write a new one with --update"))
     }
 
-    pub fn write(&self, path: &Path) -> Result<()> {
-        files::write_atomically(path, |out| {
+    pub fn write(&self, path: &Path, sink: &mut dyn files::Sink) -> Result<()> {
+        sink.write(path, &mut |out| {
             serde_json::to_writer_pretty(&mut *out, self)
                 .map_err(Into::into)
                 .and_then(|()| writeln!(out))

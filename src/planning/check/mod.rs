@@ -3,6 +3,7 @@
 mod baseline;
 mod rules;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -13,7 +14,7 @@ pub use self::baseline::Cause;
 pub use self::rules::Rules;
 use super::diff::{self, Comparison, Snapshot};
 use crate::error::{Located, Result, ensure};
-use crate::files;
+use crate::files::{self, FileSet};
 use crate::report::{FormatVersion, Guess};
 use crate::scenario::Scenario;
 use crate::simulator::Simulator;
@@ -53,6 +54,13 @@ pub struct Checked {
     pub report: Snapshot,
 }
 
+struct Judged {
+    checked: Checked,
+    /// As it would be written now.
+    baseline: Baseline,
+    inputs: Vec<PathBuf>,
+}
+
 fn baseline_of(file: &Path) -> PathBuf {
     file.with_extension("baseline.json")
 }
@@ -65,10 +73,20 @@ impl Simulator {
             .map(|path| self.check_one(path, paths, options))
             .collect();
         let outcomes = outcomes.into_iter().collect::<Result<Vec<_>>>()?;
-        for (path, (_, now)) in paths.iter().zip(&outcomes).filter(|_| options.update) {
-            now.write(&baseline_of(path))?;
+        if options.update {
+            let inputs: Vec<PathBuf> = outcomes.iter().flat_map(|judged| judged.inputs.clone()).collect();
+            let mut baselines = FileSet::open(&inputs);
+            // One file may be named in two ways.
+            let mut written = BTreeSet::new();
+            for (path, judged) in paths.iter().zip(&outcomes) {
+                let path = baseline_of(path);
+                if written.insert(files::resolve(&path)) {
+                    judged.baseline.write(&path, &mut baselines)?;
+                }
+            }
+            baselines.commit()?;
         }
-        let scenarios: Vec<Checked> = outcomes.into_iter().map(|(checked, _)| checked).collect();
+        let scenarios: Vec<Checked> = outcomes.into_iter().map(|judged| judged.checked).collect();
         let passed = scenarios.iter().all(|checked| checked.passed);
         Ok(CheckReport {
             format: FormatVersion::default(),
@@ -78,7 +96,7 @@ impl Simulator {
         })
     }
 
-    fn check_one(&self, path: &Path, all: &[PathBuf], options: &Options) -> Result<(Checked, Baseline)> {
+    fn check_one(&self, path: &Path, all: &[PathBuf], options: &Options) -> Result<Judged> {
         let (place, stored) = (|| path.display(), baseline_of(path));
         let is_scenario = path
             .extension()
@@ -108,7 +126,7 @@ impl Simulator {
             .at(place)?
             .unwrap_or_default();
         let earlier = match options.update {
-            true => files::check_writable(&stored, &scenario.files()).map(|()| Baseline::read(&stored).ok())?,
+            true => Baseline::read(&stored).ok(),
             false => Some(Baseline::read(&stored)?),
         };
 
@@ -169,6 +187,10 @@ impl Simulator {
             warnings,
             report: now.report.clone(),
         };
-        Ok((checked, now))
+        Ok(Judged {
+            checked,
+            baseline: now,
+            inputs: scenario.files(),
+        })
     }
 }

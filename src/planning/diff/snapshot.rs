@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use crate::error::{Error, Located, Result, ensure};
 use crate::files;
 use crate::report::Report;
+use crate::scenario::Sources;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -67,8 +68,8 @@ impl Snapshot {
     }
 
     /// Reads what `dryfit run --json` printed, or a baseline.
-    pub fn read(path: &Path) -> Result<Self> {
-        let document = files::read_document(path)?;
+    pub fn read(path: &Path, sources: &Sources) -> Result<Self> {
+        let document = sources.document(path)?;
         let parse = || {
             files::check_format(&document)?;
             let report = document.get("report").unwrap_or(&document);

@@ -9,6 +9,7 @@ use std::fmt::Display;
 use rayon::prelude::*;
 
 use self::axis::Axis;
+use super::Watch;
 use super::largest::Size;
 use crate::error::{Located, Result, bail, ensure};
 use crate::report::{FormatVersion, SweepReport, SweepResult};
@@ -182,29 +183,27 @@ impl Simulator {
     /// Simulates every combination on rayon's threads. An impossible combination is a result with an `error`; a value
     /// that is wrong in any combination, such as an unknown device, is an error of the whole sweep.
     pub fn sweep(&self, sweep: &Sweep) -> Result<SweepReport> {
-        self.sweep_with_progress(sweep, &|_| {})
+        self.sweep_watched(sweep, &Watch::none())
     }
 
-    /// Calls `advance`, with the number of combinations to do, after each of them.
-    pub(crate) fn sweep_with_progress(&self, sweep: &Sweep, advance: &(dyn Fn(usize) + Sync)) -> Result<SweepReport> {
+    /// Once stopped, it gives the combinations that are done.
+    pub(crate) fn sweep_watched(&self, sweep: &Sweep, watch: &Watch<'_>) -> Result<SweepReport> {
         let ((combinations, indices), varied) = (sweep.indices()?, sweep.varied());
         self.check_values(sweep)?;
-        let answer = |&index: &u64| {
+        let simulate = |&index: &u64| {
             let result = self.combination(sweep, index, &varied);
-            advance(indices.len());
+            (watch.advance)(indices.len());
             result
         };
-        // `advance` unwinds to abandon the sweep. Without the fuse, rayon would still start every combination.
-        let mut results: Vec<SweepResult> = indices
+        let done: Vec<_> = indices
             .par_iter()
-            .panic_fuse()
-            .map(answer)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .collect::<Result<_>>()?;
+            .filter(|_| !watch.is_stopped())
+            .map(simulate)
+            .collect();
+        let mut results: Vec<SweepResult> = done.into_iter().collect::<Result<_>>()?;
         // One complaint about every combination is not about the varied flags.
         if let [first, rest @ ..] = &results[..]
-            && (first.error.is_some() && sweep.shards == 1 && !rest.is_empty())
+            && (first.error.is_some() && results.len() as u64 == combinations && !rest.is_empty())
             && rest.iter().all(|result| result.error == first.error)
         {
             self.evaluate_sized(&sweep.scenario_with(&sweep.values_at(0))?)?;
@@ -214,6 +213,7 @@ impl Simulator {
             format: FormatVersion::default(),
             varied,
             combinations,
+            interrupted: watch.is_stopped(),
             results,
         })
     }
