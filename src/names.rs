@@ -43,6 +43,14 @@ pub fn unknown<'a>(what: &str, typed: &str, known: impl IntoIterator<Item = &'a 
     }
 }
 
+/// An enum that [`choice!`] declared.
+pub trait Choice: Copy + std::fmt::Display + std::str::FromStr<Err = Error> + 'static {
+    const ALL: &[Self];
+
+    /// Into [`Self::ALL`].
+    fn index(self) -> usize;
+}
+
 /// Declares an enum whose variants users pick by name, in flags, files and JSON.
 macro_rules! choice {
     ($(#[$meta:meta])* $vis:vis enum $name:ident as $what:literal {
@@ -57,6 +65,14 @@ macro_rules! choice {
             /// The name that flags and files use.
             pub fn name(self) -> &'static str {
                 match self { $(Self::$variant => $text),+ }
+            }
+        }
+
+        impl $crate::names::Choice for $name {
+            const ALL: &[Self] = &[$(Self::$variant),+];
+
+            fn index(self) -> usize {
+                self as usize
             }
         }
 

@@ -48,7 +48,9 @@ class Fit:
     runtime: str
     readers: tuple[Callable[[Path], Iterator[Run]], ...]
     keys: str
-    """Those that may move. `spread` is written only if it is among them."""
+        """Those that may move. `spread` is written only if it is among them."""
+    until: str = ""
+    """The month of the table that they are written to, where the runs are of older software."""
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
@@ -111,6 +113,37 @@ def training_runs(folder: Path) -> Iterator[Run]:
             yield Run(row["id"], row["source"], runtime, model, flags, {"step_seconds": row["step_seconds"]})
 
 
+RECENT_FLAGS = {"gradient-precision": "grad_precision", "lora": "lora_rank"} | {
+    column.replace("_", "-"): column for column in "ep shard_group schedule optimizer master_weights".split()
+}
+MODULES = {"core_attn": "attention", "mla_up_proj": "projection", "ffn": "mlp", "mlp": "mlp", "moe": "experts"}
+MODULES |= {"moe_act": "activation", "swiglu": "activation", "norm": "norm", "layernorm": "norm", "op": "ops"}
+
+
+def recent_training_runs(folder: Path) -> Iterator[Run]:
+    runtimes = {"nemo": "megatron-core"}
+    for row in (row for table in ("finetuning", "pretraining") for row in read_rows(folder / f"{table}.csv")):
+        if not row["step_seconds"] or "DeepSpeed" in row["stack"]:
+            continue
+        flags = {flag: row[column] for flag, column in (TRAINING_FLAGS | RECENT_FLAGS).items()}
+        modules = [MODULES[word] for word in row["recompute_detail"].split() if word in MODULES]
+        flags |= {
+            "train": "true",
+            "cluster": f"{row['gpus']}x{row['device']}",
+            "network": row["inter_node_gbit_per_gpu"] and f"{row['inter_node_gbit_per_gpu']}Gbit/s",
+            "recompute": ",".join(modules) if row["recompute"] == "selective" and modules else row["recompute"],
+            "loss": row["loss"].replace("_", "-"),
+            "fused-kernels": {"true": "yes", "false": "no"}.get(row["fused_kernels"], ""),
+            "offload": ",".join(row["offload"].split()),
+            "overlap": ",".join(row["overlap"].replace("_in_backward", "").split()),
+            "lora-targets": ",".join(row["lora_targets"].replace("+", "").split()),
+            "weight-precision": row["lora_rank"] and row["weight_precision"],
+            "routing": row["routing"] if row["routing"] in ("even", "learned") else "",
+        }
+        runtime, model = runtimes.get(row["framework"], row["framework"]), folder / "configs" / row["model"]
+        yield Run(row["id"], row["source"], runtime, model, flags, {"step_seconds": row["step_seconds"]})
+
+
 TRAINING = "product_speed memory_speed collective_speed spread"
 KERNELS = "product_speed decode_product_speed decode_attention_speed memory_speed kernel_overhead"
 ENGINE = f"{KERNELS} collective_speed direct_reduce_time schedule_time sequence_time spread"
@@ -126,7 +159,11 @@ FITS = {
     "megatron": Fit("megatron", (training_runs,), TRAINING),
     "deepspeed": Fit("deepspeed", (training_runs,), f"{TRAINING} launch_time"),
     "nanotron": Fit("nanotron", (training_runs,), f"{TRAINING} launch_time"),
-    "eager-training": Fit("eager", (training_runs,), "attention_speed"),
+    "eager-training": Fit("eager", (training_runs,), "attention_speed", until="2024-01"),
+    "hf-trainer": Fit("hf-trainer", (recent_training_runs,), f"{TRAINING} launch_time"),
+    "megatron-core": Fit("megatron-core", (recent_training_runs,), f"{TRAINING} attention_speed expert_speed"),
+    "torchtitan": Fit("torchtitan", (recent_training_runs,), "product_speed attention_speed"),
+    "maxtext": Fit("maxtext", (recent_training_runs,), f"{TRAINING} attention_speed"),
     "compiled-decode": Fit(
         "compiled", (inference_runs,), "decode_product_speed schedule_time dequantize_flops collective_latency"
     ),
@@ -146,15 +183,18 @@ def runs_of(fit: Fit, folder: Path, devices: set[str]) -> list[Run]:
     return [run for runs in sources.values() for run in runs]
 
 
-def whole_profile(runtime: str) -> dict[str, Any]:
-    """From the files, since the binary's own copy may be older."""
+def whole_profile(runtime: str, until: str) -> dict[str, Any]:
+    """Today's, or as it was just before a month. From the files, since the binary's own copy may be older."""
     keys = tomllib.loads((PROFILES / f"{runtime}.toml").read_text())
-    return (whole_profile(keys.pop("base")) if "base" in keys else {}) | keys
+    keys.pop("releases", None)
+    for month, earlier in sorted(keys.pop("until", {}).items(), reverse=True):
+        keys |= earlier if until and until <= month else {}
+    return (whole_profile(keys.pop("base"), until) if "base" in keys else {}) | keys
 
 
-def write_profile(runtime: str, scratch: Path) -> Path:
-    path = scratch / f"{runtime}.json"
-    path.write_text(json.dumps(whole_profile(runtime)))
+def write_profile(fit: Fit, scratch: Path) -> Path:
+    path = scratch / f"{fit.runtime}.json"
+    path.write_text(json.dumps(whole_profile(fit.runtime, fit.until)))
     return path
 
 
@@ -170,15 +210,19 @@ def refit(dryfit: str, fit: Fit, runs: list[Run], scratch: Path) -> None:
     table, fitted, keys = scratch / "runs.csv", scratch / "fitted.toml", fit.keys.split()
     write_runs([run for run in runs if run.is_fitted], table)
     only = ",".join(key for key in keys if key != "spread")
-    base = write_profile(fit.runtime, scratch)
+    base = write_profile(fit, scratch)
     subprocess.run([dryfit, "calibrate", table, "--runtime", base, "--fit", only, "-o", fitted, "--force"], check=True)
     path, values = PROFILES / f"{fit.runtime}.toml", tomllib.loads(fitted.read_text())
-    text = path.read_text()
+        whole = path.read_text()
+    start = whole.index(f'[until."{fit.until}"]') + 1 if fit.until else 0
+    next_table = re.compile(r"\n(#.*\n)*\[").search(whole, start)
+    end = next_table.start() if next_table else len(whole)
+    text = whole[start:end]
     for key in (key for key in keys if key in values):
         line = f"{key} = {json.dumps(values[key])}"
         text, replaced = re.subn(rf"^{key} = .*$", line, text, flags=re.MULTILINE)
         text += "" if replaced else line + "\n"
-    path.write_text(text)
+        path.write_text(whole[:start] + text + whole[end:])
 
 
 def predict(dryfit: str, run: Run, profile: Path) -> dict[str, tuple[float, float, float]]:
@@ -204,7 +248,7 @@ def predict(dryfit: str, run: Run, profile: Path) -> dict[str, tuple[float, floa
 
 
 def score(dryfit: str, fit: Fit, runs: list[Run], scratch: Path, lists_rows: bool) -> None:
-    profile = write_profile(fit.runtime, scratch)
+    profile = write_profile(fit, scratch)
     with ThreadPoolExecutor(2) as pool:
         predictions = list(pool.map(lambda run: predict(dryfit, run, profile), runs))
     groups = defaultdict(list)

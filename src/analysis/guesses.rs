@@ -78,14 +78,10 @@ pub fn about_the_target(job: &Job, output: &StepOutput, tally: &Tally, time: &Ti
         job.target.cluster.guess_links(tally.crosses_nodes, guesses);
         job.target.mesh.guess_placement(guesses);
     }
-    if job.training().is_some_and(|training| training.token_budget.is_some()) {
-        let unit = if output.tokens.is_some() {
-            ""
-        } else {
-            "each sample counts as one token, and "
-        };
-        let message = "the run is taken to lose no time to data loading, checkpoints, evaluation or failures";
-        guesses.add("tokens", format!("{unit}{message}"));
+    let mesh = &job.target.mesh;
+    if job.training().is_some() && job.scenario.settings.runtime.is_none() && mesh.ranks() > mesh.data {
+        let message = "the stack is plain PyTorch; most who split a model use --runtime megatron-core or torchtitan, which need less";
+        guesses.add("runtime", message);
     }
     if runtime.streams > 1 {
         let message = "kernels on different streams are taken not to slow each other, which is true only of small ones";

@@ -17,6 +17,8 @@ use crate::units::show;
 pub struct MemoryVerdict {
     /// Each device of each stage.
     pub devices: Vec<DeviceReport>,
+    /// Those of each stage, where anything is offloaded.
+    pub hosts: Vec<DeviceReport>,
     /// Of the first that runs out of working memory.
     pub failure: Option<Failure>,
 }
@@ -28,6 +30,9 @@ impl MemoryVerdict {
             for device in (0..).take(ledger.site().placement.devices.len()) {
                 verdict.add(job, trace, ledger, stage, Area::working(device))?;
             }
+        }
+        if job.training().is_some_and(|training| !training.offload.is_empty()) {
+            verdict.hosts = super::hosts::verdicts(job, ledger, &verdict.devices);
         }
         Ok(verdict)
     }
@@ -140,7 +145,7 @@ fn weight_area(device: &Device, ledger: &Ledger<'_>, stage: usize, area: Area) -
 }
 
 impl MemorySplit {
-    fn of(live: ByKind) -> Self {
+    pub(super) fn of(live: ByKind) -> Self {
         Self {
             weights_bytes: live.bytes(MemoryKind::Weights),
             gradients_bytes: live.bytes(MemoryKind::Gradients),

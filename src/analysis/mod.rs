@@ -1,7 +1,9 @@
 //! From a trace to a report.
 
+mod budget;
 mod failure;
 mod guesses;
+mod hosts;
 mod interval;
 mod memory;
 mod nodes;
@@ -55,7 +57,8 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
 
     let mut report = Report {
         scenario: echo(job, &resolved),
-        fits: memory.devices.iter().all(|device| device.fits),
+        fits: memory.devices.iter().chain(&memory.hosts).all(|device| device.fits),
+        launchable: job.is_launchable(),
         step_seconds: seconds,
         step_low_seconds: seconds * low,
         step_high_seconds: seconds * high,
@@ -71,9 +74,11 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
         tokens_per_second: per_second(output.tokens),
         dollars_per_hour,
         dollars_per_step: dollars_per_hour.map(|rate| rate * seconds / 3600.0),
-        budget: rent::budget(job, output, seconds, dollars_per_hour)?,
+        budget: budget::budget(job, output, seconds, dollars_per_hour, &mut guesses)?,
         warnings: warnings(job, output, &memory),
         devices: memory.devices,
+        layers_by_chunk: output.layers_by_chunk.clone(),
+        hosts: memory.hosts,
         failure: memory.failure,
         ops,
         costliest,
@@ -131,6 +136,7 @@ fn warnings(job: &Job, output: &StepOutput, memory: &MemoryVerdict) -> Vec<Strin
     memory
         .engine_warning(job)
         .into_iter()
+        .chain(job.refusals())
         .chain(job.warnings.iter().cloned())
         .chain(too_long)
         .chain(output.compiled.guesses.warnings().iter().cloned())

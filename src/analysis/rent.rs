@@ -1,11 +1,9 @@
-//! What a cluster costs: by the hour, and for a whole training run.
+//! What a cluster costs: by the hour.
 
 use crate::cluster::{Cluster, DeviceKind};
-use crate::error::{Result, error};
+
 use crate::graph::Guesses;
-use crate::program::StepOutput;
-use crate::report::Budget;
-use crate::scenario::Job;
+
 use crate::units::show;
 
 /// The rent of the whole cluster, if every accelerator has a price.
@@ -35,31 +33,4 @@ pub fn per_hour(cluster: &Cluster, guesses: &mut Guesses) -> Option<f64> {
         total += price * member.count as f64;
     }
     Some(total)
-}
-
-/// The whole training run, where the job has a budget of tokens.
-pub fn budget(
-    job: &Job,
-    output: &StepOutput,
-    step_seconds: f64,
-    dollars_per_hour: Option<f64>,
-) -> Result<Option<Budget>> {
-    let Some(tokens) = job.training().and_then(|training| training.token_budget) else {
-        return Ok(None);
-    };
-    let per_step = output.tokens.or(output.samples).ok_or_else(|| {
-        error!(
-            "--tokens needs to know the batch",
-            help("add --batch, and --seq for a sequence model")
-        )
-    })?;
-    let steps = (tokens as f64 / per_step).ceil();
-    let hours = steps * step_seconds / 3600.0;
-    Ok(Some(Budget {
-        tokens,
-        steps: steps as u64,
-        days: hours / 24.0,
-        device_hours: hours * job.target.mesh.ranks() as f64,
-        dollars: dollars_per_hour.map(|rate| rate * hours),
-    }))
 }

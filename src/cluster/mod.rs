@@ -6,7 +6,6 @@ mod constants;
 mod device;
 mod entry;
 mod file;
-#[cfg_attr(not(test), allow(dead_code))]
 mod host;
 pub mod instances;
 mod level;
@@ -28,6 +27,7 @@ pub use constants::{Constant, Constants, Measured, Unit};
 pub use device::{Area, Device, DeviceKind};
 pub use entry::DeviceEntry;
 pub use file::ClusterFile;
+pub(crate) use host::Host;
 pub use level::{Level, NetworkLevel, Wiring};
 pub use mesh::{Mesh, Span, least_common_multiple};
 pub use network::{Levels, Network};

@@ -16,11 +16,15 @@ pub enum Cut {
 }
 
 /// A part of a graph.
+#[derive(Clone)]
+
 pub struct Piece {
     pub graph: Graph,
     /// How many of it the model has.
     pub trips: u64,
     pub is_layer: bool,
+    /// See [`super::Segment`].
+    pub is_interspersed: bool,
 }
 
 impl Piece {
@@ -29,6 +33,7 @@ impl Piece {
             graph,
             trips: 1,
             is_layer: false,
+            is_interspersed: false,
         }
     }
 }
@@ -66,9 +71,9 @@ fn at_layers(graph: &Graph) -> Vec<Piece> {
             pieces.push(Piece::once(splitter.extract(start..id.index())));
         }
         pieces.push(Piece {
-            graph: repeat.body.clone(),
             trips: repeat.count,
             is_layer: true,
+            ..Piece::once(repeat.body.clone())
         });
         start = id.index() + 1;
     }
@@ -125,13 +130,25 @@ fn seconds_of(graph: &Graph, node: &Node, pricer: &Pricer<'_>) -> f64 {
 
 /// How many of the layers, which have these `costs`, each chunk of a pipeline gets.
 pub fn layer_shares(costs: &[f64], ends: EndCosts, chunks: usize, balance: Balance) -> Result<Vec<u64>> {
-    // Balancing by cost may give the embedding and the output layer chunks of their own.
-    let most = costs.len() + if balance == Balance::Layers { 0 } else { 2 };
+    // The embedding and the output layer may have chunks of their own.
+    let most = costs.len() + 2;
     ensure!(
         chunks <= most,
         "{} layers do not fill a pipeline of {chunks} chunks",
         costs.len(),
         help("pp x virtual stages can be up to {most}")
     );
+    let layers = costs.len();
+    if balance == Balance::Layers && !layers.is_multiple_of(chunks) {
+        // Stacks count the loss as a layer, and then the embedding, where that evens out the chunks.
+        if let Some(ends) = (1..=2).find(|ends| (layers + ends).is_multiple_of(chunks)) {
+            let mut shares = vec![((layers + ends) / chunks) as u64; chunks];
+            [chunks - 1, 0]
+                .into_iter()
+                .take(ends)
+                .for_each(|chunk| shares[chunk] -= 1);
+            return Ok(shares);
+        }
+    }
     Ok(deal_layers(costs, (ends.front, ends.back), chunks, balance))
 }

@@ -12,9 +12,10 @@ mod update;
 use std::sync::Arc;
 
 pub use cut::{Cut, EndCosts, layer_shares};
-pub use segment::{Block, GroupBytes, Segment, StoredTensor, Tracking, replicas_of};
+pub use segment::{Block, GroupBytes, Pass, Segment, StoredTensor, Tracking, replicas_of};
 pub use site::Site;
-pub use update::UpdateKey;
+pub use training::spread_evenly;
+pub use update::{Matrices, UpdateKey};
 
 use crate::cache::{Cache, Shared};
 use crate::error::Result;
@@ -49,6 +50,15 @@ pub struct Backward {
     pub recompute: Recompute,
     pub destination: Destination,
     pub has_master_weights: bool,
+    /// How many of the model's layers `recompute` applies to. `None` is all.
+    pub recomputed_layers: Option<u64>,
+    /// In which gradients are kept and reduced. `None` leaves it to the runtime.
+    pub gradient_type: Option<DType>,
+    /// Each weight is updated as soon as its gradient is there.
+    pub frees_gradients: bool,
+    pub offloads_activations: bool,
+    /// The weights' gradients are a pass of their own.
+    pub is_split: bool,
 }
 
 impl Key {
@@ -77,6 +87,9 @@ pub struct Compiled {
     pub parameters: u64,
     /// Of one pass of one replica, with its backward pass if it has one.
     pub matmul_flops: f64,
+    /// Of its forward pass alone.
+    pub forward_flops: f64,
+
     /// The type that most of the model is in.
     pub dtype: Option<DType>,
     /// The weights are narrow, and the optimizer works on copies in fp32.

@@ -61,6 +61,7 @@ pub fn run(key: &Key) -> Result<Compiled> {
     let mut trained = Vec::new();
     if let Some(backward) = backward {
         let forward_flops = flops_of(&pieces);
+        training::single_out_recomputed(&mut pieces, backward)?;
         trained = training::differentiate(&mut pieces, key, backward, is_mixed).at(in_model)?;
         // A rank's share has padding, so the whole model's count grows by what the backward pass adds to a share.
         matmul_flops *= flops_of(&pieces) / forward_flops.max(f64::MIN_POSITIVE);
@@ -85,6 +86,7 @@ pub fn run(key: &Key) -> Result<Compiled> {
         guesses,
         parameters,
         matmul_flops,
+        forward_flops: whole_flops,
         dtype,
         is_mixed,
     })

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::graph::{Arena, Axis, DType, Graph, Group, Id, MemoryKind, NodeId, Phase, Value, ValueId};
 use crate::memory::{Footprint, Level, Lifetimes, Rules};
 use crate::schedule::{KernelCache, Timeline};
-use crate::transform::Destination;
+use crate::transform::{self, Destination};
 use crate::units::Picos;
 
 /// Bytes that the ranks of a data-parallel group hold in common.
@@ -49,6 +49,13 @@ impl GroupBytes {
         }
     }
 
+    pub fn halved(self) -> Self {
+        Self {
+            dense: self.dense / 2,
+            experts: self.experts / 2,
+        }
+    }
+
     pub fn by_group(self) -> impl Iterator<Item = (Group, u64)> {
         [(Group::Data, self.dense), (Group::ExpertData, self.experts)]
             .into_iter()
@@ -72,11 +79,21 @@ pub fn replicas_of(value: &Value) -> Group {
     }
 }
 
+/// What a stage does in one go.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Pass {
+    Forward,
+    Backward,
+    /// The second half of a backward pass, where a schedule splits it.
+    WeightGradients,
+    Update,
+}
+
 /// Nodes between which no task of another resource starts.
+#[derive(Clone)]
 pub struct Block {
     pub timeline: Timeline,
-    /// Forward, backward or the optimizer's.
-    pub phase: Phase,
+    pub pass: Pass,
     pub nodes: Range<usize>,
     /// The weights that it is the first of its pass to read.
     pub weights: GroupBytes,
@@ -84,17 +101,20 @@ pub struct Block {
     pub gradients: GroupBytes,
     /// Likewise, of weights that an earlier segment has too.
     pub tied_gradients: GroupBytes,
+    /// The activations that it sends to the host, or in a backward pass needs from there.
+    pub offloaded_bytes: u64,
 }
 
 impl Block {
-    pub(super) fn new(timeline: Timeline, phase: Phase, nodes: Range<usize>) -> Self {
+    pub(super) fn new(timeline: Timeline, pass: Pass, nodes: Range<usize>) -> Self {
         Self {
             timeline,
-            phase,
+            pass,
             nodes,
             weights: GroupBytes::default(),
             gradients: GroupBytes::default(),
             tied_gradients: GroupBytes::default(),
+            offloaded_bytes: 0,
         }
     }
 }
@@ -128,6 +148,9 @@ pub struct Segment {
     /// How many of it the model has.
     pub trips: u64,
     pub is_layer: bool,
+    /// Its trips are spread evenly among those of the segment before, which is the same layer without recomputation.
+    pub is_interspersed: bool,
+
     /// One trip runs each of these once, in order.
     pub blocks: Vec<Block>,
     pub tracking: Tracking,
@@ -151,6 +174,7 @@ impl Segment {
             site: site.clone(),
             trips: piece.trips,
             is_layer: piece.is_layer,
+            is_interspersed: piece.is_interspersed,
             blocks,
             tracking,
             stored: Vec::new(),
@@ -161,11 +185,39 @@ impl Segment {
     /// In the steady state. `is_open` says that the model leaves some input size open.
     pub(super) fn forward(piece: Piece, site: &Shared<Site>, is_open: bool) -> Result<Self> {
         let timeline = site.schedule(&piece.graph, &mut KernelCache::warm(is_open))?;
-        let block = Block::new(timeline, Phase::Forward, 0..piece.graph.nodes.len());
+        let block = Block::new(timeline, Pass::Forward, 0..piece.graph.nodes.len());
         Ok(Self::new(piece, vec![block], Tracking::All, site))
     }
 
-    pub(super) fn with_backward(piece: Piece, trained: &Trained, key: &Key, site: &Shared<Site>) -> Result<Self> {
+    /// The forward pass alone, for a frozen copy of the model. It saves nothing, so no peak of a step lies in it.
+    pub fn frozen(&self) -> Self {
+        let blocks = self.blocks_in(Pass::Forward).map(|(_, block)| Block {
+            offloaded_bytes: 0,
+            ..block.clone()
+        });
+        Self::new(
+            Piece::once(self.graph.clone()),
+            blocks.collect(),
+            Tracking::None,
+            &self.site,
+        )
+    }
+
+    pub(super) fn with_backward(mut piece: Piece, trained: &Trained, key: &Key, site: &Shared<Site>) -> Result<Self> {
+        let Purpose::Train(backward) = &key.purpose else {
+            unreachable!("only training differentiates")
+        };
+        // What the loss saves is read at once.
+        let offloads = backward.offloads_activations && (piece.is_layer || key.cut != Cut::AtLayers);
+        let offloaded = if offloads {
+            transform::offload_activations(&mut piece.graph)
+        } else {
+            Vec::new()
+        };
+        let finished = trained.gradients.iter().map(|&(_, gradient)| gradient);
+        let deferred = backward
+            .is_split
+            .then(|| transform::defer_weight_gradients(&mut piece.graph, finished));
         let graph = &piece.graph;
         // The forward pass ends with the node that hands over its results.
         let last_forward = graph.nodes.entries().rfind(|(_, node)| node.phase == Phase::Forward);
@@ -174,6 +226,7 @@ impl Segment {
             graph,
             site,
             finished: finished_gradients(graph, trained),
+            is_offloaded: graph.marking(offloaded.iter().flat_map(|pair| [pair.saved, pair.fetched])),
             // A layer is one block, so that the collectives within it can overlap with its kernels.
             bucket: if key.cut == Cut::AtLayers {
                 u64::MAX
@@ -181,10 +234,12 @@ impl Segment {
                 site.target.runtime.bucket_size.0.max(1)
             },
         };
-        let mut blocks = cutter.cut(0..handover + 1, Phase::Forward)?;
-        blocks.extend(cutter.cut(handover + 1..graph.nodes.len(), Phase::Backward)?);
-        let keeps_gradients =
-            matches!(key.purpose, Purpose::Train(backward) if backward.destination == Destination::Kept);
+        let mut blocks = cutter.cut(0..handover + 1, Pass::Forward)?;
+        blocks.extend(cutter.cut(handover + 1..deferred.unwrap_or(graph.nodes.len()), Pass::Backward)?);
+        if let Some(start) = deferred {
+            blocks.extend(cutter.cut(start..graph.nodes.len(), Pass::WeightGradients)?);
+        }
+        let keeps_gradients = backward.destination == Destination::Kept && !backward.frees_gradients;
         let result_bytes = graph[NodeId::new(handover)]
             .inputs
             .iter()
@@ -198,16 +253,16 @@ impl Segment {
         })
     }
 
-    /// The blocks of one phase, with their indices.
-    pub fn blocks_in(&self, phase: Phase) -> impl Iterator<Item = (usize, &Block)> {
+    /// The blocks of one pass, with their indices.
+    pub fn blocks_in(&self, pass: Pass) -> impl Iterator<Item = (usize, &Block)> {
         self.blocks
             .iter()
             .enumerate()
-            .filter(move |(_, block)| block.phase == phase)
+            .filter(move |(_, block)| block.pass == pass)
     }
 
     pub fn weight_bytes(&self) -> u64 {
-        self.blocks_in(Phase::Forward)
+        self.blocks_in(Pass::Forward)
             .map(|(_, block)| block.weights.total())
             .sum()
     }
@@ -298,16 +353,17 @@ struct BlockCutter<'a> {
     graph: &'a Graph,
     site: &'a Site,
     finished: Arena<NodeId, Finished>,
+    is_offloaded: Arena<ValueId, bool>,
     bucket: u64,
 }
 
 impl BlockCutter<'_> {
     /// Gives at least one block.
-    fn cut(&self, nodes: Range<usize>, phase: Phase) -> Result<Vec<Block>> {
+    fn cut(&self, nodes: Range<usize>, pass: Pass) -> Result<Vec<Block>> {
         let graph = self.graph;
         let roots = graph.storage_roots();
         let mut is_read = graph.marking([]);
-        let starting_at = |start| Block::new(Timeline::default(), phase, start..nodes.end);
+        let starting_at = |start| Block::new(Timeline::default(), pass, start..nodes.end);
         let mut blocks = Vec::new();
         let mut block = starting_at(nodes.start);
         for id in nodes.clone().map(NodeId::new) {
@@ -316,9 +372,11 @@ impl BlockCutter<'_> {
                     block.weights += GroupBytes::of(&graph[root], graph[root].bytes());
                 }
             }
+            let offloaded = graph[id].outputs.iter().filter(|&&output| self.is_offloaded[output]);
+            block.offloaded_bytes += offloaded.map(|&output| graph[output].bytes()).sum::<u64>();
             block.gradients += self.finished[id].own;
             block.tied_gradients += self.finished[id].tied;
-            let filled = if phase == Phase::Forward {
+            let filled = if pass == Pass::Forward {
                 block.weights
             } else {
                 block.gradients

@@ -10,7 +10,7 @@ use super::{Backward, Key, Segment};
 use crate::error::{Result, ensure};
 use crate::graph::{DType, Graph, Guesses, Node, NormKind, Op, Role, ValueId};
 use crate::import::{Bound, Format};
-use crate::runtime::Fusion;
+use crate::runtime::{Fusion, Runtime};
 use crate::scenario::{Recompute, Variant, layout};
 use crate::transform::{self, Destination, GradientRules, Loss, recompute};
 use crate::units::show;
@@ -29,6 +29,12 @@ pub struct Trained {
 impl Backward {
     pub(super) fn is_mixed(&self, dtype: Option<DType>) -> bool {
         self.has_master_weights && dtype.is_some_and(|dtype| dtype.width() < 4.0)
+    }
+
+    /// `None` is each weight's own type.
+    pub fn gradient_type(&self, is_mixed: bool, runtime: &Runtime) -> Option<DType> {
+        self.gradient_type
+            .or((is_mixed && runtime.fp32_gradients).then_some(DType::Fp32))
     }
 }
 
@@ -107,15 +113,70 @@ fn forget_devices(graph: &mut Graph) -> bool {
     graph.nodes.iter_mut().filter_map(|node| node.placement.take()).count() > 0
 }
 
+/// Where only some layers are recomputed, gives each run of layers a second piece for its part of them.
+pub fn single_out_recomputed(pieces: &mut Vec<Piece>, backward: &Backward) -> Result<()> {
+    let Some(wanted) = backward.recomputed_layers else {
+        return Ok(());
+    };
+    let layers: u64 = pieces
+        .iter()
+        .filter(|piece| piece.is_layer)
+        .map(|piece| piece.trips)
+        .sum();
+    ensure!(
+        wanted <= layers,
+        "--recompute-layers is {wanted}, and the model has {layers} layers",
+        help("give at most {layers}")
+    );
+    let mut passed = 0;
+    for piece in std::mem::take(pieces) {
+        if !piece.is_layer {
+            pieces.push(piece);
+            continue;
+        }
+        let trips = spread_evenly(passed..passed + piece.trips, wanted, layers);
+        passed += piece.trips;
+        let recomputed = Piece {
+            trips,
+            is_interspersed: true,
+            ..piece.clone()
+        };
+        pieces.extend([
+            Piece {
+                trips: piece.trips - trips,
+                ..piece
+            },
+            recomputed,
+        ]);
+    }
+    Ok(())
+}
+
+/// How many of `chosen` items, which are spread evenly over `all`, lie in a range.
+pub fn spread_evenly(range: std::ops::Range<u64>, chosen: u64, all: u64) -> u64 {
+    (range.end * chosen).div_ceil(all) - (range.start * chosen).div_ceil(all)
+}
+
 /// Adds the loss to the last piece, and to each piece its gradients and its recomputation.
 pub fn differentiate(pieces: &mut [Piece], key: &Key, backward: &Backward, is_mixed: bool) -> Result<Vec<Trained>> {
     let runtime = &key.target.runtime;
     let last = pieces.len() - 1;
     let mut earlier_weights = FxHashSet::<CompactString>::default();
     let mut all = Vec::new();
-    for (index, Piece { graph, is_layer, .. }) in pieces.iter_mut().enumerate() {
+    for (
+        index,
+        Piece {
+            graph,
+            is_layer,
+            is_interspersed,
+            ..
+        },
+    ) in pieces.iter_mut().enumerate()
+    {
         transform::unroll(graph)?;
         match backward.recompute {
+            _ if backward.recomputed_layers.is_some() && !*is_interspersed => recompute::mark_whole(graph, false),
+
             Recompute::None => recompute::mark_whole(graph, false),
             Recompute::Full if *is_layer && !recompute::mark_blocks(graph) => recompute::mark_whole(graph, true),
             _ => {}
@@ -130,18 +191,22 @@ pub fn differentiate(pieces: &mut [Piece], key: &Key, backward: &Backward, is_mi
                 },
             )?;
         }
-        let is_tied = |source: &Node| earlier_weights.contains(&source.name);
+        let is_tied = |source: &Node| !*is_interspersed && earlier_weights.contains(&source.name);
         let rules = GradientRules {
             destination: &|source| match backward.destination {
                 Destination::Kept if is_tied(source) => Destination::Accumulated,
                 destination => destination,
             },
-            dtype: (is_mixed && runtime.fp32_gradients).then_some(DType::Fp32),
+            dtype: backward.gradient_type(is_mixed, runtime),
             keeps_projections: runtime.keeps_projections,
             follows_autograd: runtime.fusion == Fusion::None,
         };
         let gradients = transform::add_gradients(graph, &rules);
         recompute::recompute(graph);
+        if backward.frees_gradients {
+            let is_finished = graph.marking(gradients.iter().map(|&(_, gradient)| gradient));
+            graph.outputs.retain(|&output| !is_finished[output]);
+        }
         let weights = || graph.nodes.iter().filter(|node| node.role() == Some(Role::Weight));
         let tied = weights()
             .filter(|node| is_tied(node))

@@ -1,11 +1,22 @@
 //! The optimizer's kernels, as a small graph over all of a rank's parameters at once.
 
 use super::cut::Piece;
-use super::{Block, Segment, Site, Tracking};
+use super::{Block, Pass, Segment, Site, Tracking};
 use crate::cache::Shared;
 use crate::error::Result;
-use crate::graph::{DType, Func, Graph, Movement, Node, Op, Phase, Reduction, Role, Tensor, ValueId};
+use crate::graph::{DType, Func, Graph, Movement, Node, Op, Phase, Product, Reduction, Role, Tensor, ValueId};
 use crate::scenario::Optimizer;
+
+/// Muon's iterations of Newton and Schulz.
+const ORTHOGONALIZING_STEPS: u64 = 5;
+
+/// Weights of one shape.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Matrices {
+    pub count: u64,
+    pub short_side: u64,
+    pub long_side: u64,
+}
 
 /// All that an update depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -14,6 +25,10 @@ pub struct UpdateKey {
     pub optimizer: Optimizer,
     /// The parameters that this rank updates.
     pub elements: u64,
+    /// Those among them that Muon orthogonalizes.
+    pub matrices: Vec<Matrices>,
+    /// `None` is that of the weights.
+    pub gradient_type: Option<DType>,
     /// Of the weights in the passes.
     pub dtype: DType,
     /// The optimizer works on copies in fp32.
@@ -55,6 +70,50 @@ impl Kernels {
         self.push(name, Op::Map(Func::Mul), inputs, &[]);
     }
 
+    /// Each iteration makes the Gram matrix, squares it, and multiplies the update by a blend of the two.
+    fn orthogonalize(
+        &mut self,
+        Matrices {
+            count,
+            short_side,
+            long_side,
+        }: Matrices,
+    ) {
+        let batch = count * ORTHOGONALIZING_STEPS;
+        let name = |what: &str| format!("{what}_{short_side}x{long_side}");
+        let [update, gram, square, next] = [long_side, short_side, short_side, long_side].map(|columns| {
+            self.graph
+                .add_value(Tensor::new(DType::Bf16, [batch, short_side, columns]))
+        });
+        self.push(&name("update"), Op::Source(Role::State), &[], &[update]);
+        let product = |n, k| {
+            Op::Contract(Product {
+                batch,
+                m: short_side,
+                n,
+                k,
+            })
+        };
+        self.push(
+            &name("gram"),
+            product(short_side, long_side),
+            &[update, update],
+            &[gram],
+        );
+        self.push(
+            &name("square"),
+            product(short_side, short_side),
+            &[gram, gram],
+            &[square],
+        );
+        self.push(
+            &name("orthogonalize"),
+            product(long_side, short_side),
+            &[square, update],
+            &[next],
+        );
+    }
+
     /// The sweeps of PyTorch's `foreach` optimizers.
     fn unfused(&mut self, optimizer: Optimizer, gradient: ValueId, weights: ValueId, moments: &[ValueId]) {
         if optimizer == Optimizer::AdamW {
@@ -89,7 +148,7 @@ pub fn compile(key: &UpdateKey) -> Result<Segment> {
     } = key;
     let runtime = &key.site.target.runtime;
     let wide = if is_mixed { DType::Fp32 } else { narrow };
-    let gradient_type = if runtime.fp32_gradients { wide } else { narrow };
+    let gradient_type = key.gradient_type.unwrap_or(narrow);
     let mut kernels = Kernels {
         graph: Graph::default(),
         elements,
@@ -111,6 +170,9 @@ pub fn compile(key: &UpdateKey) -> Result<Segment> {
         kernels.push("gradient_norm", Op::Reduce(Reduction::Other), &[gradient], &[norm]);
         kernels.sweep("clip", &[gradient]);
     }
+    key.matrices
+        .iter()
+        .for_each(|&matrices| kernels.orthogonalize(matrices));
     if runtime.fused_optimizer || optimizer == Optimizer::Adam8Bit {
         kernels.push(
             "step",
@@ -129,7 +191,7 @@ pub fn compile(key: &UpdateKey) -> Result<Segment> {
     }
     let graph = kernels.graph;
     let nodes = 0..if elements == 0 { 0 } else { graph.nodes.len() };
-    let block = Block::new(key.site.schedule_block(&graph, nodes.clone())?, Phase::Optimizer, nodes);
+    let block = Block::new(key.site.schedule_block(&graph, nodes.clone())?, Pass::Update, nodes);
     Ok(Segment::new(Piece::once(graph), vec![block], Tracking::None, &key.site))
 }
 
@@ -138,7 +200,7 @@ impl Optimizer {
     pub(crate) fn moments(self) -> u64 {
         match self {
             Self::AdamW | Self::Adam | Self::Adam8Bit => 2,
-            Self::Momentum => 1,
+            Self::Momentum | Self::Muon => 1,
             Self::Adafactor | Self::Sgd => 0,
         }
     }

@@ -103,7 +103,7 @@ pub fn each_node(simulation: &Simulation, visit: &mut dyn FnMut(CostNode)) -> Re
         let mut node = match event {
             Event::Node { place, run, .. } => linker.node_of_run(place, &run),
             Event::Traffic(traffic) => linker.node_of_traffic(&traffic),
-            Event::Host { .. } | Event::Served(_) => return,
+            Event::Host { .. } | Event::Span { .. } | Event::Served(_) => return,
         };
         linker.next_index += 1;
         let earlier = uses.entry(node.name.clone()).or_default();

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::lanes::TaskRun;
 use super::ledger::Ledger;
 use super::scheduler::{Machine, Watcher};
-use super::{BlockId, Call, CallPosition, Channel, Lot, Numbering, SegmentId, Series, Trace, Transfer, Work};
+use super::{BlockId, Call, CallPosition, Channel, Lot, Numbering, Resource, SegmentId, Series, Trace, Transfer, Work};
 use crate::error::Result;
 use crate::graph::{CollectiveKind, Group, Node};
 use crate::memory::packing::Strategy;
@@ -43,6 +43,17 @@ pub enum Event<'a> {
         end: Picos,
     },
     Traffic(Traffic),
+    /// A copy to or from the host, or on the device's own resource, kernels that another program has timed.
+    Span {
+        place: usize,
+        pass: PassLabel,
+        name: &'static str,
+        on: Resource,
+        bytes: u64,
+        start: Picos,
+        end: Picos,
+    },
+
     Served(ServedSteps),
 }
 
@@ -212,6 +223,18 @@ impl<'a, 'v> Unroller<'a, 'v> {
         }));
     }
 
+    fn span(&mut self, stage: usize, name: &'static str, bytes: u64, run: &TaskRun<'_>) {
+        (self.visitor)(Event::Span {
+            place: stage * self.devices,
+            pass: self.stages[stage].pass,
+            name,
+            on: run.task.on,
+            bytes,
+            start: run.entry.device,
+            end: run.end,
+        });
+    }
+
     fn run_trip(&mut self, stage: usize, id: BlockId, trip: u64, entry: Clocks) {
         let ledger = self.ledger;
         let segment = &ledger.program.library.segments[id.segment];
@@ -306,6 +329,8 @@ impl<'a> Watcher<'a> for Unroller<'a, '_> {
                 }
             }
             Work::Transfer(transfer) => self.traffic(stage, transfer, None, run.entry.device, run.end),
+            Work::Copy(copy) => self.span(stage, copy.name, copy.bytes, run),
+            Work::Nested { name, .. } => self.span(stage, name, 0, run),
             Work::Take(lot) => self.change(stage, *lot, 1),
             Work::Free(lot) => self.change(stage, *lot, -1),
             Work::Host(_) | Work::Contention(_) | Work::Join => {}

@@ -145,6 +145,11 @@ impl Lanes {
                 let waited = self.wait_until(self.host);
                 self.split.host += waited;
             }
+            Work::Nested { time, .. } => {
+                self.split.compute += *time;
+                self.set_device(entry.device + *time);
+                self.host = self.device();
+            }
             other => {
                 self.split.communication += duration(other);
                 self.set_device(entry.device + duration(other));
@@ -157,7 +162,8 @@ impl Lanes {
 fn duration(work: &Work) -> Picos {
     match work {
         Work::Transfer(transfer) => transfer.time,
-        Work::Host(time) | Work::Contention(time) => *time,
+        Work::Copy(copy) => copy.time,
+        Work::Host(time) | Work::Contention(time) | Work::Nested { time, .. } => *time,
         Work::Run { .. } | Work::Take(_) | Work::Free(_) | Work::Join => Picos::ZERO,
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::compile::{Block, Segment};
-use crate::graph::{Arena, CollectiveKind, Group, MemoryKind, NodeId, Phase, id};
+use crate::compile::{Block, Pass, Segment};
+use crate::graph::{Arena, CollectiveKind, Group, MemoryKind, NodeId, id};
 use crate::memory::Area;
 use crate::units::Picos;
 
@@ -24,6 +24,8 @@ pub struct Program {
     pub library: Library,
     /// One rank stands for all that do the same work.
     pub stages: Vec<Stage>,
+    /// The stages never meet, so a step is as long as the slowest takes from its first message to its end.
+    pub is_staggered: bool,
 }
 
 /// What the stages of a program refer to.
@@ -66,10 +68,10 @@ pub struct Call {
 pub enum Series {
     #[default]
     None,
-    /// One phase of the passes through one of the stage's chunks.
+    /// One kind of pass through one of the stage's chunks.
     MicroBatches {
         chunk: u16,
-        phase: Phase,
+        pass: Pass,
     },
     Prefill,
     Decode,
@@ -98,10 +100,13 @@ pub enum Resource {
     Compute,
     /// The stream of data-parallel collectives.
     Network,
+    /// The two directions of the link to the host.
+    ToHost,
+    FromHost,
 }
 
 impl Resource {
-    pub const COUNT: usize = 2;
+    pub const COUNT: usize = 4;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,6 +125,13 @@ pub enum Work {
         trips: Range<u64>,
     },
     Transfer(Transfer),
+    Copy(HostCopy),
+    /// Kernels that another program has timed.
+    Nested {
+        name: &'static str,
+        time: Picos,
+    },
+
     /// The host's own work, which the next kernel waits for.
     Host(Picos),
     /// What kernels have lost to the traffic beside them.
@@ -146,6 +158,14 @@ pub struct Transfer {
     pub bytes: u64,
     pub time: Picos,
     pub crosses_nodes: bool,
+}
+
+/// Between a device and its host's memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct HostCopy {
+    pub name: &'static str,
+    pub bytes: u64,
+    pub time: Picos,
 }
 
 /// Messages from one stage to another, which arrive in the order of their sending.
@@ -196,6 +216,19 @@ pub struct StateBuffer {
     pub kind: MemoryKind,
     pub bytes: u64,
     pub area: Area,
+}
+
+impl StateBuffer {
+    /// In the working memory of a stage's main device, and of no one tensor.
+    pub fn of_stage(name: &'static str, kind: MemoryKind, bytes: u64) -> Self {
+        Self {
+            owner: None,
+            name,
+            kind,
+            bytes,
+            area: Area::working(0),
+        }
+    }
 }
 
 /// A call within a program, in any iteration of its section.

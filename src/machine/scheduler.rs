@@ -37,6 +37,8 @@ pub struct StageState {
     pub lanes: Lanes,
     /// By way.
     pub links_free_at: [Picos; 2],
+    /// How long it waited for its first message, where nothing had kept it busy.
+    pub lead: Option<Picos>,
 }
 
 /// All that the rest of a run depends on.
@@ -140,6 +142,11 @@ impl<'a, W: Watcher<'a>> Machine<'a, W> {
                     return;
                 };
                 let waited = state.lanes.wait_until(arrival);
+                state.lead.get_or_insert(if state.lanes.split.compute == Picos::ZERO {
+                    waited
+                } else {
+                    Picos::ZERO
+                });
                 let split = &mut state.lanes.split;
                 let is_collective = self.program.library.channels[channel].is_collective;
                 *if is_collective {

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::lanes::{Split, TaskRun};
 use super::ledger::Position;
-use super::scheduler::{Machine, Watcher};
+use super::scheduler::{Machine, StageState, Watcher};
 use super::{BlockId, Call, CallPosition, Program, Work};
 use crate::error::Result;
 use crate::schedule::Clocks;
@@ -26,18 +26,12 @@ impl Trace {
         let Machine {
             state, section_ends, ..
         } = machine;
-        let duration = state
-            .stages
-            .iter()
-            .map(|stage| stage.lanes.device())
-            .max()
-            .unwrap_or_default();
-        let splits = state.stages.into_iter().map(|mut stage| {
-            let waited = stage.lanes.wait_until(duration);
-            Split {
-                bubble: stage.lanes.split.bubble + waited,
-                ..stage.lanes.split
-            }
+        let lead = |stage: &StageState| stage.lead.filter(|_| program.is_staggered).unwrap_or_default();
+        let spans = state.stages.iter().map(|stage| stage.lanes.device() - lead(stage));
+        let duration = spans.max().unwrap_or_default();
+        let splits = state.stages.iter().map(|stage| Split {
+            bubble: stage.lanes.split.bubble + (duration + lead(stage) - stage.lanes.device()) - lead(stage),
+            ..stage.lanes.split
         });
         Ok(Self {
             duration,

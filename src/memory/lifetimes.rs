@@ -17,6 +17,12 @@ pub struct Area {
 }
 
 impl Area {
+    /// What a rank keeps in its host's memory.
+    pub const HOST: Self = Self {
+        device: u16::MAX,
+        holds_weights: false,
+    };
+
     pub fn working(device: u16) -> Self {
         Self {
             device,

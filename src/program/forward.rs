@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use super::traffic::TrafficPricer;
 use super::{ListedSegment, Step, StepOutput};
-use crate::compile::Compiled;
+use crate::compile::{self, Compiled};
 use crate::error::{Result, ensure};
-use crate::graph::Phase;
+
 use crate::machine::{BlockId, Call, Library, Program, Routine, Section, SegmentId, Series, Stage, Way, Work};
 use crate::scenario::{Job, layout};
 use crate::units::Picos;
 
 /// One pass, ready to be put in a section.
-pub struct Pass {
+pub struct PassCalls {
     /// One for each stage.
     pub calls: Vec<Call>,
     pub segments: Vec<SegmentId>,
@@ -22,15 +22,16 @@ impl Program {
     pub fn empty(stages: usize) -> Self {
         Self {
             library: Library::default(),
+            is_staggered: false,
             stages: vec![Stage::default(); stages],
         }
     }
 
     /// Adds to the library a pass of a model that is cut into the program's stages. `host_time` goes before it.
-    pub fn add_pass(&mut self, job: &Job, compiled: &Compiled, host_time: Picos, series: Series) -> Pass {
+    pub fn add_pass(&mut self, job: &Job, compiled: &Compiled, host_time: Picos, series: Series) -> PassCalls {
         let library = &mut self.library;
         let mut traffic = TrafficPricer::new(job, &compiled.site);
-        let mut pass = Pass {
+        let mut pass = PassCalls {
             calls: Vec::new(),
             segments: Vec::new(),
         };
@@ -73,7 +74,7 @@ impl Program {
     }
 }
 
-impl Pass {
+impl PassCalls {
     pub fn listed(&self) -> impl Iterator<Item = ListedSegment> {
         self.segments.iter().map(|&segment| ListedSegment { segment, runs: 1 })
     }
@@ -96,7 +97,7 @@ pub fn step(job: &Job, compiled: &Arc<Compiled>) -> Result<Step> {
         Picos::ZERO,
         Series::MicroBatches {
             chunk: 0,
-            phase: Phase::Forward,
+            pass: compile::Pass::Forward,
         },
     );
     program.add_section(&pass.calls, passes);

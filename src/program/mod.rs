@@ -28,6 +28,10 @@ pub struct StepOutput {
     pub samples: Option<f64>,
     pub tokens: Option<f64>,
     pub matmul_flops: f64,
+    /// In training: the trained weights and the optimizer's state.
+    pub checkpoint_bytes: u64,
+    pub layers_by_chunk: Option<Vec<u64>>,
+
     /// In generation: the section at whose end each request has its first token.
     pub first_token_section: Option<usize>,
     /// The segments that stand for the step in a list of its nodes.
@@ -51,6 +55,8 @@ impl StepOutput {
             samples,
             tokens: samples.zip(inputs.seq).map(|(samples, length)| samples * length as f64),
             matmul_flops: compiled.matmul_flops * passes,
+            checkpoint_bytes: 0,
+            layers_by_chunk: None,
             first_token_section: None,
             listed: Vec::new(),
             guesses: compiled.guesses.clone(),

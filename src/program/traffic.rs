@@ -5,7 +5,7 @@ use crate::compile::Site;
 use crate::cost::Pricer;
 use crate::graph::{CollectiveKind, Group};
 use crate::machine::{Channel, Transfer, Way};
-use crate::scenario::Job;
+use crate::scenario::{Job, Overlap};
 use crate::units::Picos;
 
 const MOST_REMEMBERED: usize = 16;
@@ -17,11 +17,23 @@ struct Query {
     span: Span,
 }
 
+/// The ranks of a data-parallel group that take part in a collective.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Peers {
+    All,
+    /// Those that have one copy of a sharded tensor between them.
+    Shards,
+    /// Those that have the same shard. They exchange only that.
+    Replicas,
+}
+
 pub struct TrafficPricer<'a> {
     pricer: Pricer<'a>,
     /// The ranks of a stage that hold the same activations.
     activation_copies: u64,
+    shard_group: u64,
     remembered: Vec<(Query, Picos)>,
+    blocks_on_sends: bool,
 }
 
 impl<'a> TrafficPricer<'a> {
@@ -33,7 +45,14 @@ impl<'a> TrafficPricer<'a> {
             } else {
                 job.target.mesh.tensor
             },
+            shard_group: job
+                .training()
+                .and_then(|training| training.shard_group)
+                .unwrap_or(u64::MAX),
             remembered: Vec::new(),
+            blocks_on_sends: !job.training().map_or(job.target.runtime.overlaps_sends, |training| {
+                training.overlap.has(Overlap::Pipeline)
+            }),
         }
     }
 
@@ -53,10 +72,18 @@ impl<'a> TrafficPricer<'a> {
         &mut self,
         name: &'static str,
         kind: CollectiveKind,
-        group: Group,
+        (group, peers): (Group, Peers),
         bytes: u64,
     ) -> Option<Transfer> {
-        let span = Some(self.pricer.mesh.span(group)).filter(|span| span.ranks > 1)?;
+        let spans = self.pricer.mesh.hybrid_spans(group, self.shard_group);
+        let (span, bytes) = match peers {
+            Peers::All => (self.pricer.mesh.span(group), bytes),
+            Peers::Shards => (spans.shards, bytes),
+            Peers::Replicas => (spans.replicas, bytes.div_ceil(spans.shards.ranks)),
+        };
+        if span.ranks == 1 {
+            return None;
+        }
         let time = self.time(kind, bytes, span);
         Some(Transfer {
             name,
@@ -105,7 +132,7 @@ impl<'a> TrafficPricer<'a> {
             to,
             transfer: Some(transfer),
             way,
-            blocks: !self.pricer.runtime.overlaps_sends,
+            blocks: self.blocks_on_sends,
             is_collective: false,
         }
     }

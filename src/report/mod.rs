@@ -70,8 +70,10 @@ records! {
         pub format: FormatVersion,
         /// The model and every setting as resolved, defaults included, under its flag's name.
         pub scenario: serde_json::Map<String, serde_json::Value>,
-        /// No device needs more memory than it has.
+        /// No device or host needs more memory than it has.
         pub fits: bool,
+        /// The stack would start this plan. If not, a warning names its rule.
+        pub launchable: bool,
         /// With `--batch max` or `--seq max`: what the search found.
         pub largest: Option<Largest>,
         /// A pass, an optimizer step, or a whole generated batch, in the steady state. Given even when it does not fit.
@@ -102,10 +104,14 @@ records! {
         pub dollars_per_hour: Option<f64>,
         /// The rent for one step.
         pub dollars_per_step: Option<f64>,
-        /// With `--tokens`: the whole training run.
+        /// With `--tokens` or `--samples`: the whole training run.
         pub budget: Option<Budget>,
         /// One entry for each distinct device or pipeline stage, first stage first.
         pub devices: Vec<DeviceReport>,
+                        /// In a pipeline that trains a config: the layers of each chunk, in the model's order.
+        pub layers_by_chunk: Option<Vec<u64>>,
+        /// Where anything is offloaded: the machines that the devices of each stage sit in.
+        pub hosts: Vec<DeviceReport>,
         /// When it does not fit: small changes that were simulated, and do.
         pub fixes: Vec<Fix>,
         /// Time by op type, costliest first.
@@ -139,6 +145,21 @@ impl Report {
             (_, Some(rate)) => (rate, "samples"),
             _ => (1.0 / self.step_seconds.max(f64::MIN_POSITIVE), "steps"),
         }
+    }
+
+    /// The layers of each chunk, where they differ, as in `0, 126 x 1, 0 layers`.
+    pub(crate) fn layout_line(&self) -> Option<String> {
+        let runs: Vec<&[u64]> = self.layers_by_chunk.as_ref()?.chunk_by(|a, b| a == b).collect();
+        let words = runs.iter().map(|run| match run.len() {
+            1 => run[0].to_string(),
+            count => format!("{count} x {}", run[0]),
+        });
+        (runs.len() > 1).then(|| {
+            format!(
+                "{} layers in the chunks, from first to last",
+                words.collect::<Vec<_>>().join(", ")
+            )
+        })
     }
 
     /// The rent for a million of the units of [`Self::rate`].

@@ -180,16 +180,20 @@ records! {
 
     /// A whole training run.
     pub struct Budget {
-        /// From `--tokens`.
+        /// Over all epochs.
         pub tokens: u64,
         /// Optimizer steps.
         pub steps: u64,
-        /// With no restarts, evaluations or checkpoints.
+        /// With no evaluations, and with restarts and checkpoints only where there is a `goodput`.
         pub days: f64,
         /// Over all devices.
         pub device_hours: f64,
         /// Where the price is known.
         pub dollars: Option<f64>,
+        /// With `--mtbf` or `--storage`: the part of the time that goes to steps which are kept.
+        pub goodput: Option<f64>,
+        /// With those: the trained weights and the optimizer's state.
+        pub checkpoint_bytes: Option<u64>,
     }
 
     /// An element-wise op that could write over an input.

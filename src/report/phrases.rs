@@ -58,6 +58,7 @@ impl Report {
                 (Some(show::count(budget.tokens as f64)), "tokens"),
                 (Some(show::count(budget.device_hours)), "device-hours"),
                 (budget.dollars.map(show::dollars), "of rent"),
+                (budget.goodput.map(show::percent), "goodput"),
             ])
         });
         [("Tokens", tokens), ("Rate", rate), ("Cost", cost), ("Whole run", whole)]

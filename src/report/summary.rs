@@ -63,6 +63,7 @@ impl Report {
             return String::new();
         };
         let place = match (device.overfull_area(), device.stage) {
+            _ if self.hosts.contains(device) => "the host ".to_owned(),
             (Some(area), _) => format!("{} ", area.name),
             (_, Some(stage)) => format!("stage {stage} "),
             _ if self.devices.len() > 1 => format!("{} ", device.name),

@@ -18,12 +18,17 @@ pub enum Verdict {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rejection {
     report: Report,
-    device: usize,
+    device: Box<DeviceReport>,
 }
 
 impl From<Report> for Verdict {
     fn from(report: Report) -> Self {
-        match fullest_index(&report.devices).filter(|&index| !report.devices[index].fits) {
+        match report
+            .fullest_device()
+            .filter(|device| !device.fits)
+            .cloned()
+            .map(Box::new)
+        {
             Some(device) => Self::Rejected(Rejection { report, device }),
             None => Self::Fits(report),
         }
@@ -65,9 +70,11 @@ impl DeviceReport {
 }
 
 impl Report {
-    /// The device that is shortest of room, or else needs the most.
+    /// The device that is shortest of room, or else a host that lacks it, or else the device that needs the most.
     pub fn fullest_device(&self) -> Option<&DeviceReport> {
-        fullest_index(&self.devices).map(|index| &self.devices[index])
+        let [device, host] = [&self.devices, &self.hosts].map(|all| fullest_index(all).map(|index| &all[index]));
+        host.filter(|host| !host.fits && device.is_some_and(|device| device.fits))
+            .or(device)
     }
 }
 
@@ -84,7 +91,7 @@ impl Rejection {
 
     /// The device that is shortest of room.
     pub fn device(&self) -> &DeviceReport {
-        &self.report.devices[self.device]
+        &self.device
     }
 
     /// What the plan needs of the memory that is too small.

@@ -2,13 +2,17 @@
 
 mod choices;
 mod profile;
+mod rules;
+mod versions;
 
 use std::path::Path;
 
 pub use choices::*;
 pub use profile::Runtime;
+pub use rules::{Rule, Sharder};
 use serde_json::Value;
 
+use self::versions::Month;
 use crate::error::{Located, Result};
 use crate::{files, names};
 
@@ -23,6 +27,12 @@ pub const BUILT_IN: &[(&str, &str)] = built_in!(
     "megatron",
     "deepspeed",
     "nanotron",
+    "hf-trainer",
+    "hf-deepspeed",
+    "unsloth",
+    "torchtitan",
+    "megatron-core",
+    "maxtext",
     "vllm",
     "sglang",
     "tensorrt-llm",
@@ -45,43 +55,60 @@ pub fn built_in(name: &str) -> Result<&'static str> {
 
 /// The file that `--runtime` names, if it is not a built-in profile.
 pub fn file_in(spec: &str) -> Option<&Path> {
-    let path = Path::new(spec);
-    (built_in(spec).is_err() && (path.is_file() || spec.contains(['/', '\\', '.']))).then_some(path)
+    let name = without_version(spec);
+    let path = Path::new(name);
+    (built_in(name).is_err() && (path.is_file() || name.contains(['/', '\\', '.']))).then_some(path)
 }
 
-/// Lays a profile's keys over those of its `base`, which must be built in.
-fn with_base(mut document: Value) -> Result<Value> {
+/// The `NAME` of `NAME@VERSION`.
+pub fn without_version(spec: &str) -> &str {
+    versions::split(spec).0
+}
+
+/// A profile as it was at `version`, or else in the month of the profile that has it as its base, with the keys of its
+/// own `base` beneath. That must be built in.
+fn resolve(mut document: Value, version: Option<&str>, month: Option<Month>) -> Result<Value> {
     files::check_format(&document)?;
-    if let (Some(base), Some(own)) = (document["base"].as_str().map(built_in), document.as_object_mut())
-        && let Value::Object(inherited) = with_base(files::from_toml(base.at(|| "`base`")?)?)?
+    let Some(keys) = document.as_object_mut() else {
+        return Ok(document);
+    };
+    let month = versions::take_month(keys, version)?.or(month);
+    versions::rewind(keys, month)?;
+    if let Some((name, version)) = keys.get("base").and_then(Value::as_str).map(versions::split)
+        && let Value::Object(inherited) = resolve(files::from_toml(built_in(name).at(|| "`base`")?)?, version, month)?
     {
         for (key, value) in inherited {
-            own.entry(key).or_insert(value);
+            keys.entry(key).or_insert(value);
         }
     }
     Ok(document)
 }
 
 impl Runtime {
-    /// Loads a built-in profile or a file.
+    /// Loads a built-in profile or a file, either with a version.
     pub fn from_spec(spec: &str) -> Result<Self> {
         let document = match file_in(spec) {
             Some(path) => files::read_document(path)?,
-            None => files::from_toml(built_in(spec).at(|| "--runtime")?)?,
+            None => files::from_toml(built_in(without_version(spec)).at(|| "--runtime")?)?,
         };
-        Self::from_document(document).at(|| spec)
+        Self::from_document(document, spec)
     }
 
-    /// Reads the content of a file of this name.
-    pub fn from_bytes(name: &str, bytes: &[u8]) -> Result<Self> {
-        files::decode(bytes)
-            .and_then(|text| files::parse_document(&text))
-            .and_then(Self::from_document)
-            .at(|| name)
+    /// Reads the content of the file that `spec` names.
+    pub fn from_bytes(spec: &str, bytes: &[u8]) -> Result<Self> {
+        Self::from_document(
+            files::decode(bytes)
+                .and_then(|text| files::parse_document(&text))
+                .at(|| spec)?,
+            spec,
+        )
     }
 
-    fn from_document(document: Value) -> Result<Self> {
-        files::from_json::<Self>(&with_base(document)?)?.checked()
+    fn from_document(document: Value, spec: &str) -> Result<Self> {
+        let document = resolve(document, versions::split(spec).1, None);
+        document
+            .and_then(|document| files::from_json::<Self>(&document)?.checked())
+            .at(|| spec)
     }
 }
 
@@ -106,6 +133,7 @@ mod tests {
     fn every_profile_loads_and_describes_itself() {
         for (name, text) in BUILT_IN {
             assert!(text.contains(&Runtime::from_spec(name).unwrap().description), "{name}");
+            Runtime::from_spec(&format!("{name}@2000-01")).unwrap();
         }
     }
 }

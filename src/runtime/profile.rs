@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allocator, Balance, EstimatorKind, Executor, Fusion, Order, VelaStrategy, Views};
+use super::{Allocator, Balance, EstimatorKind, Executor, Fusion, Order, Rule, Sharder, VelaStrategy, Views};
 use crate::error::{Result, ensure};
+use crate::scenario::Offload;
 use crate::units::{ByteSize, Duration, Picos, Share};
 
 pub const MOST_LANES: u64 = 256;
@@ -106,6 +107,15 @@ pub struct Runtime {
     pub overlap_loss: Share,
     /// A stage goes on computing while its result is sent.
     pub overlaps_sends: bool,
+    /// The collectives of tensor parallelism run beside the products that they belong to.
+    pub overlaps_tensor_traffic: bool,
+    pub sharder: Sharder,
+    /// Sharded gradients travel in the compute type, although they are kept in fp32.
+    pub narrow_reduction: bool,
+    /// The default of `--offload`.
+    pub offloads: Vec<Offload>,
+    /// The kinds of plan that it does not start.
+    pub refuses: Vec<Rule>,
     pub stage_balance: Balance,
     /// Attention's values are a view, which keeps the whole of a joint projection alive.
     pub keeps_projections: bool,
@@ -205,6 +215,11 @@ impl Default for Runtime {
             bucket_size: ByteSize(25 << 20),
             overlap_loss: Share(0.0),
             overlaps_sends: false,
+            overlaps_tensor_traffic: false,
+            sharder: Sharder::Megatron,
+            narrow_reduction: false,
+            offloads: Vec::new(),
+            refuses: Vec::new(),
             stage_balance: Balance::Time,
             keeps_projections: false,
             defers_frees: false,

@@ -1,8 +1,8 @@
 //! Which workload a scenario is, which flags apply to it, and the default of each that is not given.
 
-use super::job::{Fault, Generation, Iterations, Training, Workload, Zero};
-use super::{AttentionKernel, Extent, MasterWeights, Optimizer, Recompute, Scenario, Settings};
-use crate::cluster::{Device, Mesh};
+use super::job::{Fault, Generation, Iterations, Workload};
+use super::{AttentionKernel, Extent, Method, Recompute, Settings, Sources, Training};
+use crate::cluster::Device;
 use crate::error::{Result, bail, ensure};
 use crate::import::{Format, Model};
 use crate::schedule::FailWhen;
@@ -11,26 +11,17 @@ use crate::vela::Npu;
 
 pub const DEFAULT_PROMPT: u64 = 1024;
 pub const DEFAULT_OUTPUT: u64 = 256;
-const PARALLEL_RUNTIME: &str = "megatron";
+/// It is the same for every parallel plan, so that plans can be compared.
+const TRAINING_RUNTIME: &str = "eager";
 
-pub fn runtime(model: &Model, workload: &Workload, mesh: &Mesh, device: &Device) -> &'static str {
+pub fn runtime(model: &Model, workload: &Workload, device: &Device) -> &'static str {
     match (workload, model.format) {
         (Workload::Generate(_), _) => "vllm",
-        (Workload::Train(_), Format::Transformer) if mesh.tensor * mesh.pipeline > 1 => PARALLEL_RUNTIME,
-        (Workload::Train(_), _) | (_, Format::PyTorch | Format::Transformer) => "eager",
+        (Workload::Train(_), _) => TRAINING_RUNTIME,
+        (_, Format::PyTorch | Format::Transformer) => "eager",
         (_, Format::TfLite) if Npu::of(device).is_some() => "vela",
         (_, Format::TfLite) => "tflite-micro",
         (_, Format::TensorFlow | Format::Onnx) => "graph",
-    }
-}
-
-/// The default runtime follows the parallel plan, so plans that are to be compared need a fixed one.
-pub fn fix_runtime(scenario: &mut Scenario, model: &Model) {
-    if scenario.settings.train && model.architecture.is_some() {
-        scenario
-            .settings
-            .runtime
-            .get_or_insert_with(|| PARALLEL_RUNTIME.to_owned());
     }
 }
 
@@ -66,7 +57,12 @@ pub(super) fn refuse_given(flags: &[(&str, bool)], reason: &str, help: &str) -> 
 }
 
 /// Decides the workload, and fills in its defaults.
-pub(super) fn workload(settings: &mut Settings, model: &Model, warnings: &mut Vec<String>) -> Result<Workload> {
+pub(super) fn workload(
+    sources: &Sources,
+    settings: &mut Settings,
+    model: &Model,
+    warnings: &mut Vec<String>,
+) -> Result<Workload> {
     fill_types(settings, model);
     let architecture = model.architecture.as_ref();
     let generates = !settings.train && architecture.is_some_and(|architecture| architecture.is_decoder());
@@ -75,7 +71,8 @@ pub(super) fn workload(settings: &mut Settings, model: &Model, warnings: &mut Ve
         settings.attention.get_or_insert(AttentionKernel::Flash);
     }
     Ok(if settings.train {
-        Workload::Train(training(settings, model, warnings)?)
+        let profile = sources.profile(settings.runtime.as_deref().unwrap_or(TRAINING_RUNTIME))?;
+        Workload::Train(Training::of(settings, model, &profile, warnings)?)
     } else if generates {
         let generation = generation(settings)?;
         warnings.extend(position_warning(generation.prompt + generation.output, model));
@@ -88,7 +85,7 @@ pub(super) fn workload(settings: &mut Settings, model: &Model, warnings: &mut Ve
 fn refuse_foreign_flags(given: &Settings, model: &Model, generates: bool) -> Result<()> {
     if !generates {
         let flags = [
-            ("prompt", given.prompt.is_some()),
+            ("prompt", given.prompt.is_some() && given.method != Some(Method::Grpo)),
             ("output", given.output.is_some()),
             ("kv-precision", given.kv_precision.is_some()),
         ];
@@ -101,6 +98,18 @@ fn refuse_foreign_flags(given: &Settings, model: &Model, generates: bool) -> Res
             ("lora", given.lora.is_some()),
             ("master-weights", given.master_weights.is_some()),
             ("tokens", given.tokens.is_some()),
+            ("samples", given.samples.is_some()),
+            ("epochs", given.epochs.is_some()),
+            ("mtbf", given.mtbf.is_some()),
+            ("storage", given.storage.is_some()),
+            ("method", given.method.is_some()),
+            ("rollouts", given.rollouts.is_some()),
+            ("offload", given.offload.is_some()),
+            ("overlap", given.overlap.is_some()),
+            ("schedule", given.schedule.is_some()),
+            ("shard-group", given.shard_group.is_some()),
+            ("recompute-layers", given.recompute_layers.is_some()),
+            ("gradient-precision", given.gradient_precision.is_some()),
             ("recompute", given.recompute.is_some_and(|mode| mode != Recompute::None)),
             ("zero", given.zero > Some(0)),
             ("cp", given.cp > Some(1)),
@@ -188,39 +197,4 @@ fn generation(settings: &mut Settings) -> Result<Generation> {
         prompt: *settings.prompt.get_or_insert(seq.unwrap_or(DEFAULT_PROMPT)),
         output: *settings.output.get_or_insert(DEFAULT_OUTPUT),
     })
-}
-
-fn training(settings: &mut Settings, model: &Model, warnings: &mut Vec<String>) -> Result<Training> {
-    let is_config = model.architecture.is_some();
-    ensure!(
-        settings.weight_precision.is_none() || settings.lora.is_some(),
-        "quantized weights cannot be trained",
-        help("add --lora RANK to train adapters beside them, or drop --weight-precision")
-    );
-    ensure!(
-        settings.precision.is_none_or(|dtype| dtype.is_float()),
-        "training needs a floating-point --precision",
-        help("choose bf16, fp16, fp8, tf32 or fp32")
-    );
-    let usual_master = if is_config || settings.precision.is_some() {
-        MasterWeights::Fp32
-    } else {
-        MasterWeights::None
-    };
-    let training = Training {
-        optimizer: *settings.optimizer.get_or_insert(Optimizer::AdamW),
-        has_master_weights: *settings.master_weights.get_or_insert(usual_master) == MasterWeights::Fp32,
-        recompute: *settings.recompute.get_or_insert(Recompute::None),
-        sharding: Zero::STAGES[*settings.zero.get_or_insert(0) as usize],
-        virtual_stages: *settings.virtual_stages.get_or_insert(1),
-        token_budget: settings.tokens,
-    };
-    if settings.sequence_parallel && settings.tp <= Some(1) {
-        let advice = "to split a long sequence over devices, use --cp";
-        warnings.push(format!("--sequence-parallel does nothing without --tp; {advice}"));
-    }
-    if is_config && settings.dims.is_empty() && settings.shapes.is_empty() {
-        settings.batch.get_or_insert(Extent::Exactly(1));
-    }
-    Ok(training)
 }

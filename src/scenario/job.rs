@@ -1,7 +1,8 @@
 //! A scenario with its files read and its defaults filled in. Everything downstream reads this, and no flag.
 
 use super::{
-    AttentionKernel, Extent, Optimizer, Recompute, Scenario, Settings, Sources, Target, abilities, defaults, layout,
+    AttentionKernel, Extent, Method, Scenario, Settings, Sources, Target, Training, abilities, defaults, layout,
+    training,
 };
 use crate::cache::Shared;
 use crate::cluster::Device;
@@ -21,8 +22,10 @@ pub struct Job {
     pub variant: Variant,
     pub target: Target,
     pub workload: Workload,
-    /// Samples in one step over all replicas. Without it, each replica makes one pass.
+    /// Sequences in one step over all replicas. Without it, each replica makes one pass.
     pub global_batch: Option<u64>,
+    /// Under GRPO: the engine that generates the samples.
+    pub rollouts: Option<Box<Job>>,
     pub lists_nodes: bool,
     pub warnings: Vec<String>,
 }
@@ -81,32 +84,6 @@ pub struct Generation {
     pub output: u64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Training {
-    pub optimizer: Optimizer,
-    /// The optimizer works on copies in fp32, where the weights are narrower.
-    pub has_master_weights: bool,
-    pub recompute: Recompute,
-    pub sharding: Zero,
-    /// Chunks of the model on each stage.
-    pub virtual_stages: u64,
-    pub token_budget: Option<u64>,
-}
-
-/// The stages of ZeRO. Each shards what the one before does, and this too.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Zero {
-    Off,
-    Optimizer,
-    Gradients,
-    Weights,
-}
-
-impl Zero {
-    /// By their numbers.
-    pub const STAGES: [Self; 4] = [Self::Off, Self::Optimizer, Self::Gradients, Self::Weights];
-}
-
 impl Job {
     pub fn resolve(sources: &Sources, scenario: &Scenario) -> Result<Self> {
         let mut settings = scenario.settings.clone();
@@ -115,13 +92,12 @@ impl Job {
         let cluster = sources.cluster(&mut settings)?;
         let device = &cluster.main().device;
         let mut warnings = cluster.warnings.clone();
-        let workload = defaults::workload(&mut settings, &model, &mut warnings)?;
+        let workload = defaults::workload(sources, &mut settings, &model, &mut warnings)?;
         let mesh = layout::mesh(&mut settings, &model, &cluster)?;
         let communicates = mesh.ranks() > mesh.data || (settings.train && mesh.data > 1);
-        let device = &cluster.main().device;
         let runtime = sources.runtime(
             &mut settings,
-            defaults::runtime(&model, &workload, &mesh, device),
+            defaults::runtime(&model, &workload, device),
             communicates,
         )?;
         warnings.extend(layout::check_npu(&settings, &model, device, &runtime)?);
@@ -134,8 +110,9 @@ impl Job {
             &runtime,
         ));
         warnings.extend(defaults::recompute_warning(&settings));
-        Ok(Self {
+        let mut job = Self {
             scenario: scenario.clone(),
+            rollouts: None,
             variant: Variant::of(model, &settings, &runtime),
             target: Target {
                 cluster,
@@ -151,7 +128,24 @@ impl Job {
             lists_nodes: settings.nodes,
             warnings,
             resolved: settings,
-        })
+        };
+        if let Some(&Training {
+            method,
+            sequences_per_sample,
+            ..
+        }) = job.training()
+        {
+            for count in [&mut job.global_batch, &mut job.variant.binding.sizes.batch]
+                .into_iter()
+                .flatten()
+            {
+                *count = count.saturating_mul(sequences_per_sample);
+            }
+            if method == Method::Grpo {
+                job.rollouts = Some(Box::new(training::rollouts(sources, &job)?));
+            }
+        }
+        Ok(job)
     }
 
     pub fn model(&self) -> &Model {

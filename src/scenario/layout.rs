@@ -1,10 +1,10 @@
 //! Which parallel plans can be built. Runs, searches and fixes all ask here.
 
 use super::defaults::refuse_given;
-use super::{Extent, Settings, Workload};
+use super::{Extent, Schedule, Settings, Training, Workload};
 use crate::cluster::{Cluster, Device, DeviceKind, Mesh};
 use crate::error::{Result, bail, ensure};
-use crate::graph::Labels;
+use crate::graph::{Group, Labels};
 use crate::import::{Format, Model};
 use crate::runtime::{Executor, Order, Runtime};
 use crate::vela::Npu;
@@ -113,6 +113,16 @@ pub(super) fn mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) ->
             mesh.expert,
             mesh.ranks_per_stage(),
             help("--ep can be {}", listed(expert_sizes(labels, &mesh)))
+        );
+    }
+    let (replicas, _) = mesh.size_and_stride(Group::Data);
+    if let Some(group) = settings
+        .shard_group
+        .filter(|&group| group < replicas && !replicas.is_multiple_of(group))
+    {
+        bail!(
+            "{replicas} replicas do not split into groups of {group}",
+            help("--shard-group can be {}", listed(divisors(replicas)))
         );
     }
     check_context(settings.seq.and_then(Extent::exact), mesh.context)?;
@@ -231,9 +241,15 @@ pub fn micro_batches(global_batch: Option<u64>, batch: Option<u64>, mesh: &Mesh)
     Ok(global / together)
 }
 
-pub fn check_interleaving(micro_batches: u64, stages: u64, virtual_stages: u64) -> Result<()> {
+pub fn check_schedule(training: &Training, micro_batches: u64, stages: u64) -> Result<()> {
     ensure!(
-        virtual_stages == 1 || interleaves(micro_batches, stages),
+        training.schedule != Schedule::DualPipe || (micro_batches >= 2 * stages && micro_batches.is_multiple_of(2)),
+        "DualPipe needs an even number of micro-batches on each replica, and at least {}, not {micro_batches}",
+        2 * stages,
+        help("raise --global-batch, or lower --batch or --pp")
+    );
+    ensure!(
+        training.virtual_stages == 1 || interleaves(micro_batches, stages),
         "an interleaved schedule needs a multiple of {stages} micro-batches on each replica, not {micro_batches}",
         help(
             "change --global-batch or --batch, or drop --virtual-stages; with these, --pp can be {}",

@@ -1,25 +1,30 @@
 //! What is asked: a [`Scenario`] as the user gives it, and the [`Job`] that it resolves to.
 
 pub mod abilities;
+mod choices;
 pub mod defaults;
 mod file;
 mod flag;
 mod job;
 pub mod layout;
+mod refusals;
 mod settings;
 mod sources;
 mod target;
+mod training;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+pub use choices::{List, Offload, Overlap};
 pub use file::flag_texts;
 pub(crate) use flag::settings;
 pub use flag::{Arity, Extent, Field, Flag};
-pub use job::{Fault, Generation, Iterations, Job, Training, Variant, Workload, Zero};
-pub use settings::{AttentionKernel, MasterWeights, Optimizer, Recompute, Settings};
+pub use job::{Fault, Generation, Iterations, Job, Variant, Workload};
+pub use settings::{AttentionKernel, MasterWeights, Method, Optimizer, Recompute, Schedule, Settings};
 pub use sources::{Given, Sources};
 pub use target::Target;
+pub use training::{Training, Zero};
 
 use crate::cluster::Cluster;
 use crate::error::Result;

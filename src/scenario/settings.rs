@@ -1,13 +1,14 @@
 //! Every setting of a run. `None` means that the user did not say.
 
 use super::flag::{Extent, Spelled, settings};
+use super::{List, Offload, Overlap};
 use crate::cluster::{self, Prices};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{DType, Shape};
 use crate::names::choice;
 use crate::runtime::{Allocator, EstimatorKind, Order};
 use crate::schedule::FailWhen;
-use crate::units::{ByteRate, ByteSize, Duration, Share};
+use crate::units::{ByteRate, ByteSize, Duration, Lifetime, Share};
 
 macro_rules! spelled {
     ($($type:ty),+) => { $(impl Spelled for $type {})+ };
@@ -23,7 +24,15 @@ spelled!(
     Order,
     FailWhen
 );
-spelled!(AttentionKernel, Optimizer, MasterWeights, Recompute);
+spelled!(
+    AttentionKernel,
+    Optimizer,
+    MasterWeights,
+    Recompute,
+    Method,
+    Schedule,
+    Lifetime
+);
 
 choice! {
     pub enum AttentionKernel as "attention kernel" {
@@ -40,6 +49,25 @@ choice! {
         Adafactor = "adafactor",
         Sgd = "sgd",
         Momentum = "momentum" | "sgd-momentum",
+        Muon = "muon",
+    }
+}
+
+choice! {
+    pub enum Method as "method" {
+        Sft = "sft",
+        Dpo = "dpo",
+        Grpo = "grpo",
+    }
+}
+
+choice! {
+    pub enum Schedule as "schedule" {
+        OneForwardOneBackward = "1f1b",
+        Interleaved = "interleaved",
+        ZeroBubble = "zb-1p" | "zb-h1",
+        ZeroBubbleDouble = "zb-2p" | "zb-h2",
+        DualPipe = "dualpipe",
     }
 }
 
@@ -139,7 +167,7 @@ settings! {
         "Training" {
             /// Simulate one optimizer step, with cross-entropy on the first output
             train = "train" "": bool,
-            /// adamw, adam, adam8bit, adafactor, sgd or momentum [default: adamw]
+            /// adamw, adam, adam8bit, adafactor, muon, sgd or momentum [default: adamw]
             optimizer = "optimizer" "NAME": Option<Optimizer>,
             /// Freeze the weights, and train adapters of this rank
             lora = "lora" "RANK": Option<u64>,
@@ -147,10 +175,28 @@ settings! {
             master_weights = "master-weights" "fp32|none": Option<MasterWeights>,
             /// none, selective (the scores of unfused attention) or full
             recompute = "recompute" "MODE": Option<Recompute>,
+                        /// Recompute only this many of the layers, spread evenly
+            recompute_layers = "recompute-layers" "N": Option<u64>,
+            /// The type in which gradients are kept and reduced: fp32, bf16 or fp16
+            gradient_precision = "gradient-precision" "TYPE": Option<DType>,
+            /// What the host holds, of weights, gradients, optimizer and activations; or none
+            offload = "offload" "LIST": Option<List<Offload>>,
+            /// sft, dpo (--batch counts pairs) or grpo (it counts prompts) [default: sft]
+            method = "method" "NAME": Option<Method>,
+            /// Completions for each prompt under GRPO [default: 8]
+            rollouts = "rollouts" "N": Option<u64>,
             /// Samples in one step over all replicas, accumulated over passes
             global_batch = "global-batch" "N": Option<u64>,
             /// A token budget, as in 15e12 or 300B, for days and dollars
             tokens = "tokens" "N": Option<u64>,
+            /// The same as a count of samples
+            samples = "samples" "N": Option<u64>,
+            /// Passes over those tokens or samples [default: 1]
+            epochs = "epochs" "N": Option<f64>,
+            /// One device's mean time between failures, as in 50000h, to count failures and checkpoints
+            mtbf = "mtbf" "TIME": Option<Lifetime>,
+            /// The rate at which the whole cluster writes checkpoints, as in 100GB/s
+            storage = "storage" "RATE": Option<ByteRate>,
         }
         "Parallel plan" {
             /// Tensor parallelism. Data parallelism takes the devices that are left
@@ -163,6 +209,12 @@ settings! {
             ep = "ep" "N": Option<u64>,
             /// Shard the optimizer (1), the gradients too (2), and the weights too (3)
             zero = "zero" "0..3": Option<u64>,
+                        /// Shard over this many devices, and replicate beyond them
+            shard_group = "shard-group" "N": Option<u64>,
+            /// All that is hidden behind compute, of tp, dp, pp, ep and optimizer; or none
+            overlap = "overlap" "LIST": Option<List<Overlap>>,
+            /// 1f1b, interleaved, zb-1p, zb-2p or dualpipe
+            schedule = "schedule" "NAME": Option<Schedule>,
             /// Chunks of the model on each stage, for an interleaved schedule
             virtual_stages = "virtual-stages" "N": Option<u64>,
             /// Split the sequence over the tensor-parallel ranks between blocks
@@ -212,6 +264,10 @@ impl Settings {
             ("cp", self.cp),
             ("ep", self.ep),
             ("virtual-stages", self.virtual_stages),
+            ("shard-group", self.shard_group),
+            ("recompute-layers", self.recompute_layers),
+            ("rollouts", self.rollouts),
+            ("samples", self.samples),
         ];
         for (flag, count) in counts {
             ensure!(count != Some(0), "--{flag} cannot be 0", help("give 1 or more"));
@@ -231,7 +287,18 @@ impl Settings {
             "there is no such ZeRO stage",
             help("give --zero 0, 1, 2 or 3")
         );
+        ensure!(
+            self.epochs.is_none_or(|epochs| epochs > 0.0 && epochs < 1e9),
+            "--epochs is out of range",
+            help("give a number above 0")
+        );
+        ensure!(
+            self.mtbf.is_none_or(|time| time.0 >= 1.0),
+            "--mtbf is too short",
+            help("give one device's time, as in 50000h")
+        );
         for (flag, dtype, allowed) in [
+            ("gradient-precision", self.gradient_precision, "fp32 fp16 bf16"),
             (
                 "precision",
                 self.precision,

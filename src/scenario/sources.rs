@@ -162,11 +162,12 @@ impl Sources {
 
     /// A profile as it is written.
     pub fn profile(&self, spec: &str) -> Result<Arc<Runtime>> {
-        self.profiles
-            .get(&spec.to_owned(), |spec| match self.given.files.get(spec) {
+        self.profiles.get(&spec.to_owned(), |spec| {
+            match self.given.files.get(crate::runtime::without_version(spec)) {
                 Some(bytes) => Runtime::from_bytes(spec, bytes),
                 None => Runtime::from_spec(spec),
-            })
+            }
+        })
     }
 
     /// The runtime with the user's overrides, for a plan that `communicates` or not. Fills in the settings that it

@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::machine::Trace;
 use crate::program::Step;
 use crate::runtime::Runtime;
-use crate::scenario::{Given, Job, Scenario, Settings, Sources, Workload, defaults};
+use crate::scenario::{Given, Job, Scenario, Settings, Sources, Workload};
 use crate::schedule::ReadyOrder;
 use crate::serving::StepTable;
 
@@ -138,13 +138,6 @@ impl Simulator {
     /// Likewise for the runtime of one device.
     pub(crate) fn runtime(&self, settings: &mut Settings, default: &str) -> Result<Runtime> {
         Ok(Runtime::clone(&*self.sources.runtime(settings, default, false)?))
-    }
-
-    /// The scenario with a runtime that no change of its parallel plan will change.
-    pub(crate) fn on_one_stack(&self, mut scenario: Scenario) -> Result<Scenario> {
-        let model = self.sources.model(&scenario.model)?;
-        defaults::fix_runtime(&mut scenario, &model);
-        Ok(scenario)
     }
 
     pub(crate) fn job(&self, scenario: &Scenario) -> Result<Job> {

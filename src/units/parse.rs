@@ -157,7 +157,7 @@ fn parse_flop_rate(text: &str) -> Result<f64> {
     positive_rate(text, number * scale)
 }
 
-fn parse_duration(text: &str) -> Result<Picos> {
+fn parse_seconds(text: &str) -> Result<f64> {
     let (number, unit) = split(text)?;
     let scale = match unit.to_lowercase().as_str() {
         "" if number == 0.0 => 0.0,
@@ -168,12 +168,17 @@ fn parse_duration(text: &str) -> Result<Picos> {
         "s" | "sec" => 1.0,
         "min" => 60.0,
         "h" => 3600.0,
+        "d" | "days" => 86_400.0,
         _ => bail!(
             "`{text}` is not a time",
             help("give a unit, as in `50ms`, `2us` or `1s`")
         ),
     };
-    let time = Picos::from_seconds(number * scale);
+    Ok(number * scale)
+}
+
+fn parse_duration(text: &str) -> Result<Picos> {
+    let time = Picos::from_seconds(parse_seconds(text)?);
     ensure!(time < Picos::MAX, "`{text}` is too long");
     Ok(time)
 }
@@ -274,6 +279,10 @@ quantity!(
 quantity!(
     /// A length of time.
     Duration(Picos), "50ms", parse_duration, exact_duration
+);
+quantity!(
+    /// In seconds: a time that may be years long.
+    Lifetime(f64), "50000h", parse_seconds, |seconds: f64| format!("{}h", tidy(seconds / 3600.0))
 );
 quantity!(
     /// A part of a whole, where 1 is all of it.

@@ -20,3 +20,4 @@ mod sweep;
 mod tensorflow;
 mod timing;
 mod training;
+mod training_choices;

@@ -22,6 +22,18 @@ pub fn report(report: &Report) -> String {
     if let Some(device) = report.fullest_device() {
         memory(&mut page, device);
     }
+    if let Some(host) = report.hosts.iter().max_by_key(|host| host.required_bytes) {
+        let room = host
+            .capacity_bytes
+            .map_or(String::new(), |bytes| format!(" of {}", show::bytes(bytes)));
+        page.fact(
+            "Host",
+            &format!("{}{room} for what is offloaded", show::bytes(host.required_bytes)),
+        );
+    }
+    if let Some(line) = report.layout_line() {
+        page.fact("Layout", &line);
+    }
     time(&mut page, report);
     if let Some(failure) = &report.failure {
         page.fact("Failure", &failure.line());

@@ -34,6 +34,9 @@ fn describe_best(page: &mut Page, best: &RankedPlan, verdict: &str) {
     page.title(&report.title());
     page.headline(GOOD, verdict);
     page.command(&command_line("run", &best.args));
+    if let Some(line) = report.layout_line() {
+        page.fact("Layout", &line);
+    }
     if let Some(budget) = &report.budget {
         let rent = budget
             .dollars
@@ -46,7 +49,12 @@ fn describe_best(page: &mut Page, best: &RankedPlan, verdict: &str) {
 fn table(plans: &[&RankedPlan]) -> Table {
     let cluster = |plan: &RankedPlan| plan.report.setting("cluster").unwrap_or_default();
     let has_several = plans.iter().any(|plan| cluster(plan) != cluster(plans[0]));
-    let figures = ["Step", "Cost", "MFU", "Memory", "Behind"].map(|title| (title, Align::Right));
+    let rate = match plans[0].report.rate().1 {
+        "tokens" => "Tokens/s",
+        "samples" => "Samples/s",
+        _ => "Steps/s",
+    };
+    let figures = ["Step", rate, "Cost", "MFU", "Memory", "Behind"].map(|title| (title, Align::Right));
     let columns: Vec<_> = has_several
         .then_some(("Cluster", Align::Name))
         .into_iter()
@@ -59,6 +67,7 @@ fn table(plans: &[&RankedPlan]) -> Table {
         let cells = [
             Some(plan.layout()),
             Some(show::seconds(report.step_seconds)),
+            Some(show::count(report.rate().0)),
             report.dollars_per_step.map(show::dollars),
             report.utilization.map(show::percent),
             report.fullest_device().map(|device| show::bytes(device.required_bytes)),

@@ -9,7 +9,7 @@ use crate::cluster::Device;
 use crate::cost::{Kernel, KernelClass};
 use crate::error::Result;
 use crate::graph::{Graph, Node, Op, Phase, Role, Transfer, ValueId};
-use crate::machine::{Event, PassLabel, ServedSteps, Traffic};
+use crate::machine::{Event, PassLabel, Resource, ServedSteps, Traffic};
 use crate::memory::ByKind;
 use crate::report::Bound;
 use crate::schedule::{Lane, NodeRun};
@@ -44,6 +44,23 @@ impl Chart {
                 sample(&mut collector.step.memory[place], run.start, live);
             }
             Event::Traffic(traffic) => collector.add_traffic(&traffic),
+            Event::Span {
+                place,
+                pass,
+                name,
+                on,
+                bytes,
+                start,
+                end,
+            } => {
+                let (track, part, op) = match on {
+                    Resource::ToHost => (Track::ToHost, Part::Between, "copy"),
+                    Resource::FromHost => (Track::FromHost, Part::Between, "copy"),
+                    Resource::Compute | Resource::Network => (Track::Compute(0), Part::Decode, "generation"),
+                };
+                let label = collector.label(name, op, part, (0.0, bytes), || Activity::Other);
+                collector.push(span(place, track, (start, end), label, pass));
+            }
             Event::Served(steps) => collector.add_served(&steps),
             Event::Host {
                 place,

@@ -32,7 +32,11 @@ pub enum Track {
     Link {
         from: usize,
     },
+    /// What is offloaded, and what is fetched back.
+    ToHost,
+    FromHost,
     Worker(u16),
+
     Host(HostPhase, u16),
 }
 
@@ -136,6 +140,8 @@ impl Track {
             Self::Network(group) => format!("{} group", group_name(group)),
             Self::Send { to } => format!("to {}", report.devices[to].short_name()),
             Self::Link { from } => format!("from {}", report.devices[from].short_name()),
+            Self::ToHost => "to the host".to_owned(),
+            Self::FromHost => "from the host".to_owned(),
             Self::Worker(worker) => numbered("host worker", worker),
             Self::Host(phase, thread) => numbered(&format!("host {phase}"), thread),
         }

@@ -161,13 +161,20 @@ impl<'l, 'a> Account<'l, 'a> {
         let tasks = calls.flat_map(|(at, call)| library.tasks_of(call).map(move |(id, task)| (at, id, task)));
         for (_, _, task) in tasks.take_while(|&(at, id, _)| (at, id) != (position.call, position.task)) {
             match &task.work {
-                Work::Take(lot) => lots.push(*lot),
-                Work::Free(lot) => _ = lots.iter().rposition(|own| own == lot).map(|index| lots.remove(index)),
+                Work::Take(lot) => match lots.iter_mut().find(|own| own.set == lot.set) {
+                    Some(own) => own.copies += lot.copies,
+                    None => lots.push(*lot),
+                },
+                Work::Free(lot) => lots
+                    .iter_mut()
+                    .filter(|own| own.set == lot.set)
+                    .for_each(|own| own.copies -= lot.copies),
                 Work::Run { block, trips } => move_on(*block, trips.end - trips.start, trips.end - trips.start),
                 _ => {}
             }
         }
         move_on(position.block, position.trip + 1, position.trip);
+        lots.retain(|lot| lot.copies > 0);
 
         let mut trips = Vec::new();
         for (block, count) in waiting.into_iter().filter(|&(_, count)| count > 0) {

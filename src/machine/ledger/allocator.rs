@@ -5,8 +5,7 @@ use std::ops::ControlFlow;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Account, Position, Usage};
-use crate::compile::Tracking;
-use crate::graph::Phase;
+use crate::compile::{Pass, Tracking};
 use crate::machine::{BlockId, CallPosition, Lot, Numbering, SegmentId, Series, Work};
 use crate::memory::{CachingAllocator, END_OF_STEP, Handle, Tape};
 use crate::runtime::Runtime;
@@ -106,7 +105,7 @@ impl<'p, 'l, 'a> Player<'p, 'l, 'a> {
             let is_backward = matches!(
                 call.series,
                 Series::MicroBatches {
-                    phase: Phase::Backward,
+                    pass: Pass::Backward | Pass::WeightGradients,
                     ..
                 }
             );
@@ -134,7 +133,7 @@ impl<'p, 'l, 'a> Player<'p, 'l, 'a> {
         let library = &account.ledger.program.library;
         let mut numbering = Numbering::default();
         let mut in_flight = FxHashMap::<Journey, Vec<Trip>>::default();
-        let mut taken = FxHashMap::<Lot, Vec<Handle>>::default();
+        let mut taken = FxHashMap::<Lot, Vec<Vec<Handle>>>::default();
         let mut finished = Vec::new();
         for (ordinal, (call_position, call)) in account.own().calls(account.stage).enumerate() {
             let chunk = if let Series::MicroBatches { chunk, .. } = call.series {
@@ -155,10 +154,11 @@ impl<'p, 'l, 'a> Player<'p, 'l, 'a> {
                         taken
                             .entry(lot)
                             .or_default()
-                            .extend(sizes.map(|bytes| allocator.allocate(bytes, 0)));
+                            .push(sizes.map(|bytes| allocator.allocate(bytes, 0)).collect());
                     }
                     Work::Free(lot) => taken
-                        .remove(&lot)
+                        .get_mut(&lot)
+                        .and_then(Vec::pop)
                         .into_iter()
                         .flatten()
                         .for_each(|handle| allocator.free(handle)),

@@ -7,7 +7,7 @@ use crate::planning::largest::Size;
 use crate::report::{DeviceReport, Report};
 use crate::runtime::{Allocator, Executor, Order};
 use crate::scenario::layout::{divisors, expert_sizes, tensor_sizes};
-use crate::scenario::{AttentionKernel, Extent, Job, Optimizer, Recompute, Settings, Workload, abilities};
+use crate::scenario::{AttentionKernel, Extent, Job, Offload, Optimizer, Recompute, Settings, Workload, abilities};
 use crate::units::{ByteSize, show};
 
 /// A fix multiplies the count of devices by at most two to this power.
@@ -104,6 +104,53 @@ impl Levers<'_> {
         stronger
             .map(|(mode, _, words)| change(words, move |settings| settings.recompute = Some(mode)))
             .collect()
+    }
+
+    /// Each step adds to what the host holds.
+    fn offload(self, steps: &[(&'static [Offload], &str)]) -> Lever {
+        let lacks = |kinds: &[Offload]| {
+            self.job
+                .training()
+                .is_some_and(|own| !kinds.iter().all(|&kind| own.offload.has(kind)))
+        };
+        let usual = self.job.resolved.offload.unwrap_or_default();
+        let add = |&(kinds, what): &(&'static [Offload], &str)| {
+            change(format!("keep {what} on the host"), move |settings| {
+                settings.offload = Some(
+                    settings
+                        .offload
+                        .unwrap_or(usual)
+                        .iter()
+                        .chain(kinds.iter().copied())
+                        .collect(),
+                );
+            })
+        };
+        steps.iter().filter(|(kinds, _)| lacks(kinds)).map(add).collect()
+    }
+
+    pub fn offload_activations(self) -> Lever {
+        self.offload(&[(&[Offload::Activations], "saved activations")])
+    }
+
+    pub fn offload_state(self) -> Lever {
+        self.offload(&[
+            (&[Offload::Optimizer], "the optimizer"),
+            (&[Offload::Optimizer, Offload::Gradients], "the optimizer and gradients"),
+            (
+                &[Offload::Optimizer, Offload::Gradients, Offload::Weights],
+                "the optimizer, gradients and weights",
+            ),
+        ])
+    }
+
+    pub fn more_host_memory(self) -> Lever {
+        let bytes = self.device.required_bytes.next_multiple_of(1 << 30);
+        only_if(
+            true,
+            &format!("find a host with {}", show::bytes(bytes)),
+            move |settings| settings.host_memory = Some(ByteSize(bytes)),
+        )
     }
 
     pub fn sequence_parallel(self) -> Lever {

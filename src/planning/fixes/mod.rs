@@ -1,7 +1,7 @@
 //! Small changes that make a rejected plan fit.
 //!
 //! They are tried in the order in which users would want them, until there are three: another plan for the same work
-//! on the same devices, a smaller batch or length, narrower types, and more or larger devices.
+//! on the same devices, a smaller batch or length, narrower types, offload, and more or larger devices.
 
 mod levers;
 mod search;
@@ -54,6 +54,10 @@ impl Simulator {
 
 impl Fixer<'_> {
     fn find(mut self) -> Vec<Fix> {
+        if self.levers.report.hosts.contains(self.levers.device) {
+            self.offer(|fixer| fixer.mildest(&[fixer.levers.more_host_memory()]));
+            return self.fixes;
+        }
         let mut plans = self.other_plans().into_iter();
         let has_plan = self.offer(|_| plans.next());
         let has_batch = self.offer(|fixer| fixer.smaller_batch(has_plan));
@@ -61,6 +65,7 @@ impl Fixer<'_> {
         self.offer(|_| plans.next());
         let has_size = has_batch || self.offer(Self::longest_context);
         self.offer(|fixer| fixer.narrower_types(has_plan || has_size));
+        self.offer(|fixer| if has_plan { None } else { fixer.offloaded() });
         self.offer(Self::larger_device);
         self.offer(|fixer| if has_plan { None } else { fixer.more_devices() });
         self.offer(|fixer| fixer.mildest(&[fixer.levers.more_capacity()]));
@@ -144,9 +149,9 @@ impl Fixer<'_> {
             return None;
         }
         let (scenario, simulation) = self.simulator.largest(&job.scenario, size).ok()?;
-        let found = size
-            .of(&simulation.resolved)
-            .filter(|found| simulation.report.fits && (least(now)..now).contains(found))?;
+        let found = size.of(&simulation.resolved).filter(|found| {
+            simulation.report.fits && simulation.report.launchable && (least(now)..now).contains(found)
+        })?;
         Some(Found::new(&words(found), &scenario, &simulation.report))
     }
 
@@ -220,6 +225,17 @@ impl Fixer<'_> {
         };
         self.mildest(&recipe(false))
             .or_else(|| if has_other { None } else { self.mildest(&recipe(true)) })
+    }
+
+    fn offloaded(&mut self) -> Option<Found> {
+        let levers = self.levers;
+        let zero = levers.zero(levers.job.target.mesh.data > 1);
+        self.mildest(&[
+            levers.offload_state(),
+            levers.offload_activations(),
+            levers.recompute(),
+            zero,
+        ])
     }
 
     fn larger_device(&mut self) -> Option<Found> {

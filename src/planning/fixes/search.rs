@@ -18,7 +18,7 @@ type Trial = Result<Option<Simulation>>;
 
 fn try_out(simulator: &Simulator, scenario: &Scenario) -> Trial {
     // A bound spares most rejected training plans their timeline and the allocator's replay.
-    let job = simulator.job(scenario)?;
+    let job = simulator.job(scenario)?.launchable()?;
     if let Some((training, room)) = job.training().zip(job.device().memory)
         && TrainingPlan::new(&simulator.compiler, &job, training)?.least_required_bytes(room) > room
     {
@@ -131,18 +131,8 @@ impl<'a> Trials<'a> {
     }
 }
 
-/// Names the defaults that moved along with the flags.
+/// Names the default that moved along with the flags.
 fn side_effects(before: &Settings, after: &Settings) -> String {
-    let runtime = after.runtime.as_ref().filter(|_| after.runtime != before.runtime);
     let global_batch = after.global_batch.filter(|_| after.global_batch != before.global_batch);
-    let effects = [
-        runtime.map(|name| format!("the runtime {name}")),
-        global_batch.map(|size| format!("the global batch {size}")),
-    ];
-    let effects: Vec<String> = effects.into_iter().flatten().collect();
-    if effects.is_empty() {
-        String::new()
-    } else {
-        format!(", which makes {}", effects.join(" and "))
-    }
+    global_batch.map_or(String::new(), |size| format!(", which makes the global batch {size}"))
 }

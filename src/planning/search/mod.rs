@@ -79,7 +79,7 @@ impl Search {
     }
 
     /// The scenario on each cluster.
-    fn bases(&self, simulator: &Simulator) -> Result<Vec<Scenario>> {
+    fn bases(&self) -> Result<Vec<Scenario>> {
         ensure!(
             (1..=Self::MOST_LISTED).contains(&self.top),
             "--top is {}",
@@ -91,7 +91,7 @@ impl Search {
             "the memory margin must lie from 0% to under 100%",
             help("write it as in --margin 5%")
         );
-        let base = simulator.on_one_stack(self.base.clone())?;
+        let base = self.base.clone();
         base.settings.check()?;
         ensure!(
             ![base.settings.batch, base.settings.seq].contains(&Some(Extent::Max)),
@@ -129,7 +129,7 @@ impl Simulator {
     }
 
     pub(crate) fn search_watched(&self, search: &Search, watch: &Watch<'_>) -> Result<SearchReport> {
-        let bases = search.bases(self)?;
+        let bases = search.bases()?;
         let spaces: Vec<Space> = bases
             .iter()
             .enumerate()

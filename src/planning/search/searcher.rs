@@ -76,7 +76,7 @@ impl Searcher<'_> {
 
     fn prospect(&self, index: usize, simulates: bool) -> Result<Prospect> {
         let scenario = self.scenario(index);
-        let job = self.simulator.job(&scenario)?;
+        let job = self.simulator.job(&scenario)?.launchable()?;
         let Some(training) = job.training() else {
             let report = self.simulator.evaluate(&scenario)?.report;
             let (required_bytes, capacity_bytes) = report

@@ -246,10 +246,7 @@ impl Simulator {
 
     fn combination(&self, sweep: &Sweep, index: u64, varied: &[String]) -> Result<SweepResult> {
         let given = sweep.values_at(index);
-        let mut scenario = sweep.scenario_with(&given)?;
-        if varied.iter().any(|key| key == "tp" || key == "pp") {
-            scenario = self.on_one_stack(scenario)?;
-        }
+        let scenario = sweep.scenario_with(&given)?;
         let mut values: Vec<String> = given.into_iter().map(str::to_owned).collect();
         values.resize(varied.len(), "max".to_owned());
         let (args, report, error) = match self.evaluate_sized(&scenario) {

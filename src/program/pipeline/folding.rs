@@ -1,7 +1,7 @@
 //! Finds the part of a stage's order that repeats, so that a long schedule is a short program.
 
 use super::{Action, Pipeline, PipelineSchedule};
-use crate::graph::Phase;
+use crate::compile::Pass;
 use crate::machine::{Call, Section};
 
 /// With fewer rounds to repeat, finding them costs more than it saves.
@@ -11,7 +11,7 @@ const LEAST_REPEATS: u64 = 4;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Turn {
     pub action: Action,
-    /// It is the step's last backward pass through its chunk, which finishes the gradients.
+    /// It is the step's last of its kind through its chunk, and finishes gradients.
     pub is_last: bool,
 }
 
@@ -29,13 +29,12 @@ fn turns(schedule: &dyn PipelineSchedule, pipeline: Pipeline, stage: usize) -> V
         .into_iter()
         .map(|action| Turn { action, is_last: false })
         .collect();
-    let mut is_finished = vec![false; pipeline.chunks];
-    let backward = turns
-        .iter_mut()
-        .rev()
-        .filter(|turn| turn.action.phase == Phase::Backward);
-    let last = backward.filter(|turn| !std::mem::replace(&mut is_finished[usize::from(turn.action.chunk)], true));
-    last.take(pipeline.chunks).for_each(|turn| turn.is_last = true);
+    let mut finished = rustc_hash::FxHashSet::default();
+    let backward = turns.iter_mut().rev().filter(|turn| turn.action.pass != Pass::Forward);
+    // Every chunk has its last passes within the last two rounds.
+    for turn in backward.take(4 * pipeline.stages * pipeline.chunks) {
+        turn.is_last = finished.insert(turn.action);
+    }
     turns
 }
 

@@ -2,7 +2,7 @@
 //! left. With several chunks on a stage it is the interleaved schedule.
 
 use super::{Action, Pipeline, PipelineSchedule};
-use crate::graph::Phase;
+use crate::compile::Pass;
 
 pub struct OneForwardOneBackward;
 
@@ -28,11 +28,11 @@ impl PipelineSchedule for OneForwardOneBackward {
         }
         let forward = |&chunk: &u16| Action {
             chunk,
-            phase: Phase::Forward,
+            pass: Pass::Forward,
         };
         let backward = |&turn: &u16| Action {
             chunk: chunks as u16 - 1 - turn,
-            phase: Phase::Backward,
+            pass: Pass::Backward,
         };
 
         let mut order = Vec::with_capacity(2 * passes);

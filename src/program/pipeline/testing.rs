@@ -1,29 +1,39 @@
 //! Runs a schedule on chunks of known length.
 
 use super::{FoldedOrder, Pipeline, PipelineSchedule, Wiring};
-use crate::graph::Phase;
+use crate::compile::Pass;
 use crate::machine::{Channel, Library, Program, Routine, Stage, Trace, Work, checker};
 use crate::units::Picos;
 
-/// The step's length where a forward pass takes one slot of time, a backward pass two, and a send none. A short step
-/// is also audited.
+/// The step's length where a forward pass takes one slot of time, each half of a backward pass one, and a send none. A
+/// short step is also audited.
 pub fn slots(schedule: &'static dyn PipelineSchedule, pipeline: Pipeline) -> u64 {
     let wiring = Wiring { schedule, pipeline };
     let mut library = Library {
         channels: wiring.channels(|hop| Channel::signal(hop.to)),
         ..Library::default()
     };
-    let [forward, backward] = [1, 2].map(|slots| {
+    let is_split = schedule
+        .order(
+            Pipeline {
+                micro_batches: 64,
+                ..pipeline
+            },
+            0,
+        )
+        .iter()
+        .any(|action| action.pass == Pass::WeightGradients);
+    let [short, long] = [1, 2].map(|slots| {
         let mut routine = Routine::waiting_for_device();
         routine.push(Work::Host(Picos(slots)));
         library.routines.push(routine)
     });
     let stage = |stage| {
         let sections = FoldedOrder::of(schedule, pipeline, stage).sections(|turn| {
-            let routine = if turn.action.phase == Phase::Forward {
-                forward
+            let routine = if turn.action.pass == Pass::Backward && !is_split {
+                long
             } else {
-                backward
+                short
             };
             wiring.call(wiring.position_of(stage, turn.action), turn.action, routine)
         });
@@ -34,6 +44,7 @@ pub fn slots(schedule: &'static dyn PipelineSchedule, pipeline: Pipeline) -> u64
     };
     let trace = Trace::of(Program {
         library,
+        is_staggered: schedule.is_staggered(),
         stages: (0..pipeline.stages).map(stage).collect(),
     })
     .unwrap();

@@ -1,7 +1,8 @@
 //! Which chunk lies on which stage, and the channels between neighbouring chunks.
 
 use super::{Action, Pipeline, PipelineSchedule};
-use crate::graph::{Arena, Id, Phase};
+use crate::compile::Pass;
+use crate::graph::{Arena, Id};
 use crate::machine::{Call, Channel, ChannelId, RoutineId, Series, Way};
 
 /// A schedule on a pipeline of some size.
@@ -22,9 +23,9 @@ pub struct Hop {
 }
 
 impl Wiring {
-    /// In the whole model.
+    /// In one copy of the model.
     pub fn chunk_count(&self) -> usize {
-        self.pipeline.stages * self.pipeline.chunks
+        self.pipeline.stages * self.pipeline.chunks / self.schedule.copies()
     }
 
     /// The places in the model of a stage's chunks.
@@ -39,7 +40,7 @@ impl Wiring {
 
     /// The stage of each chunk.
     pub fn stages_by_position(&self) -> Vec<usize> {
-        let mut stages = vec![0; self.chunk_count()];
+        let mut stages = vec![0; self.pipeline.stages * self.pipeline.chunks];
         for stage in 0..self.pipeline.stages {
             self.positions(stage).for_each(|position| stages[position] = stage);
         }
@@ -70,7 +71,7 @@ impl Wiring {
 
     /// The channel after the chunk at `position`, if another follows.
     pub fn channel_after(&self, position: usize, way: Way) -> Option<ChannelId> {
-        (position + 1 < self.chunk_count()).then(|| ChannelId::new(2 * position + way as usize))
+        (!(position + 1).is_multiple_of(self.chunk_count())).then(|| ChannelId::new(2 * position + way as usize))
     }
 
     /// The call of an action on the chunk at `position`, between its receive and its send.
@@ -79,21 +80,22 @@ impl Wiring {
         let call = Call {
             series: Series::MicroBatches {
                 chunk: action.chunk,
-                phase: action.phase,
+                pass: action.pass,
             },
             ..Call::of(routine)
         };
-        match action.phase {
-            Phase::Forward => Call {
+        match action.pass {
+            Pass::Forward => Call {
                 receives: before(Way::Onward),
                 sends: self.channel_after(position, Way::Onward),
                 ..call
             },
-            _ => Call {
+            Pass::Backward => Call {
                 receives: self.channel_after(position, Way::Back),
                 sends: before(Way::Back),
                 ..call
             },
+            Pass::WeightGradients | Pass::Update => call,
         }
     }
 }

@@ -33,9 +33,11 @@ impl TrainingPlan<'_> {
         let wiring = &self.context.wiring;
         let both_passes: Vec<Picos> = (self.routines.iter())
             .map(|own| {
-                idle_durations(&self.library, [own.forward, own.backward])
-                    .into_iter()
-                    .sum()
+                let [forward, backward] = idle_durations(&self.library, [own.forward, own.backward.usual]);
+                let weights = own
+                    .weight_gradients
+                    .map(|own| idle_durations(&self.library, [own.usual])[0]);
+                forward + backward + weights.unwrap_or_default()
             })
             .collect();
         let work_at = |position| both_passes[self.chunks.kind_at(position)];
@@ -56,7 +58,11 @@ impl TrainingPlan<'_> {
         let mut least = Picos::ZERO;
         for stage in 0..wiring.pipeline.stages {
             let round: Picos = wiring.positions(stage).map(occupation).sum();
-            least = least.max(around + round * wiring.pipeline.micro_batches);
+            least = least.max(around + round * (wiring.pipeline.micro_batches / wiring.schedule.copies() as u64));
+            // A split backward pass fills some of those waits.
+            if self.context.training.schedule.splits_backward() {
+                continue;
+            }
             around += wiring.positions(stage).take(1).map(work_at).sum();
         }
         least

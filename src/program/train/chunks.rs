@@ -3,7 +3,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::Context;
-use crate::compile::{EndCosts, Segment, layer_shares};
+use crate::compile::{EndCosts, Segment, layer_shares, spread_evenly};
 use crate::error::Result;
 use crate::machine::{Library, SegmentId};
 use crate::runtime::Balance;
@@ -41,8 +41,14 @@ impl Chunks {
         let mut room = shares.next().unwrap_or(0);
         let mut chunk = Chunk::new();
         let last = library.segments.len() - 1;
-        for (index, (segment, own)) in library.segments.entries().enumerate() {
-            let mut left = own.trips;
+        let mut segments = library.segments.entries().enumerate().peekable();
+        while let Some((index, (segment, own))) = segments.next() {
+            let twin = segments
+                .next_if(|(_, (_, next))| next.is_interspersed)
+                .map(|(_, (id, twin))| (id, twin.trips));
+            let (twin, twin_trips) = twin.unwrap_or((segment, 0));
+            let all = own.trips + twin_trips;
+            let mut left = all;
             while left > 0 {
                 // What lies between layers stays with those before it, and the head goes to the last chunk.
                 while (index == last || (own.is_layer && room == 0))
@@ -52,7 +58,11 @@ impl Chunks {
                     room = share;
                 }
                 let trips = if own.is_layer { left.min(room) } else { left };
-                chunk.push(Portion { segment, trips });
+                let of_twin = spread_evenly(all - left..all - left + trips, twin_trips, all);
+                let parts = [(twin, of_twin), (segment, trips - of_twin)]
+                    .into_iter()
+                    .filter(|&(_, trips)| trips > 0);
+                chunk.extend(parts.map(|(segment, trips)| Portion { segment, trips }));
                 left -= trips;
                 room -= if own.is_layer { trips } else { 0 };
             }
@@ -73,8 +83,9 @@ impl Chunks {
         self.kinds.iter()
     }
 
+    /// A second copy of the model has the same chunks.
     pub fn kind_at(&self, position: usize) -> usize {
-        self.kind_by_position[position]
+        self.kind_by_position[position % self.kind_by_position.len()]
     }
 
     pub fn at(&self, position: usize) -> &Chunk {

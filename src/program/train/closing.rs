@@ -3,12 +3,14 @@
 use super::TrainingPlan;
 use super::passes::PassWriter;
 use super::state::StageBuffers;
-use crate::compile::{Compiler, GroupBytes, UpdateKey};
+use crate::cluster::{Constant, Host};
+use crate::compile::{Compiler, GroupBytes, Matrices, Pass, UpdateKey};
 use crate::error::Result;
 use crate::graph::{CollectiveKind, DType};
 use crate::machine::{After, BlockId, Call, Channel, Resource, RoutineId, Section, SegmentId, Stage, Way, Work};
-use crate::scenario::Zero;
+use crate::scenario::{Offload, Zero};
 use crate::transform::Destination;
+use crate::units::Picos;
 
 /// The routines that end a step on one kind of stage.
 #[derive(Clone, Copy)]
@@ -33,21 +35,71 @@ impl Closing {
     }
 }
 
+impl PassWriter<'_, '_> {
+    /// The host updates this rank's `elements`. It is bound by its memory, which all its devices share.
+    fn on_host(&mut self, host: &Host, elements: u64, narrow: DType) {
+        let context = self.context;
+        if !context.offloads(Offload::Gradients) {
+            self.copy_and_wait(
+                "gradients",
+                Resource::ToHost,
+                context.gradient_type.unwrap_or(narrow).bytes(elements),
+            );
+        }
+        let wide = if context.compiled.is_mixed { DType::Fp32 } else { narrow };
+        // The gradient is widened, measured and read. The weight and each moment are read and written.
+        let sweeps = 3 + 2 * (1 + context.training.optimizer.moments());
+        let bytes = wide
+            .bytes(elements)
+            .saturating_mul(sweeps)
+            .saturating_add(narrow.bytes(2 * elements));
+        let rate = host.cpu.bandwidth * host.cpu.constants.get(Constant::MemoryFraction) / host.devices as f64;
+        self.compute(Work::Host(Picos::from_seconds(bytes as f64 / rate)), None);
+    }
+
+    /// Under DualPipe, the stage at the same distance from the other end has the same weights.
+    fn sum_with_mirror(&mut self, stage: usize, elements: u64, narrow: DType) {
+        let bytes = self.context.gradient_type.unwrap_or(narrow).bytes(elements);
+        let mirror = self.context.wiring.pipeline.stages - 1 - stage;
+        let transfer = self.traffic.between(
+            "gradients of the other copy",
+            CollectiveKind::AllReduce,
+            bytes,
+            stage,
+            mirror,
+        );
+        self.routine
+            .push_on(Resource::Network, Work::Transfer(transfer), self.latest.map(After::End));
+        self.compute(Work::Join, Some(After::Drained(Resource::Network)));
+    }
+}
+
 impl TrainingPlan<'_> {
     pub(super) fn add_closing(&mut self, compiler: &Compiler, stage: usize) -> Result<Closing> {
         let context = &self.context;
         let mut elements = 0u64;
         let mut trained = GroupBytes::default();
+        let mut matrices = Vec::new();
         for portion in self.portions(stage) {
             let state = &self.states[portion.segment];
             elements = elements.saturating_add(state.updated_elements.saturating_mul(portion.trips));
             trained += state.trained_bytes.times(portion.trips);
+            for &(own, shards) in &state.matrices {
+                matrices.push(Matrices {
+                    count: (own.count * portion.trips).div_ceil(shards),
+                    ..own
+                });
+            }
         }
+        let dtype = context.compiled.dtype.unwrap_or(DType::Fp32);
+        let host = context.host.as_ref().filter(|_| context.offloads(Offload::Optimizer));
         let segment = self.library.segments.push(compiler.update(&UpdateKey {
             site: context.compiled.site.clone(),
             optimizer: context.training.optimizer,
-            elements,
-            dtype: context.compiled.dtype.unwrap_or(DType::Fp32),
+            elements: if host.is_some() { 0 } else { elements },
+            matrices,
+            gradient_type: context.gradient_type,
+            dtype,
             is_mixed: context.compiled.is_mixed,
             accumulates: context.destination != Destination::Kept,
         })?);
@@ -57,17 +109,23 @@ impl TrainingPlan<'_> {
         for backlog in context
             .wiring
             .positions(stage)
-            .map(|position| self.routines_at(position).backlog)
+            .flat_map(|position| self.routines_at(position).backlogs())
         {
             drain.backlog.gradients += backlog.gradients;
             drain.backlog.contention += backlog.contention;
         }
         drain.drain();
+        if context.wiring.schedule.copies() > 1 {
+            drain.sum_with_mirror(stage, elements, dtype);
+        }
         let drain = self.library.routines.push(drain.routine);
 
         let mut update = PassWriter::new(context, &mut traffic);
         update.routine.waits_for_device = true;
         update.compute(Work::Host(context.runtime.step_time.0), None);
+        if let Some(host) = host {
+            update.on_host(host, elements, dtype);
+        }
         update.compute(
             Work::Run {
                 block: BlockId { segment, index: 0 },
@@ -75,7 +133,15 @@ impl TrainingPlan<'_> {
             },
             None,
         );
-        if matches!(context.sharding, Zero::Optimizer | Zero::Gradients) {
+        if context.offloads(Offload::Weights) != host.is_some() {
+            let way = if host.is_some() {
+                Resource::FromHost
+            } else {
+                Resource::ToHost
+            };
+            update.copy_and_wait("weights", way, dtype.bytes(elements));
+        }
+        if matches!(context.sharding, Zero::Optimizer | Zero::Gradients) && !context.gathers_in(Pass::Forward) {
             // Each rank has updated a part of the weights.
             update.gather_weights(trained);
             update.compute(Work::Join, Some(After::Drained(Resource::Network)));
@@ -89,9 +155,19 @@ impl TrainingPlan<'_> {
 
     /// Appends the last section to each stage.
     pub(super) fn close(&mut self, stages: &mut [Stage], closings: Vec<ClosingCalls>) {
+        let mut calls: Vec<Vec<Call>> = closings.iter().map(|closing| vec![closing.before]).collect();
+        if !self.context.wiring.schedule.is_staggered() {
+            self.meet(&mut calls);
+        }
+        for ((stage, mut calls), closing) in stages.iter_mut().zip(calls).zip(closings) {
+            calls.extend(closing.after);
+            stage.sections.push(Section::once(calls));
+        }
+    }
+
+    fn meet(&mut self, calls: &mut [Vec<Call>]) {
         // The last pass ends on the first stage. Until then, another stage that has nothing left is in the bubble.
         let first = self.context.wiring.stages_by_position()[0];
-        let mut calls: Vec<Vec<Call>> = closings.iter().map(|closing| vec![closing.before]).collect();
         let mut announcements = Vec::new();
         for stage in (0..calls.len()).filter(|&stage| stage != first) {
             let channel = self.library.channels.push(Channel::signal(stage));
@@ -99,17 +175,11 @@ impl TrainingPlan<'_> {
             calls[stage].push(Call::receiving(channel));
         }
         calls[first].splice(..0, announcements);
-        self.sum_tied_gradients(&mut calls);
+        self.sum_tied_gradients(calls);
         // Clipping needs the norm of all gradients, so all stages update together.
         let count = calls.len();
-        (1..count)
-            .rev()
-            .for_each(|stage| self.signal(&mut calls, stage, stage - 1));
-        (1..count).for_each(|stage| self.signal(&mut calls, stage - 1, stage));
-        for ((stage, mut calls), closing) in stages.iter_mut().zip(calls).zip(closings) {
-            calls.extend(closing.after);
-            stage.sections.push(Section::once(calls));
-        }
+        (1..count).rev().for_each(|stage| self.signal(calls, stage, stage - 1));
+        (1..count).for_each(|stage| self.signal(calls, stage - 1, stage));
     }
 
     fn signal(&mut self, calls: &mut [Vec<Call>], from: usize, to: usize) {

@@ -7,6 +7,7 @@ mod bounds;
 mod chunks;
 mod closing;
 mod passes;
+mod rollouts;
 mod state;
 
 use std::sync::Arc;
@@ -17,13 +18,13 @@ use self::state::SegmentState;
 use super::pipeline::{self, FoldedOrder, Pipeline, Wiring};
 use super::traffic::TrafficPricer;
 use super::{ListedSegment, Step, StepOutput};
-use crate::cluster::Mesh;
-use crate::compile::{Backward, Compiled, Compiler, Cut, Key, Purpose};
+use crate::cluster::{Host, Mesh};
+use crate::compile::{Backward, Compiled, Compiler, Cut, Key, Pass, Purpose};
 use crate::error::Result;
-use crate::graph::{Arena, Group, Phase};
+use crate::graph::{Arena, DType, Group};
 use crate::machine::{Call, Channel, ChannelId, Library, Program, Routine, Section, SegmentId, Stage, Work};
-use crate::runtime::{Allocator, Runtime};
-use crate::scenario::{Job, Training, Zero, layout};
+use crate::runtime::{Allocator, Runtime, Sharder};
+use crate::scenario::{Job, Method, Offload, Overlap, Training, Zero, layout};
 use crate::transform::Destination;
 
 /// What every part of the builder goes by.
@@ -37,6 +38,14 @@ struct Context<'a> {
     /// `Off` where there is nothing to shard over.
     sharding: Zero,
     wiring: Wiring,
+    /// Where anything is offloaded.
+    host: Option<Host>,
+    /// `None` is each weight's own.
+    gradient_type: Option<DType>,
+    /// No gradient outlives the update of its weight, which comes at once.
+    frees_gradients: bool,
+    /// A frozen copy of the trained weights is kept. Beside adapters, the model itself serves.
+    has_reference: bool,
 }
 
 /// A step that is laid out, but not yet a whole program. A search takes its bounds from this.
@@ -49,13 +58,19 @@ pub struct TrainingPlan<'a> {
     states: Arena<SegmentId, SegmentState>,
 }
 
+/// Each replica makes one pass in a step.
+fn is_one_pass(job: &Job, batch: Option<u64>) -> bool {
+    let in_one_pass = batch.map(|batch| batch.saturating_mul(job.target.mesh.data));
+    job.global_batch.is_none() || job.global_batch == in_one_pass
+}
+
 /// Gradients are kept as they come only where one pass makes them, and the rank needs them whole.
 fn destination(job: &Job, training: &Training, batch: Option<u64>) -> Destination {
     let runtime = &job.target.runtime;
     let mesh = &job.target.mesh;
-    let in_one_pass = batch.map(|batch| batch.saturating_mul(mesh.data));
-    let is_one_pass = job.global_batch.is_none() || job.global_batch == in_one_pass;
-    let is_whole = training.sharding < Zero::Gradients || mesh.data * mesh.context == 1;
+    let is_one_pass = is_one_pass(job, batch);
+    let is_whole = (training.sharding < Zero::Gradients || mesh.data * mesh.context == 1)
+        && !training.offload.has(Offload::Gradients);
     if runtime.fuses_accumulation {
         Destination::AccumulatedByProducts
     } else if is_one_pass && is_whole && mesh.pipeline == 1 && !runtime.preallocates_gradients {
@@ -65,14 +80,23 @@ fn destination(job: &Job, training: &Training, batch: Option<u64>) -> Destinatio
     }
 }
 
-fn key(job: &Job, training: &Training, destination: Destination) -> Key {
+fn backward(job: &Job, training: &Training, batch: Option<u64>) -> Backward {
+    Backward {
+        recompute: training.recompute,
+        destination: destination(job, training, batch),
+        has_master_weights: training.has_master_weights,
+        recomputed_layers: training.recomputed_layers,
+        gradient_type: training.gradient_type,
+        frees_gradients: training.overlap.has(Overlap::Optimizer) && is_one_pass(job, batch),
+        offloads_activations: training.offload.has(Offload::Activations),
+        is_split: training.schedule.splits_backward(),
+    }
+}
+
+fn key(job: &Job, training: &Training, backward: Backward) -> Key {
     let mut key = Key::forward(job);
     let mesh = job.target.mesh;
-    key.purpose = Purpose::Train(Backward {
-        recompute: training.recompute,
-        destination,
-        has_master_weights: training.has_master_weights,
-    });
+    key.purpose = Purpose::Train(backward);
     key.cut = match job.model().architecture {
         Some(_) => Cut::AtLayers,
         None => Cut::Into {
@@ -92,19 +116,20 @@ fn key(job: &Job, training: &Training, destination: Destination) -> Key {
 impl<'a> Context<'a> {
     fn new(compiler: &Compiler, job: &'a Job, training: &'a Training) -> Result<Self> {
         let mesh = &job.target.mesh;
-        let assumed = destination(job, training, job.variant.binding.sizes.batch);
+        let assumed = backward(job, training, job.variant.binding.sizes.batch);
         let mut compiled = compiler.compile(&key(job, training, assumed))?;
         // Where the file decides the batch, it is known only now.
         let batch = compiled.facts.inputs.batch;
-        let destination = destination(job, training, batch);
-        if destination != assumed {
-            compiled = compiler.compile(&key(job, training, destination))?;
+        let backward = backward(job, training, batch);
+        if backward != assumed {
+            compiled = compiler.compile(&key(job, training, backward))?;
         }
         let micro_batches = layout::micro_batches(job.global_batch, batch, mesh)?;
-        layout::check_interleaving(micro_batches, mesh.pipeline, training.virtual_stages)?;
+        layout::check_schedule(training, micro_batches, mesh.pipeline)?;
+        let schedule = pipeline::order_of(training.schedule);
         let pipeline = Pipeline {
             stages: mesh.pipeline as usize,
-            chunks: training.virtual_stages as usize,
+            chunks: training.virtual_stages as usize * schedule.copies(),
             micro_batches,
         };
         Ok(Self {
@@ -112,18 +137,36 @@ impl<'a> Context<'a> {
             training,
             runtime: &job.target.runtime,
             mesh,
+            host: (!training.offload.is_empty()).then(|| job.target.cluster.host()),
+            gradient_type: backward.gradient_type(compiled.is_mixed, &job.target.runtime),
+            frees_gradients: backward.frees_gradients,
+            has_reference: training.method == Method::Dpo && job.variant.lora_rank.is_none(),
             compiled,
-            destination,
+            destination: backward.destination,
             sharding: if mesh.size_and_stride(Group::Data).0 > 1 {
                 training.sharding
             } else {
                 Zero::Off
             },
-            wiring: Wiring {
-                schedule: pipeline::default_schedule(),
-                pipeline,
-            },
+            wiring: Wiring { schedule, pipeline },
         })
+    }
+
+    fn offloads(&self, what: Offload) -> bool {
+        self.training.offload.has(what)
+    }
+
+    /// At stage 2, FSDP too keeps only shards between passes, but holds the whole from the forward to the backward one.
+    fn gathers_in(&self, pass: Pass) -> bool {
+        let is_fsdp = matches!(self.runtime.sharder, Sharder::Fsdp1 | Sharder::Fsdp2);
+        self.sharding == Zero::Weights || (self.sharding == Zero::Gradients && is_fsdp && pass == Pass::Forward)
+    }
+
+    /// FSDP1 reshards frozen weights from a hook on each layer's inputs, and the hook keeps their gradients.
+    fn holds_input_gradients(&self) -> bool {
+        self.runtime.sharder == Sharder::Fsdp1
+            && self.sharding >= Zero::Gradients
+            && self.job.variant.lora_rank.is_some()
     }
 
     fn traffic(&self) -> TrafficPricer<'_> {
@@ -144,15 +187,22 @@ impl<'a> TrainingPlan<'a> {
             ..Library::default()
         };
         let chunks = Chunks::deal(&context, &library)?;
-        let mut traffic = context.traffic();
-        let routines = chunks
-            .kinds()
-            .map(|chunk| ChunkRoutines::add(&context, chunk, &mut traffic, &mut library))
-            .collect();
-        let states = library
+        let states: Arena<_, _> = library
             .segments
             .ids()
             .map(|id| SegmentState::add(&context, id, &mut library))
+            .collect();
+        if training.method == Method::Dpo {
+            context
+                .compiled
+                .segments
+                .iter()
+                .for_each(|segment| _ = library.segments.push(Arc::new(segment.frozen())));
+        }
+        let mut traffic = context.traffic();
+        let routines = chunks
+            .kinds()
+            .map(|chunk| ChunkRoutines::add(&context, chunk, &states, &mut traffic, &mut library))
             .collect();
         Ok(Self {
             context,
@@ -170,7 +220,7 @@ impl<'a> TrainingPlan<'a> {
             .facts
             .inputs
             .batch
-            .map(|batch| batch as f64 * self.context.passes())
+            .map(|batch| batch as f64 * self.context.passes() / self.context.training.sequences_per_sample as f64)
     }
 
     fn routines_at(&self, position: usize) -> &ChunkRoutines {
@@ -192,10 +242,10 @@ impl<'a> TrainingPlan<'a> {
         let passes = FoldedOrder::of(wiring.schedule, wiring.pipeline, stage).sections(|turn| {
             let position = wiring.position_of(stage, turn.action);
             let routines = self.routines_at(position);
-            let routine = match turn.action.phase {
-                Phase::Forward => routines.forward,
-                _ if turn.is_last => routines.last_backward,
-                _ => routines.backward,
+            let routine = match (turn.action.pass, routines.weight_gradients) {
+                (Pass::Forward, _) => routines.forward,
+                (Pass::WeightGradients, Some(own)) => own.routine(turn.is_last),
+                _ => routines.backward.routine(turn.is_last),
             };
             wiring.call(position, turn.action, routine)
         });
@@ -215,19 +265,28 @@ impl<'a> TrainingPlan<'a> {
                 .positions(stage)
                 .map(|position| self.chunks.kind_at(position))
         };
-        stage > 0 && kinds(stage).eq(kinds(stage - 1))
+        stage > 0 && self.context.wiring.schedule.copies() == 1 && kinds(stage).eq(kinds(stage - 1))
     }
 
     pub fn into_step(mut self, compiler: &Compiler) -> Result<Step> {
         self.library.channels = self.channels();
         let mut output = StepOutput::of_passes(&self.context.compiled, self.context.passes());
         let micro_batches = self.context.wiring.pipeline.micro_batches;
-        output
-            .listed
-            .extend(self.library.segments.entries().map(|(segment, own)| ListedSegment {
-                segment,
-                runs: own.trips.saturating_mul(micro_batches),
-            }));
+        output.samples = self.samples();
+        output.layers_by_chunk = self.layers_by_chunk();
+        output.checkpoint_bytes = self.checkpoint_bytes();
+        if self.context.training.method == Method::Dpo {
+            output.matmul_flops += self.context.compiled.forward_flops * self.context.passes();
+        }
+        let trained = self.library.segments.entries().take(self.states.len());
+        output.listed.extend(
+            trained
+                .filter(|(_, own)| own.trips > 0)
+                .map(|(segment, own)| ListedSegment {
+                    segment,
+                    runs: own.trips.saturating_mul(micro_batches),
+                }),
+        );
         let mut stages = Vec::new();
         let mut closings = Vec::new();
         let mut buffers = self.add_stage_buffers(0);
@@ -245,9 +304,13 @@ impl<'a> TrainingPlan<'a> {
             closings.push(closing.around(&buffers));
         }
         self.close(&mut stages, closings);
+        if let Some(rollouts) = &self.context.job.rollouts {
+            self.add_rollouts(compiler, rollouts, &mut stages, &mut output)?;
+        }
         self.add_guesses(&mut output);
         Ok(Step {
             program: Program {
+                is_staggered: self.context.wiring.schedule.is_staggered(),
                 library: self.library,
                 stages,
             },
@@ -255,7 +318,33 @@ impl<'a> TrainingPlan<'a> {
         })
     }
 
+    fn layers_by_chunk(&self) -> Option<Vec<u64>> {
+        let layers_at = |position| {
+            let layers = self
+                .chunks
+                .at(position)
+                .iter()
+                .filter(|portion| self.library.segments[portion.segment].is_layer);
+            layers.map(|portion| portion.trips).sum()
+        };
+        let has_layers = self.context.mesh.pipeline > 1 && self.context.job.model().architecture.is_some();
+        has_layers.then(|| (0..self.context.wiring.chunk_count()).map(layers_at).collect())
+    }
+
+    fn checkpoint_bytes(&self) -> u64 {
+        let segments = self.states.iter().zip(self.library.segments.iter());
+        segments
+            .map(|(state, segment)| state.checkpoint_bytes * segment.trips as f64)
+            .sum::<f64>() as u64
+    }
+
     fn add_guesses(&self, output: &mut StepOutput) {
+        if let Some(host) = &self.context.host {
+            output.guesses.extend(&host.guesses);
+        }
+        if self.context.holds_input_gradients() {
+            output.guesses.add("fsdp", "beside frozen weights, FSDP1 is taken to hold one more hidden state for each layer, as measured runs do");
+        }
         if matches!(self.context.runtime.allocator, Allocator::Greedy | Allocator::Best) {
             let message = "no static plan is made for a training step: the arena is taken to be as high as the peak";
             output.guesses.add("allocator", message);

@@ -2,11 +2,12 @@
 
 use super::chunks::Portion;
 use super::{Context, TrainingPlan, routine_of};
-use crate::compile::{Block, GroupBytes, Segment, StoredTensor, replicas_of};
-use crate::graph::{CollectiveKind, DType, MemoryKind, Op, Phase, Value};
+use crate::compile::{Block, GroupBytes, Matrices, Pass, Segment, StoredTensor, replicas_of};
+use crate::graph::{CollectiveKind, DType, Group, MemoryKind, Op, Phase, Value};
 use crate::machine::{BufferSetId, Library, Lot, RoutineId, SegmentId, StateBuffer, Work};
 use crate::memory::Area;
-use crate::scenario::{Optimizer, Zero};
+use crate::runtime::Sharder;
+use crate::scenario::{Offload, Optimizer, Zero};
 use crate::transform::Destination;
 
 /// 8-bit Adam leaves smaller tensors in fp32, and keeps one scale for each block of the others.
@@ -15,11 +16,18 @@ const QUANTIZED_BLOCK: u64 = 256;
 
 /// When in a step a buffer exists.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum During {
+pub enum During {
     Always,
     Passes,
     Update,
+    /// From its segment's forward pass to its backward pass.
+    InFlight,
+    /// From the end of that backward pass to the end of the step.
+    Finished,
 }
+
+/// DeepSpeed gathers gradients in a buffer of this many elements (`reduce_bucket_size`).
+const DEEPSPEED_BUCKET_ELEMENTS: u64 = 500_000_000;
 
 /// One buffer that belongs to a stored tensor, before it is sharded.
 struct Holding {
@@ -35,13 +43,21 @@ struct Holding {
 /// Of one trip of a segment.
 pub struct SegmentState {
     /// By when they exist.
-    buffers: [Option<BufferSetId>; 3],
+    buffers: [Option<BufferSetId>; 5],
+    /// Whole weights that were fetched for a block.
+    pub fetched: Option<Lot>,
+    /// The whole gradients of a block, while they are scattered or sent to the host.
+    pub departing: Option<Lot>,
     /// The elements that this rank's optimizer updates.
     pub updated_elements: u64,
     /// The trained weights, whole.
     pub trained_bytes: GroupBytes,
     /// Of weights that an earlier stage has too.
     pub tied_gradient_bytes: u64,
+    /// What Muon orthogonalizes, with the ranks that share the work.
+    pub matrices: Vec<(Matrices, u64)>,
+    /// The trained weights and the optimizer's state, over all ranks of a stage.
+    pub checkpoint_bytes: f64,
 }
 
 /// The buffers of one kind of stage, and the routines that take and free those which come and go.
@@ -84,15 +100,49 @@ impl Context<'_> {
 
     /// The ranks over which a buffer of `value` is split, if ZeRO has reached the stage `from`.
     fn shards(&self, value: &Value, from: Zero) -> u64 {
-        if self.sharding >= from {
-            self.mesh.size_and_stride(replicas_of(value)).0
+        self.shards_in(replicas_of(value), from)
+    }
+
+    pub(super) fn shards_in(&self, group: Group, from: Zero) -> u64 {
+        let most = if self.sharding >= from {
+            self.training.shard_group.unwrap_or(u64::MAX)
         } else {
             1
+        };
+        self.mesh.size_and_stride(group).0.min(most)
+    }
+
+    /// FSDP makes each shard of the gradients anew in a step's first pass, so in its only pass they pile up late.
+    fn has_fresh_shards(&self) -> bool {
+        let is_one_pass = self.wiring.pipeline.micro_batches == 1 && self.mesh.pipeline == 1;
+        is_one_pass
+            && self.gathers_in(Pass::Forward)
+            && !self.runtime.preallocates_gradients
+            && self.runtime.sharder != Sharder::DeepSpeed
+            && !self.offloads(Offload::Gradients)
+    }
+
+    /// Muon takes the matrices of the layers, and leaves all else to AdamW.
+    fn optimizer_of(&self, segment: &Segment, value: &Value) -> Optimizer {
+        let is_inner = segment.is_layer || self.job.model().architecture.is_none();
+        match self.training.optimizer {
+            Optimizer::Muon if !is_inner || value.shape.len() < 2 => Optimizer::AdamW,
+            optimizer => optimizer,
+        }
+    }
+
+    /// A buffer that is offloaded lies on the host.
+    fn is_on_host(&self, holding: &Holding) -> bool {
+        match holding.kind {
+            MemoryKind::Weights => self.offloads(Offload::Weights) && holding.during == During::Always,
+            MemoryKind::Gradients => self.offloads(Offload::Gradients) && holding.sharded_from == Some(Zero::Gradients),
+            MemoryKind::Optimizer => self.offloads(Offload::Optimizer),
+            _ => false,
         }
     }
 
     /// Gives each buffer of one stored tensor, whose finished gradient has this type if it is trained.
-    fn holdings(&self, value: &Value, gradient: Option<DType>, mut visit: impl FnMut(Holding)) {
+    fn holdings(&self, value: &Value, optimizer: Optimizer, gradient: Option<DType>, mut visit: impl FnMut(Holding)) {
         use MemoryKind as Kind;
         let runtime = self.runtime;
         let Some(gradient) = gradient else {
@@ -123,8 +173,24 @@ impl Context<'_> {
         if self.compiled.is_mixed && runtime.casts_weights {
             // The optimizer's copy is the only lasting one. FSDP shards it; PyTorch's sharded optimizer alone cannot.
             hold("", Kind::Weights, wide.bytes(elements), Zero::Gradients, During::Always);
-            if self.shards(value, Zero::Weights) == 1 {
-                hold(".cast", Kind::Weights, value.bytes(), Zero::Weights, During::Passes);
+            if self.offloads(Offload::Optimizer) && !self.offloads(Offload::Weights) {
+                hold(
+                    ".master",
+                    Kind::Optimizer,
+                    wide.bytes(elements),
+                    Zero::Optimizer,
+                    During::Always,
+                );
+            }
+            if self.shards(value, Zero::Weights) == 1 && !self.offloads(Offload::Weights) {
+                let is_gathered = self.gathers_in(Pass::Forward) && self.mesh.pipeline == 1;
+                hold(
+                    ".cast",
+                    Kind::Weights,
+                    value.bytes(),
+                    Zero::Weights,
+                    if is_gathered { During::InFlight } else { During::Passes },
+                );
             }
         } else {
             hold("", Kind::Weights, value.bytes(), Zero::Weights, During::Always);
@@ -138,16 +204,44 @@ impl Context<'_> {
                 );
             }
         }
-        if self.destination != Destination::Kept {
+        if self.has_reference {
+            hold(
+                ".reference",
+                Kind::Weights,
+                value.bytes(),
+                Zero::Weights,
+                During::Always,
+            );
+        }
+        // The update reads gradients in the type of the weights that it works on, and where those lie.
+        let is_widened =
+            runtime.sharder == Sharder::DeepSpeed && self.training.sharding > Zero::Off && wide != gradient;
+        if is_widened || (self.offloads(Offload::Optimizer) && !self.offloads(Offload::Gradients)) {
+            hold(
+                ".wide_grad",
+                Kind::Optimizer,
+                wide.bytes(elements),
+                Zero::Optimizer,
+                During::Update,
+            );
+        }
+        if self.destination != Destination::Kept && !self.frees_gradients {
             hold(
                 ".grad",
                 Kind::Gradients,
                 gradient.bytes(elements),
                 Zero::Gradients,
-                During::Always,
+                if self.has_fresh_shards() {
+                    During::Finished
+                } else {
+                    During::Always
+                },
             );
         }
-        if runtime.copies_gradients && self.shards(value, Zero::Off) > 1 && self.sharding < Zero::Gradients {
+        if runtime.copies_gradients
+            && self.mesh.size_and_stride(replicas_of(value)).0 > 1
+            && self.sharding < Zero::Gradients
+        {
             let bytes = if runtime.casts_weights {
                 gradient.bytes(elements)
             } else {
@@ -155,14 +249,16 @@ impl Context<'_> {
             };
             hold(".bucket", Kind::Gradients, bytes, Zero::Gradients, During::Always);
         }
-        let optimizer = self.training.optimizer;
+
         for (suffix, bytes) in [".moment", ".second_moment"]
             .into_iter()
             .zip(moment_bytes(optimizer, value, wide))
         {
             hold(suffix, Kind::Optimizer, bytes, Zero::Optimizer, During::Always);
         }
-        if optimizer.needs_temporary(runtime.fused_optimizer) {
+        if optimizer
+            .needs_temporary(runtime.fused_optimizer || self.frees_gradients || self.offloads(Offload::Optimizer))
+        {
             hold(
                 ".update",
                 Kind::Optimizer,
@@ -184,14 +280,23 @@ fn area_of(segment: &Segment, stored: &StoredTensor, holding: &Holding) -> Area 
 }
 
 impl SegmentState {
+    /// The buffers of one trip.
+    pub fn lot(&self, during: During) -> Option<Lot> {
+        self.buffers[during as usize].map(|set| Lot { set, copies: 1 })
+    }
+
     pub(super) fn add(context: &Context<'_>, id: SegmentId, library: &mut Library) -> Self {
         let segment = &library.segments[id];
-        let mut sets: [Vec<StateBuffer>; 3] = Default::default();
+        let mut sets: [Vec<StateBuffer>; 5] = Default::default();
         let mut state = Self {
-            buffers: [None; 3],
+            buffers: [None; 5],
+            fetched: None,
+            departing: None,
             updated_elements: 0,
             trained_bytes: GroupBytes::default(),
             tied_gradient_bytes: 0,
+            matrices: Vec::new(),
+            checkpoint_bytes: 0.0,
         };
         // On one stage, tied weights are one tensor.
         for stored in segment
@@ -200,7 +305,8 @@ impl SegmentState {
             .filter(|stored| !stored.is_tied || context.mesh.pipeline > 1)
         {
             let value = &segment.graph[stored.value];
-            context.holdings(value, stored.gradient, |holding| {
+            let optimizer = context.optimizer_of(segment, value);
+            context.holdings(value, optimizer, stored.gradient, |holding| {
                 let bytes = holding
                     .bytes
                     .div_ceil(holding.sharded_from.map_or(1, |from| context.shards(value, from)));
@@ -209,13 +315,37 @@ impl SegmentState {
                     name: holding.suffix,
                     kind: holding.kind,
                     bytes,
-                    area: area_of(segment, stored, &holding),
+                    area: if context.is_on_host(&holding) {
+                        Area::HOST
+                    } else {
+                        area_of(segment, stored, &holding)
+                    },
                 }));
             });
             let Some(gradient) = stored.gradient else { continue };
             let elements = value.elements();
             let updated = elements.div_ceil(context.shards(value, Zero::Optimizer));
             state.updated_elements = state.updated_elements.saturating_add(updated);
+            if let (Optimizer::Muon, &[.., rows, columns]) = (optimizer, &value.shape[..]) {
+                let matrices = Matrices {
+                    count: elements / (rows * columns).max(1),
+                    short_side: rows.min(columns),
+                    long_side: rows.max(columns),
+                };
+                state.matrices.push((matrices, context.shards(value, Zero::Optimizer)));
+            }
+            let wide = if context.compiled.is_mixed {
+                DType::Fp32
+            } else {
+                value.dtype
+            };
+            let saved = wide.bytes(elements) + moment_bytes(optimizer, value, wide).iter().sum::<u64>();
+            let parts = context.mesh.ranks_per_stage() / context.mesh.size_and_stride(replicas_of(value)).0;
+            state.checkpoint_bytes += if stored.is_tied {
+                0.0
+            } else {
+                saved as f64 * parts as f64
+            };
             let dtype = if context.keeps_wide_weights() {
                 DType::Fp32
             } else {
@@ -229,6 +359,35 @@ impl SegmentState {
                 state.tied_gradient_bytes = state.tied_gradient_bytes.saturating_add(bytes);
             }
         }
+        if context.holds_input_gradients() && segment.is_layer {
+            sets[During::Passes as usize].push(StateBuffer::of_stage(
+                "gradients of the layers' inputs",
+                MemoryKind::Activations,
+                segment.result_bytes,
+            ));
+        }
+        let largest = |applies: bool, bytes_of: fn(&Block) -> u64| {
+            segment
+                .blocks
+                .iter()
+                .map(bytes_of)
+                .max()
+                .filter(|&bytes| applies && bytes > 0)
+        };
+        let streams_weights = context.gathers_in(Pass::Backward) || context.offloads(Offload::Weights);
+        let weights = largest(streams_weights, |block| block.weights.total());
+        let streams_gradients = context.sharding >= Zero::Gradients || context.offloads(Offload::Gradients);
+        let gradients = largest(streams_gradients, |block| {
+            block.gradients.total() + block.tied_gradients.total()
+        });
+        // The next block's weights are there too.
+        let blocks = segment.blocks_in(Pass::Forward).count() as u64 * segment.trips;
+        let mut lot = |name, kind, bytes, copies| Lot {
+            set: library.buffer_sets.push(vec![StateBuffer::of_stage(name, kind, bytes)]),
+            copies,
+        };
+        state.fetched = weights.map(|bytes| lot("gathered weights", MemoryKind::Weights, bytes, blocks.min(2)));
+        state.departing = gradients.map(|bytes| lot("gradients to scatter", MemoryKind::Gradients, bytes, 1));
         state.buffers = sets.map(|set| (!set.is_empty()).then(|| library.buffer_sets.push(set)));
         state
     }
@@ -244,10 +403,16 @@ impl TrainingPlan<'_> {
     }
 
     pub(super) fn add_stage_buffers(&mut self, stage: usize) -> StageBuffers {
-        let mut in_passes = self.add_unsharded_buffers(stage);
+        let mut in_passes = self.add_traffic_buffers(stage);
         in_passes.extend(self.lots(stage, During::Passes));
         let in_update = self.lots(stage, During::Update);
         let resident = self.lots(stage, During::Always);
+        let one_by_one = |lot: Lot| (0..lot.copies).map(move |_| Lot { copies: 1, ..lot });
+        let finished: Vec<Lot> = self
+            .lots(stage, During::Finished)
+            .into_iter()
+            .flat_map(one_by_one)
+            .collect();
         let routines = &mut self.library.routines;
         let swap = in_passes
             .iter()
@@ -258,7 +423,7 @@ impl TrainingPlan<'_> {
             resident,
             before_update: routines.push(routine_of(swap)),
             before_passes: routines.push(routine_of(in_passes.into_iter().map(Work::Take))),
-            after_update: routines.push(routine_of(in_update.into_iter().map(Work::Free))),
+            after_update: routines.push(routine_of(in_update.into_iter().chain(finished).map(Work::Free))),
             deferred_bytes: if self.context.runtime.defers_frees {
                 self.deferred_bytes(stage)
             } else {
@@ -285,32 +450,31 @@ impl TrainingPlan<'_> {
         lots
     }
 
-    /// Under ZeRO, the whole weights of two blocks are there at a time, and the whole gradients of one.
-    fn add_unsharded_buffers(&mut self, stage: usize) -> Vec<Lot> {
-        let largest = |from: Zero, bytes_of: fn(&Block) -> u64| {
-            let sharded = self.portions(stage).filter(|_| self.context.sharding >= from);
-            let blocks = sharded.flat_map(|portion| &self.library.segments[portion.segment].blocks);
-            blocks.map(bytes_of).max().unwrap_or(0)
+    /// Buffers for traffic that are there throughout the passes.
+    fn add_traffic_buffers(&mut self, stage: usize) -> Vec<Lot> {
+        let context = &self.context;
+        let has_bucket = context.runtime.sharder == Sharder::DeepSpeed && context.sharding >= Zero::Gradients;
+        let gradient_type = context.gradient_type.or(context.compiled.dtype).unwrap_or(DType::Fp32);
+        let bucket = if has_bucket {
+            gradient_type.bytes(DEEPSPEED_BUCKET_ELEMENTS)
+        } else {
+            0
         };
-        let buffer = |name, kind, bytes| StateBuffer {
-            owner: None,
-            name,
-            kind,
-            bytes,
-            area: Area::working(0),
-        };
-        let weights = buffer(
-            "gathered weights",
-            MemoryKind::Weights,
-            largest(Zero::Weights, |block| block.weights.total()),
-        );
-        let gradient_bytes = largest(Zero::Gradients, |block| {
-            block.gradients.total() + block.tied_gradients.total()
-        });
-        let gradients = buffer("gradients to scatter", MemoryKind::Gradients, gradient_bytes);
-        let needed = [(weights, 2), (gradients, 1)]
-            .into_iter()
-            .filter(|(buffer, _)| buffer.bytes > 0);
+        let blocks = self
+            .portions(stage)
+            .flat_map(|portion| &self.library.segments[portion.segment].blocks);
+        let activations = blocks.map(|block| block.offloaded_bytes).max().unwrap_or(0);
+        let needed = [
+            (
+                StateBuffer::of_stage("bucket of gradients", MemoryKind::Gradients, bucket),
+                1,
+            ),
+            (
+                StateBuffer::of_stage("activations on their way", MemoryKind::Activations, activations),
+                1,
+            ),
+        ];
+        let needed = needed.into_iter().filter(|(buffer, _)| buffer.bytes > 0);
         needed
             .map(|(buffer, copies)| Lot {
                 set: self.library.buffer_sets.push(vec![buffer]),

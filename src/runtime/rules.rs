@@ -1,0 +1,59 @@
+//! What a training stack may refuse, and how it shards.
+
+use crate::names::choice;
+
+choice! {
+    /// The library behind `--zero`.
+    pub enum Sharder as "way of sharding" {
+        /// Its distributed optimizer scatters gradients, and gathers the weights once in a step.
+        Megatron = "megatron",
+        /// Likewise, and it widens its part of the gradients for the update.
+        DeepSpeed = "deepspeed",
+        Fsdp1 = "fsdp1",
+        Fsdp2 = "fsdp2",
+    }
+}
+
+choice! {
+    /// A kind of plan that some stack refuses.
+    pub enum Rule as "kind of plan" {
+
+        TensorParallelism = "tp",
+        Pipeline = "pp",
+        ContextParallelism = "cp",
+        ExpertParallelism = "ep",
+        Sharding = "zero",
+        ShardedPipeline = "sharded-pipeline",
+        Interleaving = "interleaving",
+        SplitBackward = "split-backward",
+        DualPipe = "dualpipe",
+        UnevenChunks = "uneven-chunks",
+        ExpertsWithoutSequenceParallelism = "experts-without-sequence-parallel",
+        QuantizedWeights = "quantized-weights",
+        SplitQuantizedWeights = "split-quantized-weights",
+        OffloadedWeights = "offloaded-weights",
+        EarlyUpdateOfPasses = "early-update-of-passes",
+    }
+}
+
+impl Rule {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::TensorParallelism => "it has no tensor parallelism",
+            Self::Pipeline => "it has no pipeline",
+            Self::ContextParallelism => "it has no context parallelism",
+            Self::ExpertParallelism => "it has no expert parallelism",
+            Self::Sharding => "it does not shard",
+            Self::ShardedPipeline => "in a pipeline it allows only ZeRO 0 and 1",
+            Self::Interleaving => "it has no interleaved schedule",
+            Self::SplitBackward => "it has no schedule that splits the backward pass",
+            Self::DualPipe => "it has no DualPipe",
+            Self::UnevenChunks => "the layers, with or without the embedding and the loss, must fill its chunks evenly",
+            Self::ExpertsWithoutSequenceParallelism => "experts with --tp need --sequence-parallel",
+            Self::QuantizedWeights => "it does not train beside quantized weights",
+            Self::SplitQuantizedWeights => "it does not split quantized weights by --tp, --pp or --ep",
+            Self::OffloadedWeights => "it does not keep weights on the host",
+            Self::EarlyUpdateOfPasses => "an update within the backward pass allows only one pass in a step",
+        }
+    }
+}
