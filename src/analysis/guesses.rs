@@ -7,7 +7,7 @@ use crate::cost::KernelClass;
 use crate::graph::Guesses;
 use crate::program::StepOutput;
 use crate::report::{TimeSplit, fullest_index};
-use crate::runtime::{EstimatorKind, Runtime};
+use crate::runtime::{EstimatorKind, LossKind, Runtime};
 use crate::scenario::Job;
 use crate::units::show;
 
@@ -20,11 +20,11 @@ pub fn about_the_peak(job: &Job, memory: &MemoryVerdict, guesses: &mut Guesses) 
     let is_at_loss = fullest_index(&memory.devices)
         .and_then(|index| memory.devices[index].peak_node.as_ref())
         .is_some_and(|node| node.starts_with("loss/"));
-    if is_at_loss && job.model().architecture.is_some() && !job.target.runtime.fused_loss {
+    if is_at_loss && job.model().architecture.is_some() && job.variant.loss == LossKind::Plain {
         guesses.add(
             "loss",
             "the peak is at a plain fp32 cross-entropy, which holds three copies of the logits; \
-            a fused or chunked loss needs less",
+            --loss fused, chunked or fused-linear needs less",
         );
     }
 }

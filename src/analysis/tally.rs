@@ -105,7 +105,7 @@ fn largest<const N: usize>(seconds: [f64; N]) -> Bound {
 #[derive(Debug, Clone, Default)]
 pub struct Tally {
     ops: BTreeMap<String, Sum>,
-    /// By name and op. Only the costliest of each timeline.
+    /// By name and op. Only the costliest of each timeline, and the nodes of numbered blocks, which are merged.
     nodes: BTreeMap<(String, String), Sum>,
     /// The time of kernels that an estimator priced.
     pub seconds_by_class: BTreeMap<KernelClass, f64>,
@@ -140,6 +140,7 @@ impl Tally {
     fn add(&mut self, graph: &Graph, timeline: &Timeline, times: f64, pricer: &Pricer<'_>) {
         let mut ops = FxHashMap::<&str, Sum>::default();
         let mut costliest: Vec<(&crate::graph::Node, Sum)> = Vec::new();
+        let mut merged = FxHashMap::<(String, &str), Sum>::default();
         timeline.visit(graph, 1, &mut |graph, slot, runs| {
             if slot.cost.total == Picos::ZERO || runs == 0 {
                 return;
@@ -159,7 +160,9 @@ impl Tally {
                 let flops = kernel.work.matmul_flops.min(kernel.work.flops);
                 self.seconds_at_peak += flops * runs / pricer.device_of(node).flops_per_second(kernel.dtype());
             }
-            if costliest
+            if let Some(name) = node.name_in_any_block() {
+                merged.entry((name, &node.op_name)).or_default().add(&sum);
+            } else if costliest
                 .get(4 * LISTED_NODES - 1)
                 .is_none_or(|(_, least)| least.total() < sum.total())
             {
@@ -172,6 +175,9 @@ impl Tally {
         });
         for (op, sum) in ops {
             self.ops.entry(op.to_owned()).or_default().add(&sum);
+        }
+        for ((name, op), sum) in merged {
+            self.nodes.entry((name, op.to_owned())).or_default().add(&sum);
         }
         for (node, sum) in costliest {
             self.nodes

@@ -12,6 +12,8 @@ pub struct Mesh {
     pub pipeline: u64,
     /// Experts are spread over runs of this many neighbouring ranks of a stage.
     pub expert: u64,
+    /// From `--expert-tp`.
+    pub expert_split: Option<u64>,
     /// The devices of a node. Fewer of them may hold a rank.
     pub per_node: u64,
 }
@@ -68,6 +70,7 @@ impl Mesh {
         data: 1,
         pipeline: 1,
         expert: 1,
+        expert_split: None,
         per_node: 1,
     };
 
@@ -81,7 +84,7 @@ impl Mesh {
 
     /// How many ranks share the width of one expert.
     pub fn expert_tensor(&self) -> u64 {
-        (self.tensor / self.expert).max(1)
+        self.expert_split.unwrap_or((self.tensor / self.expert).max(1))
     }
 
     /// A group's size, and the distance between its members.
@@ -90,6 +93,7 @@ impl Mesh {
             Group::Tensor => (self.tensor, 1),
             Group::Context => (self.context, self.tensor),
             Group::Expert => (self.expert, self.expert_tensor()),
+            Group::ExpertTensor => (self.expert_tensor(), 1),
             Group::Data => (self.context * self.data, self.tensor),
             Group::ExpertData => {
                 let copy = self.expert * self.expert_tensor();

@@ -2,7 +2,7 @@
 
 use crate::cost::Pricer;
 use crate::error::{Result, ensure};
-use crate::graph::{Graph, Id, Node};
+use crate::graph::{Graph, Id, Node, Repeat, Tower};
 use crate::runtime::Balance;
 use crate::transform::{Splitter, deal_layers, split_layers};
 
@@ -59,12 +59,18 @@ fn is_layers(node: &Node) -> bool {
     node.repeat().is_some_and(|repeat| repeat.layers)
 }
 
+/// Multi-token prediction layers stay with the head, whose weights and loss they share.
+fn predicts(repeat: &Repeat) -> bool {
+    let mut origins = repeat.body.nodes.iter().filter_map(|node| node.origin.as_deref());
+    origins.any(|origin| origin.tower == Tower::Prediction)
+}
+
 fn at_layers(graph: &Graph) -> Vec<Piece> {
     let splitter = Splitter::new(graph);
     let mut pieces = Vec::new();
     let mut start = 0;
     for (id, node) in graph.nodes.entries() {
-        let Some(repeat) = node.repeat().filter(|repeat| repeat.layers) else {
+        let Some(repeat) = node.repeat().filter(|repeat| repeat.layers && !predicts(repeat)) else {
             continue;
         };
         if start < id.index() {

@@ -1,11 +1,15 @@
 //! From a model to scheduled blocks. Every workload and format goes through the one list of [`passes`], and a typed
 //! key is its only input, so whatever shares a key shares the work.
 
+mod adapters;
 mod cut;
 mod npu;
 pub mod passes;
 mod segment;
 mod site;
+#[cfg(test)]
+mod tests;
+mod traffic;
 mod training;
 mod update;
 
@@ -50,6 +54,9 @@ pub struct Backward {
     pub recompute: Recompute,
     pub destination: Destination,
     pub has_master_weights: bool,
+    /// From `--overlap`.
+    pub hides_tensor_traffic: bool,
+    pub hides_expert_traffic: bool,
     /// How many of the model's layers `recompute` applies to. `None` is all.
     pub recomputed_layers: Option<u64>,
     /// In which gradients are kept and reduced. `None` leaves it to the runtime.

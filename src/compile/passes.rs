@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::cut::Piece;
 use super::segment::Segment;
 use super::training::{self, Trained};
-use super::{Compiled, Key, Purpose, Site, npu};
+use super::{Compiled, Key, Purpose, Site, adapters, npu, traffic};
 use crate::cache::Shared;
 use crate::cluster::DeviceKind;
 use crate::error::{Located, Result};
@@ -15,7 +15,7 @@ use crate::import::{Bound, Format};
 use crate::names;
 use crate::runtime::Fusion;
 use crate::scenario::{AttentionKernel, Target, Variant};
-use crate::transform::{self, Placement, Precision, Sharding};
+use crate::transform::{self, Placement, Precision};
 
 pub fn run(key: &Key) -> Result<Compiled> {
     let Key {
@@ -31,13 +31,13 @@ pub fn run(key: &Key) -> Result<Compiled> {
     recover_idioms(&mut bound, variant, &target);
     convert(&mut bound, variant).at(in_model)?;
     choose_layout(&mut bound.graph, variant, &target);
-    training::add_adapters(&mut bound, variant).at(in_model)?;
-    let whole_flops = bound.graph.matmul_flops();
     let dtype = bound.graph.native_type();
+    adapters::add(&mut bound, key, dtype).at(in_model)?;
+    let whole_flops = bound.graph.matmul_flops();
 
     // One rank's share of it.
-    shard(&mut bound, variant, &target);
-    choose_attention_kernels(&mut bound.graph, variant, &target);
+    traffic::shard(&mut bound, variant, &target);
+    choose_attention_kernels(&mut bound.graph, variant);
     apply_views(&mut bound, &target);
     let backward = if let Purpose::Train(backward) = purpose {
         Some(backward)
@@ -69,7 +69,12 @@ pub fn run(key: &Key) -> Result<Compiled> {
 
     // How the runtime runs it.
     let mut graphs: Vec<&mut Graph> = pieces.iter_mut().map(|piece| &mut piece.graph).collect();
-    let mut placement = lower(&mut graphs, &taps, &target, &mut guesses)?;
+    let mut placement = lower(&mut graphs, &taps, variant, &target, &mut guesses)?;
+    if let Some((backward, labels)) = backward.zip(facts.labels) {
+        graphs
+            .into_iter()
+            .for_each(|graph| traffic::arrange(graph, labels, variant, &target, backward));
+    }
     check_node_names(&pieces, &target)?;
     if backward.is_some() {
         placement.sustain_clocks();
@@ -175,21 +180,8 @@ fn choose_layout(graph: &mut Graph, variant: &Variant, target: &Target) {
     }
 }
 
-fn shard(bound: &mut Bound, variant: &Variant, target: &Target) {
-    let Some(labels) = bound.facts.labels else { return };
-    let sharding = Sharding {
-        labels,
-        mesh: target.mesh,
-        sequence_parallel: variant.sequence_parallel,
-    };
-    bound.graph.at_every_level(&mut |graph| sharding.apply(graph));
-    if !variant.binding.build.training && target.mesh.tensor > 1 {
-        sharding.gather_outputs(&mut bound.graph);
-    }
-}
-
-fn choose_attention_kernels(graph: &mut Graph, variant: &Variant, target: &Target) {
-    let fused_softmax = target.runtime.fusion != Fusion::None;
+fn choose_attention_kernels(graph: &mut Graph, variant: &Variant) {
+    let fused_softmax = variant.fusion != Fusion::None;
     match variant.attention {
         Some(AttentionKernel::Unfused) => {
             graph.at_every_level(&mut |graph| transform::unfuse_attention(graph, fused_softmax, |_| true));
@@ -214,14 +206,20 @@ fn apply_views(bound: &mut Bound, target: &Target) {
 }
 
 /// Fuses, compiles for an NPU, copies taps, and places.
-fn lower(graphs: &mut [&mut Graph], taps: &[ValueId], target: &Target, guesses: &mut Guesses) -> Result<Placement> {
+fn lower(
+    graphs: &mut [&mut Graph],
+    taps: &[ValueId],
+    variant: &Variant,
+    target: &Target,
+    guesses: &mut Guesses,
+) -> Result<Placement> {
     if target.runtime.parity {
         graphs.iter_mut().for_each(|graph| transform::copy_taps(graph, taps));
         return transform::place_as_grappler(graphs, &target.cluster, guesses);
     }
     for graph in graphs.iter_mut() {
         graph.at_every_level(&mut |graph| {
-            transform::fuse(graph, target.runtime.fusion, &|node| is_pinned(node, target));
+            transform::fuse(graph, variant.fusion, &|node| is_pinned(node, target));
             transform::add_companions(graph);
         });
         npu::compile(graph, target, guesses);
@@ -229,11 +227,24 @@ fn lower(graphs: &mut [&mut Graph], taps: &[ValueId], target: &Target, guesses: 
     }
     let placement = transform::place(graphs, &target.cluster, guesses)?;
     for graph in graphs {
+        graph.at_every_level(&mut |graph| add_side_kernels(graph, &placement, target));
         // Last, because tap copies and transfers are readers too.
         graph.at_every_level(&mut transform::order_overwrites);
         debug_assert_eq!(graph.verify(), Ok(()));
     }
     Ok(placement)
+}
+
+/// A time from `--costs` covers all that is done for its node.
+fn add_side_kernels(graph: &mut Graph, placement: &Placement, target: &Target) {
+    let is_estimated = |node: &Node| target.known.get(node).is_none();
+    if target.runtime.separate_widening {
+        transform::widen_apart(graph, &is_estimated);
+    }
+    if target.runtime.separate_bias {
+        let is_on_gpu = |node: &Node| placement.devices[usize::from(node.device)].kind == DeviceKind::Gpu;
+        transform::add_biases_apart(graph, &|node| is_on_gpu(node) && is_estimated(node));
+    }
 }
 
 /// Refuses a flag that names a node which no piece has.

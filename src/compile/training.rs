@@ -12,7 +12,7 @@ use crate::graph::{DType, Graph, Guesses, Node, NormKind, Op, Role, ValueId};
 use crate::import::{Bound, Format};
 use crate::runtime::{Fusion, Runtime};
 use crate::scenario::{Recompute, Variant, layout};
-use crate::transform::{self, Destination, GradientRules, Loss, recompute};
+use crate::transform::{self, Destination, GradientRules, Recipe, Unsaved, recompute};
 use crate::units::show;
 
 /// Running statistics and unused heads account for a few percent of a model's parameters.
@@ -38,25 +38,6 @@ impl Backward {
     }
 }
 
-pub fn add_adapters(bound: &mut Bound, variant: &Variant) -> Result<()> {
-    let Some(rank) = variant.lora_rank else { return Ok(()) };
-    let mut adapted = 0;
-    for node in bound.graph.nodes.iter_mut() {
-        if let Op::Repeat(repeat) = &mut node.op {
-            adapted += transform::add_adapters(&mut repeat.body, rank, false);
-        }
-    }
-    adapted += transform::add_adapters(&mut bound.graph, rank, true);
-    ensure!(
-        adapted > 0,
-        "the model has no inner linear layer for LoRA to adapt",
-        help("drop --lora")
-    );
-    let message = "every linear layer gets an adapter, except for the output layer and any routed experts";
-    bound.guesses.add("lora", message);
-    Ok(())
-}
-
 /// Readies a forward graph to be cut and differentiated.
 pub fn prepare(bound: &mut Bound, key: &Key, backward: &Backward) -> Result<()> {
     let model = &key.variant.model;
@@ -68,10 +49,23 @@ pub fn prepare(bound: &mut Bound, key: &Key, backward: &Backward) -> Result<()> 
     );
     layout::check_context(bound.facts.inputs.seq, key.target.mesh.context)?;
     if key.cut == Cut::AtLayers {
+        let has_prediction = model
+            .architecture
+            .as_ref()
+            .is_some_and(|own| own.prediction_layers() > 0);
+        if has_prediction {
+            let message = "the config's multi-token prediction layers are not trained; --multi-token true adds them";
+            bound.guesses.add("multi-token", message);
+        }
         return Ok(());
     }
-    let Bound { graph, guesses, .. } = bound;
+    let Bound { graph, guesses, facts } = bound;
     transform::unroll(graph)?;
+    facts.inputs.seq = facts.inputs.seq.or_else(|| sequence_length(graph, facts.inputs.batch?));
+    if graph.outputs.first().is_some_and(|&first| graph[first].elements() > 1) {
+        let message = "the file computes no loss, so it is taken to be cross-entropy in fp32 over the last axis of the first output";
+        guesses.add("objective", message);
+    }
     if use_batch_statistics(graph) || model.format != Format::PyTorch {
         guesses.add(
             "train",
@@ -85,13 +79,31 @@ pub fn prepare(bound: &mut Bound, key: &Key, backward: &Backward) -> Result<()> 
             "the devices that the file names are passed over: each replica trains the whole model",
         );
     }
-    if backward.recompute == Recompute::Full && !recompute::mark_blocks(graph) {
+    if matches!(backward.recompute, Recompute::Full | Recompute::Ops) && !recompute::mark_blocks(graph) {
         guesses.add(
             "recompute",
             "the file names no numbered blocks, so checkpoints are set at even distances",
         );
     }
     Ok(())
+}
+
+/// The fixed length of a model that reads rows of token ids, and relates each token to the others.
+fn sequence_length(graph: &Graph, batch: u64) -> Option<u64> {
+    let relates = |node: &Node| matches!(node.op, Op::Attention(_) | Op::Softmax { .. } | Op::Recurrent(_));
+    let roots = graph.storage_roots();
+    let lookups = graph.nodes.iter().filter(|node| node.op == Op::Gather);
+    let is_looked_up = graph.marking(lookups.filter_map(|node| Some(roots[*node.inputs.get(1)?])));
+    let mut ids = graph
+        .nodes
+        .iter()
+        .filter(|node| node.role() == Some(Role::Input))
+        .flat_map(|node| &node.outputs);
+    let length = ids.find_map(|&input| match graph[input].shape[..] {
+        [rows, length] if rows == batch && is_looked_up[input] => Some(length),
+        _ => None,
+    });
+    length.filter(|_| graph.nodes.iter().any(relates))
 }
 
 /// Returns whether any norm had stored statistics.
@@ -174,23 +186,14 @@ pub fn differentiate(pieces: &mut [Piece], key: &Key, backward: &Backward, is_mi
     ) in pieces.iter_mut().enumerate()
     {
         transform::unroll(graph)?;
-        match backward.recompute {
-            _ if backward.recomputed_layers.is_some() && !*is_interspersed => recompute::mark_whole(graph, false),
-
-            Recompute::None => recompute::mark_whole(graph, false),
-            Recompute::Full if *is_layer && !recompute::mark_blocks(graph) => recompute::mark_whole(graph, true),
-            _ => {}
-        }
-        if index == last {
-            let in_fp32 = is_mixed || key.variant.model.architecture.is_some();
-            transform::add_loss(
-                graph,
-                Loss {
-                    in_fp32,
-                    fused: runtime.fused_loss,
-                },
-            )?;
-        }
+        let is_chosen = backward.recomputed_layers.is_none() || *is_interspersed;
+        let mode = if is_chosen { backward.recompute } else { Recompute::None };
+        let unsaved = choose_recomputation(graph, mode, *is_layer);
+        let chunking = if index == last {
+            transform::add_loss(graph, key.variant.loss)?
+        } else {
+            None
+        };
         let is_tied = |source: &Node| !*is_interspersed && earlier_weights.contains(&source.name);
         let rules = GradientRules {
             destination: &|source| match backward.destination {
@@ -199,10 +202,13 @@ pub fn differentiate(pieces: &mut [Piece], key: &Key, backward: &Backward, is_mi
             },
             dtype: backward.gradient_type(is_mixed, runtime),
             keeps_projections: runtime.keeps_projections,
-            follows_autograd: runtime.fusion == Fusion::None,
+            follows_autograd: key.variant.fusion == Fusion::None,
         };
         let gradients = transform::add_gradients(graph, &rules);
-        recompute::recompute(graph);
+        chunking.into_iter().for_each(|chunking| chunking.apply(graph));
+        recompute::recompute(graph, runtime.stops_recompute_early);
+        unsaved.rematerialize(graph);
+        recipe(key).into_iter().for_each(|recipe| recipe.apply(graph));
         if backward.frees_gradients {
             let is_finished = graph.marking(gradients.iter().map(|&(_, gradient)| gradient));
             graph.outputs.retain(|&output| !is_finished[output]);
@@ -216,6 +222,31 @@ pub fn differentiate(pieces: &mut [Piece], key: &Key, backward: &Backward, is_mi
         all.push(Trained { gradients, tied });
     }
     Ok(all)
+}
+
+/// Marks the regions that are rerun, and returns the single results that are. A graph file has its blocks by now.
+fn choose_recomputation(graph: &mut Graph, mode: Recompute, is_layer: bool) -> Unsaved {
+    if matches!(mode, Recompute::Full | Recompute::Ops) && is_layer && !recompute::mark_blocks(graph) {
+        recompute::mark_whole(graph, true);
+    }
+    match mode {
+        Recompute::None => recompute::mark_whole(graph, false),
+        Recompute::Modules(modules) => return Unsaved::of_modules(graph, |module| modules.has(module)),
+        Recompute::Ops => return Unsaved::of_ops(graph),
+        Recompute::Selective | Recompute::Full => {}
+    }
+    Unsaved::default()
+}
+
+fn recipe(key: &Key) -> Option<Recipe> {
+    let runtime = &key.target.runtime;
+    Some(Recipe {
+        dtype: key.variant.types.compute.filter(|dtype| dtype.width() < 2.0)?,
+        weights: runtime.narrow_weights,
+        delays_scaling: runtime.delayed_scaling,
+        // Both came with Blackwell.
+        reads_transposed: key.target.cluster.main().device.peaks.contains_key(&DType::Fp4),
+    })
 }
 
 /// A graph file may have weights that get no gradient.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{Cost, Estimator, Fabric, Kernel, Roofline, collective_time, transfer_time};
-use crate::cluster::{Cluster, Constant, Device, DeviceKind, Mesh, Span};
+use crate::cluster::{Cluster, Device, Mesh, Span};
 use crate::error::{Result, error};
 use crate::files::Table;
-use crate::graph::{Axis, CollectiveKind, Func, Graph, Node, Op, Transfer};
+use crate::graph::{Axis, CollectiveKind, Graph, Node, Op, Transfer};
 use crate::runtime::Runtime;
 use crate::units::Picos;
 
@@ -134,11 +134,10 @@ impl Pricer<'_> {
         let kernel = Kernel::new(graph, node);
         let cost = self.at_speed(&kernel, device, speed);
         let widening = self.widening_time(&kernel, device);
-        let bias = self.bias_time(&kernel, device);
         Cost {
             compute: cost.compute + widening,
-            memory: cost.memory + bias,
-            total: cost.total + widening + bias,
+            total: cost.total + widening,
+            ..cost
         }
     }
 
@@ -157,37 +156,15 @@ impl Pricer<'_> {
         cost
     }
 
-    /// The kernel that adds a convolution's bias, where the runtime has one.
-    fn bias_time(&self, kernel: &Kernel<'_>, device: &Device) -> Picos {
-        let (graph, node, runtime) = (kernel.graph, kernel.node, self.runtime);
-        let is_separate = runtime.separate_bias && device.kind == DeviceKind::Gpu;
-        match (&node.op, &node.inputs[..], &node.outputs[..]) {
-            (Op::Conv(_), &[_, _, bias], &[result]) if is_separate && graph[bias].rank() == 1 => {
-                let adding = node.derive("", "", Op::Map(Func::Add), &[result, bias], &[result]);
-                self.at_speed(&Kernel::new(graph, &adding), device, runtime.memory_speed)
-                    .total
-            }
-            _ => Picos::ZERO,
-        }
-    }
-
-    /// What a product spends on widening weights that are narrower than its arithmetic.
+    /// What a product's own kernel spends on widening weights that are narrower than its arithmetic.
     fn widening_time(&self, kernel: &Kernel<'_>, device: &Device) -> Picos {
-        let has_rows = matches!(&kernel.node.op, Op::Contract(product) if product.m > 1);
-        let is_separate = self.runtime.separate_widening && has_rows;
-        if (self.runtime.dequantize_flops == 0.0 && !is_separate) || !kernel.is_matrix() || kernel.dtype().width() < 2.0
-        {
+        if self.runtime.dequantize_flops == 0.0 || !kernel.is_matrix() || kernel.dtype().width() < 2.0 {
             return Picos::ZERO;
         }
         let inputs = kernel.node.inputs.iter().map(|&input| &kernel.graph[input]);
         let narrow =
             inputs.filter(|value| value.kind == crate::graph::MemoryKind::Weights && value.dtype.width() < 2.0);
-        let elements: u64 = narrow.clone().map(|value| value.touched_elements()).sum();
-        if is_separate && elements > 0 {
-            let bytes = narrow.map(|value| value.bytes()).sum::<u64>() + kernel.dtype().bytes(elements);
-            let bandwidth = device.bandwidth * device.constants.get(Constant::MemoryFraction);
-            return Picos::from_seconds(device.constants.get(Constant::Floor) + bytes as f64 / bandwidth);
-        }
+        let elements: u64 = narrow.map(|value| value.touched_elements()).sum();
         Picos::from_seconds(elements as f64 * self.runtime.dequantize_flops / device.vector_flops_per_second())
     }
 

@@ -9,6 +9,14 @@ pub struct Labels {
     /// 0 for a dense model.
     pub experts: u64,
     pub experts_per_token: u64,
+    pub group_limit: Option<GroupLimit>,
+}
+
+/// The experts lie in equal groups, and a token chooses all of its own from a few of those.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct GroupLimit {
+    pub groups: u64,
+    pub per_token: u64,
 }
 
 impl Labels {

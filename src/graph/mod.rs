@@ -24,7 +24,7 @@ pub use builder::{Assumptions, Builder, DataSizes, Loop, MOST_NODES, Trip};
 pub use dtype::{DType, GROUP_ELEMENTS};
 pub use func::Func;
 pub use guess::{Guess, Guesses};
-pub use labels::Labels;
+pub use labels::{GroupLimit, Labels};
 pub use node::{Absorbed, Node, Phase, Values};
 pub use op::*;
 pub use part::{FeedForward, Origin, Part, Tower};

@@ -285,6 +285,8 @@ pub enum Group {
     Tensor,
     Context,
     Expert,
+    /// The ranks that share the width of an expert.
+    ExpertTensor,
     /// Every rank that holds the same weights.
     Data,
     /// Every rank that holds the same experts.

@@ -3,6 +3,7 @@
 mod choices;
 mod profile;
 mod rules;
+mod training;
 mod versions;
 
 use std::path::Path;
@@ -11,6 +12,7 @@ pub use choices::*;
 pub use profile::Runtime;
 pub use rules::{Rule, Sharder};
 use serde_json::Value;
+pub use training::{LossKind, NarrowWeights};
 
 use self::versions::Month;
 use crate::error::{Located, Result};

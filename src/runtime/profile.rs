@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allocator, Balance, EstimatorKind, Executor, Fusion, Order, Rule, Sharder, VelaStrategy, Views};
+use super::{
+    Allocator, Balance, EstimatorKind, Executor, Fusion, LossKind, NarrowWeights, Order, Rule, Sharder, VelaStrategy,
+    Views,
+};
 use crate::error::{Result, ensure};
 use crate::scenario::Offload;
 use crate::units::{ByteSize, Duration, Picos, Share};
@@ -125,6 +128,31 @@ pub struct Runtime {
     pub fused_gates: bool,
     /// Cross-entropy is one kernel each way, with one wide copy of the logits.
     pub fused_loss: bool,
+    /// The default of `--loss`, where `fused_loss` does not say it.
+    pub loss: Option<LossKind>,
+    /// The default of `--fused-kernels`, where `fusion` does not say it.
+    pub fused_kernels: Option<bool>,
+    /// Where there is `fusion`, a config's sibling projections are one product.
+    pub joins_projections: bool,
+    /// Adapters are the PEFT library's: in fp32, with casts around them.
+    pub peft_adapters: bool,
+    /// nf4 reaches the routed experts.
+    pub quantizes_experts: bool,
+    /// A checkpoint reruns only what the gradients read.
+    pub stops_recompute_early: bool,
+    pub narrow_weights: NarrowWeights,
+    /// An fp8 cast takes its scale from earlier steps.
+    pub delayed_scaling: bool,
+    /// Context parallelism passes keys round a ring, and does not gather them.
+    pub ring_context: bool,
+    /// A token goes once to each node that has one of its experts.
+    pub dispatches_by_node: bool,
+    /// Where products are narrow, tokens travel to their experts in fp8.
+    pub narrow_dispatch: bool,
+    /// Under learned routing, the standard deviation of an expert's tokens over their mean.
+    pub routing_spread: Share,
+    /// The default of `--multi-token`.
+    pub trains_prediction_layers: bool,
     /// Its only fused attention is FlashAttention, so on a GPU before Ampere it writes out the scores.
     pub needs_flash_attention: bool,
 
@@ -225,6 +253,19 @@ impl Default for Runtime {
             defers_frees: false,
             fused_gates: true,
             fused_loss: false,
+            loss: None,
+            fused_kernels: None,
+            joins_projections: true,
+            peft_adapters: false,
+            quantizes_experts: true,
+            stops_recompute_early: false,
+            narrow_weights: NarrowWeights::Cast,
+            delayed_scaling: false,
+            ring_context: false,
+            dispatches_by_node: false,
+            narrow_dispatch: false,
+            routing_spread: Share(0.3),
+            trains_prediction_layers: false,
             needs_flash_attention: false,
             captures_decode: false,
             decode_product_speed: 1.0,

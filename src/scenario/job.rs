@@ -1,8 +1,8 @@
 //! A scenario with its files read and its defaults filled in. Everything downstream reads this, and no flag.
 
 use super::{
-    AttentionKernel, Extent, Method, Scenario, Settings, Sources, Target, Training, abilities, defaults, layout,
-    training,
+    AttentionKernel, Extent, List, Method, Recompute, Routing, Scenario, Settings, Sources, Target, Training,
+    abilities, defaults, kernels, layout, training,
 };
 use crate::cache::Shared;
 use crate::cluster::Device;
@@ -10,8 +10,9 @@ use crate::error::Result;
 use crate::graph::{Assumptions, DType, DataSizes};
 use crate::import::transformer::Build;
 use crate::import::{Binding, Model, Sizes};
-use crate::runtime::{Fusion, Runtime};
+use crate::runtime::{Fusion, LossKind, Runtime};
 use crate::schedule::FailWhen;
+use crate::transform::LoraTarget;
 
 #[derive(Clone)]
 pub struct Job {
@@ -42,6 +43,10 @@ pub struct Variant {
     pub attention: Option<AttentionKernel>,
     pub channels_last: bool,
     pub lora_rank: Option<u64>,
+    pub lora_targets: List<LoraTarget>,
+    pub loss: LossKind,
+    pub fusion: Fusion,
+    pub routing: Routing,
     pub sequence_parallel: bool,
 }
 
@@ -101,6 +106,7 @@ impl Job {
             communicates,
         )?;
         warnings.extend(layout::check_npu(&settings, &model, device, &runtime)?);
+        kernels::resolve(&mut settings, &model, &runtime)?;
         layout::check_runtime(&settings, &workload, &model, &runtime)?;
         warnings.extend(abilities::choose_precision(&mut settings, &model, device));
         warnings.extend(abilities::choose_attention(
@@ -177,6 +183,7 @@ impl Job {
 impl Variant {
     pub fn of(model: Shared<Model>, settings: &Settings, runtime: &Runtime) -> Self {
         Self {
+            fusion: settings.fusion(runtime, &model),
             model,
             binding: settings.binding(runtime),
             fetches: settings.fetches.clone(),
@@ -189,6 +196,9 @@ impl Variant {
             attention: settings.attention,
             channels_last: settings.channels_last,
             lora_rank: settings.lora,
+            lora_targets: settings.lora_targets.unwrap_or_default(),
+            loss: settings.loss.unwrap_or(runtime.usual_loss()),
+            routing: settings.routing.unwrap_or(Routing::Even),
             sequence_parallel: settings.sequence_parallel,
         }
     }
@@ -220,8 +230,12 @@ impl Settings {
             build: Build {
                 step: None,
                 training: self.train,
-                fused: runtime.fusion != Fusion::None,
+                fused: self.fuses_kernels(runtime),
                 spells_gates: !runtime.fused_gates,
+                // The policy of `ops` counts the products one by one.
+                spells_projections: runtime.fusion == Fusion::None
+                    || !runtime.joins_projections
+                    || self.recompute == Some(Recompute::Ops),
             },
         }
     }

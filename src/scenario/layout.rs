@@ -69,6 +69,7 @@ pub(super) fn mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) ->
         context: *settings.cp.get_or_insert(1),
         pipeline: *settings.pp.get_or_insert(1),
         expert: *settings.ep.get_or_insert(1),
+        expert_split: settings.expert_tp,
         per_node: cluster.per_node(),
         ..Mesh::SINGLE
     };
@@ -114,6 +115,16 @@ pub(super) fn mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) ->
             mesh.ranks_per_stage(),
             help("--ep can be {}", listed(expert_sizes(labels, &mesh)))
         );
+        let fits = |&split: &u64| mesh.ranks_per_stage().is_multiple_of(split.saturating_mul(mesh.expert));
+        let splits: Vec<u64> = divisors(mesh.tensor).into_iter().filter(fits).collect();
+        ensure!(
+            splits.contains(&mesh.expert_tensor()),
+            "--expert-tp must divide tp={}, and with ep={} a stage's {} devices",
+            mesh.tensor,
+            mesh.expert,
+            mesh.ranks_per_stage(),
+            help("--expert-tp can be {}", listed(splits))
+        );
     }
     let (replicas, _) = mesh.size_and_stride(Group::Data);
     if let Some(group) = settings
@@ -135,6 +146,7 @@ fn check_model(settings: &Settings, model: &Model, mesh: &Mesh) -> Result<()> {
             ("tp", mesh.tensor > 1),
             ("cp", mesh.context > 1),
             ("ep", mesh.expert > 1),
+            ("expert-tp", settings.expert_tp > Some(1)),
             ("sequence-parallel", settings.sequence_parallel),
         ];
         let help = "pass its config.json; a graph file takes --pp, --zero and data parallelism";
@@ -152,6 +164,11 @@ fn check_model(settings: &Settings, model: &Model, mesh: &Mesh) -> Result<()> {
         mesh.expert == 1 || labels.experts > 0,
         "the model has no experts to spread",
         help("drop --ep")
+    );
+    ensure!(
+        settings.expert_tp <= Some(1) || labels.experts > 0,
+        "the model has no experts to split",
+        help("drop --expert-tp")
     );
     Ok(())
 }

@@ -1,13 +1,14 @@
 //! Every setting of a run. `None` means that the user did not say.
 
 use super::flag::{Extent, Spelled, settings};
-use super::{List, Offload, Overlap};
+use super::{List, Offload, Overlap, Recompute, Routing};
 use crate::cluster::{self, Prices};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{DType, Shape};
 use crate::names::choice;
-use crate::runtime::{Allocator, EstimatorKind, Order};
+use crate::runtime::{Allocator, EstimatorKind, LossKind, Order};
 use crate::schedule::FailWhen;
+use crate::transform::LoraTarget;
 use crate::units::{ByteRate, ByteSize, Duration, Lifetime, Share};
 
 macro_rules! spelled {
@@ -24,15 +25,7 @@ spelled!(
     Order,
     FailWhen
 );
-spelled!(
-    AttentionKernel,
-    Optimizer,
-    MasterWeights,
-    Recompute,
-    Method,
-    Schedule,
-    Lifetime
-);
+spelled!(AttentionKernel, Optimizer, MasterWeights, Method, Schedule, Lifetime);
 
 choice! {
     pub enum AttentionKernel as "attention kernel" {
@@ -75,14 +68,6 @@ choice! {
     pub enum MasterWeights as "kind of master weights" {
         Fp32 = "fp32",
         None = "none",
-    }
-}
-
-choice! {
-    pub enum Recompute as "kind of recomputation" {
-        None = "none",
-        Selective = "selective",
-        Full = "full",
     }
 }
 
@@ -155,6 +140,8 @@ settings! {
             kv_precision = "kv-precision" "TYPE": Option<DType>,
             /// flash, or unfused to write out the scores
             attention = "attention" "KIND": Option<AttentionKernel>,
+            /// Whether norms, rotary embeddings and gates are single kernels [default: the runtime's]
+            fused_kernels = "fused-kernels" "true|false": Option<bool>,
             /// Run convolutions in the NHWC layout
             channels_last = "channels-last" "": bool,
         }
@@ -171,9 +158,17 @@ settings! {
             optimizer = "optimizer" "NAME": Option<Optimizer>,
             /// Freeze the weights, and train adapters of this rank
             lora = "lora" "RANK": Option<u64>,
+            /// Of q, k, v, o, mlp, all, experts and head; embeddings trains those in full [default: all]
+            lora_targets = "lora-targets" "LIST": Option<List<LoraTarget>>,
+            /// plain, fused, chunked or fused-linear [default: the runtime's]
+            loss = "loss" "KIND": Option<LossKind>,
+            /// Whether a config's multi-token prediction layers are trained [default: the runtime's]
+            multi_token = "multi-token" "true|false": Option<bool>,
+            /// even, or learned: some ranks get more tokens for their experts [default: even]
+            routing = "routing" "KIND": Option<Routing>,
             /// fp32 for mixed precision; none keeps weights and moments in the compute type
             master_weights = "master-weights" "fp32|none": Option<MasterWeights>,
-            /// none, selective (the scores of unfused attention) or full
+            /// none, selective (the scores of unfused attention), ops, full, or a list of attention, projection, mlp, experts, activation and norm
             recompute = "recompute" "MODE": Option<Recompute>,
                         /// Recompute only this many of the layers, spread evenly
             recompute_layers = "recompute-layers" "N": Option<u64>,
@@ -207,6 +202,8 @@ settings! {
             cp = "cp" "N": Option<u64>,
             /// Expert parallelism, over the tensor- and data-parallel ranks
             ep = "ep" "N": Option<u64>,
+            /// Ranks that share the width of one expert [default: tp / ep, or 1]
+            expert_tp = "expert-tp" "N": Option<u64>,
             /// Shard the optimizer (1), the gradients too (2), and the weights too (3)
             zero = "zero" "0..3": Option<u64>,
                         /// Shard over this many devices, and replicate beyond them
@@ -263,6 +260,7 @@ impl Settings {
             ("pp", self.pp),
             ("cp", self.cp),
             ("ep", self.ep),
+            ("expert-tp", self.expert_tp),
             ("virtual-stages", self.virtual_stages),
             ("shard-group", self.shard_group),
             ("recompute-layers", self.recompute_layers),

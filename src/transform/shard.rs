@@ -18,13 +18,26 @@ pub struct Sharding {
     pub mesh: Mesh,
     /// Between the split blocks, each tensor-parallel rank holds a part of the sequence.
     pub sequence_parallel: bool,
+    /// Attention's keys will go round a ring, so they are not gathered.
+    pub has_ring: bool,
+    /// The routed tokens of the busiest rank over the mean. All the others wait for it.
+    pub busiest: f64,
 }
 
 impl Sharding {
     /// Whether tensor-parallel ranks hold different parts of this value's features.
     fn is_split(&self, value: &Value) -> bool {
-        let splits = |axis: &Axis| matches!(axis, Axis::Heads(_) | Axis::Width | Axis::Vocabulary | Axis::Routed);
+        let splits = |axis: &Axis| match axis {
+            Axis::Heads(_) | Axis::Width | Axis::Vocabulary => true,
+            Axis::Routed => !self.routes_own_rows(),
+            _ => false,
+        };
         self.mesh.tensor > 1 && value.axes.iter().any(splits)
+    }
+
+    /// Each rank deals out its own part of the sequence, and does not first gather the other parts.
+    fn routes_own_rows(&self) -> bool {
+        self.sequence_parallel && (self.mesh.expert > 1 || self.mesh.expert_tensor() < self.mesh.tensor)
     }
 
     fn resize(&self, value: &mut Value, splits_sequence: bool) {
@@ -47,7 +60,10 @@ impl Sharding {
                 Axis::Vocabulary => *size,
                 Axis::Experts => *size / expert,
                 Axis::ExpertWidth => size.div_ceil(self.mesh.expert_tensor()),
-                Axis::Routed => size.div_ceil(context * tensor / self.mesh.expert_tensor()),
+                Axis::Routed => {
+                    let mean = size.div_ceil(context * tensor / self.mesh.expert_tensor());
+                    mean.saturating_add((mean as f64 * (self.busiest - 1.0)) as u64)
+                }
             };
         }
         value.touched = value
@@ -96,7 +112,7 @@ impl Sharding {
                 }
             }
             self.gather_context(graph, &mut node);
-            let mut after = Vec::from_iter(self.exchange_tokens(graph, &mut node));
+            let mut after = self.exchange_tokens(graph, &mut node);
             if reads_split && !writes_split && node.repeat().is_none() {
                 after.push(self.leave(graph, &mut node));
             }
@@ -138,7 +154,7 @@ impl Sharding {
 
     /// Under context parallelism, attention needs the keys and values of the whole sequence.
     fn gather_context(&self, graph: &mut Graph, node: &mut Node) {
-        if self.mesh.context == 1 || !matches!(node.op, Op::Attention(_)) {
+        if self.mesh.context == 1 || self.has_ring || !matches!(node.op, Op::Attention(_)) {
             return;
         }
         for (index, suffix) in [(1, "/keys"), (2, "/values")] {
@@ -155,30 +171,46 @@ impl Sharding {
         }
     }
 
-    /// Experts beyond the tensor-parallel group get their tokens, and give them back, by all-to-all.
-    fn exchange_tokens(&self, graph: &mut Graph, node: &mut Node) -> Option<Node> {
-        if node.op != Op::Route || self.mesh.expert <= self.mesh.tensor {
-            return None;
+    /// Experts on other ranks get their tokens by all-to-all, and the ranks that share one gather theirs. Their answers
+    /// go back the same way. Returns the collectives that follow the node.
+    fn exchange_tokens(&self, graph: &mut Graph, node: &mut Node) -> Vec<Node> {
+        if node.op != Op::Route {
+            return Vec::new();
         }
-        let exchange = |node: &Node, from, to| {
-            collective(
-                node,
-                "/exchange",
-                (Some(AllToAll), Some(AllToAll)),
-                Group::Expert,
-                from,
-                to,
-            )
+        let (Mesh { tensor, expert, .. }, sharing) = (self.mesh, self.mesh.expert_tensor());
+        let exchanges = expert > 1 && (self.routes_own_rows() || expert * sharing > tensor);
+        let gathers = sharing > 1 && self.routes_own_rows();
+        let is_outward = graph[node.outputs[0]].axes[0] == Axis::Routed;
+        let origin = node.clone();
+        // From the experts' side toward the node.
+        let rows = if is_outward {
+            &mut node.outputs[0]
+        } else {
+            &mut node.inputs[0]
         };
-        if graph[node.outputs[0]].axes[0] == Axis::Routed {
-            let arrived = node.outputs[0];
-            node.outputs[0] = graph.add_value_like(arrived);
-            return Some(exchange(node, node.outputs[0], arrived));
+        let mut legs = Vec::new();
+        for (group, is_taken) in [(Group::ExpertTensor, gathers), (Group::Expert, exchanges)] {
+            if !is_taken {
+                continue;
+            }
+            let far = std::mem::replace(rows, graph.add_value_like(*rows));
+            let (suffix, out, back) = if group == Group::Expert {
+                ("/exchange", Some(AllToAll), Some(AllToAll))
+            } else {
+                graph[*rows].shape[0] = graph[far].shape[0].div_ceil(sharing);
+                ("/share", Some(AllGather), Some(ReduceScatter))
+            };
+            legs.push(match is_outward {
+                true => collective(&origin, suffix, (out, back), group, *rows, far),
+                false => collective(&origin, suffix, (back, out), group, far, *rows),
+            });
         }
-        let returned = graph.add_value_like(node.inputs[0]);
-        graph.nodes.push(exchange(node, node.inputs[0], returned));
-        node.inputs[0] = returned;
-        None
+        if is_outward {
+            legs.reverse();
+            return legs;
+        }
+        legs.into_iter().for_each(|leg| _ = graph.nodes.push(leg));
+        Vec::new()
     }
 
     /// Brings the sizes in a node's op in line with its tensors.

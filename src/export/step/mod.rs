@@ -154,6 +154,7 @@ pub fn group_name(group: Group) -> &'static str {
         Group::Context => "context",
         Group::Expert => "expert",
         Group::Data => "data",
+        Group::ExpertTensor => "expert tensor",
         Group::ExpertData => "expert data",
         Group::Pipeline => "pipeline",
     }

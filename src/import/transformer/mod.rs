@@ -50,6 +50,8 @@ pub struct Build {
     pub fused: bool,
     /// Gates are spelled out even so.
     pub spells_gates: bool,
+    /// Likewise, sibling projections are one product each.
+    pub spells_projections: bool,
 }
 
 impl Importer for Architecture {

@@ -90,6 +90,8 @@ fn backward(job: &Job, training: &Training, batch: Option<u64>) -> Backward {
         frees_gradients: training.overlap.has(Overlap::Optimizer) && is_one_pass(job, batch),
         offloads_activations: training.offload.has(Offload::Activations),
         is_split: training.schedule.splits_backward(),
+        hides_tensor_traffic: training.overlap.has(Overlap::Tensor),
+        hides_expert_traffic: training.overlap.has(Overlap::Expert),
     }
 }
 

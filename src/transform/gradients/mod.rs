@@ -4,7 +4,7 @@ mod loss;
 mod rules;
 
 use compact_str::format_compact;
-pub use loss::{Loss, add_loss};
+pub use loss::add_loss;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::{
@@ -49,6 +49,11 @@ impl Graph {
                 .for_each(|&output| needs[output] = flows && self[output].dtype.is_float());
         }
         needs
+    }
+
+    /// Whether a gradient has only some of its table's rows.
+    fn is_sparse(&self, gradient: ValueId, table: ValueId) -> bool {
+        matches!((&self[gradient].shape[..], &self[table].shape[..]), ([some, width], [all, own]) if some < all && width == own)
     }
 }
 
@@ -159,7 +164,14 @@ impl Backward<'_> {
     /// Adds to the gradient of `value`.
     fn give(&mut self, value: ValueId, gradient: ValueId) {
         let sum = match self.gradients.get(&value) {
-            Some(&earlier) => self.emit("/gradient_sum", Op::Map(Func::Add), &[earlier, gradient], &[value])[0],
+            Some(&earlier) => {
+                let sum = self.emit("/gradient_sum", Op::Map(Func::Add), &[earlier, gradient], &[value])[0];
+                if self.graph.is_sparse(earlier, value) && self.graph.is_sparse(gradient, value) {
+                    let rows = self.graph[earlier].shape[0] + self.graph[gradient].shape[0];
+                    self.graph[sum].shape[0] = rows.min(self.graph[value].shape[0]);
+                }
+                sum
+            }
             None => gradient,
         };
         self.gradients.insert(value, sum);
@@ -213,7 +225,11 @@ fn deliver(
         let mut after = Vec::new();
         for gradient in node.outputs.clone() {
             for (source, weight) in waiting.remove(&gradient).into_iter().flatten() {
-                let finished = graph.add_value_like(weight);
+                let finished = graph.add_value_like(if graph.is_sparse(gradient, weight) {
+                    gradient
+                } else {
+                    weight
+                });
                 graph[finished] = Value {
                     kind: MemoryKind::Gradients,
                     name: format_compact!("{}.grad", source.name),

@@ -108,6 +108,17 @@ impl Backward<'_> {
                 layer.backward = true;
                 self.kernel("/gradient", Op::Recurrence(layer), &and(&inputs), &inputs);
             }
+            Op::Gather if self.origin.attributes().int("sparse") == Some(1) && inputs.len() > 1 => {
+                // One row for each index.
+                let rows = self.emit("/gradient", Op::Copy(Movement::Plain), &and(&inputs[1..]), &[x])[0];
+                let count = self.graph[inputs[1]].elements();
+                self.graph[rows]
+                    .shape
+                    .iter_mut()
+                    .take(1)
+                    .for_each(|all| *all = count.min(*all));
+                self.give(x, rows);
+            }
             Op::Gather => {
                 self.kernel("/gradient", Op::Scatter, &and(&inputs[1..]), &[x]);
                 // With an index for each element, as in `torch.gather`, autograd saves the data for its shape.

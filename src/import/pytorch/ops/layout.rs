@@ -3,7 +3,7 @@
 use super::Rule::{Creates, Is, With};
 use super::{Call, Row};
 use crate::error::{Result, ensure};
-use crate::graph::{Func, Movement, Op};
+use crate::graph::{Attribute, Attributes, Func, Movement, Op};
 use crate::import::pytorch::strides;
 
 pub const ROWS: &[Row] = &[
@@ -50,12 +50,12 @@ pub const ROWS: &[Row] = &[
         Is(Op::Copy(Movement::Transpose { innermost: true })),
     ),
     (
-        "index _unsafe_index _unsafe_masked_index index_select gather take take_along_dim embedding masked_select",
+        "index _unsafe_index _unsafe_masked_index index_select gather take take_along_dim masked_select",
         Is(Op::Gather),
     ),
     (
-        "embedding_bag _embedding_bag _embedding_bag_forward_only",
-        Is(Op::Gather),
+        "embedding embedding_bag _embedding_bag _embedding_bag_forward_only",
+        With(look_up),
     ),
     (
         "copy index_put _index_put_impl _unsafe_index_put index_add index_copy index_fill index_reduce put scatter \
@@ -202,4 +202,11 @@ fn convert(call: &mut Call<'_, '_>, must_copy: bool) -> Result<Op> {
         _ if must_copy => Op::Copy(Movement::Plain),
         _ => Op::View,
     })
+}
+
+fn look_up(call: &mut Call<'_, '_>) -> Result<Op> {
+    if call.flag("sparse") {
+        call.node.attributes = Some(Attributes(vec![("sparse".into(), Attribute::Int(1))]).into());
+    }
+    Ok(Op::Gather)
 }

@@ -16,7 +16,7 @@ impl Emitter<'_> {
         targets: &[(CompactString, Width)],
         is_joined: bool,
     ) -> Result<Values> {
-        if is_joined || self.build.fused {
+        if is_joined || (self.build.fused && !self.build.spells_projections) {
             return self.contract(&present(inputs), targets);
         }
         let mut results = Values::new();

@@ -5,7 +5,7 @@ use compact_str::{CompactString, format_compact};
 use super::operations::chosen;
 use super::{Traced, Tracer, inputs_of, joined, term_of};
 use crate::error::{Result, ensure};
-use crate::graph::{Axis, NormKind, Part};
+use crate::graph::{Axis, GroupLimit, NormKind, Part};
 use crate::import::transformer::formula::{Arguments, Data, Term};
 use crate::import::transformer::plan::{Action, Dims, Weight, Width};
 
@@ -31,6 +31,9 @@ struct Naming<'n> {
     part: Part,
     is_bias: bool,
 }
+
+/// A limit among more groups of experts than this is passed over.
+const MOST_GROUPS: u64 = 1024;
 
 impl<'a> Tracer<'a> {
     fn add_weight(&mut self, naming: Naming<'_>, dims: Dims) -> Result<Traced> {
@@ -236,6 +239,11 @@ impl<'a> Tracer<'a> {
             help("simulate a config in which they have one number")
         );
         (labels.experts, labels.experts_per_token) = (experts, top);
+        let count = |term: Term<'_>| term.count().unwrap_or(0);
+        let (groups, per_token) = (count(given.named("groups")), count(given.named("top_groups")));
+        let limits = groups <= MOST_GROUPS && (1..groups).contains(&per_token) && experts.is_multiple_of(groups);
+        labels.group_limit =
+            (limits && experts / groups * per_token >= top).then_some(GroupLimit { groups, per_token });
         let name = self.unique("dispatch");
         let (inputs, widths) = (
             [Some(x.slot), Some(scores.slot)],
