@@ -98,6 +98,7 @@ mod program;
 mod protobuf;
 #[cfg(feature = "python")]
 mod python;
+mod quantization;
 pub mod report;
 mod runtime;
 mod scenario;

@@ -3,6 +3,7 @@
 
 mod adapters;
 mod cut;
+mod ggml;
 mod npu;
 pub mod passes;
 mod segment;

@@ -37,6 +37,7 @@ pub fn run(key: &Key) -> Result<Compiled> {
 
     // One rank's share of it.
     traffic::shard(&mut bound, variant, &target);
+    super::ggml::size_buffers(&mut bound.graph, variant, &target);
     choose_attention_kernels(&mut bound.graph, variant);
     apply_views(&mut bound, &target);
     let backward = if let Purpose::Train(backward) = purpose {
@@ -138,7 +139,12 @@ pub fn convert(bound: &mut Bound, variant: &Variant) -> Result<()> {
         cache: variant.types.cache,
         training: variant.binding.build.training,
     };
-    transform::apply_precision(&mut bound.graph, precision, &mut bound.guesses)
+    transform::apply_precision(
+        &mut bound.graph,
+        precision,
+        variant.model.quantization(),
+        &mut bound.guesses,
+    )
 }
 
 /// A node that a flag names must stay a node of its own.

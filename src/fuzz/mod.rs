@@ -11,6 +11,7 @@ mod importers;
 mod parsers;
 mod tree;
 mod watchdog;
+mod weights;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;

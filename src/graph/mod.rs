@@ -21,7 +21,7 @@ pub(crate) use arena::id;
 pub use arena::{Arena, Id, Lists, NodeId, ValueId};
 pub use attributes::{Attribute, Attributes};
 pub use builder::{Assumptions, Builder, DataSizes, Loop, MOST_NODES, Trip};
-pub use dtype::{DType, GROUP_ELEMENTS};
+pub use dtype::DType;
 pub use func::Func;
 pub use guess::{Guess, Guesses};
 pub use labels::{GroupLimit, Labels};

@@ -246,15 +246,28 @@ pub struct Value {
     pub file_index: Option<u32>,
     /// Labels of the first axes, where the importer knows them.
     pub axes: [Axis; 4],
+    /// For a quantized weight: its bytes with all scales, over those of its elements alone.
+    pub packing: Option<f64>,
 }
 
 impl Value {
+    pub fn bytes(&self) -> u64 {
+        self.bytes_of(self.elements())
+    }
+
+    fn bytes_of(&self, elements: u64) -> u64 {
+        match self.packing {
+            Some(packing) => (elements as f64 * self.dtype.width() * packing).round() as u64,
+            None => self.dtype.bytes(elements),
+        }
+    }
+
     pub fn touched_elements(&self) -> u64 {
         self.touched.unwrap_or_else(|| self.elements())
     }
 
     pub fn touched_bytes(&self) -> u64 {
-        self.dtype.bytes(self.touched_elements())
+        self.bytes_of(self.touched_elements())
     }
 }
 
@@ -269,6 +282,7 @@ impl From<Tensor> for Value {
             companion: None,
             file_index: None,
             axes,
+            packing: None,
         }
     }
 }

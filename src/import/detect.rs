@@ -16,23 +16,51 @@ pub const KERAS_HELP: &str = "export it, and pass the folder: keras.models.load_
 
 /// The files that stand for a folder, most telling first.
 const FOLDER_FILES: [&str; 3] = ["saved_model.pb", "saved_model.pbtxt", "config.json"];
+/// A folder with none of those stands for its only file with one of these endings.
+const GRAPH_ENDINGS: [&str; 4] = ["gguf", "onnx", "pt2", "tflite"];
+pub const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 pub fn model_file(path: &Path) -> Result<PathBuf> {
     if !path.is_dir() {
         return Ok(path.to_owned());
     }
-    FOLDER_FILES
+    if let Some(file) = FOLDER_FILES
         .iter()
         .map(|name| path.join(name))
         .find(|file| file.is_file())
-        .ok_or_else(|| {
-            error!(
-                "this folder has none of {}",
-                FOLDER_FILES.join(", "),
-                help("name the model's file itself")
-            )
-            .at(path.display())
-        })
+    {
+        return Ok(file);
+    }
+    let cause = match &graph_files(path)[..] {
+        [only] => return Ok(only.clone()),
+        [] => format!(
+            "this folder has none of {}, and no model's file",
+            FOLDER_FILES.join(", ")
+        ),
+        [one, other, ..] => format!(
+            "this folder has several models, such as {} and {}",
+            one.display(),
+            other.display()
+        ),
+    };
+    Err(error!("{cause}", help("name the model's file itself")).at(path.display()))
+}
+
+/// The files in a folder that are models by themselves. The first shard of a GGUF file stands for all.
+pub fn graph_files(folder: &Path) -> Vec<PathBuf> {
+    let is_model = |path: &PathBuf| {
+        let ending = path.extension().unwrap_or_default();
+        let is_hidden = path
+            .file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        GRAPH_ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known))
+            && !is_hidden
+            && super::gguf::shard_number(path).is_none_or(|number| number == 1)
+    };
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).filter(is_model).collect();
+    files.sort();
+    files
 }
 
 /// Points a name that is no file at the preset that it resembles, or at the way to fetch a config.
@@ -42,15 +70,19 @@ pub fn explain_absence(spec: &str, error: crate::Error) -> crate::Error {
     let is_file_name = Path::new(spec)
         .extension()
         .is_some_and(|ending| ending.to_string_lossy().starts_with(char::is_alphabetic));
+    let is_hub_id = spec.contains('/') && super::hub::is_id(spec);
     match presets()
         .filter(|name| last.contains(name))
         .max_by_key(|name| name.len())
         .or_else(|| crate::names::nearest(&last, presets()))
     {
         _ if is_file_name => error,
+        Some(name) if is_hub_id => {
+            error.with_help(format!("--download fetches it; or did you mean the built-in `{name}`?"))
+        }
         Some(name) => error.with_help(format!("did you mean the built-in `{name}`?")),
         None => error.with_help(
-            "`dryfit models` lists the built-in models; for another, download its config.json and pass that",
+            "`dryfit models` lists the built-in models; for another on the Hugging Face Hub, add --download",
         ),
     }
 }
@@ -100,18 +132,13 @@ pub fn parse(bytes: Bytes, name: &str, path: Option<&Path>) -> Result<(Format, B
 fn refuse_checkpoint(bytes: &[u8]) -> Result<()> {
     let is_safetensors = bytes.get(4..9) == Some(b"\0\0\0\0{");
     let (what, help) = match bytes {
-        _ if bytes.starts_with(b"version https://git-lfs") => (
+        _ if bytes.starts_with(LFS_POINTER) => (
             "a Git LFS pointer, not the model itself",
             "fetch the file with `git lfs pull`",
         ),
         _ if is_safetensors => (
             "a safetensors checkpoint, which has weights and no graph",
             "pass the config.json beside it, or export the model to ONNX or .pt2",
-        ),
-        [b'G', b'G', b'U', b'F', ..] => (
-            "a GGUF checkpoint, which has weights and no graph",
-            "pass the model's config.json or its name in `dryfit models`, with --runtime llama-cpp --weight-precision \
-             q4_k_m",
         ),
         [0x89, b'H', b'D', b'F', ..] => ("an HDF5 checkpoint, which has no graph", KERAS_HELP),
         [0x80, 2..=5, ..] => ("a pickled checkpoint, which has no graph", PYTORCH_HELP),
@@ -134,7 +161,9 @@ fn is_onnx(bytes: &[u8], path: &Path) -> bool {
 fn unrecognised<T>() -> Result<T> {
     bail!(
         "this is not a model file that dryfit reads",
-        help("pass a TensorFlow graph or SavedModel, an .onnx, .pt2 or .tflite file, or a Hugging Face config.json")
+        help(
+            "pass a TensorFlow graph or SavedModel, an .onnx, .pt2, .tflite or .gguf file, or a Hugging Face config.json"
+        )
     )
 }
 

@@ -1,8 +1,11 @@
 //! From a model file to a graph. A file is parsed once, and bound to sizes many times.
 
 mod axes;
+pub mod checkpoint;
 mod detect;
 mod dynamic;
+pub mod gguf;
+pub mod hub;
 mod onnx;
 mod pytorch;
 mod sizes;
@@ -22,10 +25,12 @@ pub use detect::model_file;
 pub use pytorch::zipped;
 pub use sizes::{DeclaredInput, Dim, Inputs, Sizes};
 
+use self::checkpoint::Checkpoint;
 use self::transformer::presets;
 use crate::error::{Error, Located, Result, ensure};
 use crate::graph::{Assumptions, Builder, Graph, Guesses, MemoryKind, Role};
 use crate::names::{self, choice};
+use crate::quantization::Quantization;
 
 choice! {
     /// The kinds of model that dryfit reads.
@@ -35,6 +40,7 @@ choice! {
         PyTorch = "pytorch",
         TfLite = "tflite",
         Transformer = "transformer",
+        Gguf = "gguf",
     }
 }
 
@@ -99,15 +105,18 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a file, a folder, a preset or a cached Hugging Face id. A file's content decides its format.
+    /// Opens a file, a folder, a preset or a Hugging Face id. A file's content decides its format.
     pub fn open(spec: &str) -> Result<Self> {
         let exists = Path::new(spec).exists();
-        if let Some(config) = presets::find(spec).filter(|_| !exists) {
-            return Self::from_config(spec, None, config);
-        }
-        let path = match if exists { None } else { presets::cached_config(spec) } {
-            Some(cached) => cached,
-            None => detect::model_file(Path::new(spec))?,
+        let cached = (!exists && !presets::is_name(spec))
+            .then(|| hub::cached(spec))
+            .flatten();
+        let path = match (cached, presets::find(spec).filter(|_| !exists)) {
+            (Some(cached), _) => cached,
+            (None, Some(config)) => {
+                return Self::from_checkpoint(spec, None, Format::Transformer, Checkpoint::of(config.clone()));
+            }
+            (None, None) => detect::model_file(Path::new(spec))?,
         };
         let bytes = crate::files::map(&path).map_err(|error| {
             if exists {
@@ -128,7 +137,14 @@ impl Model {
     /// `path` is where the bytes came from, if from a file.
     fn parse(name: &str, path: Option<&Path>, bytes: Bytes) -> Result<Self> {
         if let Some(config) = detect::config(&bytes)? {
-            return Self::from_config(name, path.map(Path::to_owned), &config);
+            let checkpoint = match path {
+                Some(path) => Checkpoint::beside(config, path)?,
+                None => Checkpoint::of(config),
+            };
+            return Self::from_checkpoint(name, path, Format::Transformer, checkpoint);
+        }
+        if bytes.starts_with(gguf::MAGIC) {
+            return Self::from_checkpoint(name, path, Format::Gguf, gguf::read(&bytes, path)?);
         }
         let (format, importer) = detect::parse(bytes, name, path)?;
         Ok(Self {
@@ -140,16 +156,22 @@ impl Model {
         })
     }
 
-    fn from_config(name: &str, path: Option<PathBuf>, config: &serde_json::Value) -> Result<Self> {
-        let architecture = transformer::Architecture::read(config)?;
-        let importer = Box::new(architecture.clone());
+    fn from_checkpoint(name: &str, path: Option<&Path>, format: Format, checkpoint: Checkpoint) -> Result<Self> {
+        let loaded = checkpoint.load()?;
         Ok(Self {
             name: name.to_owned(),
-            path,
-            format: Format::Transformer,
-            architecture: Some(architecture),
-            importer,
+            path: path.map(Path::to_owned),
+            format,
+            architecture: Some(loaded.architecture.clone()),
+            importer: Box::new(loaded),
         })
+    }
+
+    /// What the model's own files say about its weights.
+    pub fn quantization(&self) -> Option<&Quantization> {
+        self.architecture
+            .as_ref()
+            .map(|architecture| &architecture.quantization)
     }
 
     #[cfg(test)]

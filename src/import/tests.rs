@@ -32,14 +32,13 @@ pub fn subjects(model: &Inspection) -> Vec<&str> {
 
 #[test]
 fn a_checkpoint_is_named_with_its_fix() {
-    let cases: [(&[u8], &str, &str); 5] = [
+    let cases: [(&[u8], &str, &str); 4] = [
         (
             b"version https://git-lfs.github.com/spec/v1\n",
             "Git LFS",
             "git lfs pull",
         ),
         (b"\x02\0\0\0\0\0\0\0{}", "safetensors", "config.json"),
-        (b"GGUF\x03\0\0\0", "GGUF", "llama-cpp"),
         (b"\x89HDF\r\n\x1a\n", "HDF5", ".export("),
         (b"\x80\x02\x8a\x0a", "pickled", "torch.export.save"),
     ];

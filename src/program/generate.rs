@@ -200,7 +200,9 @@ impl Builder<'_> {
                 cached_sequences: self.generation.batch,
                 cached_length: self.generation.prompt + self.generation.output,
             };
-            let compiled = self.compiler.compile(&pass_key(job, batch, purpose))?;
+            let mut key = pass_key(job, batch, purpose);
+            key.variant.binding.build.cells = job.target.runtime.cells();
+            let compiled = self.compiler.compile(&key)?;
             let series = if purpose == Purpose::Decode {
                 Series::Decode
             } else {

@@ -76,10 +76,12 @@ pub fn dtype_from_tensorflow(number: i32) -> Option<DType> {
 
 /// A type that TensorFlow lacks is written as the one that stores it.
 pub fn dtype_to_tensorflow(dtype: DType) -> i32 {
-    let stored = match dtype {
+    let stored = match dtype.unscaled() {
         DType::Tf32 | DType::Complex32 => DType::Fp32,
         DType::Fp6 => DType::Fp8,
-        DType::Nf4 | DType::Q4KM => DType::Uint4,
+        DType::Nf4 | DType::Int3 => DType::Uint4,
+        DType::Int5 | DType::Int6 => DType::Uint8,
+        block if block.is_ggml() => DType::Uint4,
         other => other,
     };
     TENSORFLOW_TYPES

@@ -11,7 +11,7 @@ records! {
         pub format: FormatVersion,
         /// As it was given.
         pub model: String,
-        /// `tensorflow`, `onnx`, `pytorch`, `tflite` or `transformer`.
+        /// `tensorflow`, `onnx`, `pytorch`, `tflite`, `transformer` or `gguf`.
         pub model_format: String,
         /// Its nodes, with the body of a loop or a repeated layer counted once.
         pub node_count: u64,
@@ -35,6 +35,9 @@ records! {
         pub modules: Vec<WorkShare>,
         /// Everything that was assumed.
         pub guesses: Vec<Guess>,
+        /// What may change the whole answer, such as files that contradict each other.
+        #[serde(default)]
+        pub warnings: Vec<String>,
         /// With `--tensors`: every tensor, by the file's name for it.
         pub tensors: Option<BTreeMap<String, TensorReport>>,
     }

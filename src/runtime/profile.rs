@@ -7,6 +7,7 @@ use super::{
     Views,
 };
 use crate::error::{Result, ensure};
+use crate::import::transformer::CacheCells;
 use crate::scenario::Offload;
 use crate::units::{ByteSize, Duration, Picos, Share};
 
@@ -173,6 +174,8 @@ pub struct Runtime {
     pub step_sequences: u64,
     /// The cache is allocated in pages of this many tokens.
     pub page_tokens: u64,
+    /// llama.cpp's ways: its types, its rounding of the cache, and room for the logits of a whole step.
+    pub ggml: bool,
     /// The part of a device's memory that a server takes; what the model leaves of it becomes cache.
     pub memory_fraction: Share,
     /// Prompts share steps with decoding sequences. Otherwise prompts go first, and decoding waits.
@@ -276,6 +279,7 @@ impl Default for Runtime {
             step_tokens: 1 << 30,
             step_sequences: 256,
             page_tokens: 1,
+            ggml: false,
             memory_fraction: Share(0.9),
             mixes_prefill: true,
             preempts: true,
@@ -300,6 +304,18 @@ impl Runtime {
             separate_bias: false,
             separate_widening: false,
             ..self
+        }
+    }
+
+    /// How the cache of a whole batch is sized ahead.
+    pub fn cells(&self) -> CacheCells {
+        const GGML_CELL_MULTIPLE: u64 = 256;
+        match self.ggml {
+            true => CacheCells {
+                multiple: GGML_CELL_MULTIPLE,
+                beyond_window: self.step_tokens,
+            },
+            false => CacheCells::default(),
         }
     }
 

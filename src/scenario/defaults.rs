@@ -4,7 +4,9 @@ use super::job::{Fault, Generation, Iterations, Workload};
 use super::{AttentionKernel, Extent, Method, Recompute, Settings, Sources, Training};
 use crate::cluster::Device;
 use crate::error::{Result, bail, ensure};
+use crate::graph::DType;
 use crate::import::{Format, Model};
+use crate::runtime::Runtime;
 use crate::schedule::FailWhen;
 use crate::units::show;
 use crate::vela::Npu;
@@ -16,9 +18,10 @@ const TRAINING_RUNTIME: &str = "eager";
 
 pub fn runtime(model: &Model, workload: &Workload, device: &Device) -> &'static str {
     match (workload, model.format) {
+        (Workload::Generate(_), Format::Gguf) => "llama-cpp",
         (Workload::Generate(_), _) => "vllm",
         (Workload::Train(_), _) => TRAINING_RUNTIME,
-        (_, Format::PyTorch | Format::Transformer) => "eager",
+        (_, Format::PyTorch | Format::Transformer | Format::Gguf) => "eager",
         (_, Format::TfLite) if Npu::of(device).is_some() => "vela",
         (_, Format::TfLite) => "tflite-micro",
         (_, Format::TensorFlow | Format::Onnx) => "graph",
@@ -34,7 +37,7 @@ pub fn fill_types(settings: &mut Settings, model: &Model) {
     else {
         return;
     };
-    let types = architecture.quantization;
+    let types = &architecture.quantization;
     if settings.train {
         settings.weight_precision = settings.weight_precision.or(types.weights).or(types.products);
     } else {
@@ -45,6 +48,23 @@ pub fn fill_types(settings: &mut Settings, model: &Model) {
         settings.kv_precision = settings
             .kv_precision
             .or(types.cache.filter(|_| architecture.is_decoder()));
+    }
+}
+
+/// Adapts the types to what will run them. `given` is what the user asked for.
+pub(super) fn adapt_types(settings: &mut Settings, given: &Settings, device: &Device, runtime: &Runtime) {
+    // An engine runs a checkpoint on an older device by widening its weights.
+    let lacks =
+        |products: &DType| products.is_narrow() && device.nearest_type(products.unscaled()) != products.unscaled();
+    if let Some(products) = settings
+        .precision
+        .filter(|products| given.precision.is_none() && lacks(products))
+    {
+        settings.precision = None;
+        settings.weight_precision.get_or_insert(products);
+    }
+    if runtime.ggml && settings.weight_precision == Some(DType::Mxfp4) {
+        settings.weight_precision = Some(DType::Mxfp4Moe);
     }
 }
 

@@ -93,7 +93,7 @@ impl Job {
     pub fn resolve(sources: &Sources, scenario: &Scenario) -> Result<Self> {
         let mut settings = scenario.settings.clone();
         settings.check()?;
-        let model = sources.model(&scenario.model)?;
+        let model = sources.model_of(scenario)?;
         let cluster = sources.cluster(&mut settings)?;
         let device = &cluster.main().device;
         let mut warnings = cluster.warnings.clone();
@@ -106,6 +106,7 @@ impl Job {
             communicates,
         )?;
         warnings.extend(layout::check_npu(&settings, &model, device, &runtime)?);
+        defaults::adapt_types(&mut settings, &scenario.settings, device, &runtime);
         kernels::resolve(&mut settings, &model, &runtime)?;
         layout::check_runtime(&settings, &workload, &model, &runtime)?;
         warnings.extend(abilities::choose_precision(&mut settings, &model, device));
@@ -236,6 +237,7 @@ impl Settings {
                 spells_projections: runtime.fusion == Fusion::None
                     || !runtime.joins_projections
                     || self.recompute == Some(Recompute::Ops),
+                ..Build::default()
             },
         }
     }

@@ -73,6 +73,10 @@ choice! {
 
 settings! {
     pub struct Settings {
+        "Model" {
+            /// Fetch the config and tensor headers of a Hugging Face id, never its weights
+            download = "download" "": bool,
+        }
         "Sizes" {
             /// Samples for each replica and pass; `max` finds the largest that fits
             batch = "batch" "N": Option<Extent>,
@@ -132,11 +136,11 @@ settings! {
             costs = "costs" "CSV": Option<String>,
         }
         "Precision and kernels" {
-            /// The compute type: fp64, fp32, tf32, fp16, bf16, fp8, fp4, int8 or int4 [default: the file's own]
+            /// The compute type: fp32, tf32, fp16, bf16, fp8, mxfp8, nvfp4, mxfp4, int8, ... [default: the file's own]
             precision = "precision" "TYPE": Option<DType>,
-            /// The type of the weights alone: fp32, fp16, bf16, fp8, fp4, int8, uint8, int4, int2, nf4 or q4_k_m
+            /// The type of the weights alone: fp8, nvfp4, mxfp4, int8, int4, nf4, ..., or a recipe of llama.cpp, such as q4_k_m
             weight_precision = "weight-precision" "TYPE": Option<DType>,
-            /// The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, int8 or int4
+            /// The type of the key/value cache: fp16, bf16, fp8, nvfp4, int8, q8_0, q4_0, ...
             kv_precision = "kv-precision" "TYPE": Option<DType>,
             /// flash, or unfused to write out the scores
             attention = "attention" "KIND": Option<AttentionKernel>,
@@ -300,14 +304,20 @@ impl Settings {
             (
                 "precision",
                 self.precision,
-                "fp64 fp32 tf32 fp16 bf16 fp8 fp4 int8 int4",
+                "fp64 fp32 tf32 fp16 bf16 fp8 mxfp8 fp4 nvfp4 mxfp4 int8 int4",
             ),
             (
                 "weight-precision",
                 self.weight_precision,
-                "fp32 fp16 bf16 fp8 fp4 int8 uint8 int4 int2 nf4 q4_k_m",
+                "fp32 fp16 bf16 fp8 mxfp8 fp6 fp4 nvfp4 mxfp4 int8 uint8 int6 int5 int4 int3 int2 nf4 q8_0 q6_k q5_k q5_k_m \
+                 q5_k_s q5_1 q5_0 q4_k q4_k_m q4_k_s q4_1 q4_0 q3_k q3_k_l q3_k_m q3_k_s q2_k q2_k_s q2_0 q1_0 iq4_nl \
+                 iq4_xs iq3_m iq3_s iq3_xs iq3_xxs iq2_m iq2_s iq2_xs iq2_xxs iq1_m iq1_s tq2_0 tq1_0 mxfp4_moe",
             ),
-            ("kv-precision", self.kv_precision, "fp32 fp16 bf16 fp8 fp4 int8 int4"),
+            (
+                "kv-precision",
+                self.kv_precision,
+                "fp32 fp16 bf16 fp8 fp4 nvfp4 int8 int4 q8_0 q5_1 q5_0 q4_1 q4_0 iq4_nl",
+            ),
         ] {
             if let Some(dtype) = dtype.filter(|dtype| !allowed.split(' ').any(|name| name == dtype.name())) {
                 bail!(

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::Settings;
+use super::{Scenario, Settings};
 use crate::cache::{Cache, Shared};
 use crate::cluster::{Cluster, Overrides, Prices, split_count};
 use crate::cost::{Estimator, KnownCosts};
 use crate::error::{Located, Result, ensure};
 use crate::files::{self, Table};
-use crate::import::Model;
+use crate::import::{Model, hub};
 use crate::runtime::{Allocator, EstimatorKind, Executor, Order, Runtime};
 use crate::schedule::ReadyOrder;
 use crate::units::{ByteRate, ByteSize, Duration, Picos};
@@ -33,6 +33,7 @@ pub struct Given {
 pub struct Sources {
     pub given: Given,
     models: Arc<Cache<String, Model>>,
+    downloads: Cache<String, ()>,
     described_clusters: Arc<Cache<String, Cluster>>,
     clusters: Cache<ClusterKey, Cluster>,
     profiles: Cache<String, Runtime>,
@@ -83,6 +84,15 @@ impl Sources {
     #[cfg(test)]
     pub fn add_model(&self, model: Model) -> Result<()> {
         self.models.get(&model.name.clone(), |_| Ok(model)).map(drop)
+    }
+
+    /// A scenario's model, which is fetched first if the scenario says so.
+    pub fn model_of(&self, scenario: &Scenario) -> Result<Shared<Model>> {
+        let name = &scenario.model;
+        if scenario.settings.download && !self.given.files.contains_key(name) {
+            self.downloads.get(name, |name| hub::fetch_unless_local(name))?;
+        }
+        self.model(name)
     }
 
     pub fn model(&self, name: &str) -> Result<Shared<Model>> {

@@ -27,7 +27,7 @@ impl Simulator {
     }
 
     pub(crate) fn describe(&self, scenario: &Scenario, list_tensors: bool) -> Result<Inspection> {
-        let model = self.sources.model(&scenario.model)?;
+        let model = self.sources.model_of(scenario)?;
         let mut settings = scenario.settings.clone();
         settings.check()?;
         ensure!(
@@ -43,7 +43,12 @@ impl Simulator {
         let variant = Variant::of(model.clone(), &settings, &runtime);
         let mut bound = passes::bind(&variant)?;
         let (parameters, stored_bytes) = bound.weights();
-        let is_converted = settings.precision.or(settings.weight_precision).is_some();
+        let is_converted = scenario
+            .settings
+            .precision
+            .or(scenario.settings.weight_precision)
+            .is_some()
+            || (bound.facts.stored_bytes.is_none() && model.quantization().is_some());
         passes::convert(&mut bound, &variant)?;
         bound.facts.stored_bytes = None;
         let (graph, weight_bytes) = (
@@ -60,7 +65,7 @@ impl Simulator {
             model_format: model.format.to_string(),
             node_count,
             parameters,
-            active_parameters: parameters - bound.facts.idle_parameters,
+            active_parameters: parameters.saturating_sub(bound.facts.idle_parameters),
             weight_bytes,
             matmul_flops: graph.matmul_flops(),
             dims: bound.facts.inputs.dims.clone(),
@@ -69,6 +74,7 @@ impl Simulator {
             ops,
             modules: work_by_module(graph),
             tensors: list_tensors.then(|| tensors(graph)),
+            warnings: bound.guesses.warnings().to_vec(),
             guesses: bound.guesses.into_vec(),
         })
     }

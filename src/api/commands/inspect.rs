@@ -53,7 +53,8 @@ fn act(call: Call<'_>) -> Result<Response> {
     let inspection = call
         .simulator
         .describe(&call.scenario()?, call.arguments.has("tensors"))?;
-    Ok(Response::of(&Arc::new(inspection), view))
+    let inspection = Arc::new(inspection);
+    Ok(Response::of(&inspection, view).with_warnings(&inspection.warnings))
 }
 
 fn tensor_table<'a>(title: &str, tensors: impl Iterator<Item = (&'a String, &'a TensorReport)>) -> Table {

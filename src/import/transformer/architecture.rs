@@ -9,10 +9,10 @@ use super::Media;
 use super::config::Config;
 use super::family::Families;
 use super::plan::{Action, Plan};
-use super::quantization::Quantization;
 use super::trace::{Request, trace};
 use crate::error::{Result, ensure, error};
 use crate::graph::{DType, Guesses, Labels, Tower};
+use crate::quantization::Quantization;
 
 /// The row for a multimodal config of which only the language model is known.
 const LANGUAGE_MODEL_ONLY: &str = "language_model_only";

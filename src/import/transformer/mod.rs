@@ -7,7 +7,6 @@ mod family;
 mod formula;
 mod plan;
 pub mod presets;
-mod quantization;
 #[cfg(test)]
 mod tests;
 mod trace;
@@ -38,11 +37,27 @@ pub struct Media {
     pub audio_milliseconds: u64,
 }
 
+/// How a runtime that sizes its cache ahead rounds it up, in tokens.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct CacheCells {
+    pub multiple: u64,
+    /// A layer with a window holds this many more.
+    pub beyond_window: u64,
+}
+
+impl CacheCells {
+    pub fn held(self, tokens: u64, window: Option<u64>) -> u64 {
+        let most = window.map_or(u64::MAX, |window| window.saturating_add(self.beyond_window));
+        tokens.min(most).next_multiple_of(self.multiple.max(1))
+    }
+}
+
 /// How a transformer is to be built.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Build {
     /// Without one, a plain pass over whole sequences.
     pub step: Option<GenerationStep>,
+    pub cells: CacheCells,
     /// Dropout is on.
     pub training: bool,
     /// Norms, gates and sibling projections are single kernels, as in a tuned stack. Otherwise they are spelled out as

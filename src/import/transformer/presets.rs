@@ -1,7 +1,5 @@
-//! Models by name: the built-in ones, and those in the local Hugging Face cache.
+//! The built-in models.
 
-use std::env::var_os;
-use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use serde_json::{Map, Value};
@@ -11,30 +9,17 @@ use crate::{files, names};
 pub static PRESETS: LazyLock<Map<String, Value>> =
     LazyLock::new(|| files::from_toml(include_str!("../../../datasets/models.toml")).expect("the presets are tested"));
 
-pub fn find(name: &str) -> Option<&'static Value> {
-    PRESETS.get(&names::fold(name))
+pub fn is_name(name: &str) -> bool {
+    PRESETS.contains_key(&names::fold(name))
 }
 
-/// The `config.json` of an id such as `openai-community/gpt2`, if it was downloaded earlier.
-pub fn cached_config(id: &str) -> Option<PathBuf> {
-    let below = |variable: &str, rest: &str| var_os(variable).map(|folder| PathBuf::from(folder).join(rest));
-    let hub = below("HF_HUB_CACHE", "")
-        .or_else(|| below("HF_HOME", "hub"))
-        .or_else(|| below("XDG_CACHE_HOME", "huggingface/hub"))
-        .or_else(|| Some(std::env::home_dir()?.join(".cache/huggingface/hub")))?;
-    let folder = hub.join(format!("models--{}", id.replace('/', "--")));
-    let named = std::fs::read_to_string(folder.join("refs/main"))
-        .ok()
-        .map(|revision| folder.join("snapshots").join(revision.trim()));
-    let mut snapshots: Vec<PathBuf> = std::fs::read_dir(folder.join("snapshots"))
-        .ok()?
-        .flatten()
-        .map(|entry| entry.path())
-        .collect();
-    snapshots.sort();
-    named
-        .into_iter()
-        .chain(snapshots)
-        .map(|snapshot| snapshot.join("config.json"))
-        .find(|config| config.is_file())
+/// By its name, or by the id of a model on the Hub that has this config.
+pub fn find(name: &str) -> Option<&'static Value> {
+    let has_id = |config: &&Value| {
+        let mut ids = config["hub"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        ids.any(|id| id.eq_ignore_ascii_case(name))
+    };
+    PRESETS
+        .get(&names::fold(name))
+        .or_else(|| PRESETS.values().find(has_id))
 }

@@ -1,8 +1,7 @@
 use serde_json::{Value, json};
 
+use super::parse_json;
 use super::presets::PRESETS;
-use super::{Architecture, parse_json};
-use crate::graph::DType;
 use crate::{Report, Result, Scenario, Simulator};
 
 /// Runs a preset, given by name, or a config.
@@ -86,32 +85,6 @@ fn a_nested_config_is_its_language_model() {
 }
 
 #[test]
-fn a_quantized_checkpoint_names_its_types() {
-    let types = |quantization: Value| {
-        let read = Architecture::read(&preset_with(
-            "llama-3-8b",
-            json!({ "quantization_config": quantization }),
-        ));
-        read.map(|architecture| (architecture.quantization.products, architecture.quantization.weights))
-            .ok()
-    };
-    assert_eq!(
-        types(json!({ "quant_method": "awq", "bits": 4 })),
-        Some((None, Some(DType::Int4)))
-    );
-    assert_eq!(
-        types(json!({ "quant_method": "bitsandbytes", "load_in_4bit": true })),
-        Some((None, Some(DType::Nf4)))
-    );
-    let group = json!({ "weights": { "type": "float", "num_bits": 8 }, "input_activations": {} });
-    assert_eq!(
-        types(json!({ "config_groups": { "group_0": group } })),
-        Some((Some(DType::Fp8), None))
-    );
-    assert_eq!(types(json!({ "quant_method": "gptq", "bits": 3 })), None);
-}
-
-#[test]
 fn a_bad_key_is_named() {
     for (keys, naming) in [
         (json!({ "model_type": "mamba9" }), "mamba9"),
@@ -131,40 +104,6 @@ fn python_writes_infinity_bare() {
         parse_json(r#"{"a": [-Infinity, NaN], "b\"": "NaN"}"#),
         Ok(json!({ "a": [null, null], "b\"": "NaN" }))
     );
-}
-
-#[test]
-fn a_quantization_is_found_wherever_it_stands() {
-    let scheme = |bits: u64, kind: &str| json!({ "num_bits": bits, "type": kind });
-    let quantization = json!({
-        "config_groups": { "all": { "weights": scheme(4, "int"), "input_activations": scheme(8, "int") } },
-        "kv_cache_scheme": scheme(8, "float"),
-    });
-    let nested = preset_with("llama-3-8b", json!({ "quantization_config": quantization }));
-    for config in [
-        preset_with("llama-3-8b", json!({ "compression_config": quantization })),
-        json!({ "text_config": nested }),
-    ] {
-        let scenario = run(&config, &[]).unwrap().scenario;
-        let types = ["precision", "weight-precision", "kv-precision"].map(|flag| scenario[flag].clone());
-        assert_eq!(types, ["int8", "int4", "fp8"]);
-    }
-    let unnamed = preset_with("llama-3-8b", json!({ "quantization": { "bits": 4 } }));
-    assert!(run(&unnamed, &[]).unwrap_err().cause().contains("quant_method"));
-}
-
-#[test]
-fn what_a_quantization_leaves_uncounted_is_a_guess() {
-    let subjects = |spared: &str, group_size: u64| {
-        let keys =
-            json!({ "quant_method": "awq", "bits": 4, "group_size": group_size, "modules_to_not_convert": [spared] });
-        let guesses = run(&preset_with("llama-3-8b", json!({ "quantization_config": keys })), &[])
-            .unwrap()
-            .guesses;
-        ["unquantized", "scales"].map(|subject| guesses.iter().any(|guess| guess.subject == subject))
-    };
-    assert_eq!(subjects("mlp.gate", 128), [false, false]);
-    assert_eq!(subjects("mlp.down_proj", 32), [true, true]);
 }
 
 /// The counts are those of the transformers library.

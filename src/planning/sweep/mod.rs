@@ -221,9 +221,10 @@ impl Simulator {
     /// Reads every value once, and every file that one names.
     fn check_values(&self, sweep: &Sweep) -> Result<()> {
         let check = |values: &[&str]| {
-            let Scenario { model, mut settings } = sweep.scenario_with(values)?;
-            settings.check()?;
-            self.sources.model(&model)?;
+            let scenario = sweep.scenario_with(values)?;
+            scenario.settings.check()?;
+            self.sources.model_of(&scenario)?;
+            let mut settings = scenario.settings;
             self.sources.cluster(&mut settings)?;
             settings
                 .runtime

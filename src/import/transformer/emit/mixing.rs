@@ -22,7 +22,8 @@ impl Emitter<'_> {
             let entries = cache.length.unwrap_or(chosen.min(cache.held.entries(group.context)));
             total.saturating_add(group.count.saturating_mul(entries))
         });
-        let held = cache.length.unwrap_or(cache.held.entries(step.cached_length));
+        let entries = step.cached_length / cache.held.every;
+        let held = cache.length.unwrap_or(self.build.cells.held(entries, cache.held.most));
         let dims = smallvec![
             Width::whole(step.cached_sequences.saturating_mul(held).max(1)),
             cache.width
