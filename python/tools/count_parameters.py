@@ -18,6 +18,7 @@ import torch
 import transformers
 
 ROOT = Path(__file__).resolve().parents[2]
+ALIASES = {"kimi_k2": "deepseek_v3"}
 SIZES = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 32, "vocab_size": 1000}
 GATED = SIZES | {"intermediate_size": 384, "pad_token_id": 0}
 GPT = {"n_embd": 256, "n_layer": 2, "n_head": 4}
@@ -81,11 +82,14 @@ VARIANTS: dict[str, tuple[dict[str, Any], list[dict[str, Any]]]] = {
 
 
 def library_count(config: dict[str, Any]) -> int:
-    keys = {key: value for key, value in config.items() if key != "quantization_config"}
-    parsed = transformers.AutoConfig.for_model(**keys)
+    keys = {key: value for key, value in config.items() if key not in ("quantization_config", "hub")}
+    keys["model_type"] = ALIASES.get(keys["model_type"], keys["model_type"])
+    parsed = transformers.AutoConfig.for_model(**json.loads(json.dumps(keys)))
     with torch.device("meta"):
         if "architectures" in config:
             model = getattr(transformers, config["architectures"][0])(parsed)
+        elif "text_config" in config:
+            model = transformers.AutoModelForImageTextToText.from_config(parsed)
         else:
             model = transformers.AutoModelForCausalLM.from_config(parsed)
     return int(sum(parameter.numel() for parameter in model.parameters()))

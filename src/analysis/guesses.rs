@@ -4,7 +4,7 @@ use super::interval::guess_calibration;
 use super::{MemoryVerdict, Tally};
 use crate::cluster::Device;
 use crate::cost::KernelClass;
-use crate::graph::Guesses;
+use crate::graph::{Guesses, Part};
 use crate::program::StepOutput;
 use crate::report::{TimeSplit, fullest_index};
 use crate::runtime::{EstimatorKind, LossKind, Runtime};
@@ -17,9 +17,7 @@ const SLOW_KERNELS: f64 = 0.8;
 const NOTABLE_SHARE: f64 = 0.1;
 
 pub fn about_the_peak(job: &Job, memory: &MemoryVerdict, guesses: &mut Guesses) {
-    let is_at_loss = fullest_index(&memory.devices)
-        .and_then(|index| memory.devices[index].peak_node.as_ref())
-        .is_some_and(|node| node.starts_with("loss/"));
+    let is_at_loss = fullest_index(&memory.devices).is_some_and(|index| memory.peak_parts[index] == Some(Part::Loss));
     if is_at_loss && job.model().architecture.is_some() && job.variant.loss == LossKind::Plain {
         guesses.add(
             "loss",

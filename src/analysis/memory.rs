@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::failure;
 use crate::cluster::Device;
 use crate::error::Result;
-use crate::graph::MemoryKind;
+use crate::graph::{MemoryKind, Part};
 use crate::machine::Trace;
 use crate::machine::ledger::{Ledger, Snapshot};
 use crate::memory::{Area, Buffer, ByKind, Lifetimes, interpreter_bytes, least_capacity, overhead};
@@ -17,6 +17,8 @@ use crate::units::show;
 pub struct MemoryVerdict {
     /// Each device of each stage.
     pub devices: Vec<DeviceReport>,
+    /// For each of them, the part of the node at its peak.
+    pub peak_parts: Vec<Option<Part>>,
     /// Those of each stage, where anything is offloaded.
     pub hosts: Vec<DeviceReport>,
     /// Of the first that runs out of working memory.
@@ -106,6 +108,7 @@ impl MemoryVerdict {
         ));
         report.fits &= report.overfull_area().is_none();
         self.devices.push(report);
+        self.peak_parts.push(peak_node.map(|node| node.part));
 
         Ok(())
     }

@@ -53,7 +53,7 @@ pub fn prepare(bound: &mut Bound, key: &Key, backward: &Backward) -> Result<()> 
             .architecture
             .as_ref()
             .is_some_and(|own| own.prediction_layers() > 0);
-        if has_prediction {
+        if has_prediction && !key.variant.binding.build.predicts {
             let message = "the config's multi-token prediction layers are not trained; --multi-token true adds them";
             bound.guesses.add("multi-token", message);
         }

@@ -19,7 +19,7 @@ fn gguf() {
         [&mutated_bytes(dice, front), back].concat()
     };
     run("gguf", 300, make, |bytes, _| {
-        let model = Model::from_bytes("case", bytes.to_vec().into())?;
+        let model = Model::from_bytes("case", bytes.to_vec().into(), &Default::default())?;
         model.bind(&Default::default()).map(drop)
     });
 }

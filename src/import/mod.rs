@@ -26,7 +26,7 @@ pub use pytorch::zipped;
 pub use sizes::{DeclaredInput, Dim, Inputs, Sizes};
 
 use self::checkpoint::Checkpoint;
-use self::transformer::presets;
+use self::transformer::{Families, presets};
 use crate::error::{Error, Located, Result, ensure};
 use crate::graph::{Assumptions, Builder, Graph, Guesses, MemoryKind, Role};
 use crate::names::{self, choice};
@@ -107,6 +107,10 @@ pub struct Model {
 impl Model {
     /// Opens a file, a folder, a preset or a Hugging Face id. A file's content decides its format.
     pub fn open(spec: &str) -> Result<Self> {
+        Self::open_with(spec, &Families::default())
+    }
+
+    pub fn open_with(spec: &str, families: &Families) -> Result<Self> {
         let exists = Path::new(spec).exists();
         let cached = (!exists && !presets::is_name(spec))
             .then(|| hub::cached(spec))
@@ -114,7 +118,13 @@ impl Model {
         let path = match (cached, presets::find(spec).filter(|_| !exists)) {
             (Some(cached), _) => cached,
             (None, Some(config)) => {
-                return Self::from_checkpoint(spec, None, Format::Transformer, Checkpoint::of(config.clone()));
+                return Self::from_checkpoint(
+                    spec,
+                    None,
+                    Format::Transformer,
+                    Checkpoint::of(config.clone()),
+                    families,
+                );
             }
             (None, None) => detect::model_file(Path::new(spec))?,
         };
@@ -125,26 +135,26 @@ impl Model {
                 detect::explain_absence(spec, error)
             }
         })?;
-        Self::parse(spec, Some(&path), bytes).at(|| path.display())
+        Self::parse(spec, Some(&path), bytes, families).at(|| path.display())
     }
 
     /// Reads a file of any format from its bytes, and never touches the file system.
     #[cfg_attr(not(test), allow(dead_code))]
-    pub fn from_bytes(name: &str, bytes: Bytes) -> Result<Self> {
-        Self::parse(name, None, bytes).at(|| name)
+    pub fn from_bytes(name: &str, bytes: Bytes, families: &Families) -> Result<Self> {
+        Self::parse(name, None, bytes, families).at(|| name)
     }
 
     /// `path` is where the bytes came from, if from a file.
-    fn parse(name: &str, path: Option<&Path>, bytes: Bytes) -> Result<Self> {
+    fn parse(name: &str, path: Option<&Path>, bytes: Bytes, families: &Families) -> Result<Self> {
         if let Some(config) = detect::config(&bytes)? {
             let checkpoint = match path {
                 Some(path) => Checkpoint::beside(config, path)?,
                 None => Checkpoint::of(config),
             };
-            return Self::from_checkpoint(name, path, Format::Transformer, checkpoint);
+            return Self::from_checkpoint(name, path, Format::Transformer, checkpoint, families);
         }
         if bytes.starts_with(gguf::MAGIC) {
-            return Self::from_checkpoint(name, path, Format::Gguf, gguf::read(&bytes, path)?);
+            return Self::from_checkpoint(name, path, Format::Gguf, gguf::read(&bytes, path)?, families);
         }
         let (format, importer) = detect::parse(bytes, name, path)?;
         Ok(Self {
@@ -156,8 +166,14 @@ impl Model {
         })
     }
 
-    fn from_checkpoint(name: &str, path: Option<&Path>, format: Format, checkpoint: Checkpoint) -> Result<Self> {
-        let loaded = checkpoint.load()?;
+    fn from_checkpoint(
+        name: &str,
+        path: Option<&Path>,
+        format: Format,
+        checkpoint: Checkpoint,
+        families: &Families,
+    ) -> Result<Self> {
+        let loaded = checkpoint.load(families)?;
         Ok(Self {
             name: name.to_owned(),
             path: path.map(Path::to_owned),

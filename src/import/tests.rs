@@ -59,7 +59,7 @@ fn bytes_give_the_model_that_their_file_gives() {
         let (Ok(bytes), Ok(opened)) = (std::fs::read(&path), Model::open(path.to_str().unwrap())) else {
             continue;
         };
-        let read = Model::from_bytes("upload", bytes.into()).unwrap();
+        let read = Model::from_bytes("upload", bytes.into(), &Default::default()).unwrap();
         let weights = |model: &Model| model.bind(&Default::default()).ok().map(|bound| bound.weights());
         assert_eq!((read.format, weights(&read)), (opened.format, weights(&opened)));
         assert_eq!(read.path, None);

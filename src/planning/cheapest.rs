@@ -150,7 +150,7 @@ impl Simulator {
             .collect::<Vec<_>>();
 
         let (model, load) = (
-            self.sources.model(&service.scenario.model)?.name.clone(),
+            self.sources.model_of(&service.scenario)?.name.clone(),
             search.load.describe(),
         );
         let (mut answer, mut found) = (
@@ -273,7 +273,7 @@ impl ServiceSearcher<'_> {
 
     fn layouts(&self, offer: &Offer<'_>, pipeline: u64) -> Result<Vec<ReplicaLayout>> {
         let (model, given) = (
-            self.simulator.sources.model(&self.service.scenario.model)?,
+            self.simulator.sources.model_of(&self.service.scenario)?,
             &self.service.scenario.settings,
         );
         let Some(architecture) = &model.architecture else {

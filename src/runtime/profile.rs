@@ -159,6 +159,8 @@ pub struct Runtime {
 
     /// Decode steps replay a captured graph, and launch nothing one by one.
     pub captures_decode: bool,
+    /// A config that names float32 runs in 16 bits, unless `--precision` is given.
+    pub narrows_fp32: bool,
     /// Decoding has kernels of its own, for few rows and long caches. These speeds replace the general ones.
     pub decode_product_speed: f64,
     pub decode_attention_speed: f64,
@@ -271,6 +273,7 @@ impl Default for Runtime {
             trains_prediction_layers: false,
             needs_flash_attention: false,
             captures_decode: false,
+            narrows_fp32: false,
             decode_product_speed: 1.0,
             decode_attention_speed: 1.0,
             schedule_time: Duration::default(),

@@ -68,6 +68,21 @@ pub(super) fn adapt_types(settings: &mut Settings, given: &Settings, device: &De
     }
 }
 
+/// Engines load a float32 checkpoint in 16 bits, unless they are told otherwise.
+pub(super) fn narrow_fp32(settings: &mut Settings, model: &Model, device: &Device, runtime: &Runtime) {
+    let is_wide = model
+        .architecture
+        .as_ref()
+        .is_some_and(|architecture| architecture.dtype == DType::Fp32);
+    if is_wide && runtime.narrows_fp32 && !settings.train {
+        settings.precision.get_or_insert(if device.entry.is_before_ampere() {
+            DType::Fp16
+        } else {
+            DType::Bf16
+        });
+    }
+}
+
 /// Refuses the first of some flags that is given.
 pub(super) fn refuse_given(flags: &[(&str, bool)], reason: &str, help: &str) -> Result<()> {
     match flags.iter().find(|(_, is_given)| *is_given) {
@@ -87,6 +102,7 @@ pub(super) fn workload(
     let architecture = model.architecture.as_ref();
     let generates = !settings.train && architecture.is_some_and(|architecture| architecture.is_decoder());
     refuse_foreign_flags(settings, model, generates)?;
+    let media_tokens = architecture.map_or(Ok(0), |architecture| architecture.media_tokens(settings.media()))?;
     if architecture.is_some() {
         settings.attention.get_or_insert(AttentionKernel::Flash);
     }
@@ -94,7 +110,8 @@ pub(super) fn workload(
         let profile = sources.profile(settings.runtime.as_deref().unwrap_or(TRAINING_RUNTIME))?;
         Workload::Train(Training::of(settings, model, &profile, warnings)?)
     } else if generates {
-        let generation = generation(settings)?;
+        let mut generation = generation(settings)?;
+        generation.prompt = generation.prompt.saturating_add(media_tokens);
         warnings.extend(position_warning(generation.prompt + generation.output, model));
         Workload::Generate(generation)
     } else {
@@ -148,7 +165,19 @@ fn refuse_foreign_flags(given: &Settings, model: &Model, generates: bool) -> Res
         let help = "drop it, or drop the training, generation and pipeline flags";
         refuse_given(&flags, "is for one plain pass of a graph", help)?;
     }
-    if model.architecture.is_some() {
+    if model.architecture.is_none() {
+        let flags = [
+            ("family", !given.families.is_empty()),
+            ("images", given.images.is_some()),
+            ("image-size", given.image_size.is_some()),
+            ("audio", given.audio.is_some()),
+        ];
+        refuse_given(
+            &flags,
+            "is for a config",
+            "for a graph file, size the inputs with --shape",
+        )?;
+    } else {
         let flags = [
             ("fetch", !given.fetches.is_empty()),
             ("feed", !given.feeds.is_empty()),

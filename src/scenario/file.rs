@@ -57,8 +57,9 @@ impl Scenario {
             scenario.set_json(key, value)?;
         }
         let settings = &mut scenario.settings;
-        for table in [&mut settings.costs, &mut settings.inputs].into_iter().flatten() {
-            *table = beside(table);
+        let tables = [&mut settings.costs, &mut settings.inputs].into_iter().flatten();
+        for path in tables.chain(&mut settings.families) {
+            *path = beside(path);
         }
         if let Some(runtime) = settings
             .runtime

@@ -85,6 +85,7 @@ pub struct Fault {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Generation {
     pub batch: u64,
+    /// With the tokens that images and audio become.
     pub prompt: u64,
     pub output: u64,
 }
@@ -109,6 +110,7 @@ impl Job {
         defaults::adapt_types(&mut settings, &scenario.settings, device, &runtime);
         kernels::resolve(&mut settings, &model, &runtime)?;
         layout::check_runtime(&settings, &workload, &model, &runtime)?;
+        defaults::narrow_fp32(&mut settings, &model, device, &runtime);
         warnings.extend(abilities::choose_precision(&mut settings, &model, device));
         warnings.extend(abilities::choose_attention(
             &mut settings,
@@ -231,6 +233,8 @@ impl Settings {
             build: Build {
                 step: None,
                 training: self.train,
+                media: self.media(),
+                predicts: self.multi_token == Some(true),
                 fused: self.fuses_kernels(runtime),
                 spells_gates: !runtime.fused_gates,
                 // The policy of `ops` counts the products one by one.

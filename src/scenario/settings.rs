@@ -5,6 +5,7 @@ use super::{List, Offload, Overlap, Recompute, Routing};
 use crate::cluster::{self, Prices};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{DType, Shape};
+use crate::import::transformer::Media;
 use crate::names::choice;
 use crate::runtime::{Allocator, EstimatorKind, LossKind, Order};
 use crate::schedule::FailWhen;
@@ -90,6 +91,16 @@ settings! {
             trips = "trips" "[LOOP=]N": Vec<(String, u64)>,
             /// The usual size of one result, or of all, whose size depends on data
             expect = "expect" "[NODE=]N": Vec<(String, u64)>,
+        }
+        "Configs" {
+            /// More families, in the format of the built-in ones
+            families = "family" "FILE": Vec<String>,
+            /// Images in each request or sample of a multimodal model
+            images = "images" "N": Option<u64>,
+            /// Their pixels, as in 1024x768
+            image_size = "image-size" "HxW": Option<Shape>,
+            /// Audio in each request or sample, as in 30s
+            audio = "audio" "TIME": Option<Duration>,
         }
         "Part of the graph" {
             /// Simulate only what this node or tensor needs
@@ -241,6 +252,8 @@ settings! {
 }
 
 const MOST_COUNT: u64 = 1 << 48;
+/// Of images in a request, pixels along a side, and seconds of audio.
+const MOST_MEDIA: u64 = 1 << 16;
 const MOST_LORA_RANK: u64 = 1 << 16;
 
 impl Settings {
@@ -249,8 +262,38 @@ impl Settings {
         cluster::resized(self.cluster.as_deref().unwrap_or_default(), count)
     }
 
+    pub fn media(&self) -> Media {
+        Media {
+            images: self.images.unwrap_or(self.image_size.is_some().into()),
+            image_size: self.image_size.as_ref().and_then(|sides| sides[..].try_into().ok()),
+            audio_milliseconds: self.audio.map_or(0, |time| (time.0.seconds() * 1e3).ceil() as u64),
+        }
+    }
+
+    fn check_media(&self) -> Result<()> {
+        let is_picture = |sides: &Shape| sides.len() == 2 && sides.iter().all(|side| (1..=MOST_MEDIA).contains(side));
+        ensure!(
+            self.image_size.as_ref().is_none_or(is_picture),
+            "--image-size needs a height and a width of 1 to {MOST_MEDIA} pixels",
+            help("write it like 1024x768")
+        );
+        let media = self.media();
+        ensure!(
+            media.images <= MOST_MEDIA,
+            "--images is too large",
+            help("give at most {MOST_MEDIA}")
+        );
+        ensure!(
+            media.audio_milliseconds <= MOST_MEDIA * 1000,
+            "--audio is too long",
+            help("give at most {MOST_MEDIA}s")
+        );
+        Ok(())
+    }
+
     /// Refuses values that mean nothing, whatever the model.
     pub fn check(&self) -> Result<()> {
+        self.check_media()?;
         let counts = [
             ("batch", self.batch.and_then(Extent::exact)),
             ("seq", self.seq.and_then(Extent::exact)),

@@ -12,6 +12,7 @@ use crate::cluster::{Cluster, Overrides, Prices, split_count};
 use crate::cost::{Estimator, KnownCosts};
 use crate::error::{Located, Result, ensure};
 use crate::files::{self, Table};
+use crate::import::transformer::Families;
 use crate::import::{Model, hub};
 use crate::runtime::{Allocator, EstimatorKind, Executor, Order, Runtime};
 use crate::schedule::ReadyOrder;
@@ -32,13 +33,20 @@ pub struct Given {
 #[derive(Default)]
 pub struct Sources {
     pub given: Given,
-    models: Arc<Cache<String, Model>>,
+    models: Arc<Cache<ModelKey, Model>>,
     downloads: Cache<String, ()>,
     described_clusters: Arc<Cache<String, Cluster>>,
     clusters: Cache<ClusterKey, Cluster>,
     profiles: Cache<String, Runtime>,
     runtimes: Cache<RuntimeKey, Runtime>,
     costs: Cache<Option<String>, KnownCosts>,
+}
+
+/// A model with the files of `--family`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ModelKey {
+    name: String,
+    families: Vec<String>,
 }
 
 /// A cluster with the flags that change it.
@@ -83,7 +91,11 @@ impl Sources {
 
     #[cfg(test)]
     pub fn add_model(&self, model: Model) -> Result<()> {
-        self.models.get(&model.name.clone(), |_| Ok(model)).map(drop)
+        let key = ModelKey {
+            name: model.name.clone(),
+            families: Vec::new(),
+        };
+        self.models.get(&key, |_| Ok(model)).map(drop)
     }
 
     /// A scenario's model, which is fetched first if the scenario says so.
@@ -92,15 +104,27 @@ impl Sources {
         if scenario.settings.download && !self.given.files.contains_key(name) {
             self.downloads.get(name, |name| hub::fetch_unless_local(name))?;
         }
-        self.model(name)
+        let key = ModelKey {
+            name: scenario.model.clone(),
+            families: scenario.settings.families.clone(),
+        };
+        self.models.get(&key, |key| self.read_model(key)).map(Shared)
     }
 
+    /// With the built-in families alone.
     pub fn model(&self, name: &str) -> Result<Shared<Model>> {
-        let read = |name: &String| match self.given.files.get(name) {
-            Some(bytes) => Model::from_bytes(name, bytes.clone()),
-            None => Model::open(name),
-        };
-        self.models.get(&name.to_owned(), read).map(Shared)
+        self.model_of(&Scenario::new(name))
+    }
+
+    fn read_model(&self, key: &ModelKey) -> Result<Model> {
+        let mut families = Families::default();
+        for path in &key.families {
+            families.add(&self.text(Path::new(path))?).at(|| path)?;
+        }
+        match self.given.files.get(&key.name) {
+            Some(bytes) => Model::from_bytes(&key.name, bytes.clone(), &families),
+            None => Model::open_with(&key.name, &families),
+        }
     }
 
     fn text(&self, path: &Path) -> Result<String> {

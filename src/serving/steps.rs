@@ -72,7 +72,7 @@ impl StepTimes {
             times.launches += timeline.summary.host.seconds();
             times.device += timeline.summary.queued.seconds();
             timeline.visit(&segment.graph, 1, &mut |graph, slot, runs| {
-                if matches!(graph[slot.node].op, Op::Attention(_)) {
+                if matches!(graph[slot.node].op, Op::Attention(_) | Op::Recurrence(_)) {
                     times.attention += slot.cost.total.seconds() * runs as f64;
                 }
             });

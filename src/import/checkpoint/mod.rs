@@ -7,7 +7,7 @@ pub mod tests;
 
 use serde_json::Value;
 
-use super::transformer::Architecture;
+use super::transformer::{Architecture, Families};
 use super::{Binding, Bound, Facts, Importer};
 use crate::error::Result;
 use crate::graph::{Builder, DType, Guesses};
@@ -52,9 +52,9 @@ impl Checkpoint {
         }
     }
 
-    pub fn load(self) -> Result<Loaded> {
+    pub fn load(self, families: &Families) -> Result<Loaded> {
         let mut loaded = Loaded {
-            architecture: Architecture::read(&self.config)?,
+            architecture: Architecture::read_with(&self.config, families)?,
             listed: None,
             guesses: self.guesses,
         };

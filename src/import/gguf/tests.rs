@@ -91,7 +91,7 @@ fn a_tokenizer_is_skipped() {
         [list("tokens", 8, &text("Ġthe")), list("scores", 6, &[0; 4])].concat(),
     );
     let weights = |bytes: Vec<u8>| {
-        let model = Model::from_bytes("upload", bytes.into()).unwrap();
+        let model = Model::from_bytes("upload", bytes.into(), &Default::default()).unwrap();
         model.bind(&Default::default()).unwrap().weights()
     };
     assert_eq!(weights(bytes), weights(fixture(QWEN)));
@@ -111,7 +111,9 @@ fn a_bad_header_is_refused_with_its_cause() {
         (with(name, b"rwkv7"), "`rwkv7`"),
         (fixture(FIRST_SHARD), "one of 3 shards"),
     ] {
-        let error = Model::from_bytes("upload", bytes.into()).err().unwrap();
+        let error = Model::from_bytes("upload", bytes.into(), &Default::default())
+            .err()
+            .unwrap();
         assert!(error.cause().contains(cause) && error.help().is_some(), "{error}");
     }
 }

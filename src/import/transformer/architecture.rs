@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rustc_hash::FxHashMap;
 use serde_json::Value;
 
-use super::Media;
 use super::config::Config;
 use super::family::Families;
 use super::plan::{Action, Plan};
 use super::trace::{Request, trace};
+use super::{Build, Media};
 use crate::error::{Result, ensure, error};
 use crate::graph::{DType, Guesses, Labels, Tower};
 use crate::quantization::Quantization;
@@ -105,8 +105,7 @@ impl Architecture {
         self.plain.window
     }
 
-    /// The multi-token prediction layers that the config has.
-    #[allow(dead_code)]
+    /// The multi-token prediction layers that [`Build::predicts`] adds.
     pub fn prediction_layers(&self) -> u64 {
         self.plain.prediction_layers
     }
@@ -120,7 +119,6 @@ impl Architecture {
     }
 
     /// The tokens that images and audio add to each prompt or sample.
-    #[allow(dead_code)]
     pub fn media_tokens(&self, media: Media) -> Result<u64> {
         let plan = self.plan(Request { media, predicts: false })?;
         ensure!(
@@ -138,7 +136,6 @@ impl Architecture {
     }
 
     /// Gives layers nodes of their own where `class` tells them apart, so that they can have different types.
-    #[allow(dead_code)]
     pub fn distinguish_layers(&mut self, class: impl Fn(Tower, u64) -> u64) {
         for step in &self.plain.body.steps {
             if let Action::Layers(layers) = &step.action {
@@ -153,8 +150,11 @@ impl Architecture {
         self.classes.get(&(tower, layer)).copied()
     }
 
-    pub(super) fn plain_plan(&self) -> &Plan {
-        &self.plain
+    pub(super) fn plan_for(&self, build: &Build) -> Result<Arc<Plan>> {
+        self.plan(Request {
+            media: build.media,
+            predicts: build.predicts && self.prediction_layers() > 0,
+        })
     }
 
     fn plan(&self, request: Request) -> Result<Arc<Plan>> {

@@ -1,6 +1,5 @@
 //! The rows of `datasets/families`, and of the files that users add. Only the rows that a model needs are parsed.
 
-use std::path::Path;
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use rustc_hash::FxHashMap;
@@ -29,7 +28,7 @@ const FILES: [&str; 11] = embedded!(
     "multimodal"
 );
 const MOST_ANCESTORS: usize = 32;
-const MOST_FILE_BYTES: u64 = 1 << 20;
+const MOST_FILE_BYTES: usize = 1 << 20;
 
 /// A built-in row: its text, and what that says once somebody has asked.
 struct Section {
@@ -125,22 +124,13 @@ pub struct Families {
 }
 
 impl Families {
-    #[allow(dead_code)]
-    pub fn read(paths: &[impl AsRef<Path>]) -> Result<Self> {
-        let mut families = Self::default();
-        for path in paths.iter().map(AsRef::as_ref) {
-            let is_small = std::fs::metadata(path).map_or(true, |file| file.len() <= MOST_FILE_BYTES);
-            ensure!(
-                is_small,
-                "{} is larger than the 1 MiB that a file of families may have",
-                path.display()
-            );
-            families.add(files::read_document(path)?).at(|| path.display())?;
-        }
-        Ok(families)
-    }
-
-    pub(super) fn add(&mut self, document: Value) -> Result<()> {
+    /// Adds the rows of one file.
+    pub fn add(&mut self, text: &str) -> Result<()> {
+        ensure!(
+            text.len() <= MOST_FILE_BYTES,
+            "a file of families may have at most 1 MiB"
+        );
+        let document = files::parse_document(text)?;
         files::check_format(&document)?;
         let (first, rows) = (self.added.len(), document.as_object().into_iter().flatten());
         for (name, keys) in rows.filter(|(name, _)| *name != "format") {

@@ -1,6 +1,8 @@
 //! Transformers from a Hugging Face `config.json`, built as the ordinary IR with labelled axes.
 
 mod architecture;
+#[cfg(test)]
+mod block_tests;
 mod config;
 mod emit;
 mod family;
@@ -13,10 +15,11 @@ mod trace;
 
 pub use architecture::Architecture;
 pub use config::parse_json;
+pub use family::Families;
 use smallvec::SmallVec;
 
 use super::{Binding, DeclaredInput, Dim, Facts, Importer};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::graph::{Builder, Sequences};
 
 /// One step of generation.
@@ -67,6 +70,10 @@ pub struct Build {
     pub spells_gates: bool,
     /// Likewise, sibling projections are one product each.
     pub spells_projections: bool,
+    /// The lengths of the sequences include the tokens that these become.
+    pub media: Media,
+    /// The multi-token prediction layers follow the model, and the logits of the last one join the outputs.
+    pub predicts: bool,
 }
 
 impl Importer for Architecture {
@@ -76,10 +83,11 @@ impl Importer for Architecture {
         let is_given = |name: &str| !sizes.shapes.is_empty() || sizes.dims.iter().any(|(known, _)| known == name);
         let (has_batch, has_seq) = (is_given("batch"), is_given("sequence"));
         sizes.batch = sizes.batch.or((!has_batch).then_some(1));
+        let media_tokens = self.media_tokens(binding.build.media)?;
         if !self.reads_tokens() {
             sizes.seq = sizes.seq.or((!has_seq).then_some(1));
         } else if sizes.seq.is_none() && !has_seq {
-            let length = self.default_length(binding.build.training);
+            let length = self.default_length(binding.build.training).saturating_add(media_tokens);
             builder
                 .guesses
                 .add("seq", format!("taken as {length} tokens; set it with --seq"));
@@ -97,6 +105,12 @@ impl Importer for Architecture {
             queries: inputs.shapes[0][1],
             context: inputs.shapes[0][1],
         };
+        ensure!(
+            binding.build.step.is_some() || whole.queries >= media_tokens,
+            "the images and audio of a sample are {media_tokens} tokens, which do not fit in its {}",
+            whole.queries,
+            help("--seq counts them too, so raise it")
+        );
         emit::emit(self, builder, &binding.build, whole)?;
         builder.guesses.extend(&self.guesses);
         let mut idle = 0u64;

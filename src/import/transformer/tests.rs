@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
-use super::parse_json;
 use super::presets::PRESETS;
+use super::{Architecture, parse_json};
 use crate::{Report, Result, Scenario, Simulator};
 
 /// Runs a preset, given by name, or a config.
@@ -10,15 +10,15 @@ fn run(model: &Value, flags: &[(&str, &str)]) -> Result<Report> {
     std::fs::write(&file, model.to_string()).unwrap();
     let scenario = model.as_str().map_or_else(|| Scenario::new(&file), Scenario::new);
     let usual = [("cluster", "h100-sxm"), ("prompt", "1"), ("output", "1")];
-    let flags = usual[..if is_encoder(model) { 1 } else { 3 }].iter().chain(flags);
+    let flags = usual[..if generates(model) { 3 } else { 1 }].iter().chain(flags);
     let scenario = flags
         .into_iter()
         .try_fold(scenario, |scenario, (flag, value)| scenario.with(flag, value))?;
     Ok(Simulator::new().evaluate(&scenario)?.into_verdict().into_report())
 }
 
-fn is_encoder(model: &Value) -> bool {
-    model.as_str().map_or(model, |name| &PRESETS[name])["model_type"] == "bert"
+fn generates(model: &Value) -> bool {
+    Architecture::read(model.as_str().map_or(model, |name| &PRESETS[name])).is_ok_and(|model| model.is_decoder())
 }
 
 fn preset_with(name: &str, keys: Value) -> Value {

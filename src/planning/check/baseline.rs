@@ -112,6 +112,14 @@ fn portable(mut settings: Map<String, Value>) -> Map<String, Value> {
             };
         }
     }
+    for path in settings
+        .get_mut("family")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+    {
+        *path = name_of(path.as_str().unwrap_or_default()).into();
+    }
     settings.retain(|_, value| diff::is_given(value));
     settings
 }

@@ -75,7 +75,7 @@ pub struct Space {
 
 impl Space {
     pub fn new(simulator: &Simulator, base: &Scenario, cluster: usize) -> Result<Self> {
-        let (mut given, model) = (base.settings.clone(), simulator.sources.model(&base.model)?);
+        let (mut given, model) = (base.settings.clone(), simulator.sources.model_of(base)?);
         let hardware = simulator.cluster(&mut given)?;
         let (devices, architecture, trains) = (hardware.main().count, model.architecture.as_ref(), given.train);
         let layers = architecture.map_or(MOST_FILE_STAGES, |architecture| architecture.layer_count());

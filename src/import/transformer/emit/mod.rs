@@ -44,7 +44,7 @@ struct Emitter<'a> {
 }
 
 pub fn emit(architecture: &Architecture, builder: &mut Builder, build: &Build, whole: Sequences) -> Result<()> {
-    let plan = architecture.plain_plan();
+    let plan = architecture.plan_for(build)?;
     let batch = build
         .step
         .as_ref()
