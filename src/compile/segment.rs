@@ -125,6 +125,8 @@ pub struct StoredTensor {
     pub value: ValueId,
     /// The type of its finished gradient, if it is trained.
     pub gradient: Option<DType>,
+    /// Of that gradient. A sparse one has fewer than the tensor.
+    pub gradient_elements: u64,
     /// An earlier segment has the same tensor.
     pub is_tied: bool,
 }
@@ -314,6 +316,7 @@ fn stored_tensors(graph: &Graph, trained: &Trained) -> Vec<StoredTensor> {
             source,
             value,
             gradient: gradients.get(&value).map(|&gradient| graph[gradient].dtype),
+            gradient_elements: gradients.get(&value).map_or(0, |&gradient| graph[gradient].elements()),
             is_tied: trained.tied.contains(&value),
         }));
     }

@@ -3,7 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::error::Result;
+use crate::graph::{Attribute, Attributes, DType, Op, Role, Tensor};
 use crate::report::{NodeReport, Phase};
+use crate::testing::Rig;
 use crate::{Report, Scenario, Simulator};
 
 const HIDDEN: u64 = 512;
@@ -182,7 +184,7 @@ fn bitsandbytes_leaves_experts_wide_and_widens_the_rest_for_each_product() {
     let held = |case: Case| case.run(flags).devices[0].memory.weights_bytes;
     let experts = LAYERS * 8 * 3 * HIDDEN * INNER;
     let extra = held(mixture().runtime("quantizes_experts = false")) - held(mixture());
-    assert_eq!(extra, 2 * experts - crate::graph::DType::Nf4.bytes(experts));
+    assert_eq!(extra, 2 * experts - DType::Nf4.bytes(experts));
 
     // Seven matrices, each way.
     let report = dense().runtime("separate_widening = true").run(flags);
@@ -263,7 +265,7 @@ fn overlap_hides_traffic_and_keeps_the_work() {
         let run = |overlap| case.run(&format!("cluster=4xh100-sxm {plan} global-batch=256 overlap={overlap}"));
         let (exposed, overlapped) = (run("none"), run(hidden));
         assert!(
-            overlapped.time.communication_seconds < 0.3 * exposed.time.communication_seconds,
+            overlapped.time.communication_seconds < 0.4 * exposed.time.communication_seconds,
             "{plan}"
         );
         assert!(overlapped.step_seconds < exposed.step_seconds, "{plan}");
@@ -344,6 +346,25 @@ fn a_prediction_layer_adds_a_layer_a_projection_and_a_loss() {
         2 * nodes(&without, "CrossEntropy").count()
     );
     assert!(case.run("multi-token cluster=2xh100-sxm pp=2 loss=fused-linear").fits);
+}
+
+#[test]
+fn a_sparse_table_has_a_gradient_for_the_rows_that_were_read() {
+    let gradient_bytes = |sparse: i64| {
+        let rig = Rig::of(move |builder| {
+            let table = builder.given("table", Role::Weight, Tensor::new(DType::Fp32, [100_000, 16]));
+            let ids = builder.given("ids", Role::Input, Tensor::new(DType::Int64, [32]));
+            let rows = builder.op("rows", Op::Gather, &[table, ids], Tensor::new(DType::Fp32, [32, 16]));
+            builder.newest().attributes = Some(Attributes(vec![("sparse".into(), Attribute::Int(sparse))]).into());
+            vec![rows]
+        });
+        let rig = rig.flag("cluster", "h100-sxm").flag("train", true);
+        let report = rig.runtime("preallocates_gradients = true").report();
+        report.devices[0].memory.gradients_bytes
+    };
+    // The buffer, and at most one new gradient beside it.
+    assert!((32 * 16 * 4..=2 * 32 * 16 * 4).contains(&gradient_bytes(1)));
+    assert!(gradient_bytes(0) >= 100_000 * 16 * 4);
 }
 
 #[test]

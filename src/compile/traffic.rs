@@ -16,9 +16,7 @@ pub fn shard(bound: &mut Bound, variant: &Variant, target: &Target) {
     let Some(labels) = bound.facts.labels else { return };
     let busiest = match variant.routing {
         Routing::Even => 1.0,
-        Routing::Learned => {
-            transform::busiest_share(labels.experts, target.mesh.expert, target.runtime.routing_spread.0)
-        }
+        Routing::Learned => transform::busiest_share(target.mesh.expert, target.runtime.routing_spread.0),
     };
     if labels.experts > 0 {
         let message = match variant.routing {

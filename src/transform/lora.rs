@@ -132,17 +132,19 @@ impl Adapters {
             base: &original,
             port,
         };
+        let mut inputs = Vec::new();
         for &port in ports {
             if folds {
                 base.inputs[1 + port] = adapter(port).fold(graph);
             } else {
                 base.outputs[port] = graph.add_value_like(original.outputs[port]);
+                inputs.push((port, adapter(port).input(graph)));
             }
         }
         let results = base.outputs.clone();
         graph.nodes.push(base);
-        for &port in ports.iter().filter(|_| !folds) {
-            adapter(port).add_to(graph, results[port]);
+        for (port, x) in inputs {
+            adapter(port).add_to(graph, x, results[port]);
         }
     }
 }
@@ -255,9 +257,21 @@ impl Adapter<'_> {
         result
     }
 
+    /// PEFT widens the input for its fp32 matrices, and autocast narrows it again into a copy that is saved. The caller
+    /// holds the input meanwhile, so the casts come before the base layer.
+    fn input(&self, graph: &mut Graph) -> ValueId {
+        let x = self.base.inputs[0];
+        let dtype = graph[x].dtype;
+        if !self.style.is_peft || dtype.width() != 2.0 || graph[self.base.inputs[1]].dtype != dtype {
+            return x;
+        }
+        let wide = self.cast(graph, "widen", x, DType::Fp32);
+        self.cast(graph, "narrow", wide, dtype)
+    }
+
     /// Adds the adapter's change to the base layer's `result`.
-    fn add_to(&self, graph: &mut Graph, result: ValueId) {
-        let (mut x, sum, rank) = (self.base.inputs[0], self.base.outputs[self.port], self.style.rank);
+    fn add_to(&self, graph: &mut Graph, x: ValueId, result: ValueId) {
+        let (sum, rank) = (self.base.outputs[self.port], self.style.rank);
         let dtype = graph[sum].dtype;
         let down = self.matrix(
             graph,
@@ -269,11 +283,6 @@ impl Adapter<'_> {
             "b",
             [(rank, Axis::Whole), (graph[sum].last_dim(), last_label(&graph[sum]))],
         );
-        if self.style.is_peft && dtype.width() < 4.0 && graph[self.base.inputs[1]].dtype == graph[x].dtype {
-            // PEFT widens the input for its fp32 matrices, and autocast narrows it again into a copy that is saved.
-            x = self.cast(graph, "widen", x, DType::Fp32);
-            x = self.cast(graph, "narrow", x, dtype);
-        }
         let (thin, last) = (graph.add_value_like(x), graph[x].rank() - 1);
         (graph[thin].dtype, graph[thin].shape[last], graph[thin].touched) = (dtype, rank, None);
         graph[thin]

@@ -35,8 +35,8 @@ impl Recipe {
             self.transpose_operands(graph);
         }
         self.narrow_weights(graph);
-        // Scales by block are found within the cast, but fp4 has one for the whole tensor too.
-        if self.dtype.width() < 1.0 || (self.scales_whole_tensors() && !self.delays_scaling) {
+        // Scales by block are found within the cast, but NVFP4 has one for the whole tensor too.
+        if matches!(self.dtype, DType::Nvfp4 | DType::Fp4) || (self.scales_whole_tensors() && !self.delays_scaling) {
             measure_ranges(graph);
         }
     }

@@ -95,7 +95,7 @@ pub(super) fn again(graph: &mut Graph, original: &Node, copies: &mut FxHashMap<V
     });
 }
 
-/// With `stops_early`, a region reruns only what its gradients read, and so not its last product.
+/// With `stops_early`, a rerun ends with the last result that its gradients read, and so before its last product.
 pub fn recompute(graph: &mut Graph, stops_early: bool) {
     let mut regions = FxHashMap::<u32, Vec<Node>>::default();
     let mut needed = FxHashSet::<(u32, ValueId)>::default();
@@ -107,6 +107,7 @@ pub fn recompute(graph: &mut Graph, stops_early: bool) {
     {
         if node.phase == Phase::Forward {
             if stops_early
+                && !regions.contains_key(&node.region)
                 && !node
                     .outputs
                     .iter()

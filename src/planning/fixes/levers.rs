@@ -5,7 +5,7 @@ use crate::graph::{DType, Labels};
 use crate::memory::least_capacity;
 use crate::planning::largest::Size;
 use crate::report::{DeviceReport, Report};
-use crate::runtime::{Allocator, Executor, Order};
+use crate::runtime::{Allocator, Executor, LossKind, Order};
 use crate::scenario::layout::{divisors, expert_sizes, tensor_sizes};
 use crate::scenario::{AttentionKernel, Extent, Job, Offload, Optimizer, Recompute, Settings, Workload, abilities};
 use crate::units::{ByteSize, show};
@@ -71,6 +71,21 @@ impl Levers<'_> {
         let can_fuse = !abilities::lacks_fused_attention(self.job.device(), &self.job.target.runtime);
         only_if(is_unfused && can_fuse, "use flash attention", |settings| {
             settings.attention = Some(AttentionKernel::Flash)
+        })
+    }
+
+    /// It computes the same thing, about as fast. The kernels take the whole vocabulary on one rank.
+    pub fn loss(self) -> Lever {
+        let has_logits = self
+            .job
+            .model()
+            .architecture
+            .as_ref()
+            .is_some_and(|own| own.is_decoder());
+        let holds_logits = self.job.resolved.loss.is_some_and(|kind| kind != LossKind::FusedLinear);
+        let applies = has_logits && holds_logits && self.job.target.mesh.tensor == 1;
+        only_if(applies, "fuse the loss with the output layer", |settings| {
+            settings.loss = Some(LossKind::FusedLinear)
         })
     }
 

@@ -58,8 +58,9 @@ impl Fixer<'_> {
             self.offer(|fixer| fixer.mildest(&[fixer.levers.more_host_memory()]));
             return self.fixes;
         }
+        let has_loss = self.offer(|fixer| fixer.mildest(&[fixer.levers.loss()]));
         let mut plans = self.other_plans().into_iter();
-        let has_plan = self.offer(|_| plans.next());
+        let has_plan = self.offer(|_| plans.next()) || has_loss;
         let has_batch = self.offer(|fixer| fixer.smaller_batch(has_plan));
         self.offer(|_| plans.next());
         self.offer(|_| plans.next());
@@ -111,7 +112,7 @@ impl Fixer<'_> {
         }
         if levers.trains() && plans.len() < MOST_FIXES {
             let recipes = [
-                vec![zero(), levers.recompute()],
+                vec![zero(), levers.recompute(), levers.loss()],
                 vec![levers.model_parallel(), levers.recompute(), zero()],
                 vec![levers.expert_parallel(), levers.recompute(), zero()],
             ];

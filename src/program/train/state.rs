@@ -141,11 +141,11 @@ impl Context<'_> {
         }
     }
 
-    /// Gives each buffer of one stored tensor, whose finished gradient has this type if it is trained.
-    fn holdings(&self, value: &Value, optimizer: Optimizer, gradient: Option<DType>, mut visit: impl FnMut(Holding)) {
+    /// Gives each buffer of one stored tensor.
+    fn holdings(&self, value: &Value, optimizer: Optimizer, stored: &StoredTensor, mut visit: impl FnMut(Holding)) {
         use MemoryKind as Kind;
         let runtime = self.runtime;
-        let Some(gradient) = gradient else {
+        let Some(gradient) = stored.gradient else {
             let sharded_from = (value.kind == Kind::Weights).then_some(Zero::Weights);
             return visit(Holding {
                 suffix: "",
@@ -229,7 +229,7 @@ impl Context<'_> {
             hold(
                 ".grad",
                 Kind::Gradients,
-                gradient.bytes(elements),
+                gradient.bytes(stored.gradient_elements),
                 Zero::Gradients,
                 if self.has_fresh_shards() {
                     During::Finished
@@ -243,9 +243,9 @@ impl Context<'_> {
             && self.sharding < Zero::Gradients
         {
             let bytes = if runtime.casts_weights {
-                gradient.bytes(elements)
+                gradient.bytes(stored.gradient_elements)
             } else {
-                value.bytes()
+                value.dtype.bytes(stored.gradient_elements)
             };
             hold(".bucket", Kind::Gradients, bytes, Zero::Gradients, During::Always);
         }
@@ -306,7 +306,7 @@ impl SegmentState {
         {
             let value = &segment.graph[stored.value];
             let optimizer = context.optimizer_of(segment, value);
-            context.holdings(value, optimizer, stored.gradient, |holding| {
+            context.holdings(value, optimizer, stored, |holding| {
                 let bytes = holding
                     .bytes
                     .div_ceil(holding.sharded_from.map_or(1, |from| context.shards(value, from)));
@@ -324,7 +324,9 @@ impl SegmentState {
             });
             let Some(gradient) = stored.gradient else { continue };
             let elements = value.elements();
-            let updated = elements.div_ceil(context.shards(value, Zero::Optimizer));
+            let updated = stored
+                .gradient_elements
+                .div_ceil(context.shards(value, Zero::Optimizer));
             state.updated_elements = state.updated_elements.saturating_add(updated);
             if let (Optimizer::Muon, &[.., rows, columns]) = (optimizer, &value.shape[..]) {
                 let matrices = Matrices {

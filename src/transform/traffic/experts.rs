@@ -85,13 +85,13 @@ fn places_visited(labels: &Labels, places: u64) -> f64 {
     places as f64 * chances.iter().enumerate().map(visited).sum::<f64>()
 }
 
-/// The tokens of the busiest of `ranks`, over the mean. The experts' shares are independent, and have a standard
-/// deviation of `spread` times their mean.
-pub fn busiest_share(experts: u64, ranks: u64, spread: f64) -> f64 {
+/// The tokens of the busiest of `ranks`, over the mean. Their shares are independent, and have a standard deviation of
+/// `spread` times their mean.
+pub fn busiest_share(ranks: u64, spread: f64) -> f64 {
     // The expected largest of so many normal draws: Blom's quantile, through Tukey's approximation.
     let quantile = (ranks as f64 - 0.375) / (ranks as f64 + 0.25);
     let deviations = 4.91 * (quantile.powf(0.14) - (1.0 - quantile).powf(0.14));
-    1.0 + deviations * spread * ((ranks as f64) / experts.max(1) as f64).sqrt()
+    1.0 + deviations * spread
 }
 
 #[cfg(test)]
@@ -123,9 +123,9 @@ mod tests {
 
     #[test]
     fn the_busiest_rank_follows_the_tables_of_normal_order_statistics() {
-        assert_eq!(busiest_share(8, 1, 0.5), 1.0);
-        // The largest of 8 normal draws is 1.424 on average, and four experts on a rank halve its deviation.
-        assert!((busiest_share(8, 8, 1.0) - 2.424).abs() < 0.02);
-        assert!((busiest_share(32, 8, 1.0) - 1.712).abs() < 0.01);
+        assert_eq!(busiest_share(1, 0.5), 1.0);
+        // The largest of 8 normal draws is 1.424 on average, and of 32 it is 2.070.
+        assert!((busiest_share(8, 1.0) - 2.424).abs() < 0.02);
+        assert!((busiest_share(32, 0.5) - 2.035).abs() < 0.01);
     }
 }
