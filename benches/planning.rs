@@ -56,11 +56,17 @@ fn serving(criterion: &mut Criterion) {
         "llama-3.1-70b",
         "cluster=32xh100-sxm tp=4 prompt=2048 output=256",
     ));
-    for load in ["rate=20", "concurrency=512"] {
+    // 64 replicas with 1,563 requests each are 100,000.
+    let fleet = "cluster=256xh100-sxm rate=300 count=1563 shared-prefix=1500 prefix-groups=1000 router=prefix";
+    for (name, load) in [
+        ("rate=20", "rate=20"),
+        ("concurrency=512", "concurrency=512"),
+        ("fleet", fleet),
+    ] {
         let service = pairs(load).fold(server.clone(), |service, (flag, value)| {
             service.with(flag, value).unwrap()
         });
-        group.bench_function(load, |bencher| {
+        group.bench_function(name, |bencher| {
             bencher.iter(|| black_box(Simulator::new().serve(&service).unwrap()))
         });
     }

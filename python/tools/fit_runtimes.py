@@ -91,6 +91,28 @@ def serving_runs(folder: Path) -> Iterator[Run]:
         yield Run(row["id"], source, row["engine"], model, flags, times)
 
 
+DEPLOYMENT_FLAGS = {"speculate": "speculative_tokens", "accepted": "tokens_per_step"} | {
+    column.replace("_", "-"): column
+    for column in """tp attention_dp ep prefill_replicas prefill_tp prefill_attention_dp prefill_ep kv_precision
+    step_tokens step_sequences memory_fraction length_spread concurrency""".split()
+}
+
+
+def deployment_runs(folder: Path) -> Iterator[Run]:
+    """The closed loops; the other loads are left out of every fit."""
+    for row in read_rows(folder / "deployments.csv"):
+        if row["concurrency"]:
+            in_config = row["precision"] == "int4" or row["model"].startswith("gpt-oss")
+            flags = {flag: row[column] for flag, column in DEPLOYMENT_FLAGS.items()} | {
+                "cluster": f"{row['gpus']}x{row['device']}",
+                "precision": "" if in_config else row["precision"],
+                "prompt": row["prompt_len"],
+                "output": row["output_len"],
+            }
+            times = {column: row[column] for column in ("first_token_seconds", "per_token_seconds")}
+            yield Run(row["id"], row["group"], row["engine"], folder / "configs" / row["model"], flags, times)
+
+
 TRAINING_FLAGS = {"seq": "seq_len", "batch": "micro_batch", "per-node": "gpus_per_node"} | {
     column.replace("_", "-"): column
     for column in "global_batch tp pp cp virtual_stages zero recompute attention precision sequence_parallel".split()
@@ -147,12 +169,16 @@ def recent_training_runs(folder: Path) -> Iterator[Run]:
 TRAINING = "product_speed memory_speed collective_speed spread"
 KERNELS = "product_speed decode_product_speed decode_attention_speed memory_speed kernel_overhead"
 ENGINE = f"{KERNELS} collective_speed direct_reduce_time schedule_time sequence_time spread"
+HOST_TIMES = "launch_time schedule_time sequence_time admit_time draft_time handover_time"
 FITS = {
-    "vllm": Fit("vllm", (inference_runs, serving_runs), f"{ENGINE} expert_speed launch_time admit_time"),
-    "tensorrt-llm": Fit(
-        "tensorrt-llm", (inference_runs, serving_runs), f"{ENGINE} expert_speed launch_time admit_time"
+    "vllm-2025": Fit("vllm", (inference_runs, serving_runs), f"{ENGINE} expert_speed launch_time admit_time", "2026-01"),
+    "tensorrt-llm-2025": Fit(
+        "tensorrt-llm", (inference_runs, serving_runs), f"{ENGINE} expert_speed launch_time admit_time", "2025-12"
     ),
-    "sglang": Fit("sglang", (serving_runs,), ENGINE),
+    "sglang-2025": Fit("sglang", (serving_runs,), ENGINE, "2026-01"),
+    "vllm": Fit("vllm", (deployment_runs,), HOST_TIMES),
+    "tensorrt-llm": Fit("tensorrt-llm", (deployment_runs,), HOST_TIMES),
+    "sglang": Fit("sglang", (deployment_runs,), HOST_TIMES),
     "llama-cpp": Fit(
         "llama-cpp", (inference_runs,), "product_speed decode_product_speed schedule_time dequantize_flops spread"
     ),

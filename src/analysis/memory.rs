@@ -11,7 +11,6 @@ use crate::machine::ledger::{Ledger, Snapshot};
 use crate::memory::{Area, Buffer, ByKind, Lifetimes, interpreter_bytes, least_capacity, overhead};
 use crate::report::{AreaReport, DeviceReport, Failure, FailureCause, LISTED_TENSORS, LiveTensor, MemorySplit};
 use crate::scenario::Job;
-use crate::units::show;
 
 #[derive(Default)]
 pub struct MemoryVerdict {
@@ -111,24 +110,6 @@ impl MemoryVerdict {
         self.peak_parts.push(peak_node.map(|node| node.part));
 
         Ok(())
-    }
-
-    /// A paged engine takes only a part of each device.
-    pub fn engine_warning(&self, job: &Job) -> Option<String> {
-        let runtime = &job.target.runtime;
-        let share = runtime.memory_fraction.0;
-        let is_tight = |device: &DeviceReport| {
-            device.fits
-                && device
-                    .capacity_bytes
-                    .is_some_and(|room| device.required_bytes as f64 > room as f64 * share)
-        };
-        (job.generation().is_some() && runtime.page_tokens > 1 && self.devices.iter().any(is_tight)).then(|| {
-            format!(
-                "this needs more than the {} of memory that the engine takes by default",
-                show::percent(share)
-            )
-        })
     }
 }
 

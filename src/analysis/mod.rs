@@ -12,6 +12,7 @@ mod tally;
 
 pub use failure::injected_failure;
 pub use memory::MemoryVerdict;
+pub use rent::per_hour as rent_per_hour;
 use tally::Tally;
 
 use crate::error::{Result, ensure};
@@ -75,7 +76,7 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
         dollars_per_hour,
         dollars_per_step: dollars_per_hour.map(|rate| rate * seconds / 3600.0),
         budget: budget::budget(job, output, seconds, dollars_per_hour, &mut guesses)?,
-        warnings: warnings(job, output, &memory),
+        warnings: warnings(job, output),
         devices: memory.devices,
         layers_by_chunk: output.layers_by_chunk.clone(),
         hosts: memory.hosts,
@@ -130,13 +131,11 @@ fn echo(job: &Job, resolved: &Settings) -> serde_json::Map<String, serde_json::V
     scenario
 }
 
-fn warnings(job: &Job, output: &StepOutput, memory: &MemoryVerdict) -> Vec<String> {
+fn warnings(job: &Job, output: &StepOutput) -> Vec<String> {
     let length = output.compiled.facts.inputs.seq.filter(|_| job.generation().is_none());
     let too_long = length.and_then(|length| defaults::position_warning(length, job.model()));
-    memory
-        .engine_warning(job)
+    job.refusals()
         .into_iter()
-        .chain(job.refusals())
         .chain(job.warnings.iter().cloned())
         .chain(too_long)
         .chain(output.compiled.guesses.warnings().iter().cloned())

@@ -13,7 +13,6 @@ mod local;
 mod mesh;
 mod network;
 mod overrides;
-#[cfg_attr(not(test), allow(dead_code))]
 mod pool;
 mod prices;
 mod relatives;
@@ -32,6 +31,7 @@ pub use level::{Level, NetworkLevel, Wiring};
 pub use mesh::{Mesh, Span, least_common_multiple};
 pub use network::{Levels, Network};
 pub use overrides::Overrides;
+pub use pool::Pool;
 pub use prices::Prices;
 pub use relatives::{Evidence, median, usual_spread};
 pub use spec::{resized, split_count, unknown_hardware};

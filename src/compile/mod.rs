@@ -4,6 +4,7 @@
 mod adapters;
 mod cut;
 mod ggml;
+mod host_layers;
 mod npu;
 pub mod passes;
 mod segment;
@@ -17,6 +18,7 @@ mod update;
 use std::sync::Arc;
 
 pub use cut::{Cut, EndCosts, layer_shares};
+pub use host_layers::{HostLayers, HostShare};
 pub use segment::{Block, GroupBytes, Pass, Segment, StoredTensor, Tracking, replicas_of};
 pub use site::Site;
 pub use training::spread_evenly;
@@ -39,6 +41,7 @@ pub struct Key {
     pub target: Target,
     pub purpose: Purpose,
     pub cut: Cut,
+    pub host_layers: HostLayers,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -46,6 +49,8 @@ pub enum Purpose {
     Forward,
     /// A forward pass with the runtime's kernels and launches for decoding.
     Decode,
+    /// A forward pass that replays captured graphs.
+    Captured,
     Train(Backward),
 }
 
@@ -76,6 +81,10 @@ impl Key {
             variant: job.variant.clone(),
             target: job.target.clone(),
             purpose: Purpose::Forward,
+            host_layers: HostLayers {
+                whole: job.engine.host_layers,
+                experts: job.engine.host_experts,
+            },
             cut: Cut::Into {
                 parts: job.target.mesh.pipeline,
                 balance: job.target.runtime.stage_balance,
@@ -90,6 +99,8 @@ pub struct Compiled {
     pub segments: Vec<Arc<Segment>>,
     pub site: Shared<Site>,
     pub facts: Facts,
+    /// What is left to the host, beside the segments.
+    pub on_host: HostShare,
     pub guesses: Guesses,
     /// Of the whole model, as its file has them.
     pub parameters: u64,

@@ -55,6 +55,7 @@ pub fn run(key: &Key) -> Result<Compiled> {
     } = bound;
     let main = Placement::on(&target.cluster.main().device);
     let mut pieces = cut.apply(graph, &target.pricer(&main))?;
+    let on_host = super::host_layers::offload(&mut pieces, key, target.pricer(&main), &mut guesses);
 
     // Its backward pass.
     let is_mixed = backward.is_some_and(|backward| backward.is_mixed(dtype));
@@ -88,6 +89,7 @@ pub fn run(key: &Key) -> Result<Compiled> {
     Ok(Compiled {
         segments,
         site,
+        on_host,
         facts,
         guesses,
         parameters,
@@ -100,8 +102,10 @@ pub fn run(key: &Key) -> Result<Compiled> {
 
 fn target_for(key: &Key) -> Target {
     let mut target = key.target.clone();
-    if key.purpose == Purpose::Decode {
-        target.runtime = Shared::new(target.runtime.for_decoding());
+    match key.purpose {
+        Purpose::Decode => target.runtime = Shared::new(target.runtime.for_decoding()),
+        Purpose::Captured => target.runtime = Shared::new(target.runtime.replaying()),
+        Purpose::Forward | Purpose::Train(_) => {}
     }
     target
 }

@@ -24,6 +24,11 @@ pub const SCHEMAS: &[Entry] = &[
         "What `serving --cheapest --json` prints",
         written::<ServingPlans>,
     ),
+    (
+        "serving-sweep",
+        "What `sweep --json` prints for servers",
+        written::<crate::report::ServingSweep>,
+    ),
     ("cluster", "A cluster file", read::<ClusterFile>),
     ("scenario", "A scenario file", scenario),
 ];

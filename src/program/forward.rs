@@ -27,6 +27,14 @@ impl Program {
         }
     }
 
+    /// One pass through all stages.
+    pub fn of_pass(job: &Job, compiled: &Compiled) -> Self {
+        let mut program = Self::empty(compiled.segments.len());
+        let pass = program.add_pass(job, compiled, Picos::ZERO, Series::None);
+        program.add_section(&pass.calls, 1);
+        program
+    }
+
     /// Adds to the library a pass of a model that is cut into the program's stages. `host_time` goes before it.
     pub fn add_pass(&mut self, job: &Job, compiled: &Compiled, host_time: Picos, series: Series) -> PassCalls {
         let library = &mut self.library;
@@ -40,7 +48,7 @@ impl Program {
             let id = library.segments.push(segment.clone());
             let mut routine = Routine::waiting_for_device();
             if stage == 0 {
-                routine.push(Work::Host(host_time));
+                routine.push(Work::Host(host_time + compiled.on_host.time));
             }
             routine.push(Work::Run {
                 block: BlockId { segment: id, index: 0 },

@@ -169,8 +169,16 @@ pub fn step(compiler: &Compiler, job: &Job, generation: &Generation) -> Result<S
         output: None,
         token,
     };
-    for stretch in prefill(generation, job.target.runtime.step_tokens) {
-        builder.add(&stretch, Purpose::Forward)?;
+    for stretch in prefill(generation, job.engine.step_tokens) {
+        let is_captured = job.target.runtime.captures(stretch.first.count * stretch.first.queries);
+        builder.add(
+            &stretch,
+            if is_captured {
+                Purpose::Captured
+            } else {
+                Purpose::Forward
+            },
+        )?;
     }
     let mut announcement = vec![Call::default(); stages];
     announcement[stages - 1].sends = token;

@@ -23,7 +23,10 @@ pub use parts::{
 };
 pub(crate) use phrases::known_figures;
 pub use search::{NearestPlan, Objective, RankedPlan, SearchReport};
-pub use serving::{Latency, Limit, RejectedDevice, ServingMemory, ServingPlan, ServingPlans, ServingReport};
+pub use serving::{
+    Latency, Limit, PromptPool, RejectedDevice, ServingMemory, ServingPlan, ServingPlans, ServingReport, ServingSweep,
+    ServingSweepResult,
+};
 pub use sweep::{SweepReport, SweepResult};
 pub(crate) use verdict::fullest_index;
 pub use verdict::{Rejection, Verdict};

@@ -25,8 +25,12 @@ impl Report {
     /// The headline figures besides the step, by subject.
     pub(crate) fn figures(&self) -> [(&'static str, Figures); 4] {
         let tokens = known_figures([
-            (self.first_token_seconds.map(show::seconds), "to the first"),
-            (self.per_token_seconds.map(show::seconds), "for each further one"),
+            (self.first_token_seconds.map(show::seconds), "to the first (TTFT)"),
+            (self.per_token_seconds.map(show::seconds), "for each further one (TPOT)"),
+            (
+                self.per_token_seconds.map(|seconds| show::count(1.0 / seconds)),
+                "tokens/s in decoding, for each request",
+            ),
         ]);
         let rate = known_figures([
             (self.tokens_per_second.map(show::count), "tokens/s"),

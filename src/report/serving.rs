@@ -15,15 +15,17 @@ records! {
         pub load: String,
         /// The model leaves room for a cache. If not, nothing is served, and there are no latencies.
         pub fits: bool,
+        /// The engine would start with these settings. If not, a warning names the rule.
+        pub launchable: bool,
         /// Requests come faster than they can be served. The latencies then only tell how far the queue had grown.
         pub overloaded: bool,
         /// It fits, is not overloaded, and meets every limit that was given.
         pub meets_limits: bool,
         /// Each limit that was given.
         pub limits: Vec<Limit>,
-        /// From sending a request to its first token, queueing included.
+        /// From sending a request to its first token, queueing included (TTFT).
         pub first_token: Option<Latency>,
-        /// Each request's mean gap between tokens after its first. It includes time spent on other requests' prompts.
+        /// Each request's mean gap between tokens after its first (TPOT). It includes time spent on others' prompts.
         pub per_token: Option<Latency>,
         /// From sending a request to its last token.
         pub whole_request: Option<Latency>,
@@ -43,8 +45,16 @@ records! {
         pub dollars_per_million_tokens: Option<f64>,
         /// The rent over the output tokens alone.
         pub dollars_per_million_output_tokens: Option<f64>,
-        /// Copies of the model.
+        /// The rent over the requests.
+        pub dollars_per_million_requests: Option<f64>,
+        /// In all pools.
+        pub devices: u64,
+        /// Copies of the model, in the pool that decodes.
         pub replicas: u64,
+        /// The pool for prompts, if there is one.
+        pub prefill: Option<PromptPool>,
+        /// Where requests share text: the share of the prompts' tokens that was found in a cache.
+        pub cache_hit_rate: Option<f64>,
         /// The sequences in a step, on average over the busy time.
         pub mean_batch: f64,
         /// How often a request had to give up its cache and compute it again.
@@ -57,6 +67,52 @@ records! {
         pub guesses: Vec<Guess>,
         /// Settings that were honoured but look like mistakes.
         pub warnings: Vec<String>,
+    }
+
+    /// Replicas that only read prompts, and send each one's cache to those that decode.
+    pub struct PromptPool {
+        /// Copies of the model.
+        pub replicas: u64,
+        /// The most prompts that they can read and send.
+        pub capacity_requests_per_second: f64,
+        /// The most requests that the other pool can decode. The lower of the two limits the service.
+        pub decoding_capacity_requests_per_second: f64,
+        /// To send the cache of a mean prompt.
+        pub transfer_seconds: f64,
+        /// Of their device where the cache is tightest.
+        pub memory: ServingMemory,
+    }
+
+    /// A sweep over servers under load.
+    pub struct ServingSweep {
+        /// The version of this layout.
+        pub format: FormatVersion,
+        /// The flags that differ between the results.
+        pub varied: Vec<String>,
+        /// In the whole sweep, over all shards.
+        pub combinations: u64,
+        /// The sweep was stopped, so some results are missing.
+        pub interrupted: bool,
+        /// With the last varied flag changing fastest.
+        pub results: Vec<ServingSweepResult>,
+    }
+
+    /// One combination.
+    pub struct ServingSweepResult {
+        /// Its place in the whole sweep, from 0.
+        pub index: u64,
+        /// Its value for each varied flag.
+        pub values: Vec<String>,
+        /// The complete arguments of `dryfit serving`.
+        pub args: Vec<String>,
+        /// Results of one group, counted from 0, serve one model and one kind of request.
+        pub group: u64,
+        /// It meets the limits, and no other such result of its group is both faster for each token and cheaper.
+        pub frontier: bool,
+        /// Absent when the combination is impossible.
+        pub report: Option<ServingReport>,
+        /// Why it is.
+        pub error: Option<String>,
     }
 
     /// The distribution of one latency over the requests.
@@ -90,7 +146,7 @@ records! {
     /// How an engine divides one device's memory.
     #[derive(Default, Copy)]
     pub struct ServingMemory {
-        /// The engine's fraction of the capacity. Unknown capacity limits nothing.
+        /// What the engine's rule lets the device hold, cache included. Unknown capacity limits nothing.
         pub allowed_bytes: Option<u64>,
         /// Everything but the cache: weights, the largest step's activations, the driver's and the runtime's own.
         pub required_bytes: u64,
@@ -210,6 +266,15 @@ impl ServingReport {
             format!("Overloaded: it serves at most {capacity} requests a second, so the queue grows without end")
         } else if !self.meets_limits {
             format!("Misses the limits: {}", told(false))
+        } else if self.setting("rate") == "max" {
+            format!(
+                "Serves at most {} requests a second{}",
+                show::rounded(self.requests_per_second),
+                match self.limits.is_empty() {
+                    true => ", with a queue that settles".to_owned(),
+                    false => format!(" within the limits: {}", told(true)),
+                }
+            )
         } else if self.limits.is_empty() {
             format!(
                 "Keeps up: {} requests a second, of at most {capacity}",

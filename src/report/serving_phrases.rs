@@ -4,7 +4,7 @@ use super::summary::setting_text;
 use super::{Latency, ServingMemory, ServingPlans, ServingReport};
 use crate::units::show;
 
-const TELLING: [&str; 7] = [
+const TELLING: [&str; 10] = [
     "runtime",
     "precision",
     "weight-precision",
@@ -12,6 +12,9 @@ const TELLING: [&str; 7] = [
     "step-tokens",
     "step-sequences",
     "memory-fraction",
+    "speculate",
+    "accepted",
+    "draft",
 ];
 
 impl ServingReport {
@@ -40,9 +43,59 @@ impl ServingReport {
     }
 
     pub(crate) fn layout(&self) -> String {
-        Some(self.settings(&["tp", "pp", "ep"], "1"))
-            .filter(|sizes| !sizes.is_empty())
-            .unwrap_or_else(|| "tp=1".to_owned())
+        let sizes = |flags: &[&str]| {
+            let given = self
+                .settings(flags, "1")
+                .replace("prefill-", "")
+                .replace("attention-", "");
+            if given.is_empty() { "tp=1".to_owned() } else { given }
+        };
+        let prompts = self.prefill.as_ref().map(|pool| {
+            let own = sizes(&["prefill-tp", "prefill-attention-dp", "prefill-ep"]);
+            format!(" + {} x {own} for prompts", show::grouped(pool.replicas))
+        });
+        sizes(&["tp", "attention-dp", "pp", "ep"]) + &prompts.unwrap_or_default()
+    }
+
+    /// Further facts about the fleet, each under its name.
+    pub(crate) fn fleet_facts(&self) -> Vec<(&'static str, String)> {
+        let hits = self.cache_hit_rate.map(|rate| {
+            (
+                "Reuse",
+                format!(
+                    "{} of the prompts' tokens are cached, with router={}",
+                    show::percent(rate),
+                    self.setting("router")
+                ),
+            )
+        });
+        let pools = self.prefill.as_ref().map(|pool| {
+            let [prompts, decoding] = [
+                pool.capacity_requests_per_second,
+                pool.decoding_capacity_requests_per_second,
+            ]
+            .map(show::rounded);
+            let transfer = show::seconds(pool.transfer_seconds);
+            (
+                "Pools",
+                format!("prompts can take {prompts} requests/s, and decoding {decoding}; a cache moves in {transfer}"),
+            )
+        });
+        let preempted = (self.preemptions_per_request > 0.0).then(|| {
+            (
+                "Preempted",
+                format!(
+                    "{} times for each request, as the cache ran out",
+                    show::rounded(self.preemptions_per_request)
+                ),
+            )
+        });
+        [hits, pools, preempted].into_iter().flatten().collect()
+    }
+
+    /// The model generates tokens, and does not only answer with one pass.
+    pub(crate) fn generates(&self) -> bool {
+        !self.setting("output").is_empty()
     }
 
     pub(crate) fn layout_line(&self) -> String {
@@ -60,7 +113,7 @@ impl ServingReport {
 
     pub(crate) fn latencies(&self) -> [(&'static str, Option<&Latency>); 3] {
         [
-            ("First token", self.first_token.as_ref()),
+            ("First token", self.first_token.as_ref().filter(|_| self.generates())),
             ("Per token", self.per_token.as_ref()),
             ("Whole request", self.whole_request.as_ref()),
         ]
@@ -91,9 +144,12 @@ impl ServingReport {
     }
 
     pub(crate) fn latency_note(&self) -> String {
+        if !self.generates() {
+            return format!("A request's time includes queueing. {}", self.uncertainty());
+        }
         format!(
-            "First token includes queueing. Per token is each request's mean gap after that, other requests' prompts \
-             included. {}",
+            "First token (TTFT) includes queueing. Per token (TPOT) is each request's mean gap after that, other \
+             requests' prompts included. {}",
             self.uncertainty()
         )
     }

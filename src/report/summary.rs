@@ -25,6 +25,8 @@ const TELLING: &[(&str, &str)] = &[
     ("ep", "1"),
     ("virtual-stages", "1"),
     ("sequence-parallel", "false"),
+    ("gpu-layers", ""),
+    ("cpu-experts", ""),
     ("zero", ""),
     ("recompute", ""),
     ("attention", "flash"),

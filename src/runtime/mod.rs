@@ -3,6 +3,7 @@
 mod choices;
 mod profile;
 mod rules;
+mod serving;
 mod training;
 mod versions;
 
@@ -12,6 +13,7 @@ pub use choices::*;
 pub use profile::Runtime;
 pub use rules::{Rule, Sharder};
 use serde_json::Value;
+pub use serving::{MemoryRule, StepBudget};
 pub use training::{LossKind, NarrowWeights};
 
 use self::versions::Month;

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Allocator, Balance, EstimatorKind, Executor, Fusion, LossKind, NarrowWeights, Order, Rule, Sharder, VelaStrategy,
-    Views,
+    Allocator, Balance, EstimatorKind, Executor, Fusion, LossKind, MemoryRule, NarrowWeights, Order, Rule, Sharder,
+    StepBudget, VelaStrategy, Views,
 };
 use crate::error::{Result, ensure};
 use crate::import::transformer::CacheCells;
@@ -173,13 +173,39 @@ pub struct Runtime {
     /// The most tokens in one step; longer prompts are cut into chunks.
     pub step_tokens: u64,
     /// The most sequences in one step of serving.
-    pub step_sequences: u64,
+    pub step_sequences: Option<u64>,
+    /// Those two by device, where they are not set. The last that applies holds.
+    pub step_budgets: Vec<StepBudget>,
+    /// A step with prompts replays captured graphs too, up to this many tokens.
+    pub captured_tokens: u64,
     /// The cache is allocated in pages of this many tokens.
     pub page_tokens: u64,
     /// llama.cpp's ways: its types, its rounding of the cache, and room for the logits of a whole step.
     pub ggml: bool,
-    /// The part of a device's memory that a server takes; what the model leaves of it becomes cache.
-    pub memory_fraction: Share,
+    /// The default of a server's own option. Absent: what its rule works out, or else 90%.
+    pub memory_fraction: Option<Share>,
+    pub memory_rule: MemoryRule,
+    /// It leaves this much of a device free, or this share of its largest step's activations if that is more.
+    pub memory_margin: ByteSize,
+    pub transient_margin: Share,
+    /// On an AMD GPU: that margin, and the share of its fraction that it takes for a model with a long context.
+    pub rocm_memory_margin: ByteSize,
+    pub rocm_memory_share: Share,
+    /// What sampling holds at its peak, for each logit.
+    pub sampler_bytes: u64,
+    /// Layers with a sliding window get cache for this share of the other layers' tokens. Absent: for their window.
+    pub window_share: Option<Share>,
+    /// It does not start unless its cache holds the longest request that it accepts.
+    pub needs_whole_context: bool,
+    pub caches_prefixes: bool,
+    /// Host time for each pass of a drafter.
+    pub draft_time: Duration,
+    /// Host time to pass a request from the pool for prompts to the one that decodes.
+    pub handover_time: Duration,
+    /// Several devices hold one model, split by layers, and work one after another.
+    pub splits_layers: bool,
+    /// The devices of these vendors were calibrated on this very stack, so its speeds do not apply to them.
+    pub native_to: Vec<String>,
     /// Prompts share steps with decoding sequences. Otherwise prompts go first, and decoding waits.
     pub mixes_prefill: bool,
     /// A server admits a request once its prompt fits, and evicts one when the cache runs out. Otherwise it waits until
@@ -280,10 +306,25 @@ impl Default for Runtime {
             sequence_time: Duration::default(),
             admit_time: Duration::default(),
             step_tokens: 1 << 30,
-            step_sequences: 256,
+            step_sequences: None,
+            step_budgets: Vec::new(),
+            captured_tokens: 0,
             page_tokens: 1,
             ggml: false,
-            memory_fraction: Share(0.9),
+            memory_fraction: None,
+            memory_rule: MemoryRule::Total,
+            memory_margin: ByteSize(0),
+            transient_margin: Share(0.0),
+            rocm_memory_margin: ByteSize(0),
+            rocm_memory_share: Share(1.0),
+            sampler_bytes: 0,
+            window_share: None,
+            needs_whole_context: false,
+            caches_prefixes: false,
+            draft_time: Duration::default(),
+            handover_time: Duration::default(),
+            splits_layers: false,
+            native_to: Vec::new(),
             mixes_prefill: true,
             preempts: true,
             overlaps_scheduling: false,
@@ -340,6 +381,25 @@ impl Runtime {
         }
     }
 
+    /// With the launches of a step that replays captured graphs.
+    pub fn replaying(&self) -> Self {
+        Self {
+            launch_time: Duration::default(),
+            view_time: Duration::default(),
+            ..self.clone()
+        }
+    }
+
+    /// Whether a step of so many tokens, with prompts among them, does.
+    pub fn captures(&self, tokens: u64) -> bool {
+        self.captures_decode && tokens <= self.captured_tokens
+    }
+
+    /// A server that takes its cache at the start, and hands it out in pages.
+    pub fn is_paged(&self) -> bool {
+        self.page_tokens > 1
+    }
+
     /// An engine's own work around a step of this many sequences.
     pub fn scheduling_time(&self, sequences: u64) -> Picos {
         self.schedule_time.0 + self.sequence_time.0 * sequences
@@ -370,19 +430,31 @@ impl Runtime {
         );
         for (key, count) in [
             ("step_tokens", self.step_tokens),
-            ("step_sequences", self.step_sequences),
+            ("step_sequences", self.step_sequences.unwrap_or(1)),
             ("page_tokens", self.page_tokens),
-        ] {
+        ]
+        .into_iter()
+        .chain(
+            self.step_budgets
+                .iter()
+                .flat_map(|budget| [("tokens", budget.tokens), ("sequences", budget.sequences)]),
+        ) {
             ensure!(
                 (1..=1 << 30).contains(&count),
                 "`{key}` is {count}",
                 help("give a number from 1 to 2^30")
             );
         }
-        ensure!(
-            self.memory_fraction.0 > 0.0 && self.memory_fraction.0 <= 1.0,
-            "`memory_fraction` must lie above 0% and up to 100%"
-        );
+        for (key, share) in [
+            ("memory_fraction", self.memory_fraction),
+            ("rocm_memory_share", Some(self.rocm_memory_share)),
+            ("window_share", self.window_share),
+        ] {
+            ensure!(
+                share.is_none_or(|share| share.0 > 0.0 && share.0 <= 1.0),
+                "`{key}` must lie above 0% and up to 100%"
+            );
+        }
         ensure!(
             (0.0..1e4).contains(&self.dequantize_flops),
             "`dequantize_flops` is out of range",

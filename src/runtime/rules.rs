@@ -33,6 +33,7 @@ choice! {
         SplitQuantizedWeights = "split-quantized-weights",
         OffloadedWeights = "offloaded-weights",
         EarlyUpdateOfPasses = "early-update-of-passes",
+        OtherVendors = "other-vendors",
     }
 }
 
@@ -40,6 +41,7 @@ impl Rule {
     pub fn reason(self) -> &'static str {
         match self {
             Self::TensorParallelism => "it has no tensor parallelism",
+            Self::OtherVendors => "it runs only on NVIDIA's GPUs",
             Self::Pipeline => "it has no pipeline",
             Self::ContextParallelism => "it has no context parallelism",
             Self::ExpertParallelism => "it has no expert parallelism",

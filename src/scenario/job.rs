@@ -1,5 +1,6 @@
 //! A scenario with its files read and its defaults filled in. Everything downstream reads this, and no flag.
 
+use super::engine::{Engine, split_by_layers};
 use super::{
     AttentionKernel, Extent, List, Method, Recompute, Routing, Scenario, Settings, Sources, Target, Training,
     abilities, defaults, kernels, layout, training,
@@ -23,6 +24,7 @@ pub struct Job {
     pub variant: Variant,
     pub target: Target,
     pub workload: Workload,
+    pub engine: Engine,
     /// Sequences in one step over all replicas. Without it, each replica makes one pass.
     pub global_batch: Option<u64>,
     /// Under GRPO: the engine that generates the samples.
@@ -99,6 +101,7 @@ impl Job {
         let device = &cluster.main().device;
         let mut warnings = cluster.warnings.clone();
         let workload = defaults::workload(sources, &mut settings, &model, &mut warnings)?;
+        split_by_layers(sources, &model, &cluster, &mut settings)?;
         let mesh = layout::mesh(&mut settings, &model, &cluster)?;
         let communicates = mesh.ranks() > mesh.data || (settings.train && mesh.data > 1);
         let runtime = sources.runtime(
@@ -119,7 +122,9 @@ impl Job {
             &runtime,
         ));
         warnings.extend(defaults::recompute_warning(&settings));
+        let engine = Engine::resolve(&mut settings, &workload, &model, &cluster, &runtime, &mesh)?;
         let mut job = Self {
+            engine,
             scenario: scenario.clone(),
             rollouts: None,
             variant: Variant::of(model, &settings, &runtime),

@@ -21,7 +21,7 @@ pub fn divisors(number: u64) -> Vec<u64> {
     all
 }
 
-fn listed(values: impl IntoIterator<Item = u64>) -> String {
+pub fn listed(values: impl IntoIterator<Item = u64>) -> String {
     let texts: Vec<String> = values
         .into_iter()
         .take(MOST_LISTED)
@@ -107,8 +107,14 @@ pub(super) fn mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) ->
         help("add --pp 2 or more")
     );
     if let Some(labels) = model.architecture.as_ref().map(|architecture| &architecture.labels) {
+        // A server fills its devices up with redundant experts.
+        let is_padded = !settings.train && mesh.expert > mesh.tensor && mesh.expert < labels.experts;
+        let held = Labels {
+            experts: if is_padded { mesh.expert } else { labels.experts },
+            ..*labels
+        };
         ensure!(
-            spreads_experts(labels, mesh.expert, mesh.tensor, mesh.ranks_per_stage()),
+            spreads_experts(&held, mesh.expert, mesh.tensor, mesh.ranks_per_stage()),
             "{} experts do not spread over ep={} of a stage's {} devices",
             labels.experts,
             mesh.expert,

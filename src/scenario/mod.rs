@@ -3,6 +3,7 @@
 pub mod abilities;
 mod choices;
 pub mod defaults;
+mod engine;
 mod file;
 mod flag;
 mod job;
@@ -18,9 +19,10 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 pub use choices::{List, Offload, Overlap};
+pub use engine::{Footprint, MOST_STEP_TOKENS, split_by_layers};
 pub use file::flag_texts;
 pub(crate) use flag::settings;
-pub use flag::{Arity, Extent, Field, Flag};
+pub use flag::{Arity, Extent, Field, Flag, FlagValue, Spelled};
 pub use job::{Fault, Generation, Iterations, Job, Variant, Workload};
 pub use kernels::{Recompute, Routing};
 pub use settings::{AttentionKernel, MasterWeights, Method, Optimizer, Schedule, Settings};

@@ -28,7 +28,9 @@ impl Job {
 
     fn breaks(&self, rule: Rule) -> bool {
         let mesh = &self.target.mesh;
-        let Some(training) = self.training() else { return false };
+        let Some(training) = self.training() else {
+            return rule == Rule::OtherVendors && self.device().entry.vendor() != "nvidia";
+        };
         let architecture = self.model().architecture.as_ref();
         let labels = architecture.map(|architecture| architecture.labels).unwrap_or_default();
         let has_passes = self.global_batch.is_some_and(|global| {
@@ -41,6 +43,7 @@ impl Job {
                     .map(|batch| batch.saturating_mul(mesh.data))
         });
         match rule {
+            Rule::OtherVendors => self.device().entry.vendor() != "nvidia",
             Rule::TensorParallelism => mesh.tensor > 1,
             Rule::Pipeline => mesh.pipeline > 1,
             Rule::ContextParallelism => mesh.context > 1,

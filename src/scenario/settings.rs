@@ -166,6 +166,20 @@ settings! {
             /// Tokens generated for each request [default: 256]
             output = "output" "N": Option<u64>,
         }
+        "Engine" {
+            /// The most tokens in one step [default: the runtime's, for the device]
+            step_tokens = "step-tokens" "N": Option<u64>,
+            /// The most sequences in one step [default: the runtime's, for the device]
+            step_sequences = "step-sequences" "N": Option<u64>,
+            /// The engine's own option for its share of the memory, as in 90% [default: the runtime's]
+            memory_fraction = "memory-fraction" "SHARE": Option<Share>,
+            /// The longest request that the engine accepts [default: the model's limit when serving]
+            max_model_len = "max-model-len" "N": Option<u64>,
+            /// llama.cpp's -ngl: the layers on the GPU, the output among them; `max` finds the most that fit
+            gpu_layers = "gpu-layers" "N": Option<Extent>,
+            /// llama.cpp's --n-cpu-moe: the first layers, whose experts stay on the host
+            cpu_experts = "cpu-experts" "N": Option<u64>,
+        }
         "Training" {
             /// Simulate one optimizer step, with cross-entropy on the first output
             train = "train" "": bool,

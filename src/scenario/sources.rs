@@ -68,6 +68,7 @@ struct RuntimeKey {
     workers: Option<u64>,
     launch_time: Option<Picos>,
     communicates: bool,
+    is_native: bool,
 }
 
 impl Sources {
@@ -111,11 +112,6 @@ impl Sources {
         self.models.get(&key, |key| self.read_model(key)).map(Shared)
     }
 
-    /// With the built-in families alone.
-    pub fn model(&self, name: &str) -> Result<Shared<Model>> {
-        self.model_of(&Scenario::new(name))
-    }
-
     fn read_model(&self, key: &ModelKey) -> Result<Model> {
         let mut families = Families::default();
         for path in &key.families {
@@ -127,7 +123,7 @@ impl Sources {
         }
     }
 
-    fn text(&self, path: &Path) -> Result<String> {
+    pub fn text(&self, path: &Path) -> Result<String> {
         match self.given.files.get(&*path.to_string_lossy()) {
             Some(bytes) => files::decode(bytes).map(String::from).at(|| path.display()),
             None => files::read_text(path),
@@ -207,8 +203,18 @@ impl Sources {
     /// The runtime with the user's overrides, for a plan that `communicates` or not. Fills in the settings that it
     /// decides.
     pub fn runtime(&self, settings: &mut Settings, default: &str, communicates: bool) -> Result<Shared<Runtime>> {
+        let spec = settings.runtime.get_or_insert_with(|| default.to_owned()).clone();
+        let vendors = &self.profile(&spec)?.native_to;
+        let cluster = (!vendors.is_empty())
+            .then(|| self.cluster(&mut settings.clone()))
+            .transpose()?;
         let key = RuntimeKey {
-            spec: settings.runtime.get_or_insert_with(|| default.to_owned()).clone(),
+            spec,
+            is_native: cluster.is_some_and(|cluster| {
+                vendors
+                    .iter()
+                    .any(|vendor| vendor == cluster.main().device.entry.vendor())
+            }),
             estimator: settings.estimator,
             order: settings.order,
             allocator: settings.allocator,
@@ -252,7 +258,7 @@ impl Sources {
         if key.communicates {
             runtime.reserve.0 += runtime.network_reserve.0;
         }
-        if runtime.estimator != EstimatorKind::Calibrated || self.given.estimator.is_some() {
+        if runtime.estimator != EstimatorKind::Calibrated || self.given.estimator.is_some() || key.is_native {
             runtime = runtime.without_kernel_factors();
         }
         runtime.checked()

@@ -1,4 +1,4 @@
-//! The steps that one scheduler took, for a trace.
+//! The steps that one engine took, for a trace.
 
 use super::steps::Batch;
 use crate::error::Result;
@@ -35,6 +35,7 @@ impl Replay for StepLog {
                 decoding,
                 starting,
                 continuing,
+                ..
             } = entry.batch;
             visitor(Event::Served(ServedSteps {
                 start: Picos::from_seconds(entry.start),

@@ -1,69 +1,44 @@
-//! Continuous batching under load: a seeded simulation of an inference server.
+//! Continuous batching under load: a seeded simulation of a fleet of inference servers.
+//!
+//! A `scheduler` has one cache, an `engine` is the schedulers that step together, and a `fleet` is all engines on one
+//! clock. None of them knows a model: a `pool` gives them their rules and the times of their steps.
 
-mod cache;
-
+mod capacity;
 mod deployment;
 mod engine;
+mod fleet;
+mod layout;
 mod load;
 mod log;
+mod measurement;
+mod options;
+mod pool;
+mod prefixes;
+mod random;
+mod reporting;
+mod request;
+mod router;
+mod scheduler;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod timer;
 
 use std::fmt::Display;
 
-pub use self::deployment::{Deployment, Measurement};
+pub use self::capacity::MOST_UTILIZATION;
+pub use self::deployment::{Deployment, Size};
 pub use self::load::{Arrivals, Load};
+pub use self::options::Options;
 pub use self::steps::StepTable;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::names;
 use crate::report::ServingReport;
-use crate::scenario::{Flag, Scenario, settings};
+use crate::scenario::{Flag, Scenario};
 use crate::simulator::{Simulation, Simulator};
-use crate::units::{Duration, Share};
 
-const DEFAULT_PERCENTILE: f64 = 90.0;
-
-settings! {
-    pub struct Options {
-        "Load" {
-            /// Clients that each send a request as soon as their last one ends
-            concurrency = "concurrency" "N": Option<u64>,
-            /// Requests a second, arriving at random (Poisson)
-            rate = "rate" "PER_SECOND": Option<f64>,
-            /// A table of `prompt,output`, and of `arrival_seconds` to replay it as it came
-            requests = "requests" "CSV": Option<String>,
-            /// Draw each length evenly from this far below to this far above the given one [default: 0%]
-            length_spread = "length-spread" "SHARE": Option<Share>,
-            /// Requests to simulate on each replica [default: 10 for each client; 2,000 or more at a rate]
-            count = "count" "N": Option<u64>,
-            /// For the arrivals and the lengths [default: 0]
-            seed = "seed" "N": Option<u64>,
-        }
-        "Limits" {
-            /// The longest wait for a first token, queueing included, as in 1s
-            first_token_limit = "first-token-limit" "TIME": Option<Duration>,
-            /// The longest mean gap between a request's further tokens, as in 50ms
-            per_token_limit = "per-token-limit" "TIME": Option<Duration>,
-            /// The percentage of requests that must meet each limit [default: 90]
-            percentile = "percentile" "P": Option<f64>,
-        }
-        "Engine" {
-            /// The most tokens in one step [default: the runtime's]
-            step_tokens = "step-tokens" "N": Option<u64>,
-            /// The most sequences in one step [default: the runtime's]
-            step_sequences = "step-sequences" "N": Option<u64>,
-            /// The part of each device's memory that the engine takes, as in 90% [default: the runtime's]
-            memory_fraction = "memory-fraction" "SHARE": Option<Share>,
-        }
-    }
-}
-
-impl Options {
-    fn percentile(&self) -> f64 {
-        self.percentile.unwrap_or(DEFAULT_PERCENTILE)
-    }
-}
+/// The largest batch of a model that generates nothing.
+const MOST_SAMPLES: u64 = 1 << 16;
 
 /// A scenario under a load, with its latency limits.
 ///
@@ -87,10 +62,13 @@ impl Service {
 
     /// The settings of a scenario that apply to a server.
     pub(crate) const SCENARIO_FLAGS: &[&str] = &[
+        "download",
+        "family",
         "cluster",
         "per-node",
         "network",
         "capacity",
+        "host-memory",
         "price",
         "runtime",
         "estimator",
@@ -99,8 +77,16 @@ impl Service {
         "precision",
         "weight-precision",
         "kv-precision",
+        "seq",
+        "dim",
         "prompt",
         "output",
+        "step-tokens",
+        "step-sequences",
+        "memory-fraction",
+        "max-model-len",
+        "gpu-layers",
+        "cpu-experts",
         "tp",
         "pp",
         "ep",
@@ -145,11 +131,14 @@ impl Service {
                 help("drop it; a server forms its own batches, of --prompt and --output tokens")
             );
         }
-        let percentile = self.options.percentile();
+        self.options.check()?;
         ensure!(
-            (1.0..=100.0).contains(&percentile),
-            "--percentile is {percentile}",
-            help("give a number from 1 to 100, as in 90 or 99.9")
+            self.scenario
+                .settings
+                .gpu_layers
+                .is_none_or(|layers| layers.exact().is_some()),
+            "a server's cache takes the room that its layers leave",
+            help("give --gpu-layers a number; `dryfit run --gpu-layers max` finds one for a batch")
         );
         self.scenario.settings.check()
     }
@@ -165,14 +154,44 @@ impl Simulator {
         Deployment::new(self, service, &load)?.report(self, service)
     }
 
-    /// The steps of one scheduler of the server, for a trace.
+    /// The steps of one engine of the server, for a trace.
     pub(crate) fn trace_service(&self, service: &Service) -> Result<Simulation> {
-        Deployment::new(self, service, &self.load(service)?)?.trace(self, service)
+        Deployment::new(self, service, &self.load(service)?)?.trace(self)
     }
 
     pub(crate) fn load(&self, service: &Service) -> Result<Load> {
         service.check()?;
-        Load::of(&self.sources, service)
+        let (model, settings) = (self.sources.model_of(&service.scenario)?, &service.scenario.settings);
+        let generates = model
+            .architecture
+            .as_ref()
+            .is_some_and(|architecture| architecture.is_decoder());
+        let foreign = service
+            .options
+            .given()
+            .into_iter()
+            .find(|flag| !Options::FOR_ANY_MODEL.contains(flag));
+        if let Some(flag) = foreign.filter(|_| !generates) {
+            bail!(
+                "--{flag} is for a decoder, and {} generates nothing",
+                model.name,
+                help("drop it; each request is one sample")
+            );
+        }
+        ensure!(
+            settings.seq.is_none_or(|seq| !generates && seq.exact().is_some()),
+            "--seq is the fixed length of a model that generates nothing",
+            help("give a number; for a decoder, give --prompt and --output")
+        );
+        ensure!(
+            generates
+                || settings
+                    .step_sequences
+                    .is_none_or(|count| (1..=MOST_SAMPLES).contains(&count)),
+            "--step-sequences is out of range",
+            help("give from 1 to {MOST_SAMPLES}")
+        );
+        Load::of(&self.sources, &service.options, settings, generates)
     }
 
     /// The mean first-token and per-token times alone, for a fit.
@@ -180,7 +199,7 @@ impl Simulator {
         let load = self.load(service)?;
         let deployment = Deployment::new(self, service, &load)?;
         deployment.check_lengths()?;
-        let measured = deployment.simulate(deployment.replicas())?;
+        let measured = deployment.latencies()?;
         Ok([measured.first_token, measured.per_token].map(|latency| Some(latency?.mean_seconds)))
     }
 }

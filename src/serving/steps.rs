@@ -8,17 +8,13 @@ use std::sync::{Mutex, PoisonError};
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
-use crate::analysis::MemoryVerdict;
-use crate::compile::{Purpose, passes};
+use crate::compile::{Key, Purpose, passes};
 use crate::error::Result;
-use crate::graph::{Op, Sequences};
+use crate::graph::{Axis, Op, Sequences};
 use crate::import::transformer::GenerationStep;
-use crate::machine::ledger::Ledger;
-use crate::machine::{Program, Series, Trace};
+use crate::machine::{Program, Trace};
 use crate::program::generate::pass_key;
-use crate::report::DeviceReport;
 use crate::scenario::Job;
-use crate::units::Picos;
 
 /// The first point after 0 on the axis of tokens already cached. Each later one is twice the last.
 const LEAST_PAST: u64 = 128;
@@ -46,8 +42,24 @@ pub struct Batch {
     pub decoding: SequenceGroup,
     /// Prompts that start in this step.
     pub starting: SequenceGroup,
-    /// The prompt that an earlier step left unfinished.
+    /// Prompts whose start is cached, by an earlier step or another request.
     pub continuing: SequenceGroup,
+    /// Where attention replicas share the experts: the mean of all their tokens.
+    pub mean_tokens: Option<f64>,
+}
+
+impl Batch {
+    pub fn has_prompts(&self) -> bool {
+        self.starting.count + self.continuing.count > 0.0
+    }
+
+    pub fn sequences(&self) -> f64 {
+        self.decoding.count + self.starting.count + self.continuing.count
+    }
+
+    pub fn tokens(&self) -> f64 {
+        self.decoding.tokens() + self.starting.tokens() + self.continuing.tokens()
+    }
 }
 
 /// Seconds of one step, over all stages.
@@ -57,8 +69,9 @@ struct StepTimes {
     launches: f64,
     /// On the device, when it never waits for a launch.
     device: f64,
-    /// A part of that.
+    /// Parts of that.
     attention: f64,
+    experts: f64,
 }
 
 impl StepTimes {
@@ -72,8 +85,13 @@ impl StepTimes {
             times.launches += timeline.summary.host.seconds();
             times.device += timeline.summary.queued.seconds();
             timeline.visit(&segment.graph, 1, &mut |graph, slot, runs| {
-                if matches!(graph[slot.node].op, Op::Attention(_) | Op::Recurrence(_)) {
-                    times.attention += slot.cost.total.seconds() * runs as f64;
+                let (node, seconds) = (&graph[slot.node], slot.cost.total.seconds() * runs as f64);
+                let is_routed = node.outputs.iter().any(|&output| graph[output].axes[0] == Axis::Routed);
+                match node.op {
+                    Op::Attention(_) | Op::Recurrence(_) => times.attention += seconds,
+                    Op::Route | Op::Collective(_) => {}
+                    _ if is_routed => times.experts += seconds,
+                    _ => {}
                 }
             });
         }
@@ -85,6 +103,7 @@ impl StepTimes {
         self.launches += weight * other.launches;
         self.device += weight * other.device;
         self.attention += weight * other.attention;
+        self.experts += weight * other.experts;
     }
 }
 
@@ -151,7 +170,8 @@ impl StepTable {
         }
     }
 
-    /// The seconds of a step, the engine's own work included.
+    /// The seconds of a step, without the engine's own work. A model that generates nothing has one sample for each
+    /// prompt that starts.
     pub fn seconds(&self, batch: &Batch) -> Result<f64> {
         let mut grid = self.grid.lock().unwrap_or_else(PoisonError::into_inner);
         let mut lookup = Lookup {
@@ -162,56 +182,68 @@ impl StepTable {
             decoding,
             starting,
             continuing,
+            ..
         } = batch;
-        let sequences = (decoding.count + starting.count + continuing.count).round() as u64;
-        let host = self.replica.target.runtime.scheduling_time(sequences).seconds();
-        if starting.count + continuing.count == 0.0 {
-            return Ok(host + lookup.group(decoding, Purpose::Decode)?.latency);
+        if self.replica.generation().is_none() {
+            return Ok(lookup.group(starting, Purpose::Forward)?.latency);
         }
-        let mixed = lookup.mixed(
-            decoding.tokens() + starting.tokens() + continuing.tokens(),
-            decoding.count,
-        )?;
+        let mean_share = batch.mean_tokens.map(|tokens| tokens / batch.tokens());
+        let decoded = lookup.group(decoding, Purpose::Decode)?;
+        if !batch.has_prompts() {
+            let mean = mean_share.map(|share| {
+                lookup.group(
+                    &SequenceGroup {
+                        count: decoding.count * share,
+                        ..*decoding
+                    },
+                    Purpose::Decode,
+                )
+            });
+            return Ok(decoded.latency - decoded.experts + mean.transpose()?.unwrap_or(decoded).experts);
+        }
+        let mixed = lookup.mixed(batch.tokens(), decoding.count)?;
+        let mean = batch
+            .mean_tokens
+            .map(|tokens| lookup.mixed(tokens, 0.0))
+            .transpose()?
+            .unwrap_or(mixed);
         let attention = lookup.group(starting, Purpose::Forward)?.attention
             + lookup.group(continuing, Purpose::Forward)?.attention
-            + lookup.group(decoding, Purpose::Decode)?.attention;
+            + decoded.attention;
+        let device = mixed.device - mixed.attention - mixed.experts + attention + mean.experts;
+        if self.replica.target.runtime.captures(batch.tokens().round() as u64) {
+            return Ok(device);
+        }
         let lead_in = (mixed.latency - mixed.device.max(mixed.launches)).max(0.0);
-        Ok(host + lead_in + (mixed.device - mixed.attention + attention).max(mixed.launches))
+        Ok(lead_in + device.max(mixed.launches))
     }
 
-    /// Runs one step through the stages. The grid keeps its figures, so the compiler's cache is spared it.
-    fn run(&self, step: GenerationStep, purpose: Purpose) -> Result<Trace> {
-        let compiled = passes::run(&pass_key(&self.replica, step, purpose))?;
-        let mut program = Program::empty(compiled.segments.len());
-        let pass = program.add_pass(&self.replica, &compiled, Picos::ZERO, Series::None);
-        program.add_section(&pass.calls, 1);
-        Trace::of(program)
-    }
-
-    /// With a cache that holds just its sequences.
+    /// Runs one step through the stages, with a cache that holds just its sequences. The grid keeps its figures, so the
+    /// compiler's cache is spared it.
     fn run_batch(&self, batch: SmallVec<[Sequences; 1]>, purpose: Purpose) -> Result<Trace> {
         let cached_sequences = batch.iter().map(|group| group.count).sum();
         let cached_length = batch.iter().map(|group| group.context).max().unwrap_or(1);
-        self.run(
-            GenerationStep {
-                batch,
-                cached_sequences,
-                cached_length,
-            },
-            purpose,
-        )
-    }
-
-    /// The memory of each stage in a step over `sequences`, beside the cache of one sequence of `cached` tokens.
-    pub fn memory(&self, sequences: Sequences, cached: u64) -> Result<Vec<DeviceReport>> {
-        let step = GenerationStep {
-            batch: smallvec![sequences],
-            cached_sequences: 1,
-            cached_length: cached,
+        let key = match self.replica.generation() {
+            Some(_) => pass_key(
+                &self.replica,
+                GenerationStep {
+                    batch,
+                    cached_sequences,
+                    cached_length,
+                },
+                purpose,
+            ),
+            None => batch_key(&self.replica, cached_sequences),
         };
-        let trace = self.run(step, Purpose::Forward)?;
-        Ok(MemoryVerdict::of(&self.replica, &trace, &Ledger::new(&trace.program, false))?.devices)
+        Trace::of(Program::of_pass(&self.replica, &passes::run(&key)?))
     }
+}
+
+/// The key of a pass over so many samples, of a model that generates nothing.
+pub fn batch_key(job: &Job, samples: u64) -> Key {
+    let mut key = Key::forward(job);
+    key.variant.binding.sizes.batch = key.variant.binding.sizes.batch.map(|_| samples);
+    key
 }
 
 impl Lookup<'_> {
@@ -313,7 +345,11 @@ mod tests {
     /// Each batch is a list of `(count, queries, past)`.
     #[test]
     fn the_table_is_close_to_the_graph_between_its_points() {
-        let scenario = Scenario::new("llama-3-8b").with("cluster", "h100-sxm").unwrap();
+        let scenario = Scenario::new("llama-3-8b")
+            .with("cluster", "h100-sxm")
+            .unwrap()
+            .with("runtime", "vllm@2024-08")
+            .unwrap();
         let table = StepTable::new(Simulator::new().job(&scenario).unwrap());
         let batches: [&[(u64, u64, u64)]; 9] = [
             &[(1, 1, 700)],
@@ -349,13 +385,10 @@ mod tests {
             } else {
                 Purpose::Forward
             };
-            let host = table
-                .replica
-                .target
-                .runtime
-                .scheduling_time(groups.iter().map(|group| group.0).sum());
+            let runtime = &table.replica.target.runtime;
+            let host = runtime.scheduling_time(batch.sequences() as u64);
             let exact = table.run_batch(ragged.collect(), purpose).unwrap().duration + host;
-            let ratio = table.seconds(&batch).unwrap() / exact.seconds();
+            let ratio = (table.seconds(&batch).unwrap() + host.seconds()) / exact.seconds();
             assert!((ratio - 1.0).abs() < 0.05, "{groups:?}: {ratio}");
         }
     }

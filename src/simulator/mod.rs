@@ -1,5 +1,7 @@
 //! The entry point: from a scenario to a simulation.
 
+mod engine;
+mod host_split;
 mod inspect;
 mod iterations;
 mod simulation;
@@ -8,6 +10,7 @@ mod tests;
 
 use std::sync::Arc;
 
+pub use self::engine::{CacheShape, context_refusal, devices_in};
 pub use self::simulation::Simulation;
 use crate::cache::{Cache, Shared};
 use crate::cluster::Cluster;
@@ -146,11 +149,19 @@ impl Simulator {
 
     /// Simulates a scenario whose sizes are all numbers, and looks for no fixes.
     pub(crate) fn evaluate(&self, scenario: &Scenario) -> Result<Simulation> {
+        if scenario.settings.gpu_layers == Some(crate::scenario::Extent::Max) {
+            return self.most_gpu_layers(scenario);
+        }
         let job = self.job(scenario)?;
         if let Workload::Forward(iterations) = &job.workload {
             return self.iterate(&job, iterations);
         }
         let Step { program, output } = Step::of(&self.compiler, &job)?;
-        Simulation::of(&job, &output, Trace::of(program)?)
+        let mut simulation = Simulation::of(&job, &output, Trace::of(program)?)?;
+        host_split::add_host(&job, output.compiled.on_host, &mut simulation.report);
+        if let Some(generation) = job.generation().filter(|_| job.target.runtime.is_paged()) {
+            self.apply_engine(&job, generation, &mut simulation.report)?;
+        }
+        Ok(simulation)
     }
 }

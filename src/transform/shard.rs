@@ -58,7 +58,7 @@ impl Sharding {
                 Axis::Heads(heads) => (*size / u64::from(heads)).max(1) * u64::from(heads).div_ceil(tensor),
                 Axis::Vocabulary if tensor > 1 => size.div_ceil(tensor).next_multiple_of(VOCABULARY_MULTIPLE),
                 Axis::Vocabulary => *size,
-                Axis::Experts => *size / expert,
+                Axis::Experts => size.div_ceil(expert),
                 Axis::ExpertWidth => size.div_ceil(self.mesh.expert_tensor()),
                 Axis::Routed => {
                     let mean = size.div_ceil(context * tensor / self.mesh.expert_tensor());

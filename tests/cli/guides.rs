@@ -83,3 +83,13 @@ fn choosing_a_gpu() {
 fn pull_requests() {
     follow("pull-requests.md");
 }
+
+#[test]
+fn agent_service() {
+    follow("agent-service.md");
+}
+
+#[test]
+fn my_machine() {
+    follow("my-machine.md");
+}

@@ -5,6 +5,7 @@ mod check;
 mod completions;
 mod exports;
 mod fixes;
+mod fleet;
 mod generation;
 mod guides;
 mod hardware;

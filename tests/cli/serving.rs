@@ -56,10 +56,10 @@ fn the_cache_is_what_the_model_leaves() {
         "serving {SMALL} --concurrency 1 --capacity 40GiB --memory-fraction 50% {ENGINE}"
     ));
     let cache = number(&report, "/memory/cache_bytes");
-    assert_eq!(
-        cache + number(&report, "/memory/required_bytes"),
-        20.0 * 1024f64.powi(3)
-    );
+    let allowed = number(&report, "/memory/allowed_bytes");
+    assert_close(cache + number(&report, "/memory/required_bytes"), allowed, 1e-9);
+    // The driver's own memory lies outside the fraction.
+    assert!((20.0..21.0).contains(&(allowed / 1024f64.powi(3))), "{allowed}");
     // 32 layers of keys and values, with 8 heads of 128 in two bytes.
     assert_close(
         number(&report, "/memory/longest_request_tokens"),
@@ -144,7 +144,7 @@ fn mistakes_are_named() {
     refuses(&format!("serving {SMALL} --rate 0"), "--rate");
     refuses(&format!("serving {SMALL} --rate 1 --percentile 0.9"), "--percentile");
     refuses(&format!("serving {SMALL} --rate 1 --cluster l4"), "--cheapest");
-    refuses("serving bert-base --cluster l4 --rate 1", "decoder");
+    refuses("serving bert-base --cluster l4 --rate 1 --turns 2", "decoder");
     refuses("serving gpt2 --cluster gaudi2 --rate 1 --cheapest", "--price");
 }
 

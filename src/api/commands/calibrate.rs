@@ -39,6 +39,15 @@ const FLAGS: &[&str] = &[
     "seq",
     "dim",
     "shape",
+    "tp",
+    "pp",
+    "ep",
+    "precision",
+    "weight-precision",
+    "kv-precision",
+    "step-tokens",
+    "step-sequences",
+    "memory-fraction",
 ];
 
 fn parameters() -> Vec<Parameter> {
@@ -46,13 +55,13 @@ fn parameters() -> Vec<Parameter> {
         Parameter::operand(
             "files",
             "FILE",
-            "Kernel tables with `seconds`, PyTorch profiler traces, onnxruntime profiles, or tables of whole runs",
+            "Kernel tables with `seconds`, PyTorch profiler traces, onnxruntime profiles, tables of whole runs, or results of `vllm bench serve`",
         )
         .repeated(),
         Parameter::option(
             "model",
             "MODEL",
-            "The model of each onnxruntime profile, in their order, for the shapes that they omit",
+            "The model of each onnxruntime profile, in their order, for the shapes that they omit; or that of a benchmark",
         )
         .repeated()
         .under("Sizes"),
@@ -116,11 +125,11 @@ fn act(call: Call<'_>) -> Result<Response> {
         warnings,
     } = &if paths.iter().any(|path| is_run_table(path)) {
         ensure!(
-            models.is_empty() && !arguments.has("fresh"),
-            "--model and --fresh are for fitting a device",
+            models.len() <= 1 && !arguments.has("fresh"),
+            "--fresh and several of --model are for fitting a device",
             help("drop them")
         );
-        calibrate_runtime(&paths, &settings, &keys)?
+        calibrate_runtime(&paths, models.first().map(String::as_str), &settings, &keys)?
     } else {
         ensure!(
             keys.is_empty(),

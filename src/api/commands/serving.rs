@@ -11,7 +11,7 @@ use crate::{Service, ServiceSearch};
 
 pub const COMMAND: Command = Command {
     name: "serving",
-    about: "Latency and cost of a language model under load, or the cheapest way to serve it",
+    about: "Latency and cost of a model under load, or the cheapest way to serve it",
     examples: EXAMPLES,
     parameters,
     act,

@@ -8,7 +8,8 @@ use crate::api::{Call, Parameter, Response, view};
 use crate::error::{Located, Result, error};
 use crate::export::page;
 use crate::files::csv_line;
-use crate::report::{Report, SweepReport};
+use crate::report::{Report, ServingReport, ServingSweep, SweepReport};
+use crate::serving::{Options, Service};
 
 pub const COMMAND: Command = Command {
     name: "sweep",
@@ -59,6 +60,11 @@ fn parameters() -> Vec<Parameter> {
         .into_iter()
         .map(|flag| flag.under("Sweep"))
         .chain(Parameter::settings(|_| true))
+        .chain(
+            Service::FLAGS
+                .iter()
+                .map(|flag| Parameter::of(flag).under("A server, as in `dryfit serving`")),
+        )
         .chain([Parameter::MODEL, csv, Parameter::HTML])
         .collect()
 }
@@ -70,6 +76,25 @@ fn act(call: Call<'_>) -> Result<Response> {
     }
     if let Some((number, count)) = call.arguments.parse("shard", parse_shard)? {
         sweep = sweep.shard(number, count).at(|| "--shard")?;
+    }
+    let mut options = Options::default();
+    call.arguments
+        .each_setting(Service::FLAGS, |flag, text| options.set(flag, text))?;
+    if sweep.varies_a_server() || options != Options::default() {
+        let swept = call
+            .monitor
+            .watch("servers", |watch| call.simulator.sweep_servers(&sweep, &options, watch));
+        let swept = Arc::new(swept?);
+        let draw = if call.arguments.has("csv") {
+            serving_csv
+        } else {
+            view::serving::sweep
+        };
+        let reports = swept.results.iter().filter_map(|result| result.report.as_ref());
+        return Ok(Response::of(&swept, draw)
+            .with_warnings(view::distinct(reports.flat_map(|report| &report.warnings)))
+            .interrupted_if(swept.interrupted)
+            .with_page(&swept, page::serving_sweep));
     }
     let swept = Arc::new(
         call.monitor
@@ -130,6 +155,57 @@ fn csv(swept: &SweepReport) -> String {
             result.error.clone(),
             Some(view::command_line("run", &result.args)),
         ]);
+        text += &csv_line(cells.into_iter().map(Option::unwrap_or_default));
+    }
+    text
+}
+
+fn serving_csv(swept: &ServingSweep) -> String {
+    type Column = (&'static str, fn(&ServingReport) -> Option<f64>);
+    let figures: [Column; 9] = [
+        ("requests_per_second", |report| Some(report.requests_per_second)),
+        ("capacity_requests_per_second", |report| {
+            Some(report.capacity_requests_per_second)
+        }),
+        ("output_tokens_per_second", |report| {
+            Some(report.output_tokens_per_second)
+        }),
+        ("first_token_p50_seconds", |report| {
+            Some(report.first_token.as_ref()?.p50_seconds)
+        }),
+        ("first_token_p90_seconds", |report| {
+            Some(report.first_token.as_ref()?.p90_seconds)
+        }),
+        ("per_token_p50_seconds", |report| {
+            Some(report.per_token.as_ref()?.p50_seconds)
+        }),
+        ("per_token_p90_seconds", |report| {
+            Some(report.per_token.as_ref()?.p90_seconds)
+        }),
+        ("dollars_per_hour", |report| report.dollars_per_hour),
+        ("dollars_per_million_output_tokens", |report| {
+            report.dollars_per_million_output_tokens
+        }),
+    ];
+    let titles = ["index"]
+        .into_iter()
+        .chain(swept.varied.iter().map(String::as_str))
+        .chain(["meets_limits", "frontier"]);
+    let mut text = csv_line(
+        titles
+            .chain(figures.map(|(title, _)| title))
+            .chain(["error", "command"]),
+    );
+    for result in &swept.results {
+        let report = result.report.as_ref();
+        let mut cells = vec![Some(result.index.to_string())];
+        cells.extend(result.values.iter().cloned().map(Some));
+        cells.extend([
+            report.map(|report| report.meets_limits.to_string()),
+            Some(result.frontier.to_string()),
+        ]);
+        cells.extend(figures.map(|(_, figure)| report.and_then(figure).map(|number| number.to_string())));
+        cells.extend([result.error.clone(), Some(view::command_line("serving", &result.args))]);
         text += &csv_line(cells.into_iter().map(Option::unwrap_or_default));
     }
     text

@@ -1,7 +1,7 @@
 //! A server under load, and the cheapest ones.
 
 use super::{Align, BAD, GOOD, Page, Table, command_line};
-use crate::report::{Latency, ServingPlans, ServingReport};
+use crate::report::{Latency, ServingPlans, ServingReport, ServingSweep};
 use crate::units::show;
 
 pub fn report(report: &ServingReport) -> String {
@@ -35,23 +35,24 @@ pub fn report(report: &ServingReport) -> String {
 }
 
 fn service(page: &mut Page, report: &ServingReport) {
-    if report.preemptions_per_request > 0.0 {
-        page.fact(
-            "Preempted",
-            &format!(
-                "{} times for each request, as the cache ran out",
-                show::rounded(report.preemptions_per_request)
-            ),
-        );
-    }
+    report
+        .fleet_facts()
+        .iter()
+        .for_each(|(name, fact)| page.fact(name, fact));
+    let tokens = report.generates().then(|| {
+        format!(
+            ", {} output tokens/s",
+            show::count(report.output_tokens_per_second.round())
+        )
+    });
     let (rate, capacity) = (report.requests_per_second, report.capacity_requests_per_second);
     page.fact(
         "Rate",
         &format!(
-            "{} requests/s ({:.0}% of capacity), {} output tokens/s",
+            "{} requests/s ({:.0}% of capacity){}",
             show::rounded(rate),
             100.0 * rate / capacity,
-            show::count(report.output_tokens_per_second.round())
+            tokens.unwrap_or_default()
         ),
     );
     if let (Some(hour), Some(output), Some(all)) = (
@@ -63,6 +64,15 @@ fn service(page: &mut Page, report: &ServingReport) {
         page.fact(
             "Cost",
             &format!("{hour} an hour; {output} for a million output tokens, or {all} counting prompt tokens too"),
+        );
+    } else if let Some((hour, million)) = report.dollars_per_hour.zip(report.dollars_per_million_requests) {
+        page.fact(
+            "Cost",
+            &format!(
+                "{} an hour; {} for a million requests",
+                show::dollars(hour),
+                show::dollars(million)
+            ),
         );
     }
     let titles = ["Mean", "p50", "p90", "p99"].map(|title| (title, Align::Right));
@@ -87,9 +97,11 @@ fn service(page: &mut Page, report: &ServingReport) {
             }
         };
         table.row(
-            [name.to_owned()]
-                .into_iter()
-                .chain([mean_seconds, p50_seconds, p90_seconds, p99_seconds].map(cell)),
+            [name
+                .replace("First token", "First token (TTFT)")
+                .replace("Per token", "Per token (TPOT)")]
+            .into_iter()
+            .chain([mean_seconds, p50_seconds, p90_seconds, p99_seconds].map(cell)),
         );
     }
     page.table(table);
@@ -114,7 +126,7 @@ pub fn plans(answer: &ServingPlans) -> String {
                 .join("; "),
         );
         page.fact("Assuming", &report.settings_line());
-        let figures = ["$/hour", "$/M out", "First", "Per token", "Load"].map(|title| (title, Align::Right));
+        let figures = ["$/hour", "$/M out", "TTFT", "TPOT", "Load"].map(|title| (title, Align::Right));
         let mut table = Table::new(&[&[("Cluster", Align::Name), ("Layout", Align::Left)], &figures[..]].concat());
         let percentile = report.limited_percentile();
         for report in answer.plans.iter().map(|plan| &plan.report) {
@@ -153,5 +165,64 @@ pub fn plans(answer: &ServingPlans) -> String {
             .for_each(|device| page.bullet(&format!("{}: {}", device.cluster, device.reason)));
     }
     page.guesses(best.map_or(&[], |plan| &plan.report.guesses));
+    page.finish()
+}
+
+pub fn sweep(swept: &ServingSweep) -> String {
+    let mut page = Page::default();
+    let [done, all] = [swept.results.len() as u64, swept.combinations].map(show::grouped);
+    page.title(&if done == all {
+        format!("Sweep of {all} servers")
+    } else {
+        format!("Sweep of {done} of {all} servers")
+    });
+    let varied = swept.varied.iter().map(|flag| (flag.as_str(), Align::Name));
+    let figures = ["Requests/s", "Tokens/s", "TTFT", "TPOT", "$/M out"].map(|title| (title, Align::Right));
+    let mut table = Table::new(
+        &varied
+            .chain(figures)
+            .chain([("Serves", Align::Left)])
+            .collect::<Vec<_>>(),
+    );
+    for result in &swept.results {
+        let figures = result.report.as_ref().filter(|report| report.fits).map(|report| {
+            let [first, further] = report.limited_latencies();
+            [
+                Some(show::rounded(report.requests_per_second)),
+                report
+                    .generates()
+                    .then(|| show::count(report.output_tokens_per_second.round())),
+                first.filter(|_| !report.overloaded).map(show::seconds),
+                further.map(show::seconds),
+                report.dollars_per_million_output_tokens.map(show::dollars),
+            ]
+        });
+        let verdict = match &result.report {
+            None => "error",
+            Some(report) if !report.fits => "NO ROOM",
+            Some(report) if report.overloaded => "OVERLOADED",
+            Some(report) if !report.meets_limits => "TOO SLOW",
+            Some(_) if result.frontier => "yes *",
+            Some(_) => "yes",
+        };
+        let cells = figures
+            .unwrap_or_default()
+            .map(|cell| cell.unwrap_or_else(|| "-".to_owned()));
+        table.row(result.values.iter().cloned().chain(cells).chain([verdict.to_owned()]));
+    }
+    page.table(table);
+    if let Some(report) = swept.results.iter().find_map(|result| result.report.as_ref()) {
+        page.note(&format!(
+            "* On the frontier: nothing else is both faster for each token and cheaper. Latencies are at p{}. {}",
+            report.limited_percentile(),
+            report.uncertainty()
+        ));
+        page.guesses(&report.guesses);
+    }
+    let errors = super::distinct(swept.results.iter().filter_map(|result| result.error.as_ref()));
+    if !errors.is_empty() {
+        page.heading("Impossible combinations");
+    }
+    errors.iter().for_each(|error| page.bullet(error));
     page.finish()
 }

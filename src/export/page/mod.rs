@@ -10,5 +10,5 @@ mod timeline;
 
 pub use plan::plan;
 pub use run::run;
-pub use serving::{serving, serving_plans};
+pub use serving::{serving, serving_plans, serving_sweep};
 pub use sweep::sweep;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::html::{Html, Segment, Series, Tile, table};
 use crate::cluster::split_count;
 use crate::files::command_line;
-use crate::report::{Latency, ServingPlan, ServingPlans, ServingReport, known_figures};
+use crate::report::{Latency, ServingPlan, ServingPlans, ServingReport, ServingSweep, known_figures};
 use crate::units::show;
 
 pub fn serving(report: &ServingReport) -> String {
@@ -92,15 +92,10 @@ fn details(html: &mut Html, report: &ServingReport) {
         html.section("Service", "", |html| {
             html.fact("Load", &report.load);
             html.fact("Layout", &report.layout_line());
-            if report.preemptions_per_request > 0.0 {
-                html.fact(
-                    "Preempted",
-                    &format!(
-                        "{} times for each request",
-                        show::rounded(report.preemptions_per_request)
-                    ),
-                );
-            }
+            report
+                .fleet_facts()
+                .iter()
+                .for_each(|(name, fact)| html.fact(name, fact));
         });
     });
 }
@@ -228,4 +223,60 @@ fn plan_table(plans: &[ServingPlan]) -> Value {
         ])
     };
     table("Plans", &columns, plans.iter().map(row))
+}
+
+/// Throughput against latency.
+pub fn serving_sweep(swept: &ServingSweep) -> String {
+    let mut html = Html::new("sweep", "Sweep of servers");
+    let served = || {
+        swept
+            .results
+            .iter()
+            .filter_map(|result| Some((result, result.report.as_ref().filter(|report| report.fits)?)))
+    };
+    let name = |values: &[String]| {
+        swept
+            .varied
+            .iter()
+            .zip(values)
+            .map(|(flag, value)| format!("{flag}={value}"))
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    let has_gaps = served().all(|(_, report)| report.per_token.is_some());
+    let points = served().filter_map(|(result, report)| {
+        Some(json!({
+            "x": report.limited_latencies()[usize::from(has_gaps)]?,
+            "y": report.requests_per_second / report.devices as f64,
+            "size": 6,
+            "colour": if result.frontier { "blue" } else { "mist" },
+            "label": name(&result.values),
+            "title": name(&result.values),
+            "text": report.verdict_line(),
+        }))
+    });
+    let plot = json!({
+        "x": { "title": if has_gaps { "Per token (TPOT)" } else { "First token (TTFT)" }, "format": "seconds" },
+        "y": { "title": "Requests a second, for each device", "format": "count" },
+        "points": points.collect::<Vec<_>>(),
+        "key": [],
+        "height": 320,
+    });
+    html.section(
+        "Throughput against latency",
+        "The coloured results are on the frontier.",
+        |html| {
+            html.widget("plot", &plot);
+            for result in &swept.results {
+                let verdict = result
+                    .report
+                    .as_ref()
+                    .map(ServingReport::verdict_line)
+                    .or(result.error.clone());
+                html.fact(&name(&result.values), &verdict.unwrap_or_default());
+            }
+        },
+    );
+    html.guesses(served().flat_map(|(_, report)| &report.guesses));
+    html.finish()
 }

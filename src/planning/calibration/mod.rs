@@ -1,5 +1,6 @@
 //! Fitting constants to measurements.
 
+mod benchmarks;
 mod device;
 mod errors;
 pub mod fit;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use super::benchmarks::{is_benchmark, read_benchmark};
 use crate::error::{Result, bail, ensure, error};
 use crate::files::{Row, Table};
 use crate::scenario::{Arity, Flag, Scenario, Settings};
@@ -41,8 +42,8 @@ pub struct Run {
     /// Errors are told for each.
     pub source: String,
     /// With no load, a plain run of its scenario.
-    service: Service,
-    weight: f64,
+    pub service: Service,
+    pub weight: f64,
     pub measured: Vec<(Time, f64)>,
 }
 
@@ -91,11 +92,16 @@ pub fn is_run_table(path: &Path) -> bool {
     let is_text = !path
         .extension()
         .is_some_and(|ending| ending == "json" || ending == "gz");
-    is_text && Table::read(path, &columns).is_ok()
+    (is_text && Table::read(path, &columns).is_ok()) || is_benchmark(path)
 }
 
 /// The runs under the runtime `spec`, and any warnings. `common` is for the rows that lack a setting.
-pub fn read_runs(paths: &[PathBuf], spec: &str, common: &Settings) -> Result<(Vec<Run>, Vec<String>)> {
+pub fn read_runs(
+    paths: &[PathBuf],
+    spec: &str,
+    model: Option<&str>,
+    common: &Settings,
+) -> Result<(Vec<Run>, Vec<String>)> {
     let flag_columns: Vec<String> = flags().map(|flag| flag.name.replace('-', "_")).collect();
     let known: Vec<&str> = OTHER_COLUMNS
         .into_iter()
@@ -104,6 +110,15 @@ pub fn read_runs(paths: &[PathBuf], spec: &str, common: &Settings) -> Result<(Ve
         .collect();
     let (mut runs, mut others, mut untimed) = (Vec::new(), 0, 0);
     for path in paths {
+        if is_benchmark(path) {
+            runs.push(read_benchmark(path, model, common)?);
+            continue;
+        }
+        ensure!(
+            model.is_none(),
+            "a table of runs names its own models",
+            help("drop --model")
+        );
         let table = Table::read(path, &known)?;
         table.require(&["model"])?;
         if let Some(stray) = table

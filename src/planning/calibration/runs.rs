@@ -52,6 +52,8 @@ const KEYS: &[(&str, Unit, [f64; 3])] = &[
     ("schedule_time", Unit::Micros, [10.0, 500.0, 1e5]),
     ("sequence_time", Unit::Micros, [0.5, 20.0, 5e3]),
     ("admit_time", Unit::Micros, [100.0, 1e4, 1e6]),
+    ("draft_time", Unit::Micros, [1.0, 200.0, 1e4]),
+    ("handover_time", Unit::Micros, [100.0, 5e4, 1e6]),
 ];
 
 impl Unit {
@@ -170,7 +172,12 @@ impl Problem<'_> {
 
 /// Fits the profile of `--runtime` to tables of runs. Other settings are for the rows that lack them. With `only`, no
 /// other keys move.
-pub fn calibrate_runtime(paths: &[PathBuf], settings: &Settings, only: &[String]) -> Result<Fitted> {
+pub fn calibrate_runtime(
+    paths: &[PathBuf],
+    model: Option<&str>,
+    settings: &Settings,
+    only: &[String],
+) -> Result<Fitted> {
     let spec = settings.runtime.as_deref().ok_or_else(|| {
         error!(
             "there is no runtime to start from",
@@ -178,7 +185,7 @@ pub fn calibrate_runtime(paths: &[PathBuf], settings: &Settings, only: &[String]
         )
     })?;
     let profile = serde_json::to_value(Runtime::from_spec(spec)?).map_err(Error::new)?;
-    let (runs, mut warnings) = read_runs(paths, spec, settings)?;
+    let (runs, mut warnings) = read_runs(paths, spec, model, settings)?;
     let problem = Problem {
         spec,
         profile,

@@ -22,6 +22,9 @@ const LEAST_SPEED: f64 = 0.75;
 /// Memories that round to one multiple of this are of one class, in which the price decides.
 const MEMORY_CLASS: f64 = (8u64 << 30) as f64;
 
+/// The usual recipes of llama.cpp, widest first.
+const GGUF_TYPES: [&str; 6] = ["q8_0", "q6_k", "q5_k_m", "q4_k_m", "q3_k_m", "q2_k"];
+
 /// One edit of a scenario.
 pub struct Change {
     pub words: String,
@@ -157,6 +160,37 @@ impl Levers<'_> {
                 "the optimizer, gradients and weights",
             ),
         ])
+    }
+
+    fn splits_with_host(self) -> bool {
+        self.job.target.runtime.splits_layers
+            && self.job.generation().is_some()
+            && !self.job.target.cluster.host().is_unified
+    }
+
+    pub fn host_layers(self) -> Lever {
+        only_if(
+            self.splits_with_host(),
+            "keep the layers that do not fit on the host",
+            |settings| settings.gpu_layers = Some(Extent::Max),
+        )
+    }
+
+    pub fn host_experts(self) -> Lever {
+        let sparse = self
+            .job
+            .model()
+            .architecture
+            .as_ref()
+            .filter(|own| own.labels.experts > 0 && self.splits_with_host());
+        let counts = 1..=sparse.map_or(0, |architecture| architecture.layer_count());
+        let keep = |layers| {
+            change(
+                format!("keep the experts of {layers} layers on the host"),
+                move |settings| settings.cpu_experts = Some(layers),
+            )
+        };
+        counts.map(keep).collect()
     }
 
     pub fn more_host_memory(self) -> Lever {
@@ -321,8 +355,16 @@ impl Levers<'_> {
             .or(self.resolved.precision)
             .map_or(0.0, DType::width);
         let types = [DType::Int8, if self.trains() { DType::Nf4 } else { DType::Int4 }];
-        let narrower = types.into_iter().filter(|dtype| dtype.width() * 1.5 < now);
+        let narrower: Vec<DType> = match self.job.target.runtime.ggml {
+            true => GGUF_TYPES
+                .iter()
+                .filter_map(|name| name.parse().ok())
+                .filter(|dtype: &DType| dtype.width() * 1.1 < now)
+                .collect(),
+            false => types.into_iter().filter(|dtype| dtype.width() * 1.5 < now).collect(),
+        };
         narrower
+            .into_iter()
             .map(|dtype| {
                 change(format!("quantize the weights to {dtype}"), move |settings| {
                     settings.weight_precision = Some(dtype)

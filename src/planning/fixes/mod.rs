@@ -103,6 +103,8 @@ impl Fixer<'_> {
             levers.recompute(),
             levers.expert_parallel(),
             levers.model_parallel(),
+            levers.host_experts(),
+            levers.host_layers(),
             levers.context_parallel(),
             levers.pipeline(),
         ];

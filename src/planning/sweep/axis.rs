@@ -4,6 +4,7 @@ use crate::error::{Result, bail, ensure};
 use crate::import::is_batch_name;
 use crate::names;
 use crate::scenario::{Arity, Scenario};
+use crate::serving::Options;
 use crate::units::{parse_count, show};
 
 const MOST_VALUES: u64 = 1_000_000;
@@ -11,6 +12,14 @@ const MODEL: &str = "model";
 /// Flags that change what is computed, and not only how.
 const WORK_FLAGS: [&str; 12] = [
     MODEL, "seq", "prompt", "output", "train", "lora", "dim", "shape", "trips", "expect", "fetch", "feed",
+];
+
+const LOAD_FLAGS: [&str; 5] = [
+    "requests",
+    "shared-prefix",
+    "prefix-groups",
+    "distinct-prompts",
+    "turns",
 ];
 
 #[derive(Debug, Clone, PartialEq)]
@@ -27,7 +36,13 @@ impl Axis {
         let (typed, name) = key
             .split_once('.')
             .map_or((key, None), |(flag, name)| (flag, Some(name.to_owned())));
-        let known = || Scenario::FLAGS.iter().map(|flag| flag.name).chain([MODEL]);
+        let known = || {
+            Scenario::FLAGS
+                .iter()
+                .chain(Options::FLAGS)
+                .map(|flag| flag.name)
+                .chain([MODEL])
+        };
         let Some(flag) = known().find(|&flag| flag == names::fold(typed).trim_start_matches('-')) else {
             return Err(names::unknown("flag", typed, known()).or_help("`dryfit run --help` lists them"));
         };
@@ -68,12 +83,27 @@ impl Axis {
 
     /// Results with different values of it are not alternatives to each other.
     pub fn changes_work(&self) -> bool {
-        WORK_FLAGS.contains(&self.flag) && self.name.as_ref().is_none_or(|name| !is_batch_name(name))
+        (WORK_FLAGS.contains(&self.flag) || LOAD_FLAGS.contains(&self.flag))
+            && self.name.as_ref().is_none_or(|name| !is_batch_name(name))
+    }
+
+    pub fn is_for_servers(&self) -> bool {
+        Options::FLAGS.iter().any(|flag| flag.name == self.flag)
+    }
+
+    /// Like [`Self::apply`], for the flags that only a server has.
+    pub fn apply_to_server(&self, value: &str, options: &mut Options) -> Result<()> {
+        let is_unset = ["default", "none"].iter().any(|word| value.eq_ignore_ascii_case(word));
+        if is_unset || !self.is_for_servers() {
+            Ok(())
+        } else {
+            options.set(self.flag, value)
+        }
     }
 
     /// `default` leaves the flag as the scenario has it, and so does `none` where that is not one of its values.
     pub fn apply(&self, value: &str, scenario: &mut Scenario) -> Result<()> {
-        if value.eq_ignore_ascii_case("default") {
+        if value.eq_ignore_ascii_case("default") || self.is_for_servers() {
             return Ok(());
         }
         if self.flag == MODEL {

@@ -20,7 +20,7 @@ pub fn frontier(reports: &[&Report]) -> Vec<bool> {
     )
 }
 
-fn unbeaten(points: &[(f64, f64)]) -> Vec<bool> {
+pub fn unbeaten(points: &[(f64, f64)]) -> Vec<bool> {
     let mut order: Vec<usize> = (0..points.len()).collect();
     order.sort_by(|&a, &b| points[a].0.total_cmp(&points[b].0));
     let (mut marks, mut cheapest) = (vec![false; points.len()], f64::INFINITY);

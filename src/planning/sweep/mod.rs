@@ -2,6 +2,7 @@
 
 mod axis;
 mod frontier;
+mod servers;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -189,6 +190,11 @@ impl Simulator {
     /// Once stopped, it gives the combinations that are done.
     pub(crate) fn sweep_watched(&self, sweep: &Sweep, watch: &Watch<'_>) -> Result<SweepReport> {
         let ((combinations, indices), varied) = (sweep.indices()?, sweep.varied());
+        ensure!(
+            !sweep.varies_a_server(),
+            "this sweep varies a flag of a server",
+            help("call `serve` for each value")
+        );
         self.check_values(sweep)?;
         let simulate = |&index: &u64| {
             let result = self.combination(sweep, index, &varied);

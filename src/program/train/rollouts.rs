@@ -66,7 +66,7 @@ impl TrainingPlan<'_> {
             .memory
             .map_or(u64::MAX, |bytes| bytes.saturating_sub(taken));
 
-        let mut waves = each.div_ceil(engine.target.runtime.step_sequences);
+        let mut waves = each.div_ceil(engine.engine.step_sequences);
         let wave = loop {
             let wave = Wave::of(
                 compiler,

@@ -1,0 +1,207 @@
+//! The cheapest deployment that meets the limits: over devices, layouts, pools and numbers of replicas.
+
+mod searcher;
+mod sizing;
+
+use rayon::prelude::*;
+
+use self::searcher::{Found, Offer, ServiceSearcher, Trial};
+use self::sizing::Shortfall;
+use super::Watch;
+use crate::cluster::{DeviceKind, catalogue};
+use crate::error::{Result, ensure};
+use crate::names::distinct;
+use crate::report::{RejectedDevice, ServingPlan, ServingPlans};
+use crate::serving::{Arrivals, Deployment, Service};
+use crate::simulator::Simulator;
+
+/// Split pools are tried on this many of the cheapest devices.
+const SPLIT_OFFERS: usize = 3;
+
+/// A service whose devices, layout and replicas are left open, as `dryfit serving --cheapest` takes it. `tp`, `pp` and
+/// `ep` stay fixed where they are given.
+///
+/// ```
+/// use dryfit::{Scenario, Service, ServiceSearch, Simulator};
+///
+/// let service = Service::new(Scenario::new("gpt2")).with("prompt", 64)?.with("output", 8)?.with("concurrency", 4)?;
+/// let found = Simulator::new().cheapest_service(&ServiceSearch::new(service).cluster("2xt4").top(1))?;
+/// assert!(found.plans[0].args.contains(&"1xt4".to_owned()));
+/// # Ok::<(), dryfit::Error>(())
+/// ```
+#[derive(Debug, Clone, PartialEq)]
+pub struct ServiceSearch {
+    service: Service,
+    clusters: Vec<String>,
+    top: usize,
+}
+
+impl ServiceSearch {
+    /// Looks for the ten cheapest plans, on the scenario's cluster or else on every GPU that has a price.
+    pub fn new(service: Service) -> Self {
+        Self {
+            service,
+            clusters: Vec::new(),
+            top: 10,
+        }
+    }
+
+    /// Adds a device to choose from. A count, as in `16xh100-sxm`, is the most that can be had.
+    pub fn cluster(mut self, spec: &str) -> Self {
+        self.clusters.push(spec.to_owned());
+        self
+    }
+
+    /// Lists this many plans.
+    pub fn top(self, top: usize) -> Self {
+        Self { top, ..self }
+    }
+}
+
+/// What was tried on one kind of device.
+struct Tried<'a> {
+    offer: Offer<'a>,
+    trials: Vec<Trial>,
+    is_complete: bool,
+}
+
+impl Tried<'_> {
+    fn least_rent(&self) -> f64 {
+        self.trials
+            .iter()
+            .filter_map(Trial::devices)
+            .min()
+            .map_or(f64::MAX, |devices| self.offer.price * devices as f64)
+    }
+
+    fn rejection(&self) -> Option<RejectedDevice> {
+        let shortfalls = self.trials.iter().filter_map(|trial| trial.found.as_ref().err());
+        let nearest = shortfalls.fold(&Shortfall::Devices, |a, b| if b > a { b } else { a });
+        (self.is_complete && self.trials.iter().all(|trial| trial.found.is_err())).then(|| RejectedDevice {
+            cluster: self.offer.spec.to_owned(),
+            reason: self.offer.explain(nearest.clone()),
+        })
+    }
+}
+
+impl Simulator {
+    /// Searches for the cheapest ways to serve a load within its limits.
+    pub fn cheapest_service(&self, search: &ServiceSearch) -> Result<ServingPlans> {
+        self.cheapest_service_watched(search, &Watch::none())
+    }
+
+    /// Once stopped, it ranks the layouts that it has tried.
+    pub(crate) fn cheapest_service_watched(&self, search: &ServiceSearch, watch: &Watch<'_>) -> Result<ServingPlans> {
+        let service = &search.service;
+        ensure!(search.top > 0, "--top cannot be 0", help("give 1 or more"));
+        ensure!(
+            !service.options.splits_pools(),
+            "the search chooses the pools",
+            help("drop the --prefill flags, or --cheapest")
+        );
+        let searcher = ServiceSearcher {
+            simulator: self,
+            service,
+            load: self.load(service)?,
+            watch,
+        };
+        ensure!(
+            !matches!(searcher.load.arrivals, Arrivals::Highest(_) | Arrivals::Burst(_)),
+            "this load grows with the cluster, so no cluster is the cheapest for it",
+            help("give --rate a number, or --concurrency, or --requests")
+        );
+        let tried = searcher.try_all(&search.clusters)?;
+
+        let mut found: Vec<(f64, &Found)> = Vec::new();
+        for Tried { offer, trials, .. } in &tried {
+            let own = trials.iter().filter_map(|trial| trial.found.as_ref().ok());
+            found.extend(own.map(|found| (offer.price * found.devices as f64, found)));
+        }
+        found.sort_by(|a, b| a.0.total_cmp(&b.0));
+        found.truncate(search.top);
+        let plan = |(_, Found { service, .. }): &(f64, &Found)| {
+            let report = Deployment::new(self, service, &searcher.load)?.report(self, service)?;
+            Ok(ServingPlan {
+                report,
+                args: service.args(),
+            })
+        };
+        let mut plans = found
+            .par_iter()
+            .map(plan)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?;
+        // Pools were sized as if each had one replica, and the links between larger ones may be slower.
+        plans.retain(|plan| plan.report.meets_limits);
+        // Of plans at one price, the one with the most room to spare comes first.
+        let key = |plan: &ServingPlan| {
+            (
+                plan.report.dollars_per_hour.unwrap_or(0.0),
+                -plan.report.capacity_requests_per_second,
+            )
+        };
+        plans.sort_by(|a, b| key(a).0.total_cmp(&key(b).0).then(key(a).1.total_cmp(&key(b).1)));
+        Ok(ServingPlans {
+            model: self.sources.model_of(&service.scenario)?.name.clone(),
+            load: searcher.load.describe(searcher.load.arrivals),
+            evaluated: tried
+                .iter()
+                .flat_map(|tried| &tried.trials)
+                .map(|trial| trial.evaluated)
+                .sum(),
+            interrupted: watch.is_stopped(),
+            plans,
+            rejected: tried.iter().filter_map(Tried::rejection).collect(),
+            ..ServingPlans::default()
+        })
+    }
+}
+
+impl<'a> ServiceSearcher<'a> {
+    /// Each of the `clusters`; with none, the service's own, or else every GPU that has a price.
+    fn try_all(&self, clusters: &'a [String]) -> Result<Vec<Tried<'a>>> {
+        let own = self
+            .service
+            .scenario
+            .settings
+            .cluster
+            .as_deref()
+            .filter(|_| clusters.is_empty());
+        let mut specs = distinct(clusters.iter().map(String::as_str).chain(own));
+        if specs.is_empty() {
+            let gpus = catalogue::priced().filter(|entry| entry.kind == Some(DeviceKind::Gpu));
+            specs.extend(gpus.filter_map(|entry| entry.name.as_deref()));
+        }
+        let offers = specs
+            .into_iter()
+            .map(|spec| self.offer(spec))
+            .collect::<Result<Vec<_>>>()?;
+        let try_offer = |offer: &Offer<'a>| {
+            let trials = self.try_offer(offer);
+            let is_complete = !self.watch.is_stopped();
+            (self.watch.advance)(offers.len());
+            Ok(Tried {
+                offer: *offer,
+                trials: trials?,
+                is_complete,
+            })
+        };
+        let mut tried = offers
+            .par_iter()
+            .map(try_offer)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?;
+        let mut promising: Vec<&mut Tried<'_>> = tried
+            .iter_mut()
+            .filter(|tried| tried.trials.iter().any(Trial::is_promising))
+            .collect();
+        promising.sort_by(|a, b| a.least_rent().total_cmp(&b.least_rent()));
+        for tried in promising.into_iter().take(SPLIT_OFFERS) {
+            let splits = self.try_splits(&tried.offer, &tried.trials)?;
+            tried.trials.extend(splits);
+        }
+        Ok(tried)
+    }
+}

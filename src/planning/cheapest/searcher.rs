@@ -1,0 +1,322 @@
+//! The layouts that are tried on one kind of device.
+
+use rayon::prelude::*;
+
+use super::sizing::{Shortfall, Sizer};
+use crate::cluster::{least_common_multiple, resized, split_count};
+use crate::error::{Located, Result, ensure, error};
+use crate::names::distinct;
+use crate::planning::Watch;
+use crate::scenario::{Settings, layout};
+use crate::serving::{Arrivals, Deployment, Load, Service, Size};
+use crate::simulator::Simulator;
+use crate::units::show;
+
+/// For a cluster that is given without a count.
+const MOST_DEVICES: u64 = 1 << 16;
+const PIPELINES: [u64; 4] = [2, 4, 8, 16];
+/// Split pools are made of this many of a device's best layouts.
+const SPLIT_LAYOUTS: usize = 2;
+/// A context that has to be given is rounded to a multiple of this, where the cache allows.
+const ROUND_CONTEXT: u64 = 1024;
+
+/// One kind of device on offer.
+#[derive(Clone, Copy)]
+pub struct Offer<'a> {
+    pub spec: &'a str,
+    /// Devices that are only rented together.
+    per_instance: u64,
+    most_devices: u64,
+    per_node: u64,
+    pub price: f64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ReplicaLayout {
+    tensor: u64,
+    attention: u64,
+    pipeline: u64,
+    expert: u64,
+}
+
+impl ReplicaLayout {
+    fn devices(&self) -> u64 {
+        self.tensor.saturating_mul(self.attention).saturating_mul(self.pipeline)
+    }
+}
+
+pub struct Found {
+    pub service: Service,
+    pub devices: u64,
+}
+
+pub struct Trial {
+    pub layout: ReplicaLayout,
+    /// The fewest devices that meet the limits.
+    pub found: Result<Found, Shortfall>,
+    pub evaluated: u64,
+}
+
+impl Trial {
+    pub fn devices(&self) -> Option<u64> {
+        self.found.as_ref().ok().map(|found| found.devices)
+    }
+
+    /// More devices, or another division of them, might meet the limits.
+    pub fn is_promising(&self) -> bool {
+        matches!(self.found, Ok(_) | Err(Shortfall::Limits(..)))
+    }
+}
+
+pub struct ServiceSearcher<'a> {
+    pub simulator: &'a Simulator,
+    pub service: &'a Service,
+    pub load: Load,
+    pub watch: &'a Watch<'a>,
+}
+
+impl Offer<'_> {
+    /// The devices that cannot be added or taken away one by one.
+    fn unit(&self, layout: ReplicaLayout) -> u64 {
+        least_common_multiple(layout.devices(), self.per_instance)
+    }
+
+    /// With fewer devices than any of these trials takes.
+    fn below(&self, trials: &[Trial]) -> Self {
+        let fewest = trials.iter().filter_map(Trial::devices).min();
+        Self {
+            most_devices: fewest.map_or(self.most_devices, |devices| devices - 1),
+            ..*self
+        }
+    }
+
+    pub fn explain(&self, failure: Shortfall) -> String {
+        match failure {
+            Shortfall::Devices => format!(
+                "the layout needs more than {} devices",
+                show::grouped(self.most_devices)
+            ),
+            Shortfall::Refused(refusal) => refusal,
+            Shortfall::Memory => "no layout holds the model".to_owned(),
+            Shortfall::Length => "no layout has cache for the longest request".to_owned(),
+            Shortfall::Capacity => format!("{} devices cannot keep up", show::grouped(self.most_devices)),
+            Shortfall::Limits(_, missed) => format!("at best, {missed}"),
+        }
+    }
+}
+
+fn above_one(size: u64) -> Option<u64> {
+    Some(size).filter(|&size| size != 1)
+}
+
+impl ServiceSearcher<'_> {
+    pub fn offer<'a>(&self, spec: &'a str) -> Result<Offer<'a>> {
+        let mut settings = Settings {
+            cluster: Some(spec.to_owned()),
+            ..self.service.scenario.settings.clone()
+        };
+        let cluster = self.simulator.cluster(&mut settings)?;
+        ensure!(
+            cluster.members.len() == 1,
+            "`{spec}` has several kinds of device",
+            help("give --cluster once for each kind")
+        );
+        let price = cluster.main().device.price_per_hour.ok_or_else(|| {
+            error!(
+                "this device has no price to compare",
+                help("give --price, or `price_per_hour` in a cluster file")
+            )
+        });
+        let (devices, per_instance) = (
+            cluster.main().count,
+            cluster.instance.map_or(1, |instance| instance.count),
+        );
+        let is_limited = split_count(spec.trim())?.0.is_some() || devices != per_instance;
+        Ok(Offer {
+            spec,
+            per_instance,
+            most_devices: if is_limited { devices } else { MOST_DEVICES },
+            per_node: cluster.per_node(),
+            price: price.at(|| format!("--cluster {spec}"))?,
+        })
+    }
+
+    fn service_on(&self, offer: &Offer<'_>, layout: ReplicaLayout, devices: u64) -> Result<Service> {
+        let mut service = self.service.clone();
+        let settings = &mut service.scenario.settings;
+        settings.cluster = Some(resized(offer.spec, devices)?);
+        [settings.tp, settings.pp, settings.ep] = [layout.tensor, layout.pipeline, layout.expert].map(above_one);
+        // Otherwise such a runtime would make one pipeline of all the devices.
+        if self.load.generates && self.simulator.runtime(&mut settings.clone(), "vllm")?.splits_layers {
+            settings.pp = Some(layout.pipeline);
+        }
+        Ok(service)
+    }
+
+    /// Gives the service a context with which the engine starts, if it would not with its own.
+    fn launchable(&self, mut service: Service, deployment: &Deployment<'_>, devices: u64) -> Found {
+        if let Some(held) = deployment.launchable_context() {
+            let length = self.load.longest().length();
+            service.scenario.settings.max_model_len =
+                Some(length.next_multiple_of(ROUND_CONTEXT).min(held).max(length));
+        }
+        Found { service, devices }
+    }
+
+    fn sizer<'a>(&'a self, deployment: &'a Deployment<'a>) -> Result<Sizer<'a>, Shortfall> {
+        let is_fixed = self.service.scenario.settings.max_model_len.is_some();
+        let longest = if is_fixed {
+            u64::MAX
+        } else {
+            self.load.longest().length()
+        };
+        let sizer = Sizer::new(deployment, &self.load)?;
+        if deployment.launchable_context().is_some_and(|held| held < longest) {
+            Err(Shortfall::Length)
+        } else {
+            Ok(sizer)
+        }
+    }
+
+    fn layouts(&self, offer: &Offer<'_>, pipeline: u64) -> Result<Vec<ReplicaLayout>> {
+        let (model, given) = (
+            self.simulator.sources.model_of(&self.service.scenario)?,
+            &self.service.scenario.settings,
+        );
+        let Some(architecture) = model.architecture.as_ref().filter(|_| self.load.generates) else {
+            let single = ReplicaLayout {
+                tensor: given.tp.unwrap_or(1),
+                attention: 1,
+                pipeline,
+                expert: 1,
+            };
+            return Ok(Vec::from_iter((pipeline == given.pp.unwrap_or(1)).then_some(single)));
+        };
+        let (labels, attention) = (&architecture.labels, self.service.options.attention_dp);
+        let tiling = layout::tensor_sizes(labels)
+            .into_iter()
+            .filter(|tensor| offer.per_node.is_multiple_of(*tensor));
+        let mut layouts = Vec::new();
+        for tensor in given.tp.map_or_else(|| tiling.collect(), |size| vec![size]) {
+            // Whole experts lie on the tensor-parallel ranks, or on as much of a node as they fill.
+            let spreads = |&size: &u64| size >= tensor && layout::spreads_experts(labels, size, tensor, size);
+            let widest = match attention {
+                Some(attention) => Some(tensor * attention).filter(spreads),
+                None => (1..=offer.per_node.min(labels.experts)).rev().find(spreads),
+            };
+            let open = [1].into_iter().chain(Some(tensor).filter(spreads)).chain(widest);
+            let experts = given.ep.map_or_else(|| distinct(open), |size| vec![size]);
+            layouts.extend(experts.into_iter().map(|expert| ReplicaLayout {
+                tensor,
+                attention: attention.unwrap_or((expert / tensor).max(1)),
+                pipeline,
+                expert,
+            }));
+        }
+        layouts.retain(|layout| {
+            let nests = given.tp.is_some() || (layout.tensor * layout.attention).is_multiple_of(layout.expert);
+            nests
+                && offer.unit(*layout) <= offer.most_devices
+                && (given.pp.is_some() || pipeline <= architecture.layer_count())
+        });
+        Ok(layouts)
+    }
+
+    pub fn try_offer(&self, offer: &Offer<'_>) -> Result<Vec<Trial>> {
+        let given = self.service.scenario.settings.pp;
+        let mut trials: Vec<Trial> = Vec::new();
+        for pipeline in given.map_or_else(|| [1].into_iter().chain(PIPELINES).collect(), |size| vec![size]) {
+            // A deeper pipeline is of interest only if it takes fewer devices than any plan so far.
+            let offer = &offer.below(&trials);
+            let layouts = self.layouts(offer, pipeline)?;
+            let running = layouts.par_iter().filter(|_| !self.watch.is_stopped());
+            for trial in running
+                .map(|&layout| self.try_layout(offer, layout))
+                .collect::<Vec<_>>()
+            {
+                trials.push(trial?);
+            }
+        }
+        Ok(trials)
+    }
+
+    fn try_layout(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> Result<Trial> {
+        let unit = offer.unit(layout);
+        let service = self.service_on(offer, layout, unit)?;
+        let deployment = Deployment::new(self.simulator, &service, &self.load)?;
+        let mut sizer = match self.sizer(&deployment) {
+            Ok(sizer) => sizer,
+            Err(shortfall) => {
+                return Ok(Trial {
+                    layout,
+                    found: Err(shortfall),
+                    evaluated: 1,
+                });
+            }
+        };
+        let found = match sizer.fewest_units(offer.most_devices / unit)?.map(|units| units * unit) {
+            Ok(devices) => Ok(self.launchable(self.service_on(offer, layout, devices)?, &deployment, devices)),
+            Err(shortfall) => Err(shortfall),
+        };
+        Ok(Trial {
+            layout,
+            found,
+            evaluated: sizer.evaluated,
+        })
+    }
+
+    /// Pools for prompts and for decoding, of the best layouts among `trials`, where they take fewer devices.
+    pub fn try_splits(&self, offer: &Offer<'_>, trials: &[Trial]) -> Result<Vec<Trial>> {
+        let (Arrivals::Rate(rate, _), true) = (self.load.arrivals, self.load.generates) else {
+            return Ok(Vec::new());
+        };
+        let mut best: Vec<&Trial> = trials
+            .iter()
+            .filter(|trial| trial.is_promising() && trial.layout.pipeline == 1)
+            .collect();
+        best.sort_by_key(|trial| (trial.devices().unwrap_or(u64::MAX), trial.layout.devices()));
+        let smallest = best.iter().map(|trial| trial.layout).min_by_key(ReplicaLayout::devices);
+        let decoding: Vec<ReplicaLayout> = best.iter().take(SPLIT_LAYOUTS).map(|trial| trial.layout).collect();
+        let reading = distinct(decoding.first().copied().into_iter().chain(smallest));
+        let offer = &offer.below(trials);
+        let pairs: Vec<_> = decoding
+            .iter()
+            .flat_map(|&main| reading.iter().map(move |&prompts| (main, prompts)))
+            .collect();
+        let running = pairs.par_iter().filter(|_| !self.watch.is_stopped());
+        running
+            .map(|&(main, prompts)| self.try_split(offer, main, prompts, rate))
+            .collect::<Vec<_>>()
+            .into_iter()
+            .collect()
+    }
+
+    fn try_split(&self, offer: &Offer<'_>, layout: ReplicaLayout, prompts: ReplicaLayout, rate: f64) -> Result<Trial> {
+        let devices = |size: Size| size.main * layout.devices() + size.prompts * prompts.devices();
+        let service_of = |size: Size| -> Result<Service> {
+            let mut service = self.service_on(offer, layout, devices(size))?;
+            let options = &mut service.options;
+            (options.prefill_replicas, options.prefill_tp) = (Some(size.prompts), Some(prompts.tensor));
+            (options.prefill_attention_dp, options.prefill_ep) =
+                (above_one(prompts.attention), above_one(prompts.expert));
+            Ok(service)
+        };
+        let mut trial = Trial {
+            layout,
+            found: Err(Shortfall::Devices),
+            evaluated: 0,
+        };
+        let service = service_of(Size { main: 1, prompts: 1 })?;
+        let deployment = Deployment::new(self.simulator, &service, &self.load)?;
+        let Ok(mut sizer) = self.sizer(&deployment) else {
+            return Ok(trial);
+        };
+        let rented = |size| devices(size).next_multiple_of(offer.per_instance);
+        let size = sizer.fewest_split(rate, |size| rented(size) <= offer.most_devices)?;
+        trial.evaluated = sizer.evaluated;
+        if let Some(size) = size {
+            trial.found = Ok(self.launchable(service_of(size)?, &deployment, rented(size)));
+        }
+        Ok(trial)
+    }
+}

@@ -1,0 +1,284 @@
+//! Logs of requests: a table of our own, and the Azure, BurstGPT and Mooncake traces as they are published.
+
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+
+use super::{MOST_REQUESTS, check_lengths};
+use crate::error::{Error, ErrorKind, Located, Result, ensure, error};
+use crate::files::{Row, Table};
+use crate::graph::Guesses;
+use crate::serving::request::{Blocks, Request};
+use crate::units::show;
+
+/// The columns of a table of requests, each under the names that published traces use.
+const PROMPT: &[&str] = &[
+    "prompt",
+    "prompt_tokens",
+    "prompt_len",
+    "input_tokens",
+    "input_length",
+    "contexttokens",
+    "request_tokens",
+];
+const OUTPUT: &[&str] = &[
+    "output",
+    "output_tokens",
+    "output_len",
+    "completion_tokens",
+    "output_length",
+    "generatedtokens",
+    BURST_GPT_OUTPUT,
+];
+const ARRIVAL: &[&str] = &["arrival_seconds", "arrival", "arrived_at", "timestamp"];
+/// It is 0 for a request that failed.
+const BURST_GPT_OUTPUT: &str = "response_tokens";
+/// Columns that say nothing about the work.
+const IDLE_COLUMNS: &[&str] = &["", "id", "model", "total_tokens", "log_type", "elapsed_time"];
+/// Mooncake has one hash for this many tokens.
+const HASHED_TOKENS: u64 = 512;
+const MOST_HASHES: usize = 1 << 24;
+const MOST_SECONDS: f64 = 1e9;
+
+#[derive(Default)]
+pub struct Trace {
+    /// In the order of arrival, from time 0.
+    pub requests: Vec<Request>,
+    pub blocks: Blocks,
+    pub has_times: bool,
+    pub guesses: Guesses,
+}
+
+impl Trace {
+    pub fn parse(text: &str, name: &str) -> Result<Self> {
+        let mut trace = if text.trim_start().starts_with('{') {
+            json_lines(text, name)?
+        } else {
+            table(text, name)?
+        };
+        let requests = &mut trace.requests;
+        if requests.is_empty() || requests.len() as u64 > MOST_REQUESTS {
+            let help = format!("give from 1 to {}", show::grouped(MOST_REQUESTS));
+            return Err(
+                error!("the table has {} requests", show::grouped(requests.len() as u64))
+                    .with_help(help)
+                    .at(name),
+            );
+        }
+        requests.sort_by(|a, b| a.sent.total_cmp(&b.sent));
+        let start = requests[0].sent;
+        requests.iter_mut().for_each(|request| request.sent -= start);
+        if requests[requests.len() - 1].sent > MOST_SECONDS {
+            return Err(error!(
+                "the arrivals span more than 30 years",
+                help("give them in seconds, or as dates")
+            )
+            .at(name));
+        }
+        Ok(trace)
+    }
+}
+
+fn table(text: &str, name: &str) -> Result<Trace> {
+    let table = Table::parse(text, name, &[PROMPT, OUTPUT, ARRIVAL].concat()).map_err(|error| match error.kind() {
+        ErrorKind::NoHeader => error.with_help("start the table with its column names: arrival_seconds,prompt,output"),
+        _ => error,
+    })?;
+    let column = |names: &[&'static str]| names.iter().copied().find(|name| table.has(name)).unwrap_or(names[0]);
+    let [prompt, output, arrival] = [PROMPT, OUTPUT, ARRIVAL].map(column);
+    table.require(&[prompt, output])?;
+    let (mut trace, mut failed) = (
+        Trace {
+            has_times: table.has(arrival),
+            ..Trace::default()
+        },
+        0,
+    );
+    for row in table.rows() {
+        let sent = if trace.has_times {
+            arrival_seconds(row, arrival)?
+        } else {
+            0.0
+        };
+        let request = Request::new(sent, row.count(prompt)?, row.count(output)?);
+        if output == BURST_GPT_OUTPUT && request.output == 0 {
+            failed += 1;
+            continue;
+        }
+        check_lengths(&request).map_err(|error| row.blame(error))?;
+        trace.requests.push(request);
+    }
+    if failed > 0 {
+        let message = format!(
+            "{} with no response are taken to have failed, and are left out",
+            show::grouped(failed)
+        );
+        trace.guesses.add("failed requests", message);
+    }
+    let is_unread = |column: &&String| {
+        ![&[prompt, output, arrival], IDLE_COLUMNS]
+            .concat()
+            .contains(&column.as_str())
+    };
+    let unread: Vec<&str> = table.columns().iter().filter(is_unread).map(String::as_str).collect();
+    if !unread.is_empty() {
+        trace
+            .guesses
+            .add("requests", format!("these columns are not read: {}", unread.join(", ")));
+    }
+    Ok(trace)
+}
+
+fn arrival_seconds(row: Row<'_>, column: &str) -> Result<f64> {
+    match row.get(column).is_some_and(|cell| cell.contains(':')) {
+        true => row.parse(column, date_seconds),
+        false => row.number(column),
+    }
+}
+
+/// Seconds from 1970 to a time such as `2023-11-16 18:15:46.68`, which may end in `Z` or an offset.
+fn date_seconds(text: &str) -> Result<f64> {
+    let parse = || {
+        let (date, time) = text.split_once([' ', 'T'])?;
+        let (time, zone) = time.split_at(time.find(['Z', '+', '-']).unwrap_or(time.len()));
+        let [year, month, day] = fields::<u16, 3>(date, '-')?.map(i64::from);
+        let [hour, minute, second] = fields::<f64, 3>(time.trim(), ':')?;
+        let offset = match zone.split_at_checked(1) {
+            None | Some(("Z", "")) => 0.0,
+            Some((sign, rest)) => {
+                let [hours, minutes] = fields::<u8, 2>(rest, ':')?.map(f64::from);
+                (hours * 3600.0 + minutes * 60.0) * if sign == "-" { -1.0 } else { 1.0 }
+            }
+        };
+        let is_date = year >= 1900 && (1..=12).contains(&month) && (1..=31).contains(&day);
+        let is_time = (0.0..24.0).contains(&hour) && (0.0..60.0).contains(&minute) && (0.0..61.0).contains(&second);
+        // Years that start in March end with their leap day.
+        let (year, month) = if month > 2 {
+            (year, month - 3)
+        } else {
+            (year - 1, month + 9)
+        };
+        let days = 365 * year + year / 4 - year / 100 + year / 400 + (153 * month + 2) / 5 + day - 719_469;
+        (is_date && is_time).then_some(days as f64 * 86_400.0 + hour * 3600.0 + minute * 60.0 + second - offset)
+    };
+    parse().ok_or_else(|| {
+        error!(
+            "`{text}` is not a time",
+            help("give seconds, or a date as in 2024-01-31 18:15:46.5")
+        )
+    })
+}
+
+fn fields<T: std::str::FromStr, const N: usize>(text: &str, separator: char) -> Option<[T; N]> {
+    let parsed: Option<Vec<T>> = text.split(separator).map(|field| field.parse().ok()).collect();
+    parsed?.try_into().ok()
+}
+
+#[derive(Deserialize)]
+struct MooncakeLine {
+    /// In milliseconds.
+    timestamp: Option<f64>,
+    input_length: u64,
+    output_length: u64,
+    #[serde(default)]
+    hash_ids: Vec<u64>,
+}
+
+fn json_lines(text: &str, name: &str) -> Result<Trace> {
+    let (mut trace, mut known) = (Trace::default(), FxHashMap::default());
+    let mut read = |line: &str| {
+        let line: MooncakeLine = serde_json::from_str(line).map_err(|error| {
+            let cause = error.to_string().replace(" at line 1 column ", " at column ");
+            Error::new(cause).with_help("give one object a line, with `timestamp`, `input_length` and `output_length`")
+        })?;
+        if trace.requests.is_empty() {
+            trace.has_times = line.timestamp.is_some();
+        }
+        ensure!(
+            line.timestamp.is_some() == trace.has_times,
+            "only some requests have a `timestamp`",
+            help("give one on every line, or on none")
+        );
+        let mut request = Request::new(
+            line.timestamp.unwrap_or(0.0) / 1e3,
+            line.input_length,
+            line.output_length,
+        );
+        check_lengths(&request)?;
+        ensure!(
+            line.hash_ids.len() as u64 <= request.prompt.div_ceil(HASHED_TOKENS),
+            "{} hashes are too many for {} tokens",
+            line.hash_ids.len(),
+            request.prompt,
+            help("give one for each {HASHED_TOKENS} tokens")
+        );
+        for (number, hash) in (1..).zip(line.hash_ids) {
+            let (parent, end) = (request.shared, request.prompt.min(number * HASHED_TOKENS));
+            request.shared = *known
+                .entry((parent, hash, end))
+                .or_insert_with(|| trace.blocks.extend(parent, end));
+        }
+        ensure!(
+            known.len() <= MOST_HASHES,
+            "the trace has more than 2^24 distinct hashes",
+            help("replay a part of it")
+        );
+        trace.requests.push(request);
+        Ok(())
+    };
+    for (number, line) in (1u64..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
+        read(line).at(|| format!("{name}, line {number}"))?;
+    }
+    Ok(trace)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The expected values are those of `date -u -d TEXT +%s`.
+    #[test]
+    fn dates_are_unix_times() {
+        for (text, seconds) in [
+            ("1970-01-01 00:00:00", 0.0),
+            ("2000-03-01T00:00:00Z", 951_868_800.0),
+            ("2024-02-29 12:00:00.5", 1_709_208_000.5),
+            ("2024-05-10 02:00:00+02:00", 1_715_299_200.0),
+        ] {
+            assert_eq!(date_seconds(text), Ok(seconds), "{text}");
+        }
+        assert!(
+            ["10:00:00", "2024-13-01 00:00:00", "2024-01-01 00:nan:00"]
+                .iter()
+                .all(|text| date_seconds(text).is_err())
+        );
+    }
+
+    #[test]
+    fn equal_hashes_are_one_block_only_after_equal_ones() {
+        let line =
+            |hashes| format!(r#"{{"timestamp": 0, "input_length": 1000, "output_length": 1, "hash_ids": {hashes}}}"#);
+        let trace = Trace::parse(&["[1, 2]", "[1, 2]", "[3, 2]"].map(line).join("\r\n"), "t").unwrap();
+        let [first, same, other] = [0, 1, 2].map(|index| trace.requests[index].shared);
+        assert!(first == same && first != other && trace.blocks.end_of(first) == 1000);
+    }
+
+    #[test]
+    fn a_failed_request_of_burst_gpt_is_left_out() {
+        let text = "Timestamp,Model,Request tokens,Response tokens\n5,A,10,0\n7,A,10,3\n";
+        assert_eq!(Trace::parse(text, "t").unwrap().requests, [Request::new(0.0, 10, 3)]);
+    }
+
+    #[test]
+    fn a_malformed_line_is_named() {
+        let json = "{\"input_length\": 5, \"output_length\": 1}\n\n{\"input_length\": 5";
+        for text in [
+            json,
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 00:00:00,5,1\n2024-01-01 25:00:00,5,1",
+        ] {
+            assert!(
+                Trace::parse(text, "t").is_err_and(|error| error.place().contains("line 3")),
+                "{text}"
+            );
+        }
+    }
+}

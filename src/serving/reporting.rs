@@ -1,0 +1,314 @@
+//! The report of a deployment, and its trace.
+
+use super::Service;
+use super::deployment::{Deployment, MOST_ENGINES};
+use super::load::Arrivals;
+use super::log::StepLog;
+use super::measurement::Measurement;
+use super::options::Options;
+use super::pool::{Pool, with_lengths};
+use crate::analysis::rent_per_hour;
+use crate::error::Result;
+use crate::graph::Guesses;
+use crate::names::distinct;
+use crate::report::{Latency, PromptPool, Report, ServingReport};
+use crate::simulator::{Simulation, Simulator};
+use crate::units::{Share, show};
+
+impl Deployment<'_> {
+    /// One request alone, which tells what the steps rest on, and how sure their times are.
+    fn alone(&self, simulator: &Simulator, pool: &Pool) -> Result<Simulation> {
+        let (scenario, mean) = (&pool.job.scenario, self.load.mean_request());
+        simulator.evaluate(&if self.load.generates {
+            with_lengths(scenario, mean)
+        } else {
+            scenario.clone()
+        })
+    }
+
+    /// The steps of the first engine.
+    pub fn trace(&self, simulator: &Simulator) -> Result<Simulation> {
+        let histories = if self.fits() {
+            self.histories(self.size(), self.load.arrivals, true)?
+        } else {
+            Vec::new()
+        };
+        let entries = histories.into_iter().next().and_then(|(_, history)| history.usage.log);
+        let mut simulation = self.alone(simulator, &self.main)?;
+        simulation.report.devices.truncate(1);
+        let weight_bytes = self.main.memory.weights_bytes;
+        simulation.replay = Box::new(StepLog {
+            entries: entries.unwrap_or_default(),
+            weight_bytes,
+        });
+        Ok(simulation)
+    }
+
+    fn guesses(&self) -> Guesses {
+        let (mut guesses, main, options) = (self.load.guesses.clone(), &self.main, self.options);
+        self.pools().for_each(|pool| guesses.extend(&pool.guesses));
+        if self.load.generates && !self.load.shares_text() {
+            guesses.add(
+                "caching",
+                "no prompt shares text with another; say otherwise with --shared-prefix or --turns",
+            );
+        }
+        if self.load.recurring_texts() > 0 {
+            guesses.add(
+                "caching",
+                "the caches have seen this load before, and all shared texts are equally common",
+            );
+        }
+        let shape = main.rules.cache;
+        if self.load.shares_text() && shape.window_bytes + shape.state_bytes > 0 {
+            guesses.add(
+                "cached state",
+                "the engine keeps the window and the recurrent state at the end of each shared text",
+            );
+        }
+        if options.router.is_none() && self.entrance().replicas > 1 {
+            guesses.add(
+                "replicas",
+                "requests are dealt to the replicas in turn, which flatters the tails; try --router random",
+            );
+        }
+        if self.engines(self.size()) > MOST_ENGINES && !self.is_symmetric() {
+            guesses.add(
+                "fleet",
+                format!("{MOST_ENGINES} of its engines are simulated, with their share of the load"),
+            );
+        }
+        if options.speculate.is_some() && options.accepted.is_none() {
+            let advice = "it depends on the text, so measure it and give --accepted";
+            guesses.add(
+                "accepted",
+                format!("a step is taken to yield {} tokens; {advice}", main.rules.accepted),
+            );
+        }
+        if self.prompts.is_some() {
+            guesses.add(
+                "pools",
+                "a prompt's whole cache is sent once it is computed, and the pool that decodes gives the first token",
+            );
+        }
+        if main.engines_per_replica > 1 {
+            let rule = "have equal parts of the cache, and never wait for each other";
+            guesses.add(
+                "pp",
+                format!(
+                    "the batches in a pipeline, {} at a time, {rule}",
+                    main.engines_per_replica
+                ),
+            );
+        }
+        if self.load.generates && !main.job.target.runtime.is_paged() {
+            guesses.add(
+                "runtime",
+                "this profile is not of a paged server, and is run as if it batched continuously",
+            );
+        }
+        guesses
+    }
+
+    /// Every setting as it was resolved.
+    fn echo(
+        &self,
+        simulator: &Simulator,
+        service: &Service,
+        alone: &Report,
+    ) -> Result<serde_json::Map<String, serde_json::Value>> {
+        let (main, prompts, given) = (&self.main, self.prompts.as_ref(), self.options);
+        let generates = self.load.generates;
+        let options = Options {
+            percentile: Some(given.percentile()),
+            seed: Some(self.load.seed),
+            arrivals: match self.load.arrivals {
+                Arrivals::Rate(_, pattern) | Arrivals::Highest(pattern) => Some(pattern),
+                _ => given.arrivals,
+            },
+            router: Some(given.routing()),
+            prefix_caching: generates.then_some(main.rules.caches_prefixes),
+            attention_dp: generates.then_some(main.layout.attention),
+            prefill_replicas: prompts.map(|pool| pool.replicas),
+            prefill_tp: prompts.map(|pool| pool.layout.tensor),
+            prefill_attention_dp: prompts.map(|pool| pool.layout.attention),
+            prefill_ep: prompts.map(|pool| pool.layout.expert),
+            accepted: given.speculate.map(|_| main.rules.accepted),
+            ..given.clone()
+        };
+        let mut own = service.scenario.settings.clone();
+        simulator.sources.cluster(&mut own)?;
+        own.ep = Some(main.layout.expert);
+        own.step_tokens = generates.then_some(main.rules.step_tokens);
+        own.step_sequences = Some(main.rules.step_sequences);
+        own.memory_fraction = generates.then_some(Share(main.job.engine.memory_fraction));
+        let mut settings = alone.scenario.clone();
+        settings.retain(|flag, _| flag == "model" || Service::SCENARIO_FLAGS.contains(&flag.as_str()));
+        let decided = [
+            "cluster",
+            "ep",
+            "prompt",
+            "step-tokens",
+            "step-sequences",
+            "memory-fraction",
+        ];
+        settings.extend(
+            own.json()
+                .into_iter()
+                .filter(|(flag, value)| decided.contains(&flag.as_str()) && !value.is_null()),
+        );
+        settings.extend(options.json());
+        Ok(settings)
+    }
+
+    fn rent(&self, simulator: &Simulator, service: &Service, guesses: &mut Guesses) -> Result<Option<f64>> {
+        let cluster = simulator.sources.cluster(&mut service.scenario.settings.clone())?;
+        let apart = self.prompts.as_ref().filter(|_| self.options.prefill_cluster.is_some());
+        let clusters = [&cluster].into_iter().chain(apart.map(|pool| &pool.job.target.cluster));
+        Ok(clusters.map(|cluster| rent_per_hour(cluster, guesses)).sum())
+    }
+
+    /// The report of `service`, which has this layout.
+    pub fn report(&self, simulator: &Simulator, service: &Service) -> Result<ServingReport> {
+        let (size, mut guesses) = (self.size(), self.guesses());
+        let alone = self
+            .pools()
+            .map(|pool| Ok(self.alone(simulator, pool)?.report))
+            .collect::<Result<Vec<_>>>()?;
+        // That a lone batch leaves a pipeline's stages idle says nothing about a server.
+        for guess in alone
+            .iter()
+            .flat_map(|report| &report.guesses)
+            .filter(|guess| guess.subject != "pp")
+        {
+            guesses.add(&guess.subject, &guess.message);
+        }
+        let refusals: Vec<String> = self
+            .pools()
+            .flat_map(|pool| pool.job.refusals().into_iter().chain(pool.context_refusal()))
+            .collect();
+        let warnings = self
+            .pools()
+            .flat_map(|pool| pool.job.warnings.iter().cloned())
+            .chain(self.options.warnings());
+        let lacking = self.pools().find(|pool| !pool.fits).unwrap_or(&self.main);
+        let mut report = ServingReport {
+            scenario: self.echo(simulator, service, &alone[0])?,
+            load: self.load.describe(self.load.arrivals),
+            fits: self.fits() && alone.iter().flat_map(|report| &report.hosts).all(|host| host.fits),
+            launchable: refusals.is_empty(),
+            devices: self.pools().map(|pool| pool.replicas * pool.layout.devices()).sum(),
+            replicas: size.main,
+            memory: lacking.memory,
+            step_low_ratio: alone[0].step_low_seconds / alone[0].step_seconds,
+            step_high_ratio: alone[0].step_high_seconds / alone[0].step_seconds,
+            dollars_per_hour: self.rent(simulator, service, &mut guesses)?,
+            guesses: guesses.into_vec(),
+            warnings: distinct(warnings.chain(refusals)),
+            ..ServingReport::default()
+        };
+        if report.fits {
+            self.check_lengths()?;
+            let measured = self.simulate(size, self.load.arrivals)?;
+            self.fill_in(&mut report, &measured)?;
+            self.warn(&mut report, &measured)?;
+            (report.first_token, report.per_token) = (measured.first_token, measured.per_token);
+            report.limits = measured.limits;
+        }
+        Ok(report)
+    }
+
+    fn fill_in(&self, report: &mut ServingReport, measured: &Measurement) -> Result<()> {
+        let (capacity, mean) = (self.capacity(self.size())?, self.load.mean_request());
+        let rate = match measured.arrivals {
+            Arrivals::Rate(rate, _) => rate.min(capacity),
+            _ => measured.throughput(),
+        };
+        report.load = self.load.describe(measured.arrivals);
+        report.requests_per_second = rate;
+        // Clients that never fill the cache are spared the preemptions of a long queue, and may be served faster.
+        report.capacity_requests_per_second = capacity.max(rate);
+        let dollars_per_request = report.dollars_per_hour.map(|dollars| dollars / 3600.0 / rate);
+        report.dollars_per_million_requests = dollars_per_request.map(|dollars| dollars * 1e6);
+        if self.load.generates {
+            let per_million = |tokens: u64| dollars_per_request.map(|dollars| dollars / tokens as f64 * 1e6);
+            report.dollars_per_million_output_tokens = per_million(mean.output);
+            report.dollars_per_million_tokens = per_million(mean.length());
+            report.output_tokens_per_second = rate * mean.output as f64;
+        }
+        report.cache_hit_rate = self.load.shares_text().then(|| measured.hit_rate());
+        report.mean_batch = measured.total(|history| history.usage.sequence_seconds)
+            / measured
+                .total(|history| history.usage.busy_seconds)
+                .max(f64::MIN_POSITIVE);
+        report.preemptions_per_request = measured.total(|history| history.preemptions as f64)
+            / measured.total(|history| history.served.len() as f64);
+        let histories = || measured.histories.iter().map(|(_, history)| history);
+        report.simulated_requests = histories().map(|history| history.served.len() as u64).sum();
+        let peak = |pool: &Pool, most: Option<u64>| most.unwrap_or(0).saturating_mul(pool.engines_per_replica);
+        report.memory.peak_cache_bytes = peak(&self.main, histories().map(|history| history.usage.most_bytes).max());
+        if let Some(pool) = &self.prompts {
+            let mut memory = pool.memory;
+            memory.peak_cache_bytes = peak(pool, histories().map(|history| history.prompt_usage.most_bytes).max());
+            let [decoding, prompts] = self.pool_capacities(self.size())?;
+            report.prefill = Some(PromptPool {
+                replicas: pool.replicas,
+                capacity_requests_per_second: prompts,
+                decoding_capacity_requests_per_second: decoding,
+                transfer_seconds: self.transfer_seconds(mean.prompt),
+                memory,
+            });
+        }
+        let whole = measured.samples(|served| Some(served.ended - served.request.sent));
+        report.whole_request = Latency::of(whole, 100.0).map(|(latency, _)| latency);
+        (report.meets_limits, report.overloaded) = (measured.meets_limits(), measured.is_overloaded);
+        Ok(())
+    }
+
+    fn warn(&self, report: &mut ServingReport, measured: &Measurement) -> Result<()> {
+        let utilization = report.requests_per_second / report.capacity_requests_per_second;
+        if let Arrivals::Rate(..) = measured.arrivals {
+            if utilization * report.step_high_ratio > 1.0 && !measured.is_overloaded {
+                report.warnings.push(format!(
+                    "the load is {} of the capacity; an engine within the error of this prediction would be overloaded",
+                    show::percent(utilization)
+                ));
+            }
+            let steady = self.steady_count(self.size(), 1)?;
+            if self.options.count.is_some_and(|count| count < steady) {
+                report.warnings.push(format!(
+                    "with under {} requests the engine may never fill, so the latencies may be far too low",
+                    show::grouped(steady)
+                ));
+            }
+        }
+        if measured.meets_limits()
+            && let Some(rate) = self.slower_at(self.size(), measured.arrivals)?
+        {
+            let cause = "since prompts go first, and many small steps of them stall decoding";
+            report.warnings.push(format!(
+                "the limits are missed at only {} requests a second, {cause}",
+                show::rounded(rate)
+            ));
+        }
+        let mean_of = |latency: &Option<Latency>| latency.as_ref().map_or(0.0, |latency| latency.mean_seconds);
+        let queued = measured.samples(|served| Some(served.admitted - served.request.sent));
+        let queued = mean_of(&Latency::of(queued, 100.0).map(|(latency, _)| latency));
+        if matches!(measured.arrivals, Arrivals::Clients(_))
+            && queued > mean_of(&report.whole_request) / 3.0
+            && self.load.generates
+        {
+            let message = format!(
+                "more clients ask than the engines hold, so each request first waits {}",
+                show::seconds(queued)
+            );
+            report.warnings.push(message);
+        }
+        if self.load.shares_text() && !self.entrance().rules.caches_prefixes && self.options.prefix_caching.is_none() {
+            report
+                .warnings
+                .push("this runtime reuses no shared text by default; add --prefix-caching true".to_owned());
+        }
+        Ok(())
+    }
+}
