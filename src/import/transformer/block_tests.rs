@@ -77,7 +77,8 @@ fn products_are_those_that_pytorch_counts() {
 #[test]
 fn every_block_trains_and_shards() {
     for (_, config, _) in flop_counts() {
-        let train = |more: &[(&str, &str)]| run(config.clone(), &[&[("train", "true"), ("seq", "64")], more].concat());
+        let usual = [("train", "true"), ("seq", "64"), ("runtime", "megatron")];
+        let train = |more: &[(&str, &str)]| run(config.clone(), &[&usual, more].concat());
         let weights = |report: &Report| {
             report
                 .devices
@@ -86,7 +87,7 @@ fn every_block_trains_and_shards() {
                 .max()
                 .unwrap()
         };
-        let whole = train(&[("runtime", "megatron")]).unwrap();
+        let whole = train(&[]).unwrap();
         let split = train(&[("cluster", "4xh100-sxm"), ("tp", "2"), ("pp", "2")]).unwrap();
         assert_eq!(split.parameters, whole.parameters);
         assert!(
