@@ -5,16 +5,18 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use hf_hub::Cache;
 use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
+use hf_hub::{Cache, Repo};
 use rayon::prelude::*;
 
 use crate::error::{Error, Located, Result, ensure, error};
-use crate::files;
+use crate::files::{self, FileSet, Sink};
 use crate::import::checkpoint::folder::{CONFIG, QUANTIZATION_FILE};
 use crate::import::checkpoint::safetensors::{self, HEADER_ENDING, INDEX, SINGLE};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
+/// Of a config or an index.
+const MOST_FILE_BYTES: u64 = 1 << 28;
 const USUAL_ENDPOINT: &str = "https://huggingface.co";
 
 /// Fetches what the cache lacks of a model's config and headers.
@@ -27,47 +29,82 @@ pub fn download(id: &str) -> Result<()> {
     Hub::new(id, cache, &endpoint, token)?.fetch().at(|| id)
 }
 
+/// hf-hub knows the addresses and the cache. Its own transfers take only whole files, never time out, and fail on
+/// mirrors that name the revision only in answer to a HEAD request.
 struct Hub {
+    id: String,
     repo: ApiRepo,
-    /// hf-hub fetches only whole files.
-    ranges: ureq::Agent,
+    cache: Cache,
+    agent: ureq::Agent,
     token: Option<String>,
 }
 
 impl Hub {
     fn new(id: &str, cache: Cache, endpoint: &str, token: Option<String>) -> Result<Self> {
-        let builder = ApiBuilder::from_cache(cache)
-            .with_endpoint(endpoint.trim_end_matches('/').to_owned())
-            .with_token(token.clone())
-            .with_progress(false);
-        let ranges = ureq::builder()
+        let api = ApiBuilder::from_cache(cache.clone()).with_endpoint(endpoint.trim_end_matches('/').to_owned());
+        let agent = ureq::builder()
             .try_proxy_from_env(true)
             .redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost)
             .timeout(TIMEOUT);
         Ok(Self {
-            repo: builder.build().map_err(explain)?.model(id.to_owned()),
-            ranges: ranges.build(),
+            id: id.to_owned(),
+            repo: api.build().map_err(explain)?.model(id.to_owned()),
+            cache,
+            agent: agent.build(),
             token,
         })
     }
 
     fn fetch(&self) -> Result<()> {
-        let config = self.repo.get(CONFIG).map_err(explain).at(|| CONFIG)?;
-        let folder = config.parent().unwrap_or(Path::new("."));
-        self.file(QUANTIZATION_FILE)?;
-        let names = match self.file(INDEX)? {
+        let folder = self.snapshot().at(|| CONFIG)?;
+        self.file(&folder, QUANTIZATION_FILE).at(|| QUANTIZATION_FILE)?;
+        let names = match self.file(&folder, INDEX).at(|| INDEX)? {
             Some(index) => safetensors::indexed_files(&index)?,
             None => BTreeSet::from([SINGLE.to_owned()]),
         };
         let outcomes: Vec<Result<()>> = names
             .par_iter()
-            .map(|name| self.header(folder, name).at(|| name))
+            .map(|name| self.header(&folder, name).at(|| name))
             .collect();
         outcomes.into_iter().collect()
     }
 
-    fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        if_present(self.repo.get(name)).at(|| name)
+    /// The folder of the model's revision in the cache, with its config.
+    fn snapshot(&self) -> Result<PathBuf> {
+        let cached = self.cache.model(self.id.clone());
+        if let Some(folder) = cached.get(CONFIG).as_deref().and_then(Path::parent) {
+            return Ok(folder.to_owned());
+        }
+        let answer = self
+            .request("HEAD", CONFIG)
+            .call()
+            .map_err(|cause| explain(Box::new(cause).into()))?;
+        let is_revision = |text: &&str| !text.is_empty() && text.chars().all(|next| next.is_ascii_alphanumeric());
+        let revision = answer.header("x-repo-commit").filter(is_revision);
+        let revision = revision.ok_or_else(|| error!("the server names no revision", help("check HF_ENDPOINT")))?;
+        let repo = Repo::model(self.id.clone()).folder_name();
+        let folder = self.cache.path().join(repo).join("snapshots").join(revision);
+        self.file(&folder, CONFIG)?;
+        cached
+            .create_ref(revision)
+            .map_err(|cause| files::io_error(&folder, &cause))?;
+        Ok(folder)
+    }
+
+    /// `None` if the model has no such file.
+    fn file(&self, folder: &Path, name: &str) -> Result<Option<PathBuf>> {
+        let path = folder.join(name);
+        if !path.exists() {
+            let Some(bytes) = if_present(read(self.request("GET", name), MOST_FILE_BYTES))? else {
+                return Ok(None);
+            };
+            ensure!(
+                (bytes.len() as u64) < MOST_FILE_BYTES,
+                "the file is over the limit of {MOST_FILE_BYTES} bytes"
+            );
+            save(&path, &bytes)?;
+        }
+        Ok(Some(path))
     }
 
     /// The header is kept under a name of its own, so that no other tool takes it for the weights.
@@ -76,38 +113,52 @@ impl Hub {
         if path.exists() || folder.join(name).exists() {
             return Ok(());
         }
-        let Some(start) = if_present(self.first_bytes(name, 8))? else {
+        let first_bytes = |count: u64| {
+            read(
+                self.request("GET", name)
+                    .set("Range", &format!("bytes=0-{}", count - 1)),
+                count,
+            )
+        };
+        let Some(start) = if_present(first_bytes(8))? else {
             return Ok(());
         };
         let end = safetensors::header_end(&start)?;
-        let header = self.first_bytes(name, end).map_err(explain)?;
+        let header = first_bytes(end).map_err(explain)?;
         ensure!(
             header.len() as u64 == end,
             "the download ended early",
             help("try again")
         );
-        let parent = path.parent().unwrap_or(folder);
-        std::fs::create_dir_all(parent).map_err(|cause| files::io_error(parent, &cause))?;
-        files::write_atomically(&path, |file| file.write_all(&header))
+        save(&path, &header)
     }
 
-    fn first_bytes(&self, name: &str, count: u64) -> Result<Vec<u8>, ApiError> {
-        let mut request = self
-            .ranges
-            .get(&self.repo.url(name))
-            .set("Range", &format!("bytes=0-{}", count - 1));
-        if let Some(token) = &self.token {
-            request = request.set("Authorization", &format!("Bearer {token}"));
+    fn request(&self, method: &str, name: &str) -> ureq::Request {
+        let request = self.agent.request(method, &self.repo.url(name));
+        match &self.token {
+            Some(token) => request.set("Authorization", &format!("Bearer {token}")),
+            None => request,
         }
-        let mut bytes = Vec::new();
-        request
-            .call()
-            .map_err(Box::new)?
-            .into_reader()
-            .take(count)
-            .read_to_end(&mut bytes)?;
-        Ok(bytes)
     }
+}
+
+fn read(request: ureq::Request, most: u64) -> Result<Vec<u8>, ApiError> {
+    let mut bytes = Vec::new();
+    request
+        .call()
+        .map_err(Box::new)?
+        .into_reader()
+        .take(most)
+        .read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn save(path: &Path, bytes: &[u8]) -> Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder).map_err(|cause| files::io_error(folder, &cause))?;
+    let mut output = FileSet::open(&[]);
+    output.write(path, &mut |file| file.write_all(bytes))?;
+    output.commit()
 }
 
 fn status(error: &ApiError) -> Option<u16> {
@@ -180,13 +231,13 @@ mod tests {
                 let end = last.map_or(bytes.len(), |last| bytes.len().min(last + 1));
                 log.lock().unwrap().push((*name, end));
                 let head = format!(
-                    "HTTP/1.1 206 Partial\r\nETag: \"{}\"\r\nX-Repo-Commit: c0ffee\r\nContent-Range: bytes 0-{}/{}\r\n\
+                    "HTTP/1.1 206 Partial\r\nX-Repo-Commit: c0ffee\r\nContent-Range: bytes 0-{}/{}\r\n\
                      Content-Length: {end}\r\nConnection: close\r\n\r\n",
-                    name.replace('.', ""),
                     end - 1,
                     bytes.len()
                 );
-                stream.write_all(&[head.as_bytes(), &bytes[..end]].concat()).unwrap();
+                let body = if lines[0].starts_with("HEAD") { 0 } else { end };
+                stream.write_all(&[head.as_bytes(), &bytes[..body]].concat()).unwrap();
             }
         });
         (address, sent)
