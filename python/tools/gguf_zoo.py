@@ -3,7 +3,7 @@
     python python/tools/gguf_zoo.py LLAMA_CPP_SOURCE FOLDER [--dryfit BINARY]
 
 Needs torch and transformers, and llama.cpp's programs on the PATH. llama.cpp's own converter writes the files, which
-are kept in FOLDER. For each it checks that dryfit builds the file's parameters from its metadata, that the caches agree,
+are kept in FOLDER. It checks that dryfit builds the file's parameters from its metadata, that the caches agree,
 and that a recipe applied to the config gives the size that `llama-quantize` gives.
 """
 
@@ -62,7 +62,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gemma": HEADS,
     "gemma2": HEADS,
     "gemma3_text": HEADS,
-    "gemma4_text": HEADS | {"global_head_dim": 128, "vocab_size_per_layer_input": 512, "num_hidden_layers": 18, "num_kv_shared_layers": 6},
+    "gemma4_text": HEADS
+    | {"global_head_dim": 128, "vocab_size_per_layer_input": 512, "num_hidden_layers": 18, "num_kv_shared_layers": 6},
     "gpt_oss": HEADS | MIXTRAL,
     "llama4_text": HEADS | MIXTRAL | {"intermediate_size_mlp": 512, "num_local_experts": 16, "num_experts_per_tok": 1},
     "qwen2": {},

@@ -23,7 +23,6 @@ const EXAMPLES: &str = "Example:
 /// The flags of `run` that need no device.
 const FLAGS: &[&str] = &[
     "download",
-    "family",
     "batch",
     "seq",
     "dim",
