@@ -2,7 +2,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub(crate) use super::search::Watch;
+pub(crate) struct Watch<'a> {
+    /// Gets the number of plans, after each of them.
+    pub advance: &'a (dyn Fn(usize) + Sync),
+    pub stop: &'a AtomicBool,
+}
 
 impl Watch<'_> {
     /// Hears nothing, and never stops.

@@ -135,7 +135,8 @@ impl NearestPlan {
 impl RankedPlan {
     /// The words of [`Self::layout`].
     pub(crate) const LEGEND: &str = "dp, tp, pp, cp, ep: data, tensor, pipeline, context and expert parallelism. \
-        v: virtual stages. b: micro-batch. z: ZeRO. sp: sequence parallelism. full, selective: recomputation.";
+        v: virtual stages. b: micro-batch. z: ZeRO. g: shard group. sp: sequence parallelism. \
+        zb: zero-bubble schedule. full, selective: recomputation.";
 
     /// The choices that tell it from other plans, as in `tp8 pp4 b2`.
     pub(crate) fn layout(&self) -> String {
@@ -162,6 +163,12 @@ impl RankedPlan {
                 .setting("zero")
                 .filter(|stage| stage != "0")
                 .map(|stage| format!("z{stage}")),
+        );
+        words.extend(report.setting("shard-group").map(|size| format!("g{size}")));
+        words.extend(
+            report
+                .setting("schedule")
+                .filter(|name| name != "1f1b" && name != "interleaved"),
         );
         words.extend(
             report

@@ -219,6 +219,26 @@ proptest! {
         prop_assert!(plan.least_required_bytes(u64::MAX) <= report.fullest_device().unwrap().required_bytes);
     }
 
+        #[test]
+    fn schedules_and_offload_pass_the_audit(
+        (pp, dp) in (0..3u32, 0..3u32), rounds in 1..9u64, zero in 0..4u64, is_tied: bool, recomputed in 1..10u64,
+        schedule in prop::sample::select(vec!["1f1b", "zb-1p", "zb-2p", "dualpipe"]),
+        offload in prop::sample::select(vec!["none", "activations", "optimizer", "weights,gradients,optimizer"]),
+        method in prop::sample::select(vec!["sft", "dpo"]),
+    ) {
+        let [pp, dp] = [pp, dp].map(|power| 1u64 << power);
+        let (schedule, passes) = if pp > 1 { (schedule, (rounds + 1) * pp) } else { ("1f1b", rounds.min(2)) };
+        let simulator = simulator_with(&[("model", &config(9, is_tied).to_string())]);
+        let scenario = with_flags("model", &format!(
+            "train seq=512 cluster={}xa100-sxm-80gb pp={pp} zero={zero} shard-group=2 schedule={schedule} \
+            offload={offload} method={method} recompute-layers={recomputed} global-batch={}", pp * dp, passes * dp
+        ));
+        let trace = audited(&simulator, &scenario);
+        let job = simulator.job(&scenario).unwrap();
+        let plan = TrainingPlan::new(&simulator.compiler, &job, job.training().unwrap()).unwrap();
+        prop_assert!(plan.least_time() <= trace.duration);
+    }
+
     #[test]
     fn generation_passes_the_audit(
         (tp, pp) in (1..3u64, 1..4u64), batch in 1..5u64, prompt in 1..700u64, output in 1..60u64,

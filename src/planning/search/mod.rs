@@ -3,10 +3,9 @@
 mod searcher;
 mod space;
 
-use std::sync::atomic::AtomicBool;
-
 use self::searcher::Searcher;
 use self::space::Space;
+use super::Watch;
 use crate::error::{Result, ensure};
 use crate::report::{Objective, SearchReport};
 use crate::scenario::{Extent, Scenario};
@@ -109,23 +108,10 @@ impl Search {
     }
 }
 
-/// Watches a search, and may end it early.
-pub(crate) struct Watch<'a> {
-    /// Gets the number of plans, after each of them.
-    pub advance: &'a (dyn Fn(usize) + Sync),
-    pub stop: &'a AtomicBool,
-}
-
 impl Simulator {
     /// Finds the best plans on rayon's threads. That no plan fits is an answer with no `plans`, not an error.
     pub fn search(&self, search: &Search) -> Result<SearchReport> {
-        self.search_watched(
-            search,
-            &Watch {
-                advance: &|_| {},
-                stop: &AtomicBool::new(false),
-            },
-        )
+        self.search_watched(search, &Watch::none())
     }
 
     pub(crate) fn search_watched(&self, search: &Search, watch: &Watch<'_>) -> Result<SearchReport> {

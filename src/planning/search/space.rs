@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::runtime::Runtime;
 use crate::scenario::layout::{divisors, interleaves, spreads_experts, tensor_sizes};
-use crate::scenario::{AttentionKernel, Extent, Recompute, Scenario, Settings};
+use crate::scenario::{AttentionKernel, Extent, Recompute, Scenario, Schedule, Settings};
 use crate::simulator::Simulator;
 
 /// Tensor parallelism spans at most this many nodes.
@@ -29,10 +29,17 @@ pub struct Candidate {
     expert: u64,
     recompute: Option<Recompute>,
     sequence_parallel: bool,
+    splits_backward: bool,
     batch: Option<u64>,
     pipeline: u64,
     chunks: u64,
-    zero: u64,
+    sharding: Sharding,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Sharding {
+    stage: u64,
+    group: Option<u64>,
 }
 
 impl Candidate {
@@ -47,7 +54,9 @@ impl Candidate {
             pp: given.pp.or(above(self.pipeline, 1)),
             cp: given.cp.or(above(self.context, 1)),
             ep: given.ep.or(above(self.expert, 1)),
-            zero: given.zero.or(above(self.zero, 0)),
+            zero: given.zero.or(above(self.sharding.stage, 0)),
+            shard_group: given.shard_group.or(self.sharding.group),
+            schedule: given.schedule.or(self.splits_backward.then_some(Schedule::ZeroBubble)),
             virtual_stages: given.virtual_stages.or(above(self.chunks, 1)),
             recompute: given.recompute.or(self.recompute),
             sequence_parallel: self.sequence_parallel,
@@ -67,8 +76,8 @@ fn unless_given<T>(given: Option<T>, open: impl IntoIterator<Item = T>) -> Vec<T
 
 /// The plans for one cluster, as products of smaller lists, so that they can be counted before they are made.
 pub struct Space {
-    /// Each with its sizes of parallelism, its batch and its chunks, and the stages of ZeRO that go with it.
-    layouts: Vec<(Candidate, Vec<u64>)>,
+    /// Each with its sizes of parallelism, its batch and its chunks, and the kinds of sharding that go with it.
+    layouts: Vec<(Candidate, Vec<Sharding>)>,
     recomputations: Vec<Option<Recompute>>,
     may_split_sequence: bool,
 }
@@ -135,7 +144,16 @@ impl Space {
                 } else {
                     3
                 };
-                let zeros = unless_given(given.zero, 0..=most_zero);
+                let stages = unless_given(given.zero, 0..=most_zero);
+                let mut zeros: Vec<Sharding> = stages.iter().map(|&stage| Sharding { stage, group: None }).collect();
+                // Weights may also be gathered within each node alone.
+                let in_node = hardware.per_node() / tensor;
+                if stages.contains(&3) && given.shard_group.is_none() && (2..data * context).contains(&in_node) {
+                    zeros.push(Sharding {
+                        stage: 3,
+                        group: Some(in_node),
+                    });
+                }
                 for batch in batches {
                     let is_interleaved = trains
                         && architecture.is_some()
@@ -180,6 +198,21 @@ impl Space {
         let recomputations = std::iter::once(None)
             .chain(savers.into_iter().filter(|saver| is_open && saver.is_some()))
             .collect();
+        if trains && given.schedule.is_none() && architecture.is_some() {
+            let plain = layouts
+                .iter()
+                .filter(|(layout, _)| layout.pipeline > 1 && layout.chunks == 1);
+            let split = plain.map(|(layout, zeros)| {
+                (
+                    Candidate {
+                        splits_backward: true,
+                        ..*layout
+                    },
+                    zeros.clone(),
+                )
+            });
+            layouts.extend(split.collect::<Vec<_>>());
+        }
         layouts
             .iter_mut()
             .for_each(|(layout, _)| layout.sequence_parallel = given.sequence_parallel);
@@ -214,8 +247,8 @@ impl Space {
                 .flat_map(|splits| self.recomputations.iter().map(move |mode| (splits, mode)))
             {
                 let sequence_parallel = layout.sequence_parallel || splits;
-                candidates.extend(zeros.iter().map(|&zero| Candidate {
-                    zero,
+                candidates.extend(zeros.iter().map(|&sharding| Candidate {
+                    sharding,
                     recompute,
                     sequence_parallel,
                     ..*layout
