@@ -1,6 +1,6 @@
 //! A whole training run: its steps, and what checkpoints and failures add to them.
 
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::graph::Guesses;
 use crate::program::StepOutput;
 use crate::report::Budget;
@@ -13,6 +13,7 @@ const USUAL_LIFETIME_SECONDS: f64 = 50_000.0 * 3600.0;
 const USUAL_STORAGE_RATE: f64 = 1e9;
 /// To notice a failure, replace the node, and start again.
 const RESTART_SECONDS: f64 = 600.0;
+const LEAST_GOODPUT: f64 = 0.01;
 
 /// Where the job says how much data there is.
 pub fn budget(
@@ -40,6 +41,11 @@ pub fn budget(
     let amount = amount as f64 * settings.epochs.unwrap_or(1.0);
     let steps = (amount / per_step).ceil();
     let goodput = goodput(job, output.checkpoint_bytes, step_seconds, guesses);
+    ensure!(
+        goodput.is_none_or(|share| share >= LEAST_GOODPUT),
+        "with failures so frequent and checkpoints so slow, the run would never end",
+        help("--mtbf is that of one device, and --storage the rate of the whole cluster")
+    );
     let hours = steps * step_seconds / goodput.unwrap_or(1.0) / 3600.0;
 
     let unit = match (settings.tokens, output.tokens) {
@@ -101,7 +107,7 @@ fn goodput(job: &Job, checkpoint_bytes: u64, step_seconds: f64, guesses: &mut Gu
 fn useful_share(interval: f64, saving: f64, restart: f64, between_failures: f64) -> f64 {
     let on_the_clock =
         between_failures * (restart / between_failures).exp() * ((interval + saving) / between_failures).exp_m1();
-    (interval / on_the_clock).clamp(f64::EPSILON, 1.0)
+    (interval / on_the_clock).min(1.0)
 }
 
 #[cfg(test)]

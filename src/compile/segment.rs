@@ -191,6 +191,13 @@ impl Segment {
         Ok(Self::new(piece, vec![block], Tracking::All, site))
     }
 
+    /// One block with no kernels.
+    pub fn idle(site: &Shared<Site>) -> Result<Self> {
+        let graph = Graph::default();
+        let block = Block::new(site.schedule_block(&graph, 0..0)?, Pass::Update, 0..0);
+        Ok(Self::new(Piece::once(graph), vec![block], Tracking::None, site))
+    }
+
     /// The forward pass alone, for a frozen copy of the model. It saves nothing, so no peak of a step lies in it.
     pub fn frozen(&self) -> Self {
         let blocks = self.blocks_in(Pass::Forward).map(|(_, block)| Block {
@@ -351,7 +358,7 @@ fn finished_gradients(graph: &Graph, trained: &Trained) -> Arena<NodeId, Finishe
     finished
 }
 
-/// Cuts a pass wherever a bucket of weights has been read, or one of gradients is finished.
+/// Cuts a pass wherever a bucket of weights has been read, one of gradients is finished, or one of activations has moved.
 struct BlockCutter<'a> {
     graph: &'a Graph,
     site: &'a Site,
@@ -385,7 +392,7 @@ impl BlockCutter<'_> {
                 block.gradients
             };
             let end = id.index() + 1;
-            if filled.total() >= self.bucket && end < nodes.end {
+            if filled.total().max(block.offloaded_bytes) >= self.bucket && end < nodes.end {
                 block.nodes.end = end;
                 blocks.push(std::mem::replace(&mut block, starting_at(end)));
             }

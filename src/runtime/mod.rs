@@ -108,11 +108,25 @@ impl Runtime {
         )
     }
 
+    /// For a `spec` with a release that the profile cannot date.
+    pub fn version_warning(&self, spec: &str) -> Option<String> {
+        let name = without_version(spec);
+        self.passes_over_release
+            .then(|| format!("{name} lists no releases, so this is today's; give a month, as in {name}@2025-10"))
+    }
+
     fn from_document(document: Value, spec: &str) -> Result<Self> {
-        let document = resolve(document, versions::split(spec).1, None);
-        document
-            .and_then(|document| files::from_json::<Self>(&document)?.checked())
-            .at(|| spec)
+        let version = versions::split(spec).1;
+        let passes_over_release =
+            version.is_some_and(|version| !versions::is_month(version)) && document["releases"].is_null();
+        let read = |document| {
+            Self {
+                passes_over_release,
+                ..files::from_json(&document)?
+            }
+            .checked()
+        };
+        resolve(document, version, None).and_then(read).at(|| spec)
     }
 }
 

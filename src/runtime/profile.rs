@@ -20,6 +20,10 @@ pub struct Runtime {
     pub format: u64,
     pub base: Option<String>,
     pub description: String,
+    /// It was asked for at a release, and lists none.
+    #[serde(skip)]
+    pub passes_over_release: bool,
+
     /// Reproduce TensorFlow's VirtualCluster, defects included.
     pub parity: bool,
     pub estimator: EstimatorKind,
@@ -223,6 +227,7 @@ impl Default for Runtime {
             format: 1,
             base: None,
             description: String::new(),
+            passes_over_release: false,
             parity: false,
             estimator: EstimatorKind::Calibrated,
             recover_idioms: false,

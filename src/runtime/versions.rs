@@ -57,6 +57,12 @@ pub fn split(spec: &str) -> (&str, Option<&str>) {
     }
 }
 
+pub fn is_month(version: &str) -> bool {
+    version
+        .split_once('-')
+        .is_some_and(|(year, _)| year.len() == 4 && year.parse::<u16>().is_ok())
+}
+
 fn take_table(keys: &mut Map<String, Value>, name: &str) -> Result<Map<String, Value>> {
     match keys.shift_remove(name) {
         None => Ok(Map::new()),
@@ -79,10 +85,7 @@ pub fn take_month(keys: &mut Map<String, Value>, version: Option<&str>) -> Resul
         ));
     }
     let Some(version) = version else { return Ok(None) };
-    if version
-        .split_once('-')
-        .is_some_and(|(year, _)| year.len() == 4 && year.parse::<u16>().is_ok())
-    {
+    if is_month(version) {
         return Month::parse(version).map(Some);
     }
     let wanted = release_numbers(version)?;

@@ -112,6 +112,7 @@ impl Job {
         warnings.extend(layout::check_npu(&settings, &model, device, &runtime)?);
         defaults::adapt_types(&mut settings, &scenario.settings, device, &runtime);
         kernels::resolve(&mut settings, &model, &runtime)?;
+        warnings.extend(runtime.version_warning(settings.runtime.as_deref().unwrap_or_default()));
         layout::check_runtime(&settings, &workload, &model, &runtime)?;
         defaults::narrow_fp32(&mut settings, &model, device, &runtime);
         warnings.extend(abilities::choose_precision(&mut settings, &model, device));

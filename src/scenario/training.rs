@@ -54,7 +54,10 @@ impl Zero {
 
 impl Schedule {
     pub fn splits_backward(self) -> bool {
-        !matches!(self, Self::OneForwardOneBackward | Self::Interleaved)
+        match self {
+            Self::OneForwardOneBackward | Self::Interleaved => false,
+            Self::ZeroBubble | Self::ZeroBubbleDouble | Self::DualPipe => true,
+        }
     }
 }
 
@@ -101,6 +104,17 @@ impl Training {
             schedule,
             virtual_stages: *settings.virtual_stages.get_or_insert(1),
         };
+        if training.offload.has(Offload::Optimizer) {
+            let flags = [
+                ("overlap optimizer", training.overlap.has(Overlap::Optimizer)),
+                ("optimizer muon", training.optimizer == Optimizer::Muon),
+            ];
+            refuse_given(
+                &flags,
+                "needs the update on the device",
+                "take `optimizer` out of --offload",
+            )?;
+        }
         if settings.sequence_parallel && settings.tp <= Some(1) {
             let advice = "to split a long sequence over devices, use --cp";
             warnings.push(format!("--sequence-parallel does nothing without --tp; {advice}"));
@@ -142,6 +156,13 @@ fn check(settings: &Settings, model: &Model) -> Result<()> {
     if model.architecture.is_none() {
         let flags = [("recompute-layers", settings.recompute_layers.is_some())];
         refuse_given(&flags, "needs to know a model's layers", "pass its config.json")?;
+    }
+    if settings.method.is_some_and(|method| method != Method::Sft) {
+        let flags = [
+            ("dim", !settings.dims.is_empty()),
+            ("shape", !settings.shapes.is_empty()),
+        ];
+        refuse_given(&flags, "cannot count pairs or prompts", "give --batch and --seq")?;
     }
     if settings.method != Some(Method::Grpo) {
         refuse_given(

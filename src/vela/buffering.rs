@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::cycles::{Ends, Run};
+use super::cycles::{Ends, Execution};
 use super::job::{BRICK, Extent, Tile};
 use super::plan::{Plan, Slack, WeightBuffers};
 use super::weights::Weights;
@@ -25,7 +25,7 @@ impl Plan<'_> {
             let (Some(run), Some(choice)) = (self.run(step), self.choice(step)) else {
                 continue;
             };
-            let run = Run {
+            let run = Execution {
                 is_buffered: false,
                 ..run
             };
@@ -66,7 +66,7 @@ impl Plan<'_> {
 /// One job whose weights might be buffered.
 struct Case<'a> {
     /// Reading its weights where they are stored.
-    run: Run<'a>,
+    run: Execution<'a>,
     weights: Weights,
     stripe: Tile,
     room: u64,
@@ -124,7 +124,7 @@ impl Case<'_> {
             (false, false) => 0.0,
         };
         let estimate = self.estimate(
-            Run {
+            Execution {
                 is_buffered: true,
                 ..self.run
             },
@@ -184,7 +184,7 @@ impl Case<'_> {
             },
             ..whole
         };
-        let busy = Run {
+        let busy = Execution {
             is_buffered: true,
             ..self.run
         }
@@ -237,7 +237,7 @@ impl Case<'_> {
             .find(|sizes| sizes.iter().sum::<u64>() <= self.room)
     }
 
-    fn estimate(&self, run: Run<'_>, slices: &[u64], mut head_start: f64, has_two_buffers: bool) -> Estimate {
+    fn estimate(&self, run: Execution<'_>, slices: &[u64], mut head_start: f64, has_two_buffers: bool) -> Estimate {
         let (job, mut estimate) = (run.job, Estimate::default());
         let mut input_bytes = 0.0;
         for (index, &depth) in slices.iter().enumerate() {

@@ -6,7 +6,7 @@ use super::npu::{Memory, Npu};
 
 /// A job with its block.
 #[derive(Clone, Copy)]
-pub struct Run<'a> {
+pub struct Execution<'a> {
     pub npu: &'a Npu,
     pub job: &'a Job,
     pub block: Tile,
@@ -28,7 +28,7 @@ impl Ends {
     };
 }
 
-impl Run<'_> {
+impl Execution<'_> {
     pub fn weight_memory(&self) -> &Memory {
         if self.is_buffered {
             &self.npu.sram

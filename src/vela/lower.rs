@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::job::{Extent, Job, Kind, Layout, Port};
 use super::npu::Npu;
-use super::program::{Program, Step};
+use super::program::{Operation, Program};
 use super::support::{self, Refusal};
 use super::weights::Weights;
 use crate::graph::{
@@ -40,7 +40,7 @@ pub struct Tally {
 pub struct Lowering<'a> {
     pub graph: &'a mut Graph,
     pub npu: &'a Npu,
-    pub steps: Vec<Step>,
+    pub steps: Vec<Operation>,
     /// Free nodes that wait for the next step.
     pub waiting: Vec<Node>,
     tally: &'a mut Tally,
@@ -137,7 +137,7 @@ impl Lowering<'_> {
     pub fn push(&mut self, node: Node, job: Option<Job>) {
         self.writers
             .extend(node.outputs.iter().map(|&output| (output, self.steps.len())));
-        self.steps.push(Step {
+        self.steps.push(Operation {
             before: std::mem::take(&mut self.waiting),
             node,
             job,
@@ -224,7 +224,7 @@ impl Lowering<'_> {
             .get(&input)
             .copied()
             .filter(|&step| can_fuse && step + 1 == self.steps.len());
-        if let Some(Step {
+        if let Some(Operation {
             node: host,
             job: Some(job),
             ..

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::blocks;
-use super::cycles::Run;
+use super::cycles::Execution;
 use super::job::{Extent, Job, Layout, Port, Tile};
 use super::npu::Npu;
 use super::program::{FeatureMap, Program};
@@ -85,9 +85,9 @@ impl<'a> Plan<'a> {
         self.choices.get(step)?.as_ref()
     }
 
-    pub fn run(&self, step: usize) -> Option<Run<'a>> {
+    pub fn run(&self, step: usize) -> Option<Execution<'a>> {
         let choice = self.choice(step)?;
-        Some(Run {
+        Some(Execution {
             npu: self.npu,
             job: self.program.job(step)?,
             block: choice.block,

@@ -7,7 +7,7 @@ use crate::graph::{Arena, Graph, MemoryKind, Node, Role, ValueId};
 
 /// One kernel: a job of the NPU, or an op of the CPU.
 #[derive(Debug, Clone)]
-pub struct Step {
+pub struct Operation {
     /// The nodes before it that do no work.
     pub before: Vec<Node>,
     pub node: Node,
@@ -35,7 +35,7 @@ impl FeatureMap {
 }
 
 pub struct Program {
-    pub steps: Vec<Step>,
+    pub steps: Vec<Operation>,
     /// The nodes after the last step.
     pub rest: Vec<Node>,
     /// For each value, the one that owns its buffer.
@@ -46,7 +46,7 @@ pub struct Program {
 
 impl Program {
     /// Finds who reads and writes each buffer, and settles its layout.
-    pub fn new(graph: &Graph, steps: Vec<Step>, rest: Vec<Node>) -> Self {
+    pub fn new(graph: &Graph, steps: Vec<Operation>, rest: Vec<Node>) -> Self {
         let mut owners: Arena<ValueId, ValueId> = graph.values.ids().collect();
         let mut maps = FxHashMap::<ValueId, FeatureMap>::default();
         for node in steps
@@ -97,7 +97,7 @@ impl Program {
         let Self {
             steps, owners, maps, ..
         } = self;
-        for (index, Step { node, job, .. }) in steps.iter().enumerate() {
+        for (index, Operation { node, job, .. }) in steps.iter().enumerate() {
             // A job that writes a part of a concatenation lists that buffer as an input, and does not read it.
             let read = node.inputs.iter().skip(usize::from(node.in_place && job.is_some()));
             for (&value, is_read) in read
@@ -127,7 +127,7 @@ impl Program {
             steps, owners, maps, ..
         } = self;
         let mut seen = FxHashMap::default();
-        for Step { node, job, .. } in steps.iter() {
+        for Operation { node, job, .. } in steps.iter() {
             let Some(job) = job else { continue };
             for port in job.inputs().chain([&job.output]) {
                 let owner = owners[port.value];

@@ -83,5 +83,5 @@ fn mistakes_and_huge_sweeps_are_refused() {
 fn parallel_plans_are_compared_on_one_runtime() {
     let swept = json("sweep gpt2 --train --seq 512 --cluster 2xl4 --vary tp=1,2");
     let runtime = |index: usize| swept["results"][index]["report"]["scenario"]["runtime"].clone();
-    assert_eq!([runtime(0), runtime(1)], ["megatron", "megatron"]);
+    assert_eq!([runtime(0), runtime(1)], ["eager", "eager"]);
 }

@@ -42,6 +42,26 @@ fn what_is_offloaded_moves_to_the_host_and_crosses_its_link() {
 }
 
 #[test]
+fn the_stages_in_one_machine_share_its_memory() {
+    let plan = "--runtime megatron --offload optimizer --pp 8 --global-batch 8 --cluster";
+    let report = llama(&format!("{plan} 8xh100-sxm"));
+    assert_eq!(report["hosts"].as_array().map(Vec::len), Some(1));
+    assert_eq!(number(&report, "/hosts/0/required_bytes"), 16.0 * PARAMETERS);
+    assert_eq!(
+        llama(&format!("{plan} 32xh100-sxm"))["hosts"].as_array().map(Vec::len),
+        Some(4)
+    );
+}
+
+#[test]
+fn a_graph_file_offloads_its_activations_bucket_by_bucket() {
+    let line = "run datasets/fixtures/resnet50.pb --train --cluster a10g --batch 32 --offload";
+    let [kept, moved] =
+        ["none", "activations"].map(|what| number(&json(&format!("{line} {what}")), "/devices/0/peak_bytes"));
+    assert!(moved < kept / 2.0, "{moved} {kept}");
+}
+
+#[test]
 fn offloaded_checkpoints_are_one_hidden_state_for_each_layer() {
     let plan = "--cluster h100-sxm --lora 8 --recompute full";
     let (kept, moved) = (llama(plan), llama(&format!("{plan} --offload activations")));

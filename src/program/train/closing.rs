@@ -123,8 +123,22 @@ impl TrainingPlan<'_> {
         let mut update = PassWriter::new(context, &mut traffic);
         update.routine.waits_for_device = true;
         update.compute(Work::Host(context.runtime.step_time.0), None);
-        if let Some(host) = host {
-            update.on_host(host, elements, dtype);
+        let lasting = if context.compiled.is_mixed && context.runtime.casts_weights {
+            DType::Fp32
+        } else {
+            dtype
+        };
+        match host {
+            Some(host) => update.on_host(host, elements, dtype),
+            None => {
+                let read = [
+                    (Offload::Weights, "weights", lasting),
+                    (Offload::Gradients, "gradients", context.gradient_type.unwrap_or(dtype)),
+                ];
+                for (_, name, dtype) in read.into_iter().filter(|&(what, ..)| context.offloads(what)) {
+                    update.copy_and_wait(name, Resource::FromHost, dtype.bytes(elements));
+                }
+            }
         }
         update.compute(
             Work::Run {
@@ -139,7 +153,7 @@ impl TrainingPlan<'_> {
             } else {
                 Resource::ToHost
             };
-            update.copy_and_wait("weights", way, dtype.bytes(elements));
+            update.copy_and_wait("weights", way, lasting.bytes(elements));
         }
         if matches!(context.sharding, Zero::Optimizer | Zero::Gradients) && !context.gathers_in(Pass::Forward) {
             // Each rank has updated a part of the weights.
@@ -156,7 +170,9 @@ impl TrainingPlan<'_> {
     /// Appends the last section to each stage.
     pub(super) fn close(&mut self, stages: &mut [Stage], closings: Vec<ClosingCalls>) {
         let mut calls: Vec<Vec<Call>> = closings.iter().map(|closing| vec![closing.before]).collect();
-        if !self.context.wiring.schedule.is_staggered() {
+        if self.context.wiring.schedule.is_staggered() {
+            self.sum_tied_gradients(&mut calls);
+        } else {
             self.meet(&mut calls);
         }
         for ((stage, mut calls), closing) in stages.iter_mut().zip(calls).zip(closings) {

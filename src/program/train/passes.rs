@@ -371,7 +371,9 @@ impl<'w, 'a> PassWriter<'w, 'a> {
         let context = self.context;
         let (mut awaited, mut beside) = self.fetch(block);
         // The gradients of the block before go after this gather, which was asked for earlier.
-        let goes_early = context.training.overlap.has(Overlap::Data) || context.offloads(Offload::Gradients);
+        let goes_early = context.training.overlap.has(Overlap::Data)
+            || context.offloads(Offload::Gradients)
+            || context.frees_gradients;
         if goes_early && self.backlog.gradients.total() >= context.runtime.bucket_size.0 {
             beside += self.reduce_backlog();
         }

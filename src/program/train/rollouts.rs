@@ -1,11 +1,13 @@
 //! Reinforcement learning generates its own samples. An engine does so on the same devices, before each step.
 
+use std::sync::Arc;
+
 use super::{TrainingPlan, routine_of};
-use crate::compile::Compiler;
+use crate::compile::{Compiler, Segment};
 use crate::error::Result;
 use crate::graph::MemoryKind;
 use crate::machine::ledger::Ledger;
-use crate::machine::{Call, Lot, Stage, StateBuffer, Trace, Work};
+use crate::machine::{BlockId, Call, Lot, Stage, StateBuffer, Trace, Work};
 use crate::memory::{Area, overhead};
 use crate::program::{Step, StepOutput, generate};
 use crate::scenario::{Generation, Job};
@@ -85,7 +87,7 @@ impl TrainingPlan<'_> {
         output.guesses.add(
             "rollouts",
             format!(
-                "vLLM generates {} tokens after a prompt of {} (set it with --prompt), {} sequences at a time with tp={}, \
+                "vLLM generates {} tokens after a prompt of {} (set it with --prompt), in batches of {} with tp={}, \
                 and frees its memory for the step; rewards, and a reference model, are not counted",
                 show::grouped(generation.output),
                 show::grouped(generation.prompt),
@@ -102,10 +104,19 @@ impl TrainingPlan<'_> {
             name: "rollouts",
             time: wave.time * waves,
         };
+        // A peak is reported at a block, so one with no kernels runs while the engine's memory is held.
+        let segment = self
+            .library
+            .segments
+            .push(Arc::new(Segment::idle(&self.context.compiled.site)?));
+        let marker = Work::Run {
+            block: BlockId { segment, index: 0 },
+            trips: 0..1,
+        };
         let routine = self
             .library
             .routines
-            .push(routine_of([Work::Take(lot), rollouts, Work::Free(lot)]));
+            .push(routine_of([Work::Take(lot), marker, rollouts, Work::Free(lot)]));
         stages
             .iter_mut()
             .for_each(|stage| stage.sections[0].calls.insert(0, Call::of(routine)));

@@ -247,7 +247,7 @@ impl Context<'_> {
             } else {
                 value.dtype.bytes(stored.gradient_elements)
             };
-            hold(".bucket", Kind::Gradients, bytes, Zero::Gradients, During::Always);
+            hold(".bucket", Kind::Gradients, bytes, Zero::Weights, During::Always);
         }
 
         for (suffix, bytes) in [".moment", ".second_moment"]

@@ -33,7 +33,7 @@ struct Args {
 }
 
 /// One run of an op that no known op encloses.
-struct Run<'a> {
+struct KernelRun<'a> {
     event: &'a Event<Args>,
     is_known: bool,
     micros: f64,
@@ -41,7 +41,7 @@ struct Run<'a> {
     uses_tf32: bool,
 }
 
-impl Run<'_> {
+impl KernelRun<'_> {
     fn call(&self) -> Option<Call> {
         let Args {
             dims,
@@ -101,7 +101,7 @@ pub fn read(text: &str, is_cpu: bool) -> Result<Vec<Timed>> {
             .or_default()
             .push(event);
     }
-    let (mut runs, mut launched_by) = (Vec::<Run<'_>>::new(), FxHashMap::default());
+    let (mut runs, mut launched_by) = (Vec::<KernelRun<'_>>::new(), FxHashMap::default());
     for mut thread in threads.into_values() {
         let length = |event: &Event<Args>| event.dur.unwrap_or(0.0);
         thread.sort_by(|a, b| a.ts.total_cmp(&b.ts).then(length(b).total_cmp(&length(a))));
@@ -117,14 +117,14 @@ pub fn read(text: &str, is_cpu: bool) -> Result<Vec<Timed>> {
             } else if parent.is_none_or(|parent| !runs[parent].is_known) {
                 let micros = if is_cpu { length(event) } else { 0.0 };
                 parent.into_iter().for_each(|parent| runs[parent].micros -= micros);
-                let run = Run {
+                let run = KernelRun {
                     event,
                     is_known: false,
                     micros,
                     uses_tf32: false,
                 };
                 open.push(runs.len());
-                runs.push(Run {
+                runs.push(KernelRun {
                     is_known: run.call().is_some(),
                     ..run
                 });
