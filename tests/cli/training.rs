@@ -111,7 +111,7 @@ fn a_plan_that_cannot_be_built_lists_values_that_can() {
         &format!("{LLAMA} --cluster 4xh100-sxm --pp 4 --virtual-stages 2 --global-batch 6"),
         "multiple of 4",
     );
-    refuses(&format!("{LLAMA} --cluster 64xh100-sxm --pp 64"), "up to 32");
+    refuses(&format!("{LLAMA} --cluster 64xh100-sxm --pp 64"), "up to 34");
     refuses(
         "run datasets/fixtures/resnet50.pb --train --cluster 2xt4 --tp 2",
         "config.json",
@@ -163,7 +163,7 @@ fn sends_that_overlap_shorten_a_pipeline() {
 fn slow_attention_kernels_are_a_guess_where_they_matter() {
     let is_listed = |seq: u64| {
         let report = json(&format!(
-            "run llama-3-8b --train --cluster 8xh100-sxm --zero 3 --seq {seq}"
+            "run llama-3-8b --train --cluster 8xh100-sxm --runtime eager@2.0 --zero 3 --seq {seq}"
         ));
         report["guesses"]
             .as_array()
