@@ -77,6 +77,8 @@
 
 mod analysis;
 pub mod api;
+#[cfg(any(test, target_family = "wasm"))]
+mod browser;
 mod cache;
 #[cfg(feature = "cli")]
 mod cli;

@@ -9,17 +9,19 @@ use serde::Serialize;
 
 use crate::error::{Error, Result, bail};
 use crate::export::into_writer;
+use crate::export::page::Page;
 use crate::files::Sink;
 use crate::{Export, Simulation};
 
 type Draw = Box<dyn Fn() -> String + Send + Sync>;
+type DrawPage = Box<dyn Fn() -> Page + Send + Sync>;
 type WriteJson = Box<dyn Fn(&mut dyn Write) -> io::Result<()> + Send + Sync>;
 
 /// The result of a command. Each of its forms is made only when it is asked for.
 pub struct Response {
     json: WriteJson,
     text: Draw,
-    page: Option<Draw>,
+    page: Option<DrawPage>,
     simulation: Option<Arc<Simulation>>,
     warnings: Vec<String>,
     summary: Option<String>,
@@ -53,7 +55,16 @@ impl Response {
 
     /// The page that `--html` writes, if the command has one.
     pub fn page(&self) -> Option<String> {
-        self.page.as_ref().map(|draw| draw())
+        self.page.as_ref().map(|draw| draw().document())
+    }
+
+    /// That page without its frame. Those `charts` of a run that unroll its step are optional.
+    #[cfg(any(test, target_family = "wasm"))]
+    pub(crate) fn content(&self, charts: bool) -> Option<Page> {
+        match &self.simulation {
+            Some(simulation) if !charts => Some(crate::export::page::run_in_brief(simulation.report())),
+            _ => self.page.as_ref().map(|draw| draw()),
+        }
     }
 
     /// Settings that look like mistakes.
@@ -83,7 +94,9 @@ impl Response {
 
     pub(super) fn export_into(&self, export: Export, path: &Path, sink: &mut dyn Sink) -> Result<()> {
         match (&self.page, &self.simulation) {
-            (Some(draw), _) if export == Export::Html => sink.write(path, &mut |out| out.write_all(draw().as_bytes())),
+            (Some(draw), _) if export == Export::Html => {
+                sink.write(path, &mut |out| out.write_all(draw().document().as_bytes()))
+            }
             (_, Some(simulation)) => simulation.export_into(export, path, sink),
             _ => bail!("this result has no such export", help("export a `run` of one plan")),
         }
@@ -141,7 +154,7 @@ impl Response {
         ))
     }
 
-    pub(super) fn with_page<T: Send + Sync + 'static>(self, result: &Arc<T>, draw: fn(&T) -> String) -> Self {
+    pub(super) fn with_page<T: Send + Sync + 'static>(self, result: &Arc<T>, draw: fn(&T) -> Page) -> Self {
         let result = result.clone();
         Self {
             page: Some(Box::new(move || draw(&result))),

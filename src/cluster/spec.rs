@@ -93,6 +93,11 @@ impl Cluster {
 
     fn built_in(name: &str) -> Result<Self> {
         if name.eq_ignore_ascii_case("host") {
+            ensure!(
+                !cfg!(target_family = "wasm"),
+                "a page cannot tell what machine it runs on",
+                help("give --cluster a device, as in rtx-4090")
+            );
             return Ok(local::detect());
         }
         let Some((instance, devices)) = instance_in(name) else {

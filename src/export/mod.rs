@@ -85,7 +85,7 @@ impl Simulation {
             Export::Offsets => offsets::write(self, path, sink),
             Export::Trace => trace::write(self, path, sink),
             Export::Chakra => chakra::write(self, path, sink),
-            Export::Html => sink.write(path, &mut |out| out.write_all(page::run(self).as_bytes())),
+            Export::Html => sink.write(path, &mut |out| out.write_all(page::run(self).document().as_bytes())),
         }
     }
 

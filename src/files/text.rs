@@ -19,6 +19,9 @@ pub fn io_error(path: &Path, error: &io::Error) -> Error {
         io::ErrorKind::NotFound => {
             error!("no such file or folder", help("check the path")).with_kind(ErrorKind::NotFound)
         }
+        io::ErrorKind::Unsupported if cfg!(target_family = "wasm") => {
+            error!("no such file is open", help("drop it on the page")).with_kind(ErrorKind::NotFound)
+        }
         io::ErrorKind::IsADirectory => error!("this is a folder", help("name a file")),
         _ => Error::new(error),
     }

@@ -129,7 +129,7 @@ pub fn parse(bytes: Bytes, name: &str, path: Option<&Path>) -> Result<(Format, B
 }
 
 /// Files that hold weights and no graph. None of them is ever unpickled or read further.
-fn refuse_checkpoint(bytes: &[u8]) -> Result<()> {
+pub fn refuse_checkpoint(bytes: &[u8]) -> Result<()> {
     let is_safetensors = bytes.get(4..9) == Some(b"\0\0\0\0{");
     let (what, help) = match bytes {
         _ if bytes.starts_with(LFS_POINTER) => (
@@ -148,7 +148,7 @@ fn refuse_checkpoint(bytes: &[u8]) -> Result<()> {
 }
 
 /// An ONNX model and a SavedModel both start with a version, but only the first has a graph in field 7.
-fn is_onnx(bytes: &[u8], path: &Path) -> bool {
+pub fn is_onnx(bytes: &[u8], path: &Path) -> bool {
     let fields = || protobuf::fields(bytes).take(16);
     let has_version = fields().any(|field| matches!(field, (1, Field::Number(_))));
     let is_named_so = path
@@ -167,7 +167,7 @@ fn unrecognised<T>() -> Result<T> {
     )
 }
 
-fn looks_like_text(bytes: &[u8]) -> bool {
+pub fn looks_like_text(bytes: &[u8]) -> bool {
     let is_wide = matches!(
         bytes,
         [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] | [b' '..=b'~', 0, 1..=255, 0, ..]

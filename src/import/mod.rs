@@ -14,6 +14,8 @@ mod tensorflow;
 mod tests;
 mod tflite;
 pub mod transformer;
+#[cfg(any(test, target_family = "wasm"))]
+mod weightless;
 
 use std::path::{Path, PathBuf};
 
@@ -24,6 +26,8 @@ pub use detect::model_file;
 #[cfg(test)]
 pub use pytorch::zipped;
 pub use sizes::{DeclaredInput, Dim, Inputs, Sizes};
+#[cfg(any(test, target_family = "wasm"))]
+pub use weightless::without_weights;
 
 use self::checkpoint::Checkpoint;
 use self::transformer::{Families, presets};
@@ -139,9 +143,22 @@ impl Model {
     }
 
     /// Reads a file of any format from its bytes, and never touches the file system.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub fn from_bytes(name: &str, bytes: Bytes, families: &Families) -> Result<Self> {
         Self::parse(name, None, bytes, families).at(|| name)
+    }
+
+    /// Likewise for a file among others in memory, where its further shards are looked for.
+    pub fn among(files: &rustc_hash::FxHashMap<String, Bytes>, name: &str, families: &Families) -> Result<Self> {
+        let find = |path: &Path| {
+            let found = files.get(&*path.to_string_lossy()).cloned();
+            found.ok_or_else(|| Error::new("this file was not given").at(path.display()))
+        };
+        let bytes = find(Path::new(name))?;
+        if !bytes.starts_with(gguf::MAGIC) {
+            return Self::from_bytes(name, bytes, families);
+        }
+        let checkpoint = gguf::read(&bytes, Some(Path::new(name)), &find).at(|| name)?;
+        Self::from_checkpoint(name, None, Format::Gguf, checkpoint, families).at(|| name)
     }
 
     /// `path` is where the bytes came from, if from a file.
@@ -154,7 +171,8 @@ impl Model {
             return Self::from_checkpoint(name, path, Format::Transformer, checkpoint, families);
         }
         if bytes.starts_with(gguf::MAGIC) {
-            return Self::from_checkpoint(name, path, Format::Gguf, gguf::read(&bytes, path)?, families);
+            let checkpoint = gguf::read(&bytes, path, &crate::files::map)?;
+            return Self::from_checkpoint(name, path, Format::Gguf, checkpoint, families);
         }
         let (format, importer) = detect::parse(bytes, name, path)?;
         Ok(Self {

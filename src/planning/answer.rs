@@ -15,7 +15,7 @@ impl Simulator {
     /// Like [`Self::simulate`], and keeps the timeline for an [`Export`](crate::Export).
     pub fn run(&self, scenario: &Scenario) -> Result<Simulation> {
         let (scenario, mut simulation) = self.evaluate_sized(scenario)?;
-        if !simulation.report.fits {
+        if !simulation.report.fits && !self.skips_fixes {
             simulation.report.fixes = self.fixes(&scenario, &simulation);
         }
         Ok(simulation)

@@ -117,9 +117,9 @@ impl Sources {
         for path in &key.families {
             families.add(&self.text(Path::new(path))?).at(|| path)?;
         }
-        match self.given.files.get(&key.name) {
-            Some(bytes) => Model::from_bytes(&key.name, bytes.clone(), &families),
-            None => Model::open_with(&key.name, &families),
+        match self.given.files.contains_key(&key.name) {
+            true => Model::among(&self.given.files, &key.name, &families),
+            false => Model::open_with(&key.name, &families),
         }
     }
 

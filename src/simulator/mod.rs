@@ -73,6 +73,8 @@ pub struct Simulator {
     pub(crate) compiler: Compiler,
     /// By the key of a replica's forward pass.
     pub(crate) step_tables: Cache<Key, StepTable>,
+    /// Fixes take far longer than a verdict, so the browser's page asks for them afterwards.
+    pub(crate) skips_fixes: bool,
 }
 
 impl std::fmt::Debug for Simulator {

@@ -1,17 +1,20 @@
-//! Where the kernels' time goes: the roofline plot and the op table.
+//! Where the kernels' time goes: the roofline plot and the op tables.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use maud::{Markup, html};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
-use super::html::{Column, Html, table};
+use super::blocks::section;
+use super::folded::Folded;
 use super::timeline::colour_of;
+use super::widgets::{Column, Table, tables, widget};
 use crate::cluster::Device;
-use crate::export::step::{Activity, Chart, Label};
-use crate::report::{Bound, OpTime, Report};
+use crate::export::step::{Activity, Label, Part};
+use crate::report::{Bound, OpTime};
 use crate::simulator::Simulation;
-use crate::units::show;
+use crate::units::{Picos, show};
 
 /// The costliest nodes are plotted; more would only hide them.
 const MOST_POINTS: usize = 2000;
@@ -20,7 +23,7 @@ const MOST_POINTS: usize = 2000;
 struct Total<'a> {
     /// Of its longest run.
     label: &'a Label,
-    longest: f64,
+    longest: Picos,
     on_main_device: bool,
     runs: u64,
     seconds: f64,
@@ -28,17 +31,24 @@ struct Total<'a> {
     bytes: f64,
 }
 
+impl Total<'_> {
+    fn bound(&self) -> Bound {
+        match self.label.activity {
+            Activity::Kernel { bound, .. } => bound,
+            _ => Bound::Communication,
+        }
+    }
+}
+
 /// Costliest first.
-fn totals<'a>(step: &'a Chart, report: &Report) -> Vec<Total<'a>> {
+fn totals(step: &Folded) -> Vec<Total<'_>> {
     let (mut totals, mut known) = (Vec::new(), FxHashMap::default());
-    for span in step.spans.iter().filter(|span| span.track.is_device()) {
-        let (label, seconds) = (step.label(span), (span.end - span.start).seconds());
+    for (label, runs) in step.labels.iter().zip(&step.runs).filter(|(_, runs)| runs.count > 0) {
         let index = *known.entry((&label.name, &label.op, label.part)).or_insert_with(|| {
-            let on_main_device = span.place == 0 || report.devices[span.place].stage.is_some();
             totals.push(Total {
                 label,
-                longest: 0.0,
-                on_main_device,
+                longest: Picos::ZERO,
+                on_main_device: runs.on_main_device,
                 runs: 0,
                 seconds: 0.0,
                 flops: 0.0,
@@ -47,40 +57,70 @@ fn totals<'a>(step: &'a Chart, report: &Report) -> Vec<Total<'a>> {
             totals.len() - 1
         });
         let total = &mut totals[index];
-        if seconds > total.longest {
-            (total.label, total.longest) = (label, seconds);
+        if runs.longest > total.longest {
+            (total.label, total.longest) = (label, runs.longest);
         }
-        total.runs += 1;
-        total.seconds += seconds;
-        total.flops += label.flops;
-        total.bytes += label.bytes as f64;
+        total.runs += runs.count;
+        total.seconds += runs.time.seconds();
+        total.flops += label.flops * runs.count as f64;
+        total.bytes += label.bytes as f64 * runs.count as f64;
     }
     totals.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
     totals
 }
 
-pub fn sections(html: &mut Html, simulation: &Simulation, step: Option<&Chart>) {
+pub fn sections(simulation: &Simulation, step: Option<&Folded>) -> Markup {
     let report = &simulation.report;
-    let totals = step.map(|step| totals(step, report));
-    if let Some(plot) = totals.as_ref().and_then(|totals| roofline(totals, &simulation.device)) {
-        let lead = format!(
-            "Each dot is a node, sized by its time. The lines are the data sheet's limits for {}: a dot under the \
-             slope waits for memory, one under the flat part for arithmetic.",
-            simulation.device.name
-        );
-        html.section("Roofline", &lead, |html| html.widget("plot", &plot));
-    }
-    let nodes = match totals {
-        Some(totals) => node_table(&totals),
-        None => op_table("Costliest nodes", &report.costliest),
+    let stages = report.devices.iter().filter(|device| device.stage.is_some()).count();
+    let totals = step.map(totals);
+    let listed = match &totals {
+        Some(totals) => [
+            op_table("By op type", &with_traffic(&report.ops, totals), stages),
+            node_table(totals, stages),
+        ],
+        None => [
+            op_table("By op type", &report.ops, stages),
+            op_table("Costliest nodes", &report.costliest, stages),
+        ],
     };
-    html.section(
-        "Ops",
-        "Summed over the step, on one device of each stage. Click a title to sort.",
-        |html| {
-            html.widget("table", &json!([op_table("By op type", &report.ops), nodes]));
-        },
-    );
+    let scope = match stages {
+        0 | 1 => "Summed over the step, on one device.".to_owned(),
+        _ => format!("Summed over one device of each of the {stages} stages, so a time can exceed the step."),
+    };
+    let traffic = match totals {
+        Some(_) => "Communication counts in full, also where kernels hide it.",
+        None => "Data-parallel and pipeline traffic is left out.",
+    };
+    html! {
+        @if let Some(totals) = &totals { (roofline(totals, &simulation.device).unwrap_or_default()) }
+        (section("Ops", &format!("{scope} {traffic} Click a title to sort."), tables(&listed)))
+    }
+}
+
+/// A report's op types leave out what happens between blocks, which the table of nodes has.
+fn with_traffic(ops: &[OpTime], totals: &[Total<'_>]) -> Vec<OpTime> {
+    let mut traffic = BTreeMap::<&str, OpTime>::new();
+    for total in totals.iter().filter(|total| total.label.part == Part::Between) {
+        let op = traffic.entry(&total.label.op).or_insert_with(|| OpTime {
+            name: total.label.op.to_string(),
+            op: total.label.op.to_string(),
+            runs: 0,
+            seconds: 0.0,
+            share: 0.0,
+            flops: 0.0,
+            bytes: 0.0,
+            bound: Bound::Communication,
+            efficiency: None,
+        });
+        op.runs += total.runs;
+        op.seconds += total.seconds;
+        op.bytes += total.bytes;
+    }
+    let mut ops: Vec<OpTime> = ops.iter().cloned().chain(traffic.into_values()).collect();
+    let all: f64 = totals.iter().map(|total| total.seconds).sum();
+    ops.iter_mut().for_each(|op| op.share = op.seconds / all);
+    ops.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    ops
 }
 
 /// Six significant digits keep a table of 100,000 nodes small, and seldom round differently from the terminal's.
@@ -92,8 +132,13 @@ fn rate(amount: f64, seconds: f64) -> Option<f64> {
     (amount > 0.0 && seconds > 0.0).then(|| short(amount / seconds))
 }
 
-const FIGURES: [Column<'_>; 6] = [
+fn for_each_stage(seconds: f64, stages: usize) -> Option<f64> {
+    (stages > 1).then(|| short(seconds / stages as f64))
+}
+
+const FIGURES: [Column<'_>; 7] = [
     ("Time", "seconds"),
+    ("In a mean stage", "seconds"),
     ("Share", "share"),
     ("Runs", "count"),
     ("Arithmetic", "flopRate"),
@@ -101,65 +146,55 @@ const FIGURES: [Column<'_>; 6] = [
     ("Bound", "text"),
 ];
 
-fn op_table(title: &str, ops: &[OpTime]) -> Value {
-    let row = |op: &OpTime| {
-        let (arithmetic, traffic) = (rate(op.flops, op.seconds), rate(op.bytes, op.seconds));
-        json!([
-            op.name,
-            op.seconds,
-            op.share,
-            op.runs,
-            arithmetic,
-            traffic,
-            op.bound,
-            op.efficiency
-        ])
-    };
-    table(
+fn op_table(title: &str, ops: &[OpTime], stages: usize) -> Table {
+    let mut table = Table::new(
         title,
         &[&[("Name", "name")], &FIGURES[..], &[("Of limit", "percent")]].concat(),
-        ops.iter().map(row),
-    )
+    );
+    for op in ops {
+        table.add(json!([
+            op.name,
+            op.seconds,
+            for_each_stage(op.seconds, stages),
+            op.share,
+            op.runs,
+            rate(op.flops, op.seconds),
+            rate(op.bytes, op.seconds),
+            op.bound,
+            op.efficiency
+        ]));
+    }
+    table
 }
 
-fn node_table(totals: &[Total<'_>]) -> Value {
+fn node_table(totals: &[Total<'_>], stages: usize) -> Table {
     let all: f64 = totals.iter().map(|total| total.seconds).sum();
-    let row = |&Total {
-                   label,
-                   runs,
-                   seconds,
-                   flops,
-                   bytes,
-                   ..
-               }: &Total<'_>| {
-        let bound = if let Activity::Kernel { bound, .. } = label.activity {
-            bound
-        } else {
-            Bound::Communication
-        };
-        let (name, op, part) = (label.name.as_str(), label.op.as_str(), label.part.name());
-        json!([
-            name,
-            op,
-            part,
-            short(seconds),
-            short(seconds / all),
-            runs,
-            rate(flops, seconds),
-            rate(bytes, seconds),
-            bound
-        ])
-    };
     let names = [("Node", "name"), ("Op", "name"), ("Part", "text")];
-    table("By node", &[&names, &FIGURES[..]].concat(), totals.iter().map(row))
+    let mut table = Table::new("By node", &[&names, &FIGURES[..]].concat());
+    for total in totals {
+        let Total { label, seconds, .. } = *total;
+        table.add(json!([
+            label.name.as_str(),
+            label.op.as_str(),
+            label.part.name(),
+            short(seconds),
+            for_each_stage(seconds, stages),
+            short(seconds / all),
+            total.runs,
+            rate(total.flops, seconds),
+            rate(total.bytes, seconds),
+            total.bound()
+        ]));
+    }
+    table
 }
 
-fn roofline(totals: &[Total<'_>], device: &Device) -> Option<Value> {
+fn roofline(totals: &[Total<'_>], device: &Device) -> Option<Markup> {
     let is_plotted = |total: &&Total<'_>| total.on_main_device && total.flops > 0.0 && total.bytes > 0.0;
     let plotted: Vec<&Total<'_>> = totals.iter().filter(is_plotted).take(MOST_POINTS).collect();
     let longest = plotted.first()?.seconds;
-    let mut types = BTreeSet::new();
-    let mut point = |total: &&Total<'_>| {
+    let traffic = |total: &Total<'_>| total.bytes / total.seconds;
+    let point = |total: &&Total<'_>| {
         let Label {
             name,
             op,
@@ -167,23 +202,26 @@ fn roofline(totals: &[Total<'_>], device: &Device) -> Option<Value> {
             activity,
             ..
         } = total.label;
-        if let Activity::Kernel {
-            matrix_type: Some(dtype),
-            ..
-        } = activity
-        {
-            types.insert(device.nearest_type(*dtype));
-        }
+        let cached = if traffic(total) > device.bandwidth {
+            ", and helped by the cache"
+        } else {
+            ""
+        };
+        let (seconds, bound) = (show::seconds(total.seconds), total.bound());
         json!({
             "x": short(total.flops / total.bytes),
             "y": short(total.flops / total.seconds),
             "size": short(3.0 + 11.0 * (total.seconds / longest).sqrt()),
             "colour": colour_of(activity),
             "title": name.as_str(),
-            "text": format!("{op}, {}: {} in all", part.name(), show::seconds(total.seconds)),
+            "text": format!("{op}, {}: {seconds} in all, bound by {bound}{cached}", part.name()),
         })
     };
-    let points: Vec<Value> = plotted.iter().map(&mut point).collect();
+    let types = plotted.iter().filter_map(|total| match total.label.activity {
+        Activity::Kernel { matrix_type, .. } => matrix_type.map(|dtype| device.nearest_type(dtype)),
+        _ => None,
+    });
+    let types: BTreeSet<_> = types.collect();
     let mut peaks: Vec<(&str, f64)> = types
         .into_iter()
         .map(|dtype| (dtype.name(), device.flops_per_second(dtype)))
@@ -193,11 +231,21 @@ fn roofline(totals: &[Total<'_>], device: &Device) -> Option<Value> {
         peaks.push(("element-wise", vector));
     }
     let roof = |&(name, peak): &(&str, f64)| json!({ "name": format!("{name} {}/s", show::flops(peak)), "peak": peak });
-    Some(json!({
+    let fastest = plotted.iter().map(|total| traffic(total)).reduce(f64::max);
+    let cached = fastest.filter(|&rate| rate > device.bandwidth);
+    let plot = json!({
         "x": { "title": "FLOPs for each byte moved", "format": "number", "log": true },
         "y": { "title": "Arithmetic", "format": "flopRate", "log": true },
-        "points": points,
-        "roofs": peaks.iter().map(roof).collect::<Vec<_>>(),
+        "points": plotted.iter().map(point).collect::<Value>(),
+        "roofs": peaks.iter().map(roof).collect::<Value>(),
         "bandwidth": device.bandwidth,
-    }))
+        "cachedBandwidth": cached,
+    });
+    let lead = format!(
+        "Each dot is a node, sized by its time. The lines are the data sheet's limits for {}: a dot under the slope \
+         waits for memory, one under the flat part for arithmetic.{}",
+        device.name,
+        cached.map_or("", |_| " One above the slope finds its operands in the cache.")
+    );
+    Some(section("Roofline", &lead, widget("plot", &plot)))
 }

@@ -1,49 +1,46 @@
 //! The page of a search for the best plan.
 
+use maud::html;
 use serde_json::{Value, json};
 
-use super::html::{Html, Series, table};
+use super::Page;
+use super::blocks::{chips, command, fact, guesses, note, section, verdict, warnings};
 use super::run::summary;
-use crate::files::command_line;
+use super::widgets::{Series, Table, command_of, tables, widget};
 use crate::report::{RankedPlan, Report, SearchReport};
 
-pub fn plan(found: &SearchReport) -> String {
+pub fn plan(found: &SearchReport) -> Page {
     let best = found.plans.first();
-    let mut html = Html::new(
-        "plan",
-        &best.map_or_else(|| "No plan fits".to_owned(), |best| best.report.title()),
-    );
-    html.chips(&best.map(|best| best.report.settings_line()).unwrap_or_default());
-    html.verdict(best.is_some(), &found.verdict_line());
-    if let Some(RankedPlan { args, report, .. }) = best {
-        html.warnings(&report.warnings);
-        html.command(&command_line("run", args));
-        summary(&mut html, report);
-    }
-    if let Some(nearest) = &found.nearest {
-        html.section("The nearest", &nearest.line(), |html| {
-            html.command(&command_line("run", &nearest.args))
-        });
-    }
-    if let Some(plot) = plot(found) {
-        html.section("Cost against time", "The listed plans; --top lists more.", |html| {
-            html.widget("plot", &plot)
-        });
-    }
-    html.section("Plans", "", |html| {
-        found
-            .facts()
-            .iter()
-            .for_each(|(subject, text)| html.fact(subject, text));
-        if best.is_some() {
-            html.widget("table", &json!([plans(&found.listed())]));
-            html.note(RankedPlan::LEGEND);
+    let listing = html! {
+        @for (subject, text) in found.facts() { (fact(subject, &text)) }
+        @if best.is_some() {
+            (tables(&[plans(&found.listed())]))
+            (note(RankedPlan::LEGEND))
         }
-    });
-    if best.is_some() {
-        html.guesses(found.listed().into_iter().flat_map(|plan| &plan.report.guesses));
+    };
+    let content = html! {
+        (chips(&best.map(|best| best.report.settings_line()).unwrap_or_default()))
+        (verdict(best.is_some(), &found.verdict_line()))
+        @if let Some(RankedPlan { args, report, .. }) = best {
+            (warnings(&report.warnings))
+            (command("run", args))
+            (summary(report))
+        }
+        @if let Some(nearest) = &found.nearest {
+            (section("The nearest", &nearest.line(), command("run", &nearest.args)))
+        }
+        (section("Plans", best.map_or("", |_| "Choose a row for its command."), listing))
+        @if let Some(plot) = plot(found) {
+            @let lead = "The listed plans, by rank; --top lists more. Choose a dot for its command.";
+            (section("Cost against time", lead, widget("plot", &plot)))
+        }
+        @if best.is_some() { (guesses(found.listed().into_iter().flat_map(|plan| &plan.report.guesses))) }
+    };
+    Page {
+        command: "plan",
+        title: best.map_or_else(|| "No plan fits".to_owned(), |best| best.report.title()),
+        content,
     }
-    html.finish()
 }
 
 fn cluster(plan: &RankedPlan) -> String {
@@ -67,9 +64,10 @@ fn plot(found: &SearchReport) -> Option<Value> {
             "y": report.dollars_per_step? / samples(report),
             "size": if place == 0 { 8 } else { 5 },
             "colour": series.colour(cluster),
-            "label": plan.layout(),
+            "label": format!("{}. {}", place + 1, plan.layout()),
             "title": format!("{}. {} on {cluster}", place + 1, plan.layout()),
             "text": report.verdict_line(),
+            "command": command_of("run", &plan.args),
         }))
     };
     let points: Vec<Value> = found
@@ -84,14 +82,15 @@ fn plot(found: &SearchReport) -> Option<Value> {
         json!({
             "x": { "title": format!("Time of a {unit}"), "format": "seconds", "log": true },
             "y": { "title": format!("Cost of a {unit}"), "format": "dollars", "log": true },
-            "key": series.key(),
+            "key": series.key(""),
             "points": points,
         })
     })
 }
 
-fn plans(plans: &[&RankedPlan]) -> Value {
+fn plans(plans: &[&RankedPlan]) -> Table {
     let columns = [
+        ("Rank", "rank"),
         ("Plan", "text"),
         ("Cluster", "text"),
         ("Step", "seconds"),
@@ -101,7 +100,8 @@ fn plans(plans: &[&RankedPlan]) -> Value {
         ("Behind", "percent"),
         ("Near tie", "text"),
     ];
-    let row = |(place, plan): (usize, &RankedPlan)| {
+    let mut table = Table::new("Plans", &columns);
+    for (place, plan) in plans.iter().enumerate() {
         let Report {
             step_seconds,
             dollars_per_step,
@@ -113,7 +113,8 @@ fn plans(plans: &[&RankedPlan]) -> Value {
             place > 0 && plan.near_tie,
         );
         let (behind, tie) = ((place > 0).then_some(plan.behind), tie.then_some("measure to choose"));
-        json!([
+        let cells = json!([
+            place + 1,
             plan.layout(),
             cluster(plan),
             step_seconds,
@@ -122,7 +123,8 @@ fn plans(plans: &[&RankedPlan]) -> Value {
             needs,
             behind,
             tie
-        ])
-    };
-    table("Plans", &columns, plans.iter().copied().enumerate().map(row))
+        ]);
+        table.add_choice(cells, command_of("run", &plan.args), true);
+    }
+    table
 }

@@ -1,160 +1,150 @@
 //! The page of one run: the verdict, time and cost first, then why.
 
-use serde_json::{Value, json};
+use maud::{Markup, html};
 
-use super::html::{Html, Segment, Tile, table};
-use super::{kernels, timeline};
-use crate::export::step::Chart;
-use crate::files::command_line;
-use crate::report::{DeviceReport, LiveTensor, Report};
+use super::blocks::{Segment, Tile, bar, chips, command, fact, guesses, note, section, tiles, verdict, warnings};
+use super::folded::Folded;
+use super::widgets::tables;
+use super::{Page, kernels, memory, timeline};
+use crate::report::{DeviceReport, Report};
 use crate::simulator::Simulation;
 use crate::units::show;
 
-pub fn run(simulation: &Simulation) -> String {
+pub fn run(simulation: &Simulation) -> Page {
     let report = &simulation.report;
-    let mut html = Html::new("run", &report.title());
-    html.chips(&report.settings_line());
-    html.verdict(report.fits, &report.verdict_line());
-    html.warnings(&report.warnings);
-    summary(&mut html, report);
-    if let Some(failure) = &report.failure {
-        html.section("Failure", &failure.line(), |html| {
-            if report.fits {
-                html.widget(
-                    "table",
-                    &json!([tensor_table("Alive at the failure", &failure.live_tensors)]),
-                );
-            }
-        });
-    }
-    if !report.fixes.is_empty() {
-        html.section("These changes fit", "", |html| {
-            for fix in &report.fixes {
-                html.fact(&fix.change, &fix.effect(report));
-                html.command(&command_line("run", &fix.args));
-            }
-        });
-    }
     // A step that is too long to unroll still has a page.
-    let step = Chart::of(simulation);
-    let drawn = step.as_ref().map(|step| timeline::Drawn::of(step, report));
-    html.section(
-        "Memory over time",
-        "Tensors alive on one device, by kind. The zoom follows the timeline's.",
-        |html| {
-            let curve = |place| drawn.as_ref().map_or(Value::Null, |drawn| drawn.memory(place));
-            let devices: Vec<Value> = (report.devices.iter().enumerate())
-                .map(|(place, device)| memory_of(device, curve(place)))
-                .collect();
-            let fullest = report.devices.iter().position(|device| {
-                report
-                    .fullest_device()
-                    .is_some_and(|fullest| std::ptr::eq(fullest, device))
-            });
-            html.widget(
-                "memory",
-                &json!({ "devices": devices, "first": fullest, "seconds": report.step_seconds }),
-            );
-        },
-    );
-    match drawn {
-        Ok(drawn) => html.section("Timeline", &drawn.lead(), |html| {
-            html.widget("timeline", &drawn.timeline())
-        }),
-        Err(error) => {
-            let lead = format!(
-                "Not drawn: {}; {}.",
-                error.cause(),
-                error.help().unwrap_or("see the error of --trace")
-            );
-            html.section("Timeline", &lead, |_| {});
+    let step = Folded::of(simulation);
+    let charts = html! {
+        div.stack.charts {
+            (memory::over_time(report, step.as_ref().ok()))
+            @match &step {
+                Ok(step) => (timeline::timeline(report, step)),
+                Err(error) => {
+                    @let help = error.help().unwrap_or("see the error of --trace");
+                    (section("Timeline", &format!("Not drawn: {}; {help}.", error.cause()), html! {}))
+                }
+            }
+            (kernels::sections(simulation, step.as_ref().ok()))
+        }
+    };
+    around(report, charts)
+}
+
+/// Without the charts, for which the step would have to be unrolled.
+#[cfg(any(test, target_family = "wasm"))]
+pub fn run_in_brief(report: &Report) -> Page {
+    around(report, html! {})
+}
+
+fn around(report: &Report, charts: Markup) -> Page {
+    let content = html! {
+        (chips(&report.settings_line()))
+        (verdict(report.fits, &report.verdict_line()))
+        (warnings(&report.warnings))
+        (fixes(report))
+        (summary(report))
+        (memory::by_device(report))
+        @if let Some(failure) = &report.failure {
+            @let alive = html! {
+                @if report.fits { (tables(&[memory::tensor_table("Alive at the failure", &failure.live_tensors)])) }
+            };
+            (section("Failure", &failure.line(), alive))
+        }
+        (charts)
+        (guesses(&report.guesses))
+    };
+    Page {
+        command: "run",
+        title: report.title(),
+        content,
+    }
+}
+
+fn fixes(report: &Report) -> Markup {
+    let listed = html! {
+        @for fix in &report.fixes {
+            div.fix { (fact(&fix.change, &fix.effect(report))) (command("run", &fix.args)) }
+        }
+    };
+    html! {
+        @if !report.fixes.is_empty() {
+            (section("These changes fit", "", listed))
+        } @else if !report.fits {
+            p.note.no-fixes { "No small change that was tried makes it fit." }
         }
     }
-    kernels::sections(&mut html, simulation, step.as_ref().ok());
-    html.guesses(&report.guesses);
-    html.finish()
 }
 
 /// The headline figures, and the bars that say what they are made of.
-pub fn summary(html: &mut Html, report: &Report) {
-    let [step, low, high] = [report.step_seconds, report.step_low_seconds, report.step_high_seconds].map(show::seconds);
-    let step: Tile = (
-        "Step",
-        vec![(step, ""), (format!("{low} to {high}"), "is a 90% interval")],
-    );
-    html.tiles([step].into_iter().chain(report.figures()));
-    html.columns(|html| {
-        if let Some(device) = report.fullest_device() {
-            html.section(
-                "Memory",
-                &format!("{}: {}", device.long_name(), device.peak_line()),
-                |html| {
-                    let segments = device
-                        .needs()
-                        .into_iter()
-                        .map(|(key, name, bytes)| Segment::bytes(key, &name, bytes));
-                    html.bar(segments, device.capacity_bytes.map(|bytes| bytes as f64));
-                    device.areas.iter().for_each(|area| html.note(&area.line()));
-                },
-            );
+pub fn summary(report: &Report) -> Markup {
+    html! {
+        @if let Some(largest) = &report.largest {
+            p.largest { (format!("The largest --{} is {}; {}", largest.flag, largest.size, largest.limit)) }
         }
-        html.section(
-            "Time",
-            &format!("Bound by {}. Only exposed time counts.", report.bound),
-            |html| {
-                let segments = report.time.parts().map(|(name, seconds)| Segment {
-                    colour: name,
-                    name: name.to_owned(),
-                    text: show::seconds(seconds),
-                    amount: seconds,
-                });
-                html.bar(segments, None);
-                html.note(
-                    &report
-                        .iterations_line()
-                        .map(|line| format!("Iterations: {line}"))
-                        .unwrap_or_default(),
-                );
-            },
-        );
-    });
+        (tiles(headline(report)))
+        div.columns {
+            @if let Some(device) = report.fullest_device() { (memory_bar(device)) }
+            (time_bar(report))
+        }
+    }
 }
 
-fn tensor_table(title: &str, tensors: &[LiveTensor]) -> Value {
-    let columns = [
-        (title, "name"),
-        ("Total size", "bytes"),
-        ("Copies", "count"),
-        ("Kind", "text"),
-        ("Last read by", "name"),
-    ];
-    let row = |tensor: &LiveTensor| {
-        json!([
-            tensor.name,
-            tensor.bytes,
-            tensor.copies,
-            tensor.kind,
-            tensor.last_reader
-        ])
+/// What people came for goes first: the whole run, or how fast a reply is written.
+fn headline(report: &Report) -> Vec<Tile> {
+    let [step, low, high] = [report.step_seconds, report.step_low_seconds, report.step_high_seconds].map(show::seconds);
+    let step = vec![(step, ""), (format!("{low} to {high}"), "is a 90% interval")];
+    let [_, rate, cost, whole_run] = report.figures();
+    let Some(first_token) = report.first_token_seconds else {
+        return vec![whole_run, ("Step", step), rate, cost];
     };
-    table(title, &columns, tensors.iter().map(row))
+    let speed = report.per_token_seconds.map_or_else(Vec::new, |seconds| {
+        vec![
+            (show::count(1.0 / seconds), "tokens/s"),
+            (show::seconds(seconds), "a token (TPOT)"),
+        ]
+    });
+    let is_batched = report.setting("batch").is_some_and(|batch| batch != "1");
+    let mut tiles = vec![
+        ("Speed of a reply", speed),
+        ("First token (TTFT)", vec![(show::seconds(first_token), "")]),
+        ("Whole reply", step),
+    ];
+    tiles.extend(is_batched.then_some(("Whole batch", rate.1)));
+    tiles.push(cost);
+    tiles
 }
 
-fn memory_of(device: &DeviceReport, curve: Value) -> Value {
-    let areas = device
-        .areas
-        .iter()
-        .map(|area| tensor_table(&format!("Largest in {}", area.name), &area.tensors));
-    let tables: Vec<Value> = [tensor_table("Largest at the peak", &device.peak_tensors)]
+fn memory_bar(device: &DeviceReport) -> Markup {
+    let segments = device
+        .needs()
         .into_iter()
-        .chain(areas)
-        .collect();
-    json!({
-        "name": device.short_name(),
-        "fits": device.fits,
-        "capacity": device.capacity_bytes,
-        "required": device.required_bytes,
-        "curve": curve,
-        "tables": tables,
-    })
+        .map(|(key, name, bytes)| Segment::bytes(key, &name, bytes));
+    let content = html! {
+        (bar(segments, device.capacity_bytes.map(|bytes| bytes as f64), None))
+        @for area in &device.areas { (note(&area.line())) }
+    };
+    section(
+        "Memory",
+        &format!("{}: {}", device.long_name(), device.peak_line()),
+        content,
+    )
+}
+
+fn time_bar(report: &Report) -> Markup {
+    let segments = report.time.parts().map(|(name, seconds)| Segment {
+        colour: name,
+        name: name.to_owned(),
+        text: show::seconds(seconds),
+        amount: seconds,
+    });
+    let content = html! {
+        (bar(segments, None, None))
+        @if let Some(line) = report.layout_line() { (note(&format!("Layout: {line}"))) }
+        @if let Some(line) = report.iterations_line() { (note(&format!("Iterations: {line}"))) }
+    };
+    section(
+        "Time",
+        &format!("Bound by {}. Only exposed time counts.", report.bound),
+        content,
+    )
 }

@@ -1,22 +1,33 @@
 //! The pages of a server under load, and of the cheapest ones.
 
+use maud::{Markup, html};
 use serde_json::{Value, json};
 
-use super::html::{Html, Segment, Series, Tile, table};
+use super::Page;
+use super::blocks::{Segment, Tile, bar, chips, command, fact, guesses, section, tiles, verdict, warnings};
+use super::sweep::{TABLE_LEAD, coloured_flag, named};
+use super::widgets::{Column, Series, Table, command_of, tables, widget};
 use crate::cluster::split_count;
-use crate::files::command_line;
-use crate::report::{Latency, ServingPlan, ServingPlans, ServingReport, ServingSweep, known_figures};
+use crate::names::distinct;
+use crate::report::{
+    Latency, ServingPlan, ServingPlans, ServingReport, ServingSweep, ServingSweepResult, known_figures,
+};
 use crate::units::show;
 
-pub fn serving(report: &ServingReport) -> String {
-    let mut html = Html::new("serving", &report.title());
-    html.chips(&report.settings_line());
-    html.verdict(report.meets_limits, &report.verdict_line());
-    html.warnings(&report.warnings);
-    tiles(&mut html, report);
-    details(&mut html, report);
-    html.guesses(&report.guesses);
-    html.finish()
+pub fn serving(report: &ServingReport) -> Page {
+    let content = html! {
+        (chips(&report.settings_line()))
+        (verdict(report.meets_limits, &report.verdict_line()))
+        (warnings(&report.warnings))
+        @if report.fits { (headline(report)) }
+        (details(report))
+        (guesses(&report.guesses))
+    };
+    Page {
+        command: "serving",
+        title: report.title(),
+        content,
+    }
 }
 
 /// In an overload, waiting times only tell how long the simulation ran.
@@ -28,10 +39,7 @@ fn settled(report: &ServingReport) -> impl Iterator<Item = (&'static str, &Laten
     latencies.filter(|&(name, _)| !report.overloaded || name == "Per token")
 }
 
-fn tiles(html: &mut Html, report: &ServingReport) {
-    if !report.fits {
-        return;
-    }
+fn headline(report: &ServingReport) -> Markup {
     let latency = |(name, latency): (&'static str, &Latency)| -> Tile {
         let figures = [
             (latency.p90_seconds, "at p90"),
@@ -59,45 +67,41 @@ fn tiles(html: &mut Html, report: &ServingReport) {
             "counting prompts too",
         ),
     ]);
-    html.tiles(
+    tiles(
         settled(report)
             .take(2)
             .map(latency)
             .chain([("Rate", rate), ("Cost", cost)]),
-    );
+    )
 }
 
-fn details(html: &mut Html, report: &ServingReport) {
-    if settled(report).next().is_some() {
-        html.section("Latency distributions", &report.latency_note(), |html| {
-            html.thirds(|html| {
-                settled(report).for_each(|(name, latency)| html.widget("plot", &distribution(report, name, latency)))
-            });
-        });
+fn details(report: &ServingReport) -> Markup {
+    let parts = report
+        .memory
+        .parts()
+        .into_iter()
+        .zip(["weights", "activations", "kv_cache", "mist"]);
+    let segments = parts.map(|((name, bytes), colour)| Segment::bytes(colour, name, bytes));
+    let memory = bar(segments, report.memory.allowed_bytes.map(|bytes| bytes as f64), None);
+    let service = html! {
+        (fact("Load", &report.load))
+        (fact("Layout", &report.layout_line()))
+        @for (name, text) in report.fleet_facts() { (fact(name, &text)) }
+    };
+    let distributions = html! {
+        div.columns.thirds {
+            @for (name, latency) in settled(report) { (widget("plot", &distribution(report, name, latency))) }
+        }
+    };
+    html! {
+        div.columns {
+            (section("Memory", "Of each device at the peak, within the engine's share.", memory))
+            (section("Service", "", service))
+        }
+        @if settled(report).next().is_some() {
+            (section("Latency distributions", &report.latency_note(), distributions))
+        }
     }
-    html.columns(|html| {
-        html.section(
-            "Memory",
-            "Of each device at the peak, within the engine's share.",
-            |html| {
-                let parts = report
-                    .memory
-                    .parts()
-                    .into_iter()
-                    .zip(["weights", "activations", "kv_cache", "mist"]);
-                let segments = parts.map(|((name, bytes), colour)| Segment::bytes(colour, name, bytes));
-                html.bar(segments, report.memory.allowed_bytes.map(|bytes| bytes as f64));
-            },
-        );
-        html.section("Service", "", |html| {
-            html.fact("Load", &report.load);
-            html.fact("Layout", &report.layout_line());
-            report
-                .fleet_facts()
-                .iter()
-                .for_each(|(name, fact)| html.fact(name, fact));
-        });
-    });
 }
 
 /// The share of requests that are at least as fast as each time.
@@ -127,37 +131,30 @@ fn distribution(report: &ServingReport, name: &str, latency: &Latency) -> Value 
     })
 }
 
-pub fn serving_plans(answer: &ServingPlans) -> String {
-    let mut html = Html::new("serving", &format!("Cheapest ways to serve {}", answer.model));
+pub fn serving_plans(answer: &ServingPlans) -> Page {
     let best = answer.plans.first();
-    html.chips(&best.map(|plan| plan.report.settings_line()).unwrap_or_default());
-    html.verdict(best.is_some(), &answer.verdict_line());
-    if let Some(ServingPlan { args, report }) = best {
-        html.warnings(&report.warnings);
-        tiles(&mut html, report);
-        html.section("The cheapest", &report.verdict_line(), |html| {
-            html.command(&command_line("serving", args))
-        });
-        html.section(
-            "Cost against time",
-            &format!("Latencies are at p{}.", report.limited_percentile()),
-            |html| {
-                html.widget("plot", &cost_plot(&answer.plans));
-                html.widget("table", &json!([plan_table(&answer.plans)]));
-            },
-        );
-        details(&mut html, report);
+    let rejected = html! { @for device in &answer.rejected { (fact(&device.cluster, &device.reason)) } };
+    let content = html! {
+        (chips(&best.map(|plan| plan.report.settings_line()).unwrap_or_default()))
+        (verdict(best.is_some(), &answer.verdict_line()))
+        @if let Some(ServingPlan { args, report, .. }) = best {
+            (warnings(&report.warnings))
+            (headline(report))
+            (section("The cheapest", &report.verdict_line(), command("serving", args)))
+            @let percentile = report.limited_percentile();
+            @let lead = format!("Latencies are at p{percentile}. Choose a dot or a row for its command.");
+            @let plans = html! { (widget("plot", &cost_plot(&answer.plans))) (tables(&[plan_table(&answer.plans)])) };
+            (section("Cost against time", &lead, plans))
+            (details(report))
+        }
+        @if !answer.rejected.is_empty() { (section("Ruled out", &answer.load, rejected)) }
+        (guesses(answer.plans.iter().flat_map(|plan| &plan.report.guesses)))
+    };
+    Page {
+        command: "serving",
+        title: format!("Cheapest ways to serve {}", answer.model),
+        content,
     }
-    if !answer.rejected.is_empty() {
-        html.section("Ruled out", &answer.load, |html| {
-            answer
-                .rejected
-                .iter()
-                .for_each(|device| html.fact(&device.cluster, &device.reason));
-        });
-    }
-    html.guesses(answer.plans.iter().flat_map(|plan| &plan.report.guesses));
-    html.finish()
 }
 
 fn cost_plot(plans: &[ServingPlan]) -> Value {
@@ -173,7 +170,7 @@ fn cost_plot(plans: &[ServingPlan]) -> Value {
     let series = Series::of(&devices);
     // Requests for one token have no time per token.
     let has_gaps = plans.iter().all(|plan| plan.report.per_token.is_some());
-    let point = |(ServingPlan { report, .. }, device): (&ServingPlan, &String)| {
+    let point = |(ServingPlan { args, report, .. }, device): (&ServingPlan, &String)| {
         let title = format!("{} {}", report.setting("cluster"), report.layout());
         Some(json!({
             "x": report.limited_latencies()[usize::from(has_gaps)]?,
@@ -183,18 +180,19 @@ fn cost_plot(plans: &[ServingPlan]) -> Value {
             "label": title,
             "title": title,
             "text": report.layout_line(),
+            "command": command_of("serving", args),
         }))
     };
     json!({
         "x": { "title": if has_gaps { "Per token" } else { "First token" }, "format": "seconds" },
         "y": { "title": "Cost of an hour", "format": "dollars" },
         "points": plans.iter().zip(&devices).filter_map(point).collect::<Vec<_>>(),
-        "key": series.key(),
+        "key": series.key(""),
         "height": 320,
     })
 }
 
-fn plan_table(plans: &[ServingPlan]) -> Value {
+fn plan_table(plans: &[ServingPlan]) -> Table {
     let columns = [
         ("Cluster", "text"),
         ("Layout", "text"),
@@ -205,13 +203,14 @@ fn plan_table(plans: &[ServingPlan]) -> Value {
         ("Per token", "seconds"),
         ("Of capacity", "percent"),
     ];
-    let row = |ServingPlan { report, .. }: &ServingPlan| {
+    let mut table = Table::new("Plans", &columns);
+    for ServingPlan { args, report, .. } in plans {
         let ([first, further], load) = (
             report.limited_latencies(),
             report.requests_per_second / report.capacity_requests_per_second,
         );
         let (hour, million) = (report.dollars_per_hour, report.dollars_per_million_output_tokens);
-        json!([
+        let cells = json!([
             report.setting("cluster"),
             report.layout(),
             report.replicas,
@@ -220,63 +219,120 @@ fn plan_table(plans: &[ServingPlan]) -> Value {
             first,
             further,
             load
-        ])
-    };
-    table("Plans", &columns, plans.iter().map(row))
+        ]);
+        table.add_choice(cells, command_of("serving", args), true);
+    }
+    table
 }
 
-/// Throughput against latency.
-pub fn serving_sweep(swept: &ServingSweep) -> String {
-    let mut html = Html::new("sweep", "Sweep of servers");
+pub fn serving_sweep(swept: &ServingSweep) -> Page {
+    let reports = || swept.results.iter().filter_map(|result| result.report.as_ref());
+    let serving = reports().filter(|report| report.meets_limits).count();
+    let percentile = reports().next().map_or(90.0, ServingReport::limited_percentile);
+    let content = html! {
+        @if serving == 0 { (verdict(false, "Nothing serves this load")) }
+        (warnings(distinct(reports().flat_map(|report| &report.warnings))))
+        @if let Some(plot) = throughput_plot(swept) {
+            @let lead = "A named dot is on the frontier: nothing else is both faster for each token and cheaper. A \
+                         hollow one is overloaded, or misses a limit.";
+            (section("Throughput against latency", lead, widget("plot", &plot)))
+        }
+        (section("Servers", &format!("Latencies are at p{percentile}. {TABLE_LEAD}"), tables(&[server_table(swept)])))
+        (guesses(reports().flat_map(|report| &report.guesses)))
+    };
+    let [all, serving] = [swept.results.len(), serving].map(|count| show::grouped(count as u64));
+    Page {
+        command: "sweep",
+        title: format!("Sweep of {all} servers, of which {serving} keep up"),
+        content,
+    }
+}
+
+fn throughput_plot(swept: &ServingSweep) -> Option<Value> {
     let served = || {
         swept
             .results
             .iter()
             .filter_map(|result| Some((result, result.report.as_ref().filter(|report| report.fits)?)))
     };
-    let name = |values: &[String]| {
-        swept
-            .varied
-            .iter()
-            .zip(values)
-            .map(|(flag, value)| format!("{flag}={value}"))
-            .collect::<Vec<_>>()
-            .join(" ")
-    };
     let has_gaps = served().all(|(_, report)| report.per_token.is_some());
+    let (coloured, prefix) = coloured_flag(&swept.varied);
+    let series = Series::of(served().filter_map(|(result, _)| result.values.get(coloured)));
     let points = served().filter_map(|(result, report)| {
         Some(json!({
             "x": report.limited_latencies()[usize::from(has_gaps)]?,
             "y": report.requests_per_second / report.devices as f64,
-            "size": 6,
-            "colour": if result.frontier { "blue" } else { "mist" },
-            "label": name(&result.values),
-            "title": name(&result.values),
+            "size": if result.frontier { 7 } else { 5 },
+            "hollow": !report.meets_limits,
+            "colour": series.colour(result.values.get(coloured)?),
+            "label": result.frontier.then(|| result.values.join(", ")),
+            "title": named(&swept.varied, &result.values),
             "text": report.verdict_line(),
+            "command": command_of("serving", &result.args),
         }))
     });
-    let plot = json!({
-        "x": { "title": if has_gaps { "Per token (TPOT)" } else { "First token (TTFT)" }, "format": "seconds" },
-        "y": { "title": "Requests a second, for each device", "format": "count" },
-        "points": points.collect::<Vec<_>>(),
-        "key": [],
-        "height": 320,
-    });
-    html.section(
-        "Throughput against latency",
-        "The coloured results are on the frontier.",
-        |html| {
-            html.widget("plot", &plot);
-            for result in &swept.results {
-                let verdict = result
-                    .report
-                    .as_ref()
-                    .map(ServingReport::verdict_line)
-                    .or(result.error.clone());
-                html.fact(&name(&result.values), &verdict.unwrap_or_default());
-            }
-        },
-    );
-    html.guesses(served().flat_map(|(_, report)| &report.guesses));
-    html.finish()
+    let points: Vec<Value> = points.collect();
+    let across = if has_gaps {
+        "Per token (TPOT)"
+    } else {
+        "First token (TTFT)"
+    };
+    (!points.is_empty()).then(|| {
+        json!({
+            "x": { "title": across, "format": "seconds", "log": true },
+            "y": { "title": "Requests a second, for each device", "format": "number" },
+            "points": points,
+            "key": series.key(&prefix),
+        })
+    })
+}
+
+fn server_table(swept: &ServingSweep) -> Table {
+    let figures = [
+        ("Requests/s", "number"),
+        ("At the most", "number"),
+        ("First token", "seconds"),
+        ("Per token", "seconds"),
+        ("An hour", "dollars"),
+        ("A million output tokens", "dollars"),
+        ("Serves", "long"),
+    ];
+    let varied = swept.varied.iter().map(|flag| (flag.as_str(), "text"));
+    let mut table = Table::new("Servers", &varied.chain(figures).collect::<Vec<Column<'_>>>());
+    let works = |result: &ServingSweepResult| result.report.as_ref().is_some_and(|report| report.meets_limits);
+    let standing = |result: &ServingSweepResult| (!result.frontier, !works(result));
+    let dollars = |result: &ServingSweepResult| {
+        let dollars = result
+            .report
+            .as_ref()
+            .and_then(|report| report.dollars_per_million_requests);
+        dollars.unwrap_or(f64::INFINITY)
+    };
+    let mut ranked: Vec<&ServingSweepResult> = swept.results.iter().collect();
+    ranked.sort_by(|a, b| standing(a).cmp(&standing(b)).then(dollars(a).total_cmp(&dollars(b))));
+    for result in ranked {
+        let figures = result.report.as_ref().filter(|report| report.fits).map(|report| {
+            let [first, further] = report.limited_latencies();
+            [
+                Some(report.requests_per_second),
+                Some(report.capacity_requests_per_second),
+                first.filter(|_| !report.overloaded),
+                further,
+                report.dollars_per_hour,
+                report.dollars_per_million_output_tokens,
+            ]
+        });
+        let outcome = match &result.report {
+            None => result.error.as_deref(),
+            Some(report) if !report.fits => Some("no room"),
+            Some(report) if report.overloaded => Some("overloaded"),
+            Some(report) if !report.meets_limits => Some("too slow"),
+            Some(_) => Some(if result.frontier { "yes, on the frontier" } else { "yes" }),
+        };
+        let cells = (result.values.iter().map(|value| json!(value)))
+            .chain(figures.unwrap_or_default().map(|figure| json!(figure)))
+            .chain([json!(outcome)]);
+        table.add_choice(cells.collect(), command_of("serving", &result.args), works(result));
+    }
+    table
 }

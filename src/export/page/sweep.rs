@@ -2,56 +2,60 @@
 
 use std::collections::BTreeMap;
 
+use maud::html;
 use serde_json::{Value, json};
 
-use super::html::{Column, Html, Series, table};
-use crate::files::command_line;
+use super::Page;
+use super::blocks::{chips, command, guesses, note, section, verdict, warnings};
+use super::widgets::{Column, Series, Table, command_of, tables, widget};
 use crate::names::distinct;
 use crate::report::{Report, SweepReport, SweepResult};
 use crate::units::show;
 
-pub fn sweep(swept: &SweepReport) -> String {
-    let mut html = Html::new("sweep", &swept.title());
-    html.chips(&swept.shared_settings());
-    if !swept.reports().any(|report| report.fits) {
-        html.verdict(false, "Nothing fits");
-    }
-    html.warnings(distinct(swept.reports().flat_map(|report| &report.warnings)));
-    html.columns(|html| {
-        for (title, result, report) in swept
-            .extremes()
-            .into_iter()
-            .filter_map(|(title, result)| Some((title, result, result.report.as_ref()?)))
-        {
-            html.section(&title, "", |html| {
-                html.verdict(true, &values_of(swept, result));
-                html.note(&figures_of(report));
-                html.command(&command_line("run", &result.args));
-            });
+pub const TABLE_LEAD: &str =
+    "The frontier comes first, then the cheapest. Choose a row for its command, or a title to sort.";
+
+pub fn sweep(swept: &SweepReport) -> Page {
+    let content = html! {
+        (chips(&swept.shared_settings()))
+        @if !swept.reports().any(|report| report.fits) { (verdict(false, "Nothing fits")) }
+        (warnings(distinct(swept.reports().flat_map(|report| &report.warnings))))
+        div.columns {
+            @for (title, result) in swept.extremes() {
+                @let best = html! {
+                    (verdict(true, &named(&swept.varied, &result.values)))
+                    (note(&result.report.as_ref().map(figures_of).unwrap_or_default()))
+                    (command("run", &result.args))
+                };
+                (section(&title, "", best))
+            }
         }
-    });
-    if let Some((title, plot)) = plot(swept) {
-        let lead = format!(
-            "{} A line joins those, and a hollow dot does not fit.",
-            swept.frontier_line()
-        );
-        html.section(title, &lead, |html| html.widget("plot", &plot));
+        @if let Some((title, plot)) = plot(swept) {
+            @let lead = format!("{} A line joins those, and a hollow dot does not fit.", swept.frontier_line());
+            (section(title, &lead, widget("plot", &plot)))
+        }
+        (section("Combinations", TABLE_LEAD, tables(&[results(swept)])))
+        (guesses(swept.reports().flat_map(|report| &report.guesses)))
+    };
+    Page {
+        command: "sweep",
+        title: swept.title(),
+        content,
     }
-    html.section("Combinations", "Click a title to sort.", |html| {
-        html.widget("table", &json!([results(swept)]))
-    });
-    html.guesses(swept.reports().flat_map(|report| &report.guesses));
-    html.finish()
 }
 
-fn values_of(swept: &SweepReport, result: &SweepResult) -> String {
-    swept
-        .varied
-        .iter()
-        .zip(&result.values)
-        .map(|(flag, value)| format!("{flag}={value}"))
-        .collect::<Vec<_>>()
-        .join(" ")
+/// As in `cluster=t4 batch=8`.
+pub fn named(flags: &[String], values: &[String]) -> String {
+    let pairs = flags.iter().zip(values).map(|(flag, value)| format!("{flag}={value}"));
+    pairs.collect::<Vec<_>>().join(" ")
+}
+
+/// The varied flag that a plot's colours stand for, and what its legend puts before each value.
+pub fn coloured_flag(flags: &[String]) -> (usize, String) {
+    match flags.iter().position(|flag| flag == "cluster") {
+        Some(position) => (position, String::new()),
+        None => (0, flags.first().map(|flag| format!("{flag}=")).unwrap_or_default()),
+    }
 }
 
 fn figures_of(report: &Report) -> String {
@@ -85,7 +89,7 @@ fn plot(swept: &SweepReport) -> Option<(&'static str, Value)> {
             },
         ])
     };
-    let coloured = swept.varied.iter().position(|flag| flag == "cluster").unwrap_or(0);
+    let (coloured, prefix) = coloured_flag(&swept.varied);
     let series = Series::of(swept.results.iter().filter_map(|result| result.values.get(coloured)));
     let (mut points, mut frontiers) = (Vec::new(), BTreeMap::<u64, Vec<[f64; 2]>>::new());
     for (result, [x, y], report) in swept
@@ -103,7 +107,8 @@ fn plot(swept: &SweepReport) -> Option<(&'static str, Value)> {
             "hollow": !report.fits,
             "colour": series.colour(result.values.get(coloured)?),
             "label": result.frontier.then(|| result.values.join(", ")),
-            "title": values_of(swept, result),
+            "title": named(&swept.varied, &result.values),
+            "command": command_of("run", &result.args),
             "text": report.verdict_line(),
         }));
     }
@@ -115,7 +120,7 @@ fn plot(swept: &SweepReport) -> Option<(&'static str, Value)> {
         .reports()
         .any(|report| report.waiting_seconds() != report.step_seconds);
     let across = if is_training {
-        format!("Time for each of the {unit}")
+        format!("Time for one {}", unit.trim_end_matches('s'))
     } else {
         "Step".to_owned()
     };
@@ -126,20 +131,21 @@ fn plot(swept: &SweepReport) -> Option<(&'static str, Value)> {
     let plot = json!({
         "x": { "title": across, "format": "seconds", "log": true },
         "y": { "title": up, "format": format, "log": true },
-        "key": series.key(),
+        "key": series.key(&prefix),
         "lines": frontiers.into_values().map(line).collect::<Vec<_>>(),
         "points": points,
     });
     (!points.is_empty()).then_some((title, plot))
 }
 
-fn results(swept: &SweepReport) -> Value {
+fn results(swept: &SweepReport) -> Table {
     let (rate, cost) = (
         format!("Rate, {}/s", swept.unit()),
         format!("A million {}", swept.unit()),
     );
-    let figures: [Column<'_>; 7] = [
+    let figures: [Column<'_>; 8] = [
         ("Needs", "bytes"),
+        ("Of memory", "share"),
         ("Step", "seconds"),
         ("First token", "seconds"),
         ("Per token", "seconds"),
@@ -153,8 +159,25 @@ fn results(swept: &SweepReport) -> Value {
         .map(|flag| (flag.as_str(), "text"))
         .chain(figures)
         .collect();
-    let row = |result: &SweepResult| {
+    let mut ranked: Vec<(_, f64, f64, &SweepResult)> = (swept.results.iter())
+        .map(|result| {
+            let report = result.report.as_ref();
+            let standing = (
+                !result.frontier,
+                report.is_none(),
+                report.is_some_and(|report| !report.fits),
+            );
+            let dollars = report.and_then(Report::dollars_per_million).unwrap_or(f64::INFINITY);
+            (standing, dollars, report.map_or(0.0, Report::waiting_seconds), result)
+        })
+        .collect();
+    ranked.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)).then(a.2.total_cmp(&b.2)));
+    let mut table = Table::new("Combinations", &columns);
+    for (.., result) in ranked {
         let report = result.report.as_ref();
+        let memory = report
+            .and_then(Report::fullest_device)
+            .map(|device| device.need_and_room());
         let timed = report.filter(|report| report.step_seconds > 0.0);
         let verdict = match report {
             None => result.error.as_deref(),
@@ -162,11 +185,8 @@ fn results(swept: &SweepReport) -> Value {
             Some(_) => Some(if result.frontier { "yes, on the frontier" } else { "yes" }),
         };
         let cells = [
-            json!(
-                report
-                    .and_then(Report::fullest_device)
-                    .map(|device| device.need_and_room().0)
-            ),
+            json!(memory.map(|(needs, _)| needs)),
+            json!(memory.and_then(|(needs, room)| Some(needs as f64 / room? as f64))),
             json!(report.map(|report| report.step_seconds)),
             json!(report.and_then(|report| report.first_token_seconds)),
             json!(report.and_then(|report| report.per_token_seconds)),
@@ -174,7 +194,12 @@ fn results(swept: &SweepReport) -> Value {
             json!(timed.and_then(Report::dollars_per_million)),
             json!(verdict),
         ];
-        result.values.iter().map(|value| json!(value)).chain(cells).collect()
-    };
-    table("Combinations", &columns, swept.results.iter().map(row))
+        let cells = result.values.iter().map(|value| json!(value)).chain(cells).collect();
+        table.add_choice(
+            cells,
+            command_of("run", &result.args),
+            report.is_some_and(|report| report.fits),
+        );
+    }
+    table
 }

@@ -1,6 +1,8 @@
-//! One step laid out flat: what every track does and when, and what is in memory. Traces and the page draw this.
+//! One step laid out flat: what every track does and when, and what is in memory. Traces draw this, and
+//! the page streams it.
 
 mod collect;
+pub mod reader;
 mod waits;
 
 use std::collections::BTreeMap;
@@ -94,7 +96,6 @@ pub struct Span {
 /// Spans of one track that do not overlap, in order.
 pub struct Row {
     pub place: usize,
-    pub track: Track,
     pub title: String,
     pub spans: Vec<usize>,
 }
@@ -125,7 +126,15 @@ impl Track {
         !matches!(self, Self::Passes | Self::Worker(_) | Self::Host(..))
     }
 
-    fn title(self, report: &Report) -> String {
+    /// Of its row with this index, where spans that overlap need several.
+    pub fn title(self, row: usize, report: &Report) -> String {
+        match row {
+            0 => self.name(report),
+            _ => format!("{} ({})", self.name(report), row + 1),
+        }
+    }
+
+    fn name(self, report: &Report) -> String {
         let numbered = |name: &str, index: u16| {
             if index == 0 {
                 name.to_owned()
@@ -190,18 +199,10 @@ impl Chart {
             }
         }
         let rows_of = |((place, track), rows): ((usize, Track), Vec<Vec<usize>>)| {
-            rows.into_iter().enumerate().map(move |(index, spans)| {
-                let title = track.title(report);
-                Row {
-                    place,
-                    track,
-                    title: if index == 0 {
-                        title
-                    } else {
-                        format!("{title} ({})", index + 1)
-                    },
-                    spans,
-                }
+            rows.into_iter().enumerate().map(move |(index, spans)| Row {
+                place,
+                title: track.title(index, report),
+                spans,
             })
         };
         tracks.into_iter().flat_map(rows_of).collect()

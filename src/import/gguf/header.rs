@@ -8,6 +8,7 @@ use crate::graph::DType;
 use crate::quantization::ggml::block_elements;
 
 pub const MAGIC: &[u8] = b"GGUF";
+pub const CUT_SHORT: &str = "it ends inside its header";
 const MOST_KEYS: u64 = 1 << 16;
 const MOST_TENSORS: u64 = 1 << 18;
 const MOST_AXES: u32 = 4;
@@ -100,7 +101,7 @@ struct Reader<'a>(&'a [u8]);
 impl<'a> Reader<'a> {
     fn take(&mut self, count: u64) -> Result<&'a [u8]> {
         let taken = usize::try_from(count).ok().and_then(|count| self.0.split_off(..count));
-        taken.ok_or_else(|| damaged("it ends inside its header"))
+        taken.ok_or_else(|| damaged(CUT_SHORT))
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {

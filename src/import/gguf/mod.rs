@@ -7,19 +7,29 @@ pub mod tests;
 
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
+
 pub use self::header::MAGIC;
 use self::header::{Header, Tensor, damaged};
 use super::checkpoint::{Checkpoint, Listed};
 use crate::error::{Located, Result, ensure, error};
-use crate::files;
 use crate::graph::{DType, FeedForward, Guesses};
 use crate::quantization::ggml::{Kind, Mix, Table};
 
 const MOST_SHARDS: u64 = 4096;
 
+/// Gives the bytes of a shard.
+type Open<'a> = &'a dyn Fn(&Path) -> Result<Bytes>;
+
+/// The start of a file is too short to read.
+#[cfg(any(test, target_family = "wasm"))]
+pub fn ends_inside_header(start: &[u8]) -> bool {
+    Header::read(start).is_err_and(|error| error.cause().ends_with(header::CUT_SHORT))
+}
+
 /// `path` is where the other shards are looked for.
-pub fn read(bytes: &[u8], path: Option<&Path>) -> Result<Checkpoint> {
-    let header = with_shards(Header::read(bytes)?, path)?;
+pub fn read(bytes: &[u8], path: Option<&Path>, open: Open<'_>) -> Result<Checkpoint> {
+    let header = with_shards(Header::read(bytes)?, path, open)?;
     let config = config::config(&header)?;
     let layers = config::layer_count(&header)?;
     let is_loaded = |tensor: &&Tensor| tensor.place().0.is_none_or(|layer| u64::from(layer) < layers);
@@ -65,7 +75,7 @@ fn shard_path(any: &Path, number: u64) -> Option<PathBuf> {
 }
 
 /// The first shard's metadata, with the tensors of all.
-fn with_shards(given: Header, path: Option<&Path>) -> Result<Header> {
+fn with_shards(given: Header, path: Option<&Path>, open: Open<'_>) -> Result<Header> {
     let count = given.get("split.count").as_u64().unwrap_or(0);
     if count <= 1 {
         return Ok(given);
@@ -78,7 +88,7 @@ fn with_shards(given: Header, path: Option<&Path>) -> Result<Header> {
     let read = |index: u64| {
         let path = path.and_then(|path| shard_path(path, index + 1));
         let path = path.ok_or_else(|| error!("this is one of {count} shards", help("{help}")))?;
-        let bytes = files::map(&path).map_err(|error| error.with_help(help))?;
+        let bytes = open(&path).map_err(|error| error.with_help(help))?;
         let shard = Header::read(&bytes).at(|| path.display())?;
         if *shard.get("split.no") != index || *shard.get("split.count") != count {
             return Err(error!("this is not shard {} of {count}", index + 1, help("{help}")).at(path.display()));

@@ -19,6 +19,7 @@ use std::path::Path;
 use bytes::Bytes;
 
 use self::lower::{Context, Scope, Slot};
+pub use self::outline::without_weights;
 use self::program::Program;
 use self::stored::Totals;
 use super::{Binding, Facts, Importer};
@@ -38,7 +39,7 @@ pub(super) fn parse(bytes: Bytes, path: &Path) -> Result<Box<dyn Importer>> {
     let length = bytes.len() as u64;
     let is_mapped = length >= files::LEAST_MAPPED_BYTES && path.is_file();
     let outline = is_mapped
-        .then(|| outline::without_weights(File::open(path).ok()?, length))
+        .then(|| without_weights(File::open(path).ok()?, length))
         .flatten();
     // Where there is no outline because the file is damaged, the decoder says how.
     let program = Program::decode(&outline.map_or(bytes, Bytes::from))?;

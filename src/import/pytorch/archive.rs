@@ -1,6 +1,6 @@
 //! The ZIP container. Only the program's JSON and constants of a few bytes are read; nothing is ever unpickled.
 
-use std::io::{Cursor, Read};
+use std::io::{Cursor, Read, Seek};
 
 use bytes::Bytes;
 use zip::ZipArchive;
@@ -30,14 +30,45 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
     )
 }
 
+fn directory<F: Read + Seek>(file: F) -> Result<ZipArchive<F>> {
+    // The sample inputs are an archive within this one, whose directory a search for the start could settle on.
+    let config = Config {
+        archive_offset: ArchiveOffset::Known(0),
+    };
+    ZipArchive::with_config(config, file).map_err(damaged)
+}
+
+/// The same archive with only the data that is ever read. Other entries keep their names, which tell its kind.
+#[cfg(any(test, target_family = "wasm"))]
+pub fn without_weights(file: impl Read + Seek) -> Result<Vec<u8>> {
+    let mut zip = directory(std::io::BufReader::new(file))?;
+    let mut kept = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    let names: Vec<String> = zip.file_names().flatten().map(String::from).collect();
+    for name in names {
+        let is_json = name.ends_with(".json");
+        if is_json || name.contains("data/constants/") {
+            let entry = zip.by_name(&name).map_err(damaged)?;
+            if entry.size()
+                <= if is_json {
+                    MOST_ENTRY_BYTES
+                } else {
+                    super::MOST_CONSTANT_BYTES
+                }
+            {
+                kept.raw_copy_file(entry).map_err(damaged)?;
+            }
+        } else {
+            let empty = zip::write::SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
+            kept.start_file(name, empty).map_err(damaged)?;
+        }
+    }
+    Ok(kept.finish().map_err(damaged)?.into_inner())
+}
+
 impl Archive {
     pub fn open(bytes: Bytes) -> Result<Self> {
         let most_bytes = MOST_ENTRY_BYTES.min(bytes.len() as u64 * MOST_INFLATION);
-        // The sample inputs are an archive within this one, whose directory a search for the start could settle on.
-        let config = Config {
-            archive_offset: ArchiveOffset::Known(0),
-        };
-        let zip = ZipArchive::with_config(config, Cursor::new(bytes)).map_err(damaged)?;
+        let zip = directory(Cursor::new(bytes))?;
         let mut names: Vec<String> = zip.file_names().flatten().map(String::from).collect();
         names.sort_unstable();
         Ok(Self { zip, names, most_bytes })

@@ -21,6 +21,8 @@ use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::archive::Archive;
+#[cfg(any(test, target_family = "wasm"))]
+pub use self::archive::without_weights;
 #[cfg(test)]
 pub use self::archive::zipped;
 use self::lower::{Scope, State};

@@ -1,61 +1,135 @@
 // Tables to switch between, sort and filter. Only the rows in sight are elements, so any number stays quick.
 
-widgets.table = (host, tables, firstRows = 12) => {
+/**
+ * @param {string} format
+ * @returns {format is Format}
+ */
+const isNumeric = (format) => format in formats;
+
+/** @type {(value: Cell, format: string) => HTMLElement} */
+function cellOf(value, format) {
+  const text = value === null ? "–" : isNumeric(format) ? formats[format](Number(value)) : String(value);
+  const cell = make("td", { className: isNumeric(format) ? format : `${format} left` }, text);
+  if (format === "name") cell.replaceChildren(...text.split(/(?<=\/)/).flatMap((part) => [part, make("wbr")]));
+  cell.classList.toggle("none", value === null);
+  if (format === "share") cell.style.setProperty("--share", String(Math.min(Number(value), 1)));
+  return cell;
+}
+
+/**
+ * Returns a function that puts in other tables, and keeps the order, the filter and the length that were chosen.
+ * @param {HTMLElement} host
+ * @param {TableData[]} tables
+ */
+function tableWidget(host, tables, firstRows = 12) {
   const MORE_ROWS = 100;
   const order = new Intl.Collator("en", { numeric: true }).compare;
   const [head, body, foot] = [make("tr"), make("tbody"), make("div", { className: "tools" })];
-  const filter = make("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter rows" });
-  filter.oninput = () => show();
-  let table, sorted;
+  const filter = make("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter rows", oninput: showRows });
+  const tools = make("div", { className: "tools" });
+  let [current, count, chosen] = [0, firstRows, -1];
+  /** @type {{ title: string, descends: boolean } | null} */
+  let sorting = null;
+  /** @type {number[]} Those that have something in them. */
+  let columns = [];
+  /** @type {number[]} */
+  let sorted = [];
 
-  function cell(value, format) {
-    const isNumber = format in formats;
-    const text = value === null ? "–" : isNumber ? formats[format](value) : String(value);
-    const element = make("td", { className: isNumber ? format : `${format} left` }, text);
-    if (format === "share") element.style.setProperty("--share", value);
-    return element;
+  /** @param {number} index */
+  function rowOf(index) {
+    const table = tables[current];
+    const cells = columns.map((column) => cellOf(table.rows[index][column], table.columns[column][1]));
+    const [row, choice] = [make("tr", {}, ...cells), table.choices[index]];
+    if (!choice) return [row];
+    const toggle = make("button", { type: "button", ariaExpanded: String(index === chosen) }, cells[0].textContent);
+    cells[0].replaceChildren(toggle);
+    row.className = choice.works ? "choice" : "choice out";
+    row.onclick = () => {
+      const position = [...body.querySelectorAll(".choice")].indexOf(row);
+      chosen = index === chosen ? -1 : index;
+      showRows();
+      body.querySelectorAll(".choice")[position].querySelector("button")?.focus({ preventScroll: true });
+    };
+    if (index !== chosen) return [row];
+    return [
+      row,
+      make("tr", { className: "detail" }, make("td", { colSpan: cells.length }, commandBox(choice.command))),
+    ];
   }
 
-  function show(count = firstRows) {
-    const wanted = filter.value.toLowerCase();
-    const matches = (row) => row.some((value) => typeof value === "string" && value.toLowerCase().includes(wanted));
-    const rows = wanted ? sorted.filter(matches) : sorted;
-    const line = (row) => make("tr", {}, ...row.map((value, column) => cell(value, table.columns[column][1])));
-    body.replaceChildren(...rows.slice(0, count).map(line));
-    foot.replaceChildren();
-    if (rows.length > count) {
-      const tally = `${formats.count(count)} of ${formats.count(rows.length)} rows`;
-      foot.append(button("Show more", () => show(count + MORE_ROWS)), make("span", { className: "note" }, tally));
+  function showRows() {
+    const words = filter.isConnected ? filter.value.toLowerCase().split(/\s+/).filter(Boolean) : [];
+    /** @param {number} index */
+    const matches = (index) => {
+      const text = tables[current].rows[index]
+        .filter((value) => typeof value === "string")
+        .join("\n")
+        .toLowerCase();
+      return words.every((word) => text.includes(word));
+    };
+    const rows = words.length ? sorted.filter(matches) : sorted;
+    body.replaceChildren(...rows.slice(0, count).flatMap(rowOf));
+    /** @param {string} text */
+    const tally = (text) => make("span", { className: "note", role: "status" }, text);
+    if (rows.length > count)
+      foot.replaceChildren(more, tally(`${formats.count(count)} of ${formats.count(rows.length)} rows`));
+    else foot.replaceChildren(...(words.length && !rows.length ? [tally(`No row has “${words.join(" ")}”.`)] : []));
+  }
+
+  function sort() {
+    const table = tables[current];
+    const column = columns.find((each) => table.columns[each][0] === sorting?.title);
+    const direction = sorting?.descends ? "descending" : "ascending";
+    for (const [position, each] of columns.entries())
+      head.children[position].ariaSort = each === column ? direction : null;
+    sorted = [...table.rows.keys()];
+    if (column !== undefined) {
+      const sign = sorting?.descends ? -1 : 1;
+      /** @type {(a: Cell, b: Cell) => number} Missing values go last either way. */
+      const compare = (a, b) =>
+        Number(a === null) - Number(b === null) ||
+        sign * (typeof a === "number" ? a - Number(b) : order(String(a), String(b)));
+      sorted.sort((a, b) => compare(table.rows[a][column], table.rows[b][column]));
     }
+    showRows();
   }
 
-  function sortBy(column) {
-    const [title, isNumber] = [head.children[column], table.columns[column][1] in formats];
-    const descends = title.ariaSort ? title.ariaSort === "ascending" : isNumber;
-    for (const other of head.children) other.ariaSort = null;
-    title.ariaSort = descends ? "descending" : "ascending";
-    const compare = (a, b) => (descends ? -1 : 1) * (isNumber ? a - b : order(a, b));
-    // Missing values go last either way.
-    sorted = [...table.rows].sort(({ [column]: a }, { [column]: b }) => (a === null) - (b === null) || compare(a, b));
-    show();
-  }
-
+  /** @param {number} index */
   function open(index) {
-    // A column with nothing in it is left out.
-    const { columns, rows } = tables[index];
-    const isUsed = columns.map((_, column) => !rows.length || rows.some((row) => row[column] !== null));
-    const used = (cells) => cells.filter((_, column) => isUsed[column]);
-    table = { columns: used(columns), rows: rows.map(used) };
-    sorted = table.rows;
-    const title = ([name, format], column) =>
-      make("th", { className: format in formats ? "" : "left" }, button(name, () => sortBy(column)));
-    head.replaceChildren(...table.columns.map(title));
-    show();
+    [current, chosen] = [index, -1];
+    const table = tables[index];
+    const isUsed = (/** @type {number} */ column) =>
+      !table.rows.length || table.rows.some((row) => row[column] !== null);
+    columns = [...table.columns.keys()].filter(isUsed);
+    const titles = columns.map((column) => {
+      const [title, format] = table.columns[column];
+      const sortBy = () => {
+        sorting = { title, descends: sorting?.title === title ? !sorting.descends : isNumeric(format) };
+        sort();
+      };
+      return make("th", { className: isNumeric(format) ? "" : "left" }, button(title, sortBy));
+    });
+    head.replaceChildren(...titles);
+    sort();
   }
 
-  const tools = make("div", { className: "tools" }, ...chooser(tables.map((each) => each.title), 0, open));
-  if (tables.some((each) => each.rows.length > 2 * firstRows)) tools.append(filter);
+  /** @param {TableData[]} others */
+  function replace(others) {
+    tables = others;
+    const [index, titles] = [current < tables.length ? current : 0, tables.map((each) => each.title)];
+    const isLong = tables.some((each) => each.rows.length > 2 * firstRows);
+    tools.replaceChildren(...chooser(titles, index, open), ...(isLong ? [filter] : []));
+    open(index);
+  }
+
+  const more = button("Show more", () => {
+    count += MORE_ROWS;
+    showRows();
+  });
   const whole = make("table", {}, make("thead", {}, head), body);
   host.replaceChildren(tools, make("div", { className: "scroll" }, whole), foot);
-  open(0);
-};
+  replace(tables);
+  return replace;
+}
+
+widgets.table = tableWidget;
