@@ -21,7 +21,7 @@ const SCENARIOS = [
   "run llama-3.2-1b --train --seq 8192 --batch 8 --cluster t4",
   "run llama-3.1-8b --train --runtime hf-trainer --cluster rtx-4090 --lora 16 --weight-precision nf4 --samples 50000",
   "run qwen3-8b --train --runtime hf-deepspeed --cluster p4d.24xlarge --zero 3 --offload optimizer --recompute full",
-  "run llama-3.1-405b --train --seq 8192 --cluster 8192xh100-sxm --tp 8 --pp 16 --global-batch 2048 --zero 1 --tokens 15T",
+  "run llama-3.1-405b --train --seq 8192 --cluster 8192xh100-sxm --tp 8 --pp 16 --global-batch 2048 --zero 1 --tokens 15T --runtime megatron-core --recompute full",
   "run mixtral-8x7b --train --seq 4096 --cluster 64xh100-sxm --ep 8 --pp 4 --zero 1 --global-batch 128",
   "run gpt2-xl --train --cluster 8xtpu-v5e --runtime maxtext --seq 1024",
   "serving llama-3.1-8b --cluster h100-sxm --rate 10 --prompt 1024 --output 256 --count 300",
@@ -151,7 +151,7 @@ test("a bad setting shows dryfit's error beside its field, and stays", async (t)
 
 test("a bad address, and this machine as the cluster, are errors", async (t) => {
   for (const [line, cause] of [
-    ["run gpt2 --clutser t4", /--?clutser|`clutser`/],
+    ["run gpt2 --clutser t4", /no flag clutser/],
     ["run gpt2", /cannot tell what machine/],
   ]) {
     const page = await open(t, PAGE, `#${line}`);

@@ -38,7 +38,7 @@ function axisOf({ log, format, most }, values) {
  * Text with a halo, which parts any line under it and hides little else.
  * @type {typeof write}
  */
-function note(pen, text, x, y, align, tone) {
+function note(pen, text, x, y, align = "left", tone = "muted") {
   Object.assign(pen, { strokeStyle: colour("card"), lineWidth: 4, textAlign: align }).setLineDash([]);
   pen.strokeText(text, x, y);
   write(pen, text, x, y, align, tone);
