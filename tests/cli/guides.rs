@@ -1,95 +1,135 @@
 //! Runs the guides in `docs/guides`, as a reader would in an empty folder beside `datasets`.
 //!
-//! A `toml` block whose first line is `# NAME` is saved as that file. In a `console` block, each `$` line is run by
-//! the shell, and must exit with 0, or with 1 if it ends in `# exits 1`. The lines after it must be in what it prints,
-//! in order, where `…` stands for any text.
+//! In a `console` block, each `$` line is run by bash. It must exit with 0, or with 1 if it ends in `# exits 1`, and the
+//! lines after it must be all that it prints; `| head` or `| sed` shortens them. Any other block whose first line is
+//! `# NAME` is saved as that file.
+//!
+//! `UPDATE_GUIDES=1 cargo test --test cli guides` writes today's output into the guides.
 #![cfg(unix)]
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use crate::support::Folder;
 
-fn squeezed(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ")
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+const FENCE: &str = "```";
+
+/// What a command prints, with its warnings in their place.
+fn output_of(command: &str, folder: &Folder) -> String {
+    let binaries = Path::new(env!("CARGO_BIN_EXE_dryfit")).parent().unwrap();
+    let output = Command::new("bash")
+        .args(["-o", "pipefail", "-c", &format!("exec 2>&1\n{command}")])
+        .current_dir(folder.path(""))
+        .env(
+            "PATH",
+            format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()),
+        )
+        .env("NO_COLOR", "1")
+        .output()
+        .unwrap();
+    let printed = String::from_utf8(output.stdout).unwrap();
+    let expected_code = command.trim_end().ends_with("# exits 1").into();
+    assert_eq!(output.status.code(), Some(expected_code), "{command}\n{printed}");
+    let lines = printed.trim_end().lines();
+    lines.map(|line| format!("{}\n", line.trim_end())).collect()
 }
 
-fn run_session(folder: &Folder, block: &str) -> usize {
-    let binaries = Path::new(env!("CARGO_BIN_EXE_dryfit")).parent().unwrap();
-    let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
-    let block = format!("\n{}", block.replace("\\\n", " "));
-    let steps: Vec<&str> = block.split("\n$ ").skip(1).collect();
-    for step in &steps {
-        let (line, shown) = step.split_once('\n').unwrap_or((step, ""));
-        let output = Command::new("sh")
-            .args(["-c", line])
-            .current_dir(folder.path(""))
-            .env("PATH", &path)
-            .output()
-            .unwrap();
-        let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        assert_eq!(
-            output.status.code(),
-            Some(line.ends_with("# exits 1").into()),
-            "{line}\n{printed}"
-        );
-        let mut rest = &*squeezed(&printed);
-        for piece in shown.split(['\n', '…']).map(squeezed) {
-            rest = rest
-                .split_once(&piece)
-                .unwrap_or_else(|| panic!("{line}\ndoes not print `{piece}`:\n{printed}"))
-                .1;
+/// A console block, with what its commands print now.
+fn rerun(session: &str, folder: &Folder) -> String {
+    let mut fresh = String::new();
+    let mut lines = session.split_inclusive('\n');
+    while let Some(line) = lines.next() {
+        let Some(mut command) = line.strip_prefix("$ ").map(str::to_owned) else {
+            continue;
+        };
+        while command.ends_with("\\\n") {
+            command += lines.next().expect("the command goes on");
         }
+        fresh += &format!("$ {command}{}", output_of(&command, folder));
     }
-    steps.len()
+    fresh
+}
+
+/// The page, with every console block run again.
+fn refreshed(page: &str) -> String {
+    let folder = Folder::new();
+    std::os::unix::fs::symlink(Path::new(ROOT).join("datasets"), folder.path("datasets")).unwrap();
+    let mut fresh = String::new();
+    let mut lines = page.split_inclusive('\n');
+    while let Some(line) = lines.next() {
+        fresh += line;
+        let Some(language) = line.trim_end().strip_prefix(FENCE) else {
+            continue;
+        };
+        // A block ends at a fence as long as its first, so a longer one can hold output that has fences of its own.
+        let fence = &line[..line.find(|c| c != '`').unwrap()];
+        let mut block: String = lines.by_ref().take_while(|line| line.trim_end() != fence).collect();
+        let name = block.lines().next().and_then(|first| first.strip_prefix("# "));
+        if language.trim_start_matches('`') == "console" {
+            block = rerun(&block, &folder);
+        } else if let Some(name) = name.filter(|name| !name.contains([' ', '/'])) {
+            folder.write(name, &block);
+        }
+        fresh += &format!("{block}{fence}\n");
+    }
+    fresh
 }
 
 fn follow(name: &str) {
-    let (root, folder) = (Path::new(env!("CARGO_MANIFEST_DIR")), Folder::new());
-    std::os::unix::fs::symlink(root.join("datasets"), folder.path("datasets")).unwrap();
-    let guide = std::fs::read_to_string(root.join("docs/guides").join(name)).unwrap();
-    let mut commands = 0;
-    for block in guide.split("```").skip(1).step_by(2) {
-        match block.split_once('\n').unwrap() {
-            ("console", session) => commands += run_session(&folder, session),
-            ("toml", text) => _ = folder.write(text.lines().next().unwrap().strip_prefix("# ").unwrap(), text),
-            (language, _) => assert_eq!(language, "yaml", "{name} has a block that nothing runs"),
-        }
+    let path = Path::new(ROOT).join("docs/guides").join(name);
+    let page = fs::read_to_string(&path).unwrap();
+    assert!(page.contains("console\n$ "), "{name} has no commands");
+    let fresh = refreshed(&page);
+    if std::env::var_os("UPDATE_GUIDES").is_some() {
+        return fs::write(path, fresh).unwrap();
     }
-    assert!(commands > 0, "{name} has no commands");
+    let first_change = page
+        .lines()
+        .zip(fresh.lines())
+        .find(|(shown, printed)| shown != printed);
+    assert!(
+        page == fresh,
+        "{name} is out of date; run this test with UPDATE_GUIDES=1. Shown, and printed: {first_change:#?}"
+    );
+}
+
+macro_rules! guides {
+    ($($test:ident)*) => {
+        const TESTS: &[&str] = &[$(stringify!($test)),*];
+        $(#[test]
+        fn $test() {
+            follow(&file_of(stringify!($test)));
+        })*
+    };
+}
+
+fn file_of(test: &str) -> String {
+    format!("{}.md", test.replace('_', "-"))
+}
+
+guides! {
+    agent_service
+    cheapest_service
+    choosing_a_gpu
+    fine_tuning
+    my_machine
+    parallel_plan
+    pull_requests
 }
 
 #[test]
-fn fine_tuning() {
-    follow("fine-tuning.md");
+fn every_guide_has_a_test() {
+    for entry in fs::read_dir(Path::new(ROOT).join("docs/guides")).unwrap() {
+        let name = entry.unwrap().file_name();
+        assert!(TESTS.iter().any(|test| name == *file_of(test)), "list {name:?} above");
+    }
 }
 
 #[test]
-fn parallel_plan() {
-    follow("parallel-plan.md");
-}
-
-#[test]
-fn cheapest_service() {
-    follow("cheapest-service.md");
-}
-
-#[test]
-fn choosing_a_gpu() {
-    follow("choosing-a-gpu.md");
-}
-
-#[test]
-fn pull_requests() {
-    follow("pull-requests.md");
-}
-
-#[test]
-fn agent_service() {
-    follow("agent-service.md");
-}
-
-#[test]
-fn my_machine() {
-    follow("my-machine.md");
+fn stale_output_is_replaced_and_prose_is_kept() {
+    let page =
+        |shown: &str| format!("Text\n```toml\n# a.toml\nb = 1\n```\n```console\n$ tail -1 \\\n  a.toml\n{shown}```\n");
+    assert_eq!(refreshed(&page("old\nlines\n")), page("b = 1\n"));
 }
