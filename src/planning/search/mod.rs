@@ -1,7 +1,11 @@
 //! The search for the best parallel plan.
 
+mod family;
 mod searcher;
+mod shortlist;
 mod space;
+#[cfg(test)]
+mod tests;
 
 use self::searcher::Searcher;
 use self::space::Space;
@@ -35,6 +39,8 @@ pub struct Search {
 impl Search {
     /// The most plans in one search.
     const MOST_PLANS: usize = 2_000_000;
+    /// Up to this many plans are all compiled. Beyond, rough bounds make a shortlist.
+    const MOST_COMPILED: usize = 2000;
     /// The most plans in its answer.
     const MOST_LISTED: usize = 1000;
 
@@ -115,6 +121,10 @@ impl Simulator {
     }
 
     pub(crate) fn search_watched(&self, search: &Search, watch: &Watch<'_>) -> Result<SearchReport> {
+        self.searcher(search)?.run(watch)
+    }
+
+    fn searcher<'a>(&'a self, search: &'a Search) -> Result<Searcher<'a>> {
         let bases = search.bases()?;
         let spaces: Vec<Space> = bases
             .iter()
@@ -140,14 +150,17 @@ impl Simulator {
             .iter()
             .map(|base| self.weight(base, search.objective))
             .collect::<Result<_>>()?;
-        Searcher {
+        let is_large = count > Search::MOST_COMPILED && !search.is_exhaustive;
+        Ok(Searcher {
             simulator: self,
             search,
             bases,
             weights,
             candidates,
-        }
-        .run(watch)
+            makes_shortlist: is_large && spaces.iter().all(|space| space.has_rough_bounds),
+            simulated: Default::default(),
+            reports: Default::default(),
+        })
     }
 
     fn weight(&self, base: &Scenario, objective: Objective) -> Result<f64> {

@@ -1,16 +1,18 @@
 //! Ranks the candidates of a search.
 //!
-//! It is best-first over three depths: a lower bound for every plan, the simulated step for those whose bound could
-//! still win, and the allocator's replay for those that lead. So pruning changes the work, and never the answer.
+//! It is best-first over three depths: a lower bound for every plan on the shortlist, the simulated step for those whose
+//! bound could still win, and the allocator's replay for those that lead.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 
 use super::space::Candidate;
 use super::{Search, Watch};
+use crate::cache::Cache;
 use crate::error::Result;
 use crate::machine::Trace;
 use crate::program::train::TrainingPlan;
@@ -25,13 +27,25 @@ const NEAR_TIE: f64 = 0.03;
 
 /// What is known of a plan before its full report.
 #[derive(Debug, Clone, Copy)]
-struct Prospect {
+pub struct Prospect {
     /// Its score, or a lower bound on it.
-    score: f64,
+    pub score: f64,
     is_simulated: bool,
     /// No allocator needs less.
-    required_bytes: u64,
+    pub required_bytes: u64,
     capacity_bytes: Option<u64>,
+}
+
+/// A candidate that was compiled, or why it cannot be.
+pub struct Looked {
+    pub index: usize,
+    prospect: Result<Prospect>,
+}
+
+fn buildable(looked: &[Looked]) -> impl Iterator<Item = (usize, Prospect)> {
+    looked
+        .iter()
+        .filter_map(|own| Some((own.index, *own.prospect.as_ref().ok()?)))
 }
 
 pub struct Searcher<'a> {
@@ -41,10 +55,15 @@ pub struct Searcher<'a> {
     /// What a second of each cluster counts for.
     pub weights: Vec<f64>,
     pub candidates: Vec<Candidate>,
+    pub makes_shortlist: bool,
+    /// The candidates whose step has been simulated.
+    pub simulated: Mutex<FxHashSet<usize>>,
+    /// Of those that have led.
+    pub reports: Cache<usize, Report>,
 }
 
 impl Searcher<'_> {
-    fn scenario(&self, index: usize) -> Scenario {
+    pub fn scenario(&self, index: usize) -> Scenario {
         let candidate = self.candidates[index];
         candidate.scenario(&self.bases[candidate.cluster])
     }
@@ -55,12 +74,12 @@ impl Searcher<'_> {
         settings.global_batch.is_none() && (settings.train || self.search.objective == Objective::Cost)
     }
 
-    fn score(&self, index: usize, seconds: f64, samples: Option<f64>) -> f64 {
+    pub fn score(&self, index: usize, seconds: f64, samples: Option<f64>) -> f64 {
         seconds * self.weights[self.candidates[index].cluster]
             / samples.filter(|_| self.is_per_sample()).unwrap_or(1.0).max(1.0)
     }
 
-    fn score_of(&self, index: usize, report: &Report) -> f64 {
+    pub fn score_of(&self, index: usize, report: &Report) -> f64 {
         self.score(
             index,
             report.step_seconds,
@@ -70,15 +89,30 @@ impl Searcher<'_> {
         )
     }
 
-    fn leaves_margin(&self, required_bytes: u64, capacity_bytes: Option<u64>) -> bool {
+    pub fn leaves_margin(&self, required_bytes: u64, capacity_bytes: Option<u64>) -> bool {
         capacity_bytes.is_none_or(|capacity| required_bytes as f64 <= capacity as f64 * (1.0 - self.search.margin))
     }
 
-    fn prospect(&self, index: usize, simulates: bool) -> Result<Prospect> {
+    fn note_simulated(&self, index: usize) {
+        self.simulated
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(index);
+    }
+
+    fn report(&self, index: usize) -> Result<Arc<Report>> {
+        self.reports.get(&index, |&index| {
+            let simulation = self.simulator.evaluate(&self.scenario(index))?;
+            self.note_simulated(index);
+            Ok(simulation.report)
+        })
+    }
+
+    pub fn prospect(&self, index: usize, simulates: bool) -> Result<Prospect> {
         let scenario = self.scenario(index);
         let job = self.simulator.job(&scenario)?.launchable()?;
         let Some(training) = job.training() else {
-            let report = self.simulator.evaluate(&scenario)?.report;
+            let report = self.report(index)?;
             let (required_bytes, capacity_bytes) = report
                 .fullest_device()
                 .map_or((0, None), |device| device.need_and_room());
@@ -95,7 +129,11 @@ impl Searcher<'_> {
         let capacity_bytes = job.device().memory;
         let required_bytes = plan.least_required_bytes(capacity_bytes.unwrap_or(u64::MAX));
         let time = match simulates {
-            true => Trace::of(plan.into_step(compiler)?.program)?.duration.seconds(),
+            true => {
+                let trace = Trace::of(plan.into_step(compiler)?.program)?;
+                self.note_simulated(index);
+                trace.duration.seconds()
+            }
             false if self.leaves_margin(required_bytes, capacity_bytes) => plan.least_time().seconds(),
             false => f64::INFINITY,
         };
@@ -107,40 +145,41 @@ impl Searcher<'_> {
         })
     }
 
+    /// `None` once the search is stopped.
+    pub fn look(&self, index: usize, watch: &Watch<'_>) -> Option<Looked> {
+        let prospect = (!watch.is_stopped()).then(|| self.prospect(index, self.search.is_exhaustive))?;
+        (watch.advance)(self.candidates.len());
+        Some(Looked { index, prospect })
+    }
+
+    pub fn with_room(&self, looked: &[Looked]) -> impl Iterator<Item = (usize, Prospect)> {
+        buildable(looked).filter(|(_, prospect)| self.leaves_margin(prospect.required_bytes, prospect.capacity_bytes))
+    }
+
     pub fn run(&self, watch: &Watch<'_>) -> Result<SearchReport> {
         let (search, count) = (self.search, self.candidates.len());
-        let look = |index: usize| {
-            let prospect = (!watch.stop.load(Ordering::Relaxed)).then(|| self.prospect(index, search.is_exhaustive));
-            (watch.advance)(count);
-            prospect
+        let mut looked = if self.makes_shortlist {
+            self.look_at_shortlist(watch)?
+        } else {
+            Vec::new()
         };
-        let looked: Vec<Option<Result<Prospect>>> = (0..count).into_par_iter().map(look).collect();
-        let buildable = || {
-            looked
-                .iter()
-                .enumerate()
-                .filter_map(|(index, prospect)| Some((index, *prospect.as_ref()?.as_ref().ok()?)))
-        };
-        if let (None, Some(Err(error))) = (buildable().next(), looked.iter().flatten().next()) {
-            return Err(error.clone());
+        if looked.is_empty() {
+            looked.par_extend((0..count).into_par_iter().filter_map(|index| self.look(index, watch)));
         }
-        let mut evaluated = buildable().filter(|(_, prospect)| prospect.is_simulated).count();
-        let roomy = |cluster: Option<usize>| {
-            buildable().filter(move |&(index, prospect)| {
-                self.leaves_margin(prospect.required_bytes, prospect.capacity_bytes)
-                    && cluster.is_none_or(|cluster| self.candidates[index].cluster == cluster)
-            })
-        };
-        let found = self.best(roomy(None), search.top, watch, &mut evaluated)?;
+        let buildable = || buildable(&looked);
+        if let (None, Some(first)) = (buildable().next(), looked.first()) {
+            first.prospect.clone()?;
+        }
+        let found = self.best(self.with_room(&looked), search.top, watch)?;
 
         // Each other cluster gets its best plan, or the reason why it has none.
         let (mut others, mut rejected) = (Vec::new(), Vec::new());
         for (cluster, base) in self.bases.iter().enumerate().filter(|_| self.bases.len() > 1) {
             let is_on_it = |index: usize| self.candidates[index].cluster == cluster;
-            if found.iter().any(|&(index, _)| is_on_it(index)) || watch.stop.load(Ordering::Relaxed) {
+            if found.iter().any(|&(index, _)| is_on_it(index)) || watch.is_stopped() {
                 continue;
             }
-            let own = self.best(roomy(Some(cluster)), 1, watch, &mut 0)?;
+            let own = self.best(self.with_room(&looked).filter(|&(index, _)| is_on_it(index)), 1, watch)?;
             if own.is_empty() {
                 let is_buildable = buildable().any(|(index, _)| is_on_it(index));
                 let reason = if is_buildable {
@@ -170,9 +209,9 @@ impl Searcher<'_> {
             objective: search.objective,
             per_sample: self.is_per_sample(),
             memory_margin: search.margin,
-            candidates: buildable().count() as u64,
-            evaluated: evaluated as u64,
-            interrupted: watch.stop.load(Ordering::Relaxed),
+            candidates: (count - looked.len() + buildable().count()) as u64,
+            evaluated: self.simulated.lock().unwrap_or_else(PoisonError::into_inner).len() as u64,
+            interrupted: watch.is_stopped(),
             nearest: nearest.map(
                 |(
                     index,
@@ -193,13 +232,12 @@ impl Searcher<'_> {
         })
     }
 
-    /// The `count` best plans that have room. Adds the steps that it simulates to `evaluated`.
-    fn best(
+    /// The `count` best plans that have room.
+    pub fn best(
         &self,
         prospects: impl Iterator<Item = (usize, Prospect)>,
         count: usize,
         watch: &Watch<'_>,
-        evaluated: &mut usize,
     ) -> Result<Vec<(usize, Report)>> {
         // The bits of a number that is not negative sort as the number does. At one score, a bound comes first.
         let entry =
@@ -207,7 +245,7 @@ impl Searcher<'_> {
         let (mut queue, mut found): (BinaryHeap<_>, Vec<(usize, Report)>) =
             (prospects.map(entry).collect(), Vec::new());
         while let Some(&Reverse((_, is_simulated, _))) = queue.peek().filter(|_| found.len() < count) {
-            let is_stopped = watch.stop.load(Ordering::Relaxed);
+            let is_stopped = watch.is_stopped();
             let (mut round, size) = (
                 Vec::new(),
                 if is_simulated || is_stopped {
@@ -220,14 +258,13 @@ impl Searcher<'_> {
                 && (depth == is_simulated || is_stopped)
             {
                 round.push(index);
-                *evaluated += usize::from(!depth);
                 queue.pop();
             }
             if is_simulated || is_stopped {
                 // A step too long to report is no plan.
                 let reports: Vec<_> = round
                     .into_par_iter()
-                    .filter_map(|index| Some((index, self.simulator.evaluate(&self.scenario(index)).ok()?.report)))
+                    .filter_map(|index| Some((index, Arc::unwrap_or_clone(self.report(index).ok()?))))
                     .collect();
                 let has_room = |report: &Report| {
                     report.fits

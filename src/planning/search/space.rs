@@ -27,22 +27,35 @@ pub struct Candidate {
     tensor: u64,
     context: u64,
     expert: u64,
-    recompute: Option<Recompute>,
     sequence_parallel: bool,
-    splits_backward: bool,
-    batch: Option<u64>,
-    pipeline: u64,
-    chunks: u64,
+    pub recompute: Option<Recompute>,
+    pub splits_backward: bool,
+    pub batch: Option<u64>,
+    pub pipeline: u64,
+    pub chunks: u64,
     sharding: Sharding,
+    /// The devices that the other choices leave for data parallelism.
+    pub replicas: u64,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Sharding {
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Sharding {
     stage: u64,
     group: Option<u64>,
 }
 
 impl Candidate {
+    /// They split each layer alike, on one cluster.
+    pub fn is_related(&self, other: &Self) -> bool {
+        let split = |own: &Self| (own.cluster, own.tensor, own.context, own.expert, own.sequence_parallel);
+        split(self) == split(other)
+    }
+
+    /// Among related plans, what decides how much of the weights and the optimizer's state a rank holds.
+    pub fn state(&self) -> (u64, Sharding) {
+        (self.pipeline, self.sharding)
+    }
+
     /// Only what differs from a default is added to `base`.
     pub fn scenario(&self, base: &Scenario) -> Scenario {
         let (given, above) = (&base.settings, |value: u64, usual: u64| {
@@ -80,6 +93,8 @@ pub struct Space {
     layouts: Vec<(Candidate, Vec<Sharding>)>,
     recomputations: Vec<Option<Recompute>>,
     may_split_sequence: bool,
+    /// It is a search for training a config, at a known batch, which rough bounds need.
+    pub has_rough_bounds: bool,
 }
 
 impl Space {
@@ -181,6 +196,7 @@ impl Space {
                                     batch,
                                     pipeline,
                                     chunks,
+                                    replicas: data,
                                     ..Candidate::default()
                                 },
                                 zeros.clone(),
@@ -219,6 +235,7 @@ impl Space {
         Ok(Self {
             layouts,
             recomputations,
+            has_rough_bounds: trains && architecture.is_some() && (batch_is_open || given.batch.is_some()),
             may_split_sequence: trains && !given.sequence_parallel,
         })
     }

@@ -12,6 +12,7 @@ mod state;
 
 use std::sync::Arc;
 
+pub use self::bounds::Totals;
 use self::chunks::Chunks;
 use self::passes::ChunkRoutines;
 use self::state::SegmentState;

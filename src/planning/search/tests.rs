@@ -1,0 +1,62 @@
+use super::*;
+use crate::planning::search::space::Candidate;
+
+/// A dense model with tied embeddings, and one with experts, on stacks that differ in their sharding and host time.
+fn searches() -> impl Iterator<Item = Search> {
+    let lines = [
+        "gpt2 seq=512 global-batch=16 cluster=4xl4 runtime=megatron",
+        "llama-3.2-1b seq=1024 global-batch=8 cluster=4xl4 cp=1",
+        "mixtral-8x7b seq=512 batch=2 cluster=8xb200-sxm runtime=megatron-core recompute=full",
+    ];
+    lines.into_iter().map(|line| {
+        let (model, flags) = line.split_once(' ').unwrap();
+        let flags = flags.split(' ').filter_map(|flag| flag.split_once('='));
+        let with = |scenario: Scenario, (flag, value)| scenario.with(flag, value).unwrap();
+        Search::new(flags.chain([("train", "true")]).fold(Scenario::new(model), with))
+    })
+}
+
+#[test]
+fn no_plan_beats_its_rough_bounds() {
+    for search in searches() {
+        let simulator = Simulator::new();
+        let searcher = simulator.searcher(&search).unwrap();
+        let mut start = 0;
+        let mut checked = 0;
+        for members in searcher.candidates.chunk_by(Candidate::is_related) {
+            let family = searcher.family(start..start + members.len());
+            start += members.len();
+            let Some(family) = family else { continue };
+            for rough in searcher.rough_bounds(&family) {
+                let Ok(own) = searcher.prospect(rough.index, true) else {
+                    continue;
+                };
+                let args = searcher.scenario(rough.index).args();
+                assert!(family.least_score <= own.score && rough.score <= own.score, "{args:?}");
+                let has_room = |bytes| searcher.leaves_margin(bytes, rough.capacity_bytes);
+                assert!(
+                    rough.required_bytes <= own.required_bytes || !has_room(own.required_bytes),
+                    "{args:?}"
+                );
+                checked += 1;
+            }
+        }
+        assert!(checked > 20, "{search:?}");
+    }
+}
+
+#[test]
+fn a_shortlist_has_the_best_plans() {
+    for search in searches() {
+        let simulator = Simulator::new();
+        let plans = |makes_shortlist| {
+            let searcher = Searcher {
+                makes_shortlist,
+                ..simulator.searcher(&search).unwrap()
+            };
+            searcher.run(&Watch::none()).unwrap().plans
+        };
+        let shortlisted = plans(true);
+        assert!(!shortlisted.is_empty() && shortlisted == plans(false), "{search:?}");
+    }
+}
