@@ -1,8 +1,11 @@
 //! The largest batch or length that fits.
 
+use rayon::prelude::*;
+
 use crate::error::{Error, Result, bail, ensure};
 use crate::import::{is_batch_name, is_sequence_name};
 use crate::report::{Largest, Report};
+use crate::runtime::Allocator;
 use crate::scenario::layout::divisors;
 use crate::scenario::{Extent, Job, Scenario, Settings};
 use crate::simulator::{Simulation, Simulator};
@@ -10,6 +13,11 @@ use crate::simulator::{Simulation, Simulator};
 const MOST_SIZE: u64 = 1 << 32;
 /// Until a size fails, the next try is at most this many times the last.
 const MOST_GROWTH: f64 = 256.0;
+/// Of the sizes below the largest, at most this many are tried for fragmentation, and at least that many.
+const MOST_CHECKED: u64 = 1024;
+const LEAST_CHECKED: u64 = 16;
+/// In between, as many as have this many kernels together.
+const CHECKED_KERNELS: u64 = 500_000;
 
 /// A size that can be searched for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -115,6 +123,13 @@ impl Ladder {
             Self::Listed(sizes) => sizes.iter().copied().rfind(|&known| known <= size).unwrap_or(0),
         }
     }
+
+    /// The sizes from half of `top` to below it. Of more than `most`, the roundest, which are what people choose.
+    fn upper_half(&self, top: u64, most: u64) -> Vec<u64> {
+        let stride = (top / 2).div_ceil(most).next_power_of_two();
+        let sizes = (top / 2 / stride..top.div_ceil(stride)).map(|step| self.floor(step * stride));
+        crate::names::distinct(sizes.filter(|&size| size > 0))
+    }
 }
 
 /// What trying a size showed.
@@ -137,9 +152,10 @@ fn fullness(report: &Report) -> Option<f64> {
 /// From a size that fits to one that fits while the next does not.
 ///
 /// Memory is nearly linear in a size, so this follows the line through the last two tries, and halves the bracket
-/// whenever that stalls, as it does on an allocator's steps.
-fn climb(ladder: &Ladder, start: Probe, mut probe: impl FnMut(u64) -> Probe) -> u64 {
-    let (mut low, mut high, mut last_two) = (start.size, None::<u64>, [start; 2]);
+/// whenever that stalls, as it does on an allocator's steps. `high` is a size that is known not to fit.
+fn climb(ladder: &Ladder, start: Probe, mut high: Option<u64>, mut probe: impl FnMut(u64) -> Probe) -> u64 {
+    let mut low = start.size;
+    let mut last_two = [start; 2];
     let mut widths = [u64::MAX; 3];
     while let Some(next) = ladder.above(low).filter(|&next| high.is_none_or(|high| next < high)) {
         let [a, b] = last_two;
@@ -182,7 +198,7 @@ impl Simulator {
     pub(crate) fn evaluate_sized(&self, scenario: &Scenario) -> Result<(Scenario, Simulation)> {
         match Size::left_open(scenario).collect::<Vec<_>>()[..] {
             [] => Ok((scenario.clone(), self.evaluate(scenario)?)),
-            [size] => self.largest(scenario, size),
+            [size] => self.largest_without_gaps(scenario, size),
             _ => bail!(
                 "--batch and --seq cannot both be max",
                 help("give one of them a number, or sweep over it")
@@ -190,8 +206,40 @@ impl Simulator {
         }
     }
 
-    /// The run at the largest size that fits, or else at the smallest, which does not.
-    pub(super) fn largest(&self, scenario: &Scenario, size: Size) -> Result<(Scenario, Simulation)> {
+    /// Like [`Self::largest`], and stops short of any size that fails below it, as some do in a caching allocator.
+    fn largest_without_gaps(&self, scenario: &Scenario, size: Size) -> Result<(Scenario, Simulation)> {
+        let (sized, top) = self.largest(scenario, size, None)?;
+        let job = self.job(&sized)?;
+        let runtime = &job.target.runtime;
+        let can_fragment =
+            runtime.allocator == Allocator::Caching && !(runtime.is_paged() && job.generation().is_some());
+        let Some(edge) = top.report.largest.as_ref().filter(|_| can_fragment && top.report.fits) else {
+            return Ok((sized, top));
+        };
+        let most = (CHECKED_KERNELS / top.replay.event_count().max(1)).clamp(LEAST_CHECKED, MOST_CHECKED);
+        let fails = |&value: &u64| {
+            self.evaluate(&size.set(scenario, Some(value)))
+                .is_ok_and(|run| !run.report.fits)
+        };
+        let smaller = size.ladder(&job).upper_half(edge.size, most);
+        let Some(gap) = smaller.into_par_iter().find_first(fails) else {
+            return Ok((sized, top));
+        };
+        let (sized, mut below) = self.largest(scenario, size, Some(gap))?;
+        if let Some(largest) = &mut below.report.largest {
+            largest.limit += &format!(", for fragmentation, though some sizes up to {} do", edge.size);
+        }
+        Ok((sized, below))
+    }
+
+    /// The run at a size that fits while the next does not, or else at the smallest, which does not. `too_large` is
+    /// known not to fit.
+    pub(super) fn largest(
+        &self,
+        scenario: &Scenario,
+        size: Size,
+        too_large: Option<u64>,
+    ) -> Result<(Scenario, Simulation)> {
         let (flag, unsized_scenario) = (size.flag(), size.set(scenario, None));
         let job = self.job(&unsized_scenario)?;
         let ladder = size.ladder(&job);
@@ -218,7 +266,7 @@ impl Simulator {
             help("add --capacity SIZE")
         );
         // The smallest size that has failed, with its error unless it was for lack of memory.
-        let mut obstacle: Option<(u64, Option<Error>)> = None;
+        let mut obstacle: Option<(u64, Option<Error>)> = too_large.map(|size| (size, None));
         let mut probe = |value: u64| {
             let result = run(value).map(|(_, simulation)| simulation);
             let report = result.as_ref().ok().map(Simulation::report);
@@ -234,7 +282,7 @@ impl Simulator {
             tried
         };
         let mut found = if start.fits {
-            climb(&ladder, start, &mut probe)
+            climb(&ladder, start, too_large, &mut probe)
         } else {
             first
         };
@@ -281,7 +329,7 @@ mod tests {
             fullness: Some(need(size as f64) / room),
         };
         let mut tries = 0;
-        let found = climb(ladder, probe(ladder.above(0).unwrap()), |size| {
+        let found = climb(ladder, probe(ladder.above(0).unwrap()), None, |size| {
             tries += 1;
             probe(size)
         });
@@ -310,6 +358,14 @@ mod tests {
                 assert!(tries <= most, "need {index} in {room}: {tries} tries");
             }
         }
+    }
+
+    #[test]
+    fn a_long_ladder_is_sampled_at_round_sizes() {
+        assert_eq!(Ladder::Multiples(1).upper_half(9, 16), [4, 5, 6, 7, 8]);
+        assert_eq!(Ladder::Multiples(1).upper_half(1000, 4), [384, 512, 640, 768, 896]);
+        assert_eq!(Ladder::Listed(divisors(96)).upper_half(48, 64), [24, 32]);
+        assert!(Ladder::Multiples(1).upper_half(1, 16).is_empty());
     }
 
     #[test]

@@ -11,10 +11,8 @@ use crate::memory::packing::Strategy;
 use crate::memory::{Area, Buffer, ByKind, Level, Lifetimes};
 use crate::runtime::{Allocator, Runtime};
 
-/// Past this many times the capacity, how a caching allocator would fare with trips in flight is of no interest.
-const HOPELESS_FACTOR: u64 = 4;
-/// What stands for the capacity in that rule where it is unknown.
-const LARGEST_CAPACITY: u64 = 1 << 48;
+/// No device comes near this, so how a caching allocator would fare with more in flight is of no interest.
+const MOST_REPLAYED_BYTES: u64 = 1 << 50;
 
 /// One trip of a segment.
 struct Curve {
@@ -221,7 +219,7 @@ impl<'l, 'a> Account<'l, 'a> {
                 ..ideal
             };
         }
-        let is_hopeless = self.has_trips_in_flight() && self.peak / HOPELESS_FACTOR > limit.unwrap_or(LARGEST_CAPACITY);
+        let is_hopeless = self.has_trips_in_flight() && self.peak > MOST_REPLAYED_BYTES;
         if runtime.allocator != Allocator::Caching || is_hopeless {
             return ideal;
         }

@@ -13,6 +13,9 @@ use crate::runtime::Runtime;
 /// Once the most trips are in flight, the cache has settled when each chunk has had this many backward passes.
 const SETTLING_PASSES: u64 = 2;
 
+/// The search for the least room that works goes up by one part in this many.
+const ROOM_STEPS: u64 = 50;
+
 /// A trip of a segment that has begun.
 struct Trip {
     /// The block that it runs next.
@@ -37,7 +40,27 @@ struct Player<'p, 'l, 'a> {
     exhausted_at: Option<Position>,
 }
 
+/// Past the limit, `reserved` is the least room above it in which the step does run.
 pub fn replay(account: &Account<'_, '_>, runtime: &Runtime, limit: Option<u64>) -> Usage {
+    let mut player = Player::new(account);
+    let usage = replay_within(&mut player, runtime, limit);
+    let Some(limit) = limit.filter(|&limit| usage.reserved > limit) else {
+        return usage;
+    };
+    // With more room the cache is emptied at other moments, and breaks up in other ways, so only a trial can tell.
+    let raised = |room: u64| room.saturating_add(room.div_ceil(ROOM_STEPS));
+    let mut room = raised(limit.max(usage.allocated)).min(usage.reserved);
+    loop {
+        let reserved = replay_within(&mut player, runtime, Some(room)).reserved;
+        if reserved <= room {
+            return Usage { reserved, ..usage };
+        }
+        room = raised(room);
+    }
+}
+
+fn replay_within(player: &mut Player<'_, '_, '_>, runtime: &Runtime, limit: Option<u64>) -> Usage {
+    let account = player.account;
     let mut allocator = CachingAllocator::new(limit, runtime.max_split_size.map(|size| size.0));
     let ledger = account.ledger;
     for &lot in &account.own().resident {
@@ -56,7 +79,6 @@ pub fn replay(account: &Account<'_, '_>, runtime: &Runtime, limit: Option<u64>) 
             .filter(|buffer| buffer.is_stored);
         stored.for_each(|buffer| allocator.pin(buffer.size, buffer.copies));
     }
-    let mut player = Player::new(account);
     if account.has_trips_in_flight() && ledger.program.stages.len() > 1 {
         // A pipeline's passes repeat within one step.
         player.play_step(&mut allocator);
@@ -66,7 +88,7 @@ pub fn replay(account: &Account<'_, '_>, runtime: &Runtime, limit: Option<u64>) 
     Usage {
         allocated: allocator.most_allocated,
         reserved: allocator.most_reserved,
-        exhausted_at: player.exhausted_at,
+        exhausted_at: player.exhausted_at.take(),
     }
 }
 

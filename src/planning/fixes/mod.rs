@@ -70,6 +70,9 @@ impl Fixer<'_> {
         self.offer(Self::larger_device);
         self.offer(|fixer| if has_plan { None } else { fixer.more_devices() });
         self.offer(|fixer| fixer.mildest(&[fixer.levers.more_capacity()]));
+        if self.fixes.is_empty() {
+            self.offer(Self::more_devices_for_less);
+        }
         self.fixes
     }
 
@@ -151,7 +154,7 @@ impl Fixer<'_> {
         if device.overfull_area().is_some() || Some(lasting) > device.capacity_bytes {
             return None;
         }
-        let (scenario, simulation) = self.simulator.largest(&job.scenario, size).ok()?;
+        let (scenario, simulation) = self.simulator.largest(&job.scenario, size, Some(now)).ok()?;
         let found = size.of(&simulation.resolved).filter(|found| {
             simulation.report.fits && simulation.report.launchable && (least(now)..now).contains(found)
         })?;
@@ -257,5 +260,17 @@ impl Fixer<'_> {
             levers.zero(levers.job.target.mesh.data > 1),
         ];
         self.mildest(&sharded).or_else(|| self.mildest(&split))
+    }
+
+    /// The last resort. Some tensors, such as the logits, stay too large however many devices there are.
+    fn more_devices_for_less(&mut self) -> Option<Found> {
+        let levers = self.levers;
+        self.mildest(&[
+            levers.more_devices(),
+            levers.smaller_batch(),
+            levers.recompute(),
+            levers.zero(levers.job.target.mesh.data > 1),
+            levers.flash_attention(),
+        ])
     }
 }
