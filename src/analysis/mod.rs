@@ -59,6 +59,7 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
     let mut report = Report {
         scenario: echo(job, &resolved),
         fits: memory.devices.iter().chain(&memory.hosts).all(|device| device.fits),
+        is_training: job.training().is_some(),
         launchable: job.is_launchable(),
         step_seconds: seconds,
         step_low_seconds: seconds * low,

@@ -162,6 +162,19 @@ impl Response {
         }
     }
 
+    /// For a result that is not simply serialized.
+    pub(super) fn with_json<T: Send + Sync + 'static>(
+        self,
+        result: &Arc<T>,
+        write: impl Fn(&T, &mut dyn Write) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let result = result.clone();
+        Self {
+            json: Box::new(move |out| write(&result, out)),
+            ..self
+        }
+    }
+
     pub(super) fn with_exports(self, simulation: Option<Arc<Simulation>>) -> Self {
         Self { simulation, ..self }
     }

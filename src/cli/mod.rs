@@ -53,7 +53,8 @@ fn program(with_arguments: fn(Command) -> Command) -> Command {
 pub fn run_command_line(args: impl IntoIterator<Item = OsString>) -> u8 {
     let matches = match program(|command| command.defer(arguments::define)).try_get_matches_from(args) {
         Ok(matches) => matches,
-        Err(usage) => {
+        Err(mut usage) => {
+            arguments::suggest_own_flag(&mut usage);
             let _ = usage.print();
             return if usage.use_stderr() { BAD_INPUT } else { FITS };
         }
@@ -92,7 +93,8 @@ fn respond(name: &str, matches: &ArgMatches) -> Result<u8> {
     let response = response?;
     terminal::print_response(&response, matches.get_flag(arguments::JSON))?;
     let code = match response.is_against() {
-        _ if response.is_interrupted() => INTERRUPTED,
+        // Scripts rely on the verdict of a `plan` that they have stopped.
+        _ if response.is_interrupted() && name != "plan" => INTERRUPTED,
         true => AGAINST,
         false => FITS,
     };

@@ -47,7 +47,6 @@ impl Span {
 
 /// The two groups of hybrid sharding.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[cfg_attr(not(test), allow(dead_code))]
 pub struct HybridSpans {
     /// Neighbouring members, which each hold one shard.
     pub shards: Span,
@@ -142,7 +141,6 @@ impl Mesh {
     }
 
     /// A group, split into runs of `shards` members. That must divide its size.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub fn hybrid_spans(&self, group: Group, shards: u64) -> HybridSpans {
         let (ranks, stride) = self.size_and_stride(group);
         let shards = shards.clamp(1, ranks);

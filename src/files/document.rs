@@ -81,6 +81,10 @@ pub fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
 /// Refuses a document from a later dryfit, before any of its new keys can be mistaken for typing errors.
 pub fn check_format(document: &Value) -> Result<()> {
     match document.get("format") {
+        Some(format) if format.as_str() == Some(&FORMAT.to_string()) => Err(error!(
+            "the format is the text {format}",
+            help("write the number {FORMAT}, without quotes")
+        )),
         Some(format) if format.as_u64() != Some(FORMAT) => Err(error!(
             "format {format} is not one that this version reads",
             help("upgrade dryfit, which reads format {FORMAT}")
@@ -147,6 +151,8 @@ mod tests {
             count("count = '2'").unwrap_err().help(),
             Some("give a whole number, without quotes")
         );
+        let quoted = check_format(&parse_document("format = '1'").unwrap()).unwrap_err();
+        assert_eq!(quoted.help(), Some("write the number 1, without quotes"));
         assert_eq!(count("// mine\n{}").unwrap_err().help(), Some(JSON_HELP));
     }
 }

@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use bytes::Bytes;
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 
 use crate::error::{Error, ErrorKind, Located, Result, ensure, error};
 
@@ -13,6 +14,10 @@ use crate::error::{Error, ErrorKind, Located, Result, ensure, error};
 const MOST_STREAMED_BYTES: u64 = 1 << 30;
 /// Smaller files are copied: read-ahead beats one page fault after another.
 pub const LEAST_MAPPED_BYTES: u64 = 16 << 20;
+/// The detector is slow past the first character that is not ASCII.
+const MOST_SNIFFED_BYTES: usize = 4 << 20;
+/// The detector takes its prior from a country's domain. With this one, Windows-1252 wins where it is plausible.
+const WESTERN_DOMAIN: &[u8] = b"fr";
 
 pub fn io_error(path: &Path, error: &io::Error) -> Error {
     match error.kind() {
@@ -54,15 +59,14 @@ pub fn read_text(path: &Path) -> Result<String> {
     decode(&map(path)?).map(Cow::into_owned).at(|| path.display())
 }
 
-/// Decodes UTF-8 or UTF-16, with or without a byte-order mark. Other bytes are read as Windows-1252.
+/// Decodes text as a browser does: by its byte-order mark, or else as UTF-8 or the likeliest Windows code page.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
-    let encoding = match bytes {
-        [0xFF, 0xFE, ..] | [1..=255, 0, 1..=255, 0, ..] => encoding_rs::UTF_16LE,
-        [0xFE, 0xFF, ..] | [0, 1..=255, 0, 1..=255, ..] => encoding_rs::UTF_16BE,
-        _ if str::from_utf8(bytes).is_ok() => encoding_rs::UTF_8,
-        _ => encoding_rs::WINDOWS_1252,
-    };
-    let (text, _, damaged) = encoding.decode(bytes);
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(
+        &bytes[..bytes.len().min(MOST_SNIFFED_BYTES)],
+        bytes.len() <= MOST_SNIFFED_BYTES,
+    );
+    let (text, _, damaged) = detector.guess(Some(WESTERN_DOMAIN), Utf8Detection::Allow).decode(bytes);
     ensure!(
         !bytes.starts_with(b"PK\x03\x04"),
         "this is a workbook or an archive, not text",
@@ -116,8 +120,26 @@ mod tests {
     fn every_common_encoding_gives_the_same_text() {
         let wide: Vec<u8> = "2 µs".encode_utf16().flat_map(u16::to_le_bytes).collect();
         let marked = [&[0xFF, 0xFE], &wide[..]].concat();
-        for bytes in ["2 µs".as_bytes(), "\u{feff}2 µs".as_bytes(), b"2 \xB5s", &wide, &marked] {
+        for bytes in ["2 µs".as_bytes(), "\u{feff}2 µs".as_bytes(), b"2 \xB5s", &marked] {
             assert_eq!(decode(bytes).unwrap(), "2 µs");
+        }
+        assert_eq!(decode(&wide).unwrap_err().help(), Some("save it as UTF-8 text"));
+    }
+
+    #[test]
+    fn a_few_characters_of_windows_1252_are_read_as_such() {
+        for (bytes, text) in [
+            (&b"count\xA0= 2"[..], "count\u{a0}= 2"),
+            (b"size;time\r\n1\xA0024;5\xA0\xB5s", "size;time\r\n1\u{a0}024;5\u{a0}µs"),
+            (
+                b"name = \"Z\xFCrich \x96 caf\xE9\" # 2 \x80",
+                "name = \"Zürich – café\" # 2 €",
+            ),
+            (b"name = \x93t4\x94", "name = “t4”"),
+            (b"latency = \"2\xB5s\"", "latency = \"2µs\""),
+            (b"mod\xE8le.onnx,Gr\xF6\xDFe", "modèle.onnx,Größe"),
+        ] {
+            assert_eq!(decode(bytes).unwrap(), text);
         }
     }
 

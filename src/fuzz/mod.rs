@@ -22,6 +22,9 @@ pub use self::bytes::{change_number, mutated_bytes, mutated_text};
 pub use importers::{simulate, words_in};
 pub use tree::{Mutator, Tree};
 
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{Rng, SeedableRng};
+
 use crate::error::Result;
 
 const MOST_FAILURES: usize = 300;
@@ -42,15 +45,12 @@ const EDGES: [i64; 12] = [
     i64::MIN,
 ];
 
-/// SplitMix64, so that a seed gives the same cases everywhere.
-pub struct Dice(u64);
+/// A seed gives the same cases everywhere.
+pub struct Dice(SplitMix64);
 
 impl Dice {
     pub fn below(&mut self, count: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-        ((mixed ^ (mixed >> 31)) % count.max(1) as u64) as usize
+        (self.0.next_u64() % count.max(1) as u64) as usize
     }
 
     pub fn pick<'a, T>(&mut self, items: &'a [T]) -> &'a T {
@@ -107,7 +107,7 @@ pub fn run(
 ) {
     let (seconds, mut dice) = (
         variable("DRYFIT_FUZZ_SECONDS"),
-        Dice(variable("DRYFIT_FUZZ_SEED").unwrap_or(0)),
+        Dice(SplitMix64::seed_from_u64(variable("DRYFIT_FUZZ_SEED").unwrap_or(0))),
     );
     let folder = tempfile::Builder::new()
         .prefix(&format!("dryfit-fuzz-{name}-"))

@@ -15,6 +15,8 @@ impl Simulator {
     /// Like [`Self::simulate`], and keeps the timeline for an [`Export`](crate::Export).
     pub fn run(&self, scenario: &Scenario) -> Result<Simulation> {
         let (scenario, mut simulation) = self.evaluate_sized(scenario)?;
+        let idle = self.idle_flags(&scenario, &simulation);
+        simulation.report.warnings.extend(idle);
         if !simulation.report.fits && !self.skips_fixes {
             simulation.report.fixes = self.fixes(&scenario, &simulation);
         }

@@ -6,6 +6,7 @@ pub mod cheapest;
 pub mod check;
 pub mod diff;
 mod fixes;
+mod idle_flags;
 mod largest;
 pub mod pack;
 pub mod search;

@@ -39,11 +39,11 @@ pub(crate) const LISTED_TENSORS: usize = 10;
 
 /// Declares public records that serialize as JSON, have a schema, and may gain fields.
 macro_rules! records {
-    ($($(#[$meta:meta])* pub struct $name:ident { $($(#[$field_meta:meta])* pub $field:ident: $type:ty,)+ })+) => {$(
+    ($($(#[$meta:meta])* pub struct $name:ident { $($(#[$field_meta:meta])* $vis:vis $field:ident: $type:ty,)+ })+) => {$(
         #[derive(Debug, Clone, PartialEq, serde::Serialize, schemars::JsonSchema)]
         $(#[$meta])*
         #[non_exhaustive]
-        pub struct $name { $($(#[$field_meta])* pub $field: $type,)+ }
+        pub struct $name { $($(#[$field_meta])* $vis $field: $type,)+ }
     )+};
 }
 pub(crate) use records;
@@ -137,6 +137,8 @@ records! {
         pub warnings: Vec<String>,
         /// With `--nodes`: every node, in the order of dispatch. The body of a loop or a repeated layer is listed once.
         pub nodes: Option<Vec<NodeReport>>,
+        #[serde(skip)]
+        pub(crate) is_training: bool,
     }
 }
 
@@ -165,6 +167,22 @@ impl Report {
         })
     }
 
+    /// Leaves what a row of a table needs: the figures, the settings that apply, the guesses and the warnings.
+    pub(crate) fn drop_details(&mut self) {
+        let settings = std::mem::take(&mut self.scenario).into_iter();
+        let applying: Vec<_> = settings.filter(|(_, value)| !value.is_null()).collect();
+        self.scenario = applying.into_iter().collect();
+        for device in self.devices.iter_mut().chain(&mut self.hosts) {
+            device.peak_tensors = Vec::new();
+        }
+        self.ops = Vec::new();
+        self.costliest = Vec::new();
+        self.merges = None;
+        self.chains = None;
+        self.iterations = None;
+        self.nodes = None;
+    }
+
     /// The rent for a million of the units of [`Self::rate`].
     pub(crate) fn dollars_per_million(&self) -> Option<f64> {
         self.dollars_per_hour
@@ -173,7 +191,7 @@ impl Report {
 
     /// What a user waits for: a whole step, or in training, where the batch may differ, one unit of work.
     pub(crate) fn waiting_seconds(&self) -> f64 {
-        if self.scenario.get("train") == Some(&true.into()) {
+        if self.is_training {
             1.0 / self.rate().0
         } else {
             self.step_seconds

@@ -48,11 +48,7 @@ impl Report {
     }
 
     pub(crate) fn title(&self) -> String {
-        let verb = if self.setting("train").as_deref() == Some("true") {
-            "Training "
-        } else {
-            ""
-        };
+        let verb = if self.is_training { "Training " } else { "" };
         format!(
             "{verb}{} on {}",
             self.setting("model").unwrap_or_default(),

@@ -2,7 +2,7 @@
 
 use super::job::{Fault, Generation, Iterations, Workload};
 use super::{AttentionKernel, Extent, Method, Recompute, Settings, Sources, Training};
-use crate::cluster::Device;
+use crate::cluster::{Device, Mesh};
 use crate::error::{Result, bail, ensure};
 use crate::graph::DType;
 use crate::import::{Format, Model};
@@ -210,6 +210,23 @@ pub(super) fn recompute_warning(settings: &Settings) -> Option<String> {
     let is_idle =
         settings.recompute == Some(Recompute::Selective) && settings.attention != Some(AttentionKernel::Unfused);
     is_idle.then(|| "selective recomputation drops the attention scores, which flash attention never stores".to_owned())
+}
+
+/// For when the runtime and the replicas are settled.
+pub(super) fn training_warnings(settings: &Settings, runtime: &Runtime, mesh: &Mesh) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if settings.train && (runtime.is_paged() || runtime.ggml || runtime.persistent_arena) {
+        let name = settings.runtime.as_deref().unwrap_or_default();
+        warnings.push(format!(
+            "{name} is for inference, and does not train; `dryfit runtimes` lists stacks that do"
+        ));
+    }
+    // Offloading goes through ZeRO even on one device.
+    let offloads = settings.offload.is_some_and(|kinds| !kinds.is_empty());
+    if settings.zero > Some(0) && mesh.data * mesh.context == 1 && !offloads {
+        warnings.push("--zero shards nothing, as there is only one data-parallel replica".to_owned());
+    }
+    warnings
 }
 
 fn iterations(settings: &Settings) -> Iterations {

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Arity, Scenario, Sources};
 use crate::cluster::{Cluster, Prices, split_count};
-use crate::error::{Located, Result, bail, error};
+use crate::error::{Located, Result, bail, ensure, error};
 use crate::{files, names};
 
 /// Keys that `dryfit check` reads, and a run passes over.
@@ -36,6 +36,11 @@ impl Scenario {
 
     pub(crate) fn from_document(document: &Value, folder: &Path) -> Result<Self> {
         files::check_format(document)?;
+        ensure!(
+            !document["model"].is_object(),
+            "`model` is a table, so this is not a scenario file",
+            help("write model = \"net.onnx\"; for another tool's config, see --from")
+        );
         let model = document["model"].as_str().ok_or_else(|| {
             error!(
                 "the key `model` is missing",

@@ -323,7 +323,6 @@ macro_rules! settings {
             }
 
             /// The flags that differ from not being given.
-            #[allow(dead_code, reason = "not every table is asked")]
             pub fn given(&self) -> Vec<&'static str> {
                 let flags = [$($(($flag, self.$field != <$type>::default()),)+)+];
                 flags.into_iter().filter_map(|(flag, is_given)| is_given.then_some(flag)).collect()

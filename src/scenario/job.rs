@@ -123,6 +123,7 @@ impl Job {
             &runtime,
         ));
         warnings.extend(defaults::recompute_warning(&settings));
+        warnings.extend(defaults::training_warnings(&settings, &runtime, &mesh));
         let engine = Engine::resolve(&mut settings, &workload, &model, &cluster, &runtime, &mesh)?;
         let mut job = Self {
             engine,

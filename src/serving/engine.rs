@@ -45,14 +45,14 @@ impl Usage {
 
 /// Equal steps that are under way.
 #[derive(Debug, Clone, Copy)]
-struct Run {
+struct EqualSteps {
     start: f64,
     steps: u64,
     each: f64,
     batch: Batch,
 }
 
-impl Run {
+impl EqualSteps {
     fn end(&self) -> f64 {
         self.start + self.each * self.steps as f64
     }
@@ -61,7 +61,7 @@ impl Run {
 pub struct Engine<'a> {
     pool: Engines<'a>,
     pub schedulers: Vec<Scheduler>,
-    run: Option<Run>,
+    run: Option<EqualSteps>,
     /// When the last step began, unless the engine has been idle since.
     last_start: Option<f64>,
     pub usage: Usage,
@@ -113,7 +113,7 @@ impl<'a> Engine<'a> {
     }
 
     /// Every layer waits for the scheduler with the most work, and the tokens of all meet at the experts.
-    fn priced(&self, start: f64, steps: u64) -> Result<Run> {
+    fn priced(&self, start: f64, steps: u64) -> Result<EqualSteps> {
         let (mut batch, mut tokens) = (Batch::default(), 0.0);
         let work = |batch: &Batch| (batch.tokens(), batch.decoding.past);
         for own in self.schedulers.iter().map(|scheduler| scheduler.batch(steps)) {
@@ -123,7 +123,7 @@ impl<'a> Engine<'a> {
             }
         }
         batch.mean_tokens = (self.schedulers.len() > 1).then(|| tokens / self.schedulers.len() as f64);
-        Ok(Run {
+        Ok(EqualSteps {
             start,
             steps,
             each: (self.pool.step_seconds)(&batch)?,
@@ -150,7 +150,7 @@ impl<'a> Engine<'a> {
 
     /// Ends the steps that are under way, and lists the requests that leave.
     pub fn finish(&mut self, now: f64, book: &mut Book, leaving: &mut Vec<usize>) {
-        let Some(Run {
+        let Some(EqualSteps {
             start,
             steps,
             each,

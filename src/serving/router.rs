@@ -29,7 +29,7 @@ impl Router {
         Self {
             routing,
             turn: 0,
-            random: Random(seed),
+            random: Random::new(seed),
         }
     }
 

@@ -49,8 +49,18 @@ pub fn parse_count(text: &str) -> Result<u64> {
     if let Ok(count) = text.trim().parse() {
         return Ok(count);
     }
+    ensure!(
+        !text.trim().eq_ignore_ascii_case("max"),
+        "this size is not searched for",
+        help("give a number; --batch and --seq take `max`, and when generating --seq is the prompt")
+    );
     let (number, unit) = split(text)?;
     let scale = match unit {
+        "" if number > 0.0 && number < 1000.0 && text.trim().ends_with(".000") => bail!(
+            "`{text}` could mean {number} or {}",
+            number * 1e3,
+            help("write the number with no separator")
+        ),
         "" => 1.0,
         "M" => 1e6,
         "B" | "G" => 1e9,

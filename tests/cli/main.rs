@@ -17,6 +17,7 @@ mod search;
 mod serving;
 mod stored;
 mod support;
+mod surprises;
 mod sweep;
 mod tensorflow;
 mod timing;

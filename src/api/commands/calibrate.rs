@@ -117,13 +117,15 @@ fn act(call: Call<'_>) -> Result<Response> {
     for list in arguments.texts("fit") {
         keys.extend(list.split(',').map(str::to_owned));
     }
+    // With no device to fit, what is wrong with a file is what is wrong with it as a table of runs.
+    let names_only_a_runtime = settings.runtime.is_some() && settings.cluster.is_none();
     let Fitted {
         name,
         text,
         moved,
         errors,
         warnings,
-    } = &if paths.iter().any(|path| is_run_table(path)) {
+    } = &if names_only_a_runtime || paths.iter().any(|path| is_run_table(path)) {
         ensure!(
             models.len() <= 1 && !arguments.has("fresh"),
             "--fresh and several of --model are for fitting a device",

@@ -11,6 +11,7 @@ mod plan;
 mod run;
 mod serving;
 mod sweep;
+mod sweep_json;
 
 use super::{Call, Parameter, Response};
 use crate::error::{ErrorKind, Result};

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Command;
+use super::sweep_json::PackedReports;
 use crate::Sweep;
 use crate::api::{Call, Parameter, Response, view};
 use crate::error::{Located, Result, error};
@@ -96,12 +97,15 @@ fn act(call: Call<'_>) -> Result<Response> {
             .interrupted_if(swept.interrupted)
             .with_page(&swept, page::serving_sweep));
     }
-    let swept = Arc::new(
-        call.monitor
-            .watch("combinations", |watch| call.simulator.sweep_watched(&sweep, watch))?,
-    );
+    let reports = PackedReports::default();
+    let swept = call.monitor.watch("combinations", |watch| {
+        call.simulator
+            .sweep_watched(&sweep, watch, &|index, report| reports.add(index, report))
+    });
+    let swept = Arc::new(swept?);
     let draw = if call.arguments.has("csv") { csv } else { view::sweep };
     Ok(Response::of(&swept, draw)
+        .with_json(&swept, move |swept, out| reports.write_json(swept, out))
         .with_warnings(view::distinct(swept.reports().flat_map(|report| &report.warnings)))
         .interrupted_if(swept.interrupted)
         .with_page(&swept, page::sweep))

@@ -50,13 +50,13 @@ pub struct Plan {
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Body {
-    pub steps: Vec<Step>,
+    pub steps: Vec<PlannedOp>,
     pub results: Vec<Slot>,
 }
 
-/// A step runs only if its first input is there. That is how a tower rests while there is no image.
+/// It runs only if its first input is there. That is how a tower rests while there is no image.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Step {
+pub struct PlannedOp {
     pub module: CompactString,
     pub name: CompactString,
     pub part: Part,

@@ -1,6 +1,8 @@
 //! Branch and bound over orders. The live bytes depend only on the set of nodes that have run, so a set from which no
 //! order beats the best so far is never entered twice.
 
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{Rng, SeedableRng};
 use rustc_hash::FxHashSet;
 
 use super::demands::Demands;
@@ -45,12 +47,9 @@ struct State<'a> {
     moves: Vec<Move>,
 }
 
-/// SplitMix64's mixing. Two sets that share a fingerprint could only make the search miss an order.
+/// Two sets that share a fingerprint could only make the search miss an order.
 fn fingerprint(node: NodeId) -> u64 {
-    let mixed = (node.index() as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    let mixed = (mixed ^ (mixed >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-    mixed ^ (mixed >> 31)
+    SplitMix64::seed_from_u64(node.index() as u64).next_u64()
 }
 
 impl<'a> State<'a> {

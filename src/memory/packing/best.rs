@@ -1,5 +1,8 @@
 //! The `best` allocator: first fit in a few orders, then the exact search at lower and lower heights.
 
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{Rng, SeedableRng};
+
 use super::skyline::{Outcome, Skyline};
 use super::{Item, Problem, first_fit};
 
@@ -27,7 +30,7 @@ pub fn place(problem: &Problem) -> Vec<u64> {
         problem,
         skyline: Skyline::new(problem),
         count: 0,
-        noise: 1,
+        noise: SplitMix64::seed_from_u64(0),
     };
     let work = search
         .skyline
@@ -64,7 +67,7 @@ struct Restarts<'a> {
     problem: &'a Problem,
     skyline: Skyline<'a>,
     count: u64,
-    noise: u64,
+    noise: SplitMix64,
 }
 
 impl Restarts<'_> {
@@ -91,12 +94,8 @@ impl Restarts<'_> {
     fn preference(&mut self) -> Vec<u128> {
         let by_area = self.count.is_multiple_of(3);
         let score = |item: &Item| {
-            // Knuth's linear congruential generator.
-            self.noise = self
-                .noise
-                .wrapping_mul(6_364_136_223_846_793_005)
-                .wrapping_add(1_442_695_040_888_963_407);
-            u128::from(if by_area { item.area() } else { item.length() }) * u128::from(256 + (self.noise >> 56))
+            u128::from(if by_area { item.area() } else { item.length() })
+                * u128::from(256 + (self.noise.next_u64() >> 56))
         };
         self.problem.items.iter().map(score).collect()
     }

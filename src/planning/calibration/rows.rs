@@ -1,6 +1,6 @@
 //! The five kinds of kernel table, and the call that a row of each stands for.
 
-use super::sample::{Call, Step};
+use super::sample::{Call, SampledKernel};
 use crate::cluster::{MOST_DEVICES, Span};
 use crate::error::{Result, bail, ensure, error};
 use crate::files::{Row, Table};
@@ -187,9 +187,9 @@ fn checked(row: Row<'_>, build: impl FnOnce() -> Result<Call>) -> Result<Call> {
     build().map_err(|error| row.blame(error))
 }
 
-fn cast_to_fp8(source: Tensor) -> Step {
+fn cast_to_fp8(source: Tensor) -> SampledKernel {
     let result = source.with_dtype(DType::Fp8);
-    Step::new(Op::Map(Func::Rescale), [source], result)
+    SampledKernel::new(Op::Map(Func::Rescale), [source], result)
 }
 
 fn matmul(row: Row<'_>) -> Result<Call> {
@@ -202,7 +202,7 @@ fn matmul(row: Row<'_>) -> Result<Call> {
     let outer = if dtype == DType::Fp8 { DType::Bf16 } else { dtype };
     let cast = (outer != dtype).then(|| cast_to_fp8(Tensor::new(outer, [batch, m, k])));
     let operands = [Tensor::new(dtype, [batch, m, k]), weights];
-    let product = Step::new(
+    let product = SampledKernel::new(
         Op::Contract(Product { batch, m, n, k }),
         operands,
         Tensor::new(outer, [batch, m, n]),
@@ -240,7 +240,7 @@ fn attention(row: Row<'_>) -> Result<Call> {
             head_size,
         )
     };
-    let mut kernel = Step::new(
+    let mut kernel = SampledKernel::new(
         Op::Attention(Box::new(op)),
         [query.clone(), keys.clone(), keys.clone()],
         query.clone(),
@@ -249,9 +249,9 @@ fn attention(row: Row<'_>) -> Result<Call> {
         kernel.inputs.extend([query.clone().into(), query.into()]);
         kernel.outputs.extend([keys.clone().into(), keys.clone().into()]);
     }
-    let storing = Step {
+    let storing = SampledKernel {
         in_place: true,
-        ..Step::new(Op::Scatter, [keys.clone(), new_keys.clone(), new_keys], keys)
+        ..SampledKernel::new(Op::Scatter, [keys.clone(), new_keys.clone(), new_keys], keys)
     };
     checked(row, || {
         ensure!(
@@ -276,7 +276,7 @@ fn attention(row: Row<'_>) -> Result<Call> {
 fn memory_bound(row: Row<'_>) -> Result<Call> {
     let [rows, columns] = sizes(row, ["rows", "cols"])?;
     let x = Tensor::new(row.parse("dtype", number_type)?, [rows, columns]);
-    let of = |op, operands| Step::new(op, vec![x.clone(); operands], x.clone());
+    let of = |op, operands| SampledKernel::new(op, vec![x.clone(); operands], x.clone());
     let step = match row.parse("op", str::parse)? {
         Streamed::Add => of(Op::Map(Func::Add), 2),
         Streamed::Mul => of(Op::Map(Func::Mul), 2),
@@ -300,14 +300,14 @@ fn memory_bound(row: Row<'_>) -> Result<Call> {
             1,
         ),
         Streamed::Transpose => of(Op::Copy(Movement::Transpose { innermost: true }), 1),
-        Streamed::Sum => Step::new(Op::Reduce(Reduction::Sum), [x.clone()], x.with_shape([rows])),
+        Streamed::Sum => SampledKernel::new(Op::Reduce(Reduction::Sum), [x.clone()], x.with_shape([rows])),
         Streamed::CastFp8 => cast_to_fp8(x),
     };
     checked(row, || Call::of([step]))
 }
 
 /// The kernel that computes one of a convolution's three tensors from the other two.
-pub fn conv_step(conv: Conv, dtype: DType) -> Step {
+pub fn conv_step(conv: Conv, dtype: DType) -> SampledKernel {
     let input = Tensor::new(dtype, [conv.batch, conv.in_channels, conv.in_pixels]);
     let filter = Tensor::new(dtype, [conv.out_channels, conv.in_channels / conv.groups, conv.taps]);
     let output = Tensor::new(dtype, [conv.batch, conv.out_channels, conv.out_pixels]);
@@ -316,7 +316,7 @@ pub fn conv_step(conv: Conv, dtype: DType) -> Step {
         ConvResult::Input => ([output, filter], input),
         ConvResult::Filter => ([input, output], filter),
     };
-    Step::new(Op::Conv(Box::new(conv)), operands, result)
+    SampledKernel::new(Op::Conv(Box::new(conv)), operands, result)
 }
 
 fn conv(row: Row<'_>) -> Result<Call> {

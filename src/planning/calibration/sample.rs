@@ -25,14 +25,14 @@ pub enum Call {
 }
 
 /// One kernel with its operands and results.
-pub struct Step {
+pub struct SampledKernel {
     pub op: Op,
     pub inputs: Vec<Value>,
     pub outputs: Vec<Value>,
     pub in_place: bool,
 }
 
-impl Step {
+impl SampledKernel {
     pub fn new<V: Into<Value>>(op: Op, inputs: impl IntoIterator<Item = V>, output: V) -> Self {
         Self {
             op,
@@ -44,9 +44,9 @@ impl Step {
 }
 
 impl Call {
-    pub fn of(steps: impl IntoIterator<Item = Step>) -> Result<Self> {
+    pub fn of(steps: impl IntoIterator<Item = SampledKernel>) -> Result<Self> {
         let mut graph = Graph::default();
-        for Step {
+        for SampledKernel {
             op,
             inputs,
             outputs,

@@ -70,6 +70,12 @@ impl Axis {
         };
         let mut values = Vec::new();
         for item in list.split(',').map(str::trim) {
+            let is_thousands = item.len() == 3 && item.starts_with('0') && item.parse::<u16>().is_ok();
+            ensure!(
+                !is_thousands || values.is_empty(),
+                "`,{item}` looks like a part of one number, and a comma separates values",
+                help("write numbers with no separator, as in 1024,2048")
+            );
             values.extend(range(item)?.unwrap_or_else(|| vec![item.to_owned()]));
         }
         Self::new(key.trim(), values)
@@ -189,6 +195,8 @@ mod tests {
             "batch",
             "batch=",
             "batch=1,,2",
+            "batch=1,024",
+            "batch=1..128.000",
             "bacth=1",
             "batch.x=1",
             "batch=4..2",

@@ -13,7 +13,7 @@ use self::axis::Axis;
 use super::Watch;
 use super::largest::Size;
 use crate::error::{Located, Result, bail, ensure};
-use crate::report::{FormatVersion, SweepReport, SweepResult};
+use crate::report::{FormatVersion, Report, SweepReport, SweepResult};
 use crate::scenario::Scenario;
 use crate::simulator::Simulator;
 use crate::units::show;
@@ -40,7 +40,7 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    /// The most combinations in one shard, since every report is kept.
+    /// The most combinations in one shard, since the frontier needs the figures of all.
     const MOST_COMBINATIONS: u64 = 20_000;
 
     /// A sweep that varies nothing yet.
@@ -184,11 +184,16 @@ impl Simulator {
     /// Simulates every combination on rayon's threads. An impossible combination is a result with an `error`; a value
     /// that is wrong in any combination, such as an unknown device, is an error of the whole sweep.
     pub fn sweep(&self, sweep: &Sweep) -> Result<SweepReport> {
-        self.sweep_watched(sweep, &Watch::none())
+        self.sweep_watched(sweep, &Watch::none(), &|_, _| {})
     }
 
-    /// Once stopped, it gives the combinations that are done.
-    pub(crate) fn sweep_watched(&self, sweep: &Sweep, watch: &Watch<'_>) -> Result<SweepReport> {
+    /// Once stopped, it gives the combinations that are done. `on_report` gets each report as it comes, with its index.
+    pub(crate) fn sweep_watched(
+        &self,
+        sweep: &Sweep,
+        watch: &Watch<'_>,
+        on_report: &(dyn Fn(u64, &mut Report) + Sync),
+    ) -> Result<SweepReport> {
         let ((combinations, indices), varied) = (sweep.indices()?, sweep.varied());
         ensure!(
             !sweep.varies_a_server(),
@@ -197,9 +202,10 @@ impl Simulator {
         );
         self.check_values(sweep)?;
         let simulate = |&index: &u64| {
-            let result = self.combination(sweep, index, &varied);
+            let mut result = self.combination(sweep, index, &varied)?;
+            result.report.iter_mut().for_each(|report| on_report(index, report));
             (watch.advance)(indices.len());
-            result
+            Ok(result)
         };
         let done: Vec<_> = indices
             .par_iter()

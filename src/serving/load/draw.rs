@@ -100,7 +100,7 @@ impl Load {
     pub fn draw(&self, earlier: usize, count: usize) -> Stream {
         let mut drawer = Drawer {
             load: self,
-            random: Random(self.seed),
+            random: Random::new(self.seed),
             rows: self.rows.clone(),
             drawn: 0,
             blocks: self.blocks.clone(),
@@ -117,7 +117,7 @@ impl Load {
 
     /// Spreads requests over time, at exactly this mean rate. They are every `dealt_to`-th of a larger stream.
     pub fn spread(&self, requests: &mut [Request], pattern: Pattern, rate: f64, dealt_to: u64) {
-        let (mut random, mut time) = (Random(!self.seed), 0.0);
+        let (mut random, mut time) = (Random::new(!self.seed), 0.0);
         for request in requests.iter_mut().filter(|request| !request.is_follow_up) {
             request.sent = time;
             time += if pattern == Pattern::Even {

@@ -12,18 +12,18 @@ const LONGEST_PERIOD: usize = 8;
 
 /// `count` times the `period` layers from `start` on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-struct Run {
+struct RepeatedLayers {
     start: usize,
     period: usize,
     count: usize,
 }
 
 /// From each place on, the pattern that covers the most layers.
-fn runs<Kind: PartialEq>(kinds: &[Kind]) -> Vec<Run> {
+fn runs<Kind: PartialEq>(kinds: &[Kind]) -> Vec<RepeatedLayers> {
     let (mut runs, mut start) = (Vec::new(), 0);
     while start < kinds.len() {
         let rest = &kinds[start..];
-        let run = |period| Run {
+        let run = |period| RepeatedLayers {
             start,
             period,
             count: rest
@@ -78,7 +78,7 @@ impl Emitter<'_> {
     }
 
     /// Makes the emitter stand for one place in the pattern of a run.
-    fn stand_for(&mut self, name: &str, layers: &Layers, run: Run, place: usize) {
+    fn stand_for(&mut self, name: &str, layers: &Layers, run: RepeatedLayers, place: usize) {
         let index = |trip: usize| (layers.first as usize + run.start + trip * run.period + place) as u32;
         self.layers = (0..run.count).map(index).collect();
         self.prefix = match run.period {
@@ -87,7 +87,14 @@ impl Emitter<'_> {
         };
     }
 
-    fn repeat(&mut self, name: &str, layers: &Layers, run: Run, flows: &mut Flows, carried: usize) -> Result<()> {
+    fn repeat(
+        &mut self,
+        name: &str,
+        layers: &Layers,
+        run: RepeatedLayers,
+        flows: &mut Flows,
+        carried: usize,
+    ) -> Result<()> {
         let outer = present(flows);
         let types: Vec<_> = outer
             .iter()
@@ -156,7 +163,7 @@ impl Emitter<'_> {
     }
 
     /// A tower at rest still takes its memory: each of its weights is one tensor for all the layers of a run.
-    fn resting_weights(&mut self, name: &str, layers: &Layers, run: Run) -> Result<()> {
+    fn resting_weights(&mut self, name: &str, layers: &Layers, run: RepeatedLayers) -> Result<()> {
         for place in 0..run.period {
             self.stand_for(name, layers, run, place);
             for step in &layers.bodies[layers.order[run.start + place]].steps {

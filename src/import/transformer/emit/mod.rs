@@ -10,7 +10,7 @@ use std::sync::Arc;
 use compact_str::{CompactString, format_compact};
 use smallvec::smallvec;
 
-use super::plan::{Action, Body, Dims, Step, Stream, Weight, Width};
+use super::plan::{Action, Body, Dims, PlannedOp, Stream, Weight, Width};
 use super::{Architecture, Build};
 use crate::error::{Result, ensure, error};
 use crate::graph::{
@@ -112,7 +112,7 @@ impl Emitter<'_> {
         Ok(body.results.iter().map(|&slot| slots[slot].clone()).collect())
     }
 
-    fn enter(&mut self, step: &Step) {
+    fn enter(&mut self, step: &PlannedOp) {
         self.part = step.part;
         self.module = match step.module.is_empty() {
             true => self.prefix.clone(),
@@ -120,7 +120,7 @@ impl Emitter<'_> {
         };
     }
 
-    fn step(&mut self, step: &Step, inputs: &[Option<Flow>]) -> Result<Flows> {
+    fn step(&mut self, step: &PlannedOp, inputs: &[Option<Flow>]) -> Result<Flows> {
         let name = step.name.as_str();
         let x = match (&step.action, inputs.first()) {
             (&Action::Tokens(stream), _) => return Ok(vec![self.tokens(name, stream)?]),

@@ -15,7 +15,7 @@ pub use weights::Matrix;
 use super::Media;
 use super::config::Config;
 use super::formula::{Arguments, Data, Term};
-use super::plan::{Action, Body, Plan, Slot, Step, Width};
+use super::plan::{Action, Body, Plan, PlannedOp, Slot, Width};
 use crate::error::{Result, ensure};
 use crate::graph::{Part, Tower};
 
@@ -61,7 +61,7 @@ struct Module {
 /// A body in the making.
 #[derive(Debug, Default)]
 struct Draft {
-    steps: Vec<Step>,
+    steps: Vec<PlannedOp>,
     slots: usize,
     names: FxHashSet<CompactString>,
     /// For each name of shared modules: its weights, and how many of them the current module has asked for.
@@ -200,7 +200,7 @@ impl<'a> Tracer<'a> {
         );
         self.steps += 1;
         ensure!(self.steps <= MOST_STEPS, "the model has more than {MOST_STEPS} steps");
-        self.draft.steps.push(Step {
+        self.draft.steps.push(PlannedOp {
             module: self.module.path.clone(),
             name,
             part,

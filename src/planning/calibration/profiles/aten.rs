@@ -7,7 +7,7 @@ use super::ops;
 use crate::graph::rules::{self, Lowered, Padding, Window};
 use crate::graph::{Conv, ConvResult, DType, MOST_AXES, NormKind, Op, Tensor};
 use crate::planning::calibration::rows::conv_step;
-use crate::planning::calibration::sample::Step;
+use crate::planning::calibration::sample::SampledKernel;
 
 /// Parallel lists, with one entry for each argument of the op.
 pub struct Operands<'a> {
@@ -98,11 +98,15 @@ impl Operands<'_> {
 }
 
 /// `None` for an op that is not known, or whose operands were not recorded.
-pub fn steps(name: &str, operands: &Operands<'_>) -> Option<Vec<Step>> {
+pub fn steps(name: &str, operands: &Operands<'_>) -> Option<Vec<SampledKernel>> {
     let name = ops::plain_name(name.strip_prefix("aten::")?);
     let one = |lowered: crate::Result<Lowered>, inputs: Vec<Tensor>| {
         let lowered = lowered.ok()?;
-        Some(vec![Step::new(lowered.op.clone(), inputs, lowered.into_tensor())])
+        Some(vec![SampledKernel::new(
+            lowered.op.clone(),
+            inputs,
+            lowered.into_tensor(),
+        )])
     };
     let product = |first| {
         one(

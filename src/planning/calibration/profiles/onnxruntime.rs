@@ -10,7 +10,7 @@ use crate::error::{Result, ensure};
 use crate::graph::{Conv, ConvResult, Graph, Node, Op, Product, Tensor, ValueId, product};
 use crate::import::Model;
 use crate::planning::calibration::rows::conv_step;
-use crate::planning::calibration::sample::{Call, Step};
+use crate::planning::calibration::sample::{Call, SampledKernel};
 use crate::scenario::Settings;
 
 /// Each is like `{"float": [2, 16]}`.
@@ -102,9 +102,9 @@ pub fn read(text: &str, model: Option<&str>, settings: &Settings) -> Result<Vec<
     Ok(kernels)
 }
 
-fn from_model(graph: &Graph, node: &Node) -> Option<Step> {
+fn from_model(graph: &Graph, node: &Node) -> Option<SampledKernel> {
     let values = |ids: &[ValueId]| ids.iter().map(|&id| graph[id].clone()).collect();
-    let step = Step {
+    let step = SampledKernel {
         op: node.op.clone(),
         inputs: values(&node.inputs),
         outputs: values(&node.outputs),
@@ -113,7 +113,7 @@ fn from_model(graph: &Graph, node: &Node) -> Option<Step> {
     (node.op != Op::Opaque).then_some(step)
 }
 
-fn from_shapes(op_name: &str, inputs: Vec<Tensor>, output: Tensor) -> Option<Step> {
+fn from_shapes(op_name: &str, inputs: Vec<Tensor>, output: Tensor) -> Option<SampledKernel> {
     let x = inputs.first()?;
     match op_name {
         "MatMul" | "FusedMatMul" | "Gemm" | "FusedGemm" => {
@@ -127,7 +127,7 @@ fn from_shapes(op_name: &str, inputs: Vec<Tensor>, output: Tensor) -> Option<Ste
                 n,
                 k,
             };
-            Some(Step::new(
+            Some(SampledKernel::new(
                 Op::Contract(sizes),
                 [x.clone(), x.with_shape([sizes.batch, k, n])],
                 output,

@@ -1,7 +1,7 @@
 //! Ops that a name and the operands' shapes describe in full, in PyTorch's spelling or in ONNX's.
 
 use crate::graph::{Func, Norm, NormKind, Op, Tensor, rules};
-use crate::planning::calibration::sample::Step;
+use crate::planning::calibration::sample::SampledKernel;
 
 /// `aten::leaky_relu_` and `LeakyRelu` both become `leakyrelu`.
 pub fn plain_name(name: &str) -> String {
@@ -32,7 +32,7 @@ fn func(name: &str) -> Option<Func> {
 }
 
 /// An element-wise op, or a softmax or norm over the last axis.
-pub fn step(name: &str, operands: &[Tensor]) -> Option<Step> {
+pub fn step(name: &str, operands: &[Tensor]) -> Option<SampledKernel> {
     let first = operands.first()?;
     let columns = first.last_dim();
     let op = match name {
@@ -53,8 +53,8 @@ pub fn step(name: &str, operands: &[Tensor]) -> Option<Step> {
             let result = rules::map(func(name)?, &operands.iter().collect::<Vec<_>>())
                 .ok()?
                 .into_tensor();
-            return Some(Step::new(Op::Map(func(name)?), operands.to_vec(), result));
+            return Some(SampledKernel::new(Op::Map(func(name)?), operands.to_vec(), result));
         }
     };
-    Some(Step::new(op, operands.to_vec(), first.clone()))
+    Some(SampledKernel::new(op, operands.to_vec(), first.clone()))
 }
