@@ -101,6 +101,7 @@ mod protobuf;
 #[cfg(feature = "python")]
 mod python;
 mod quantization;
+mod recipes;
 pub mod report;
 mod runtime;
 mod scenario;

@@ -56,11 +56,12 @@ def _call(command: str, kind: type[Kind], model: Model, keywords: Mapping[str, A
     return kind._of(_native.call(command, os.fsdecode(model), json.dumps(flags)), folder)
 
 
-def run(model: Model, **flags: Unpack[_flags.RunFlags]) -> results.Report:
+def run(model: Model = "", **flags: Unpack[_flags.RunFlags]) -> results.Report:
     """Does the model fit, how long is a step, and what does it cost?
 
-    `model` is a file, a preset such as "llama-3-8b", a scenario file, an `ExportedProgram`, or a `torch.nn.Module`
-    with `example_inputs`. A plan that does not fit is a result, not an exception.
+    `model` is a file, a preset such as "llama-3-8b", a scenario file, a recipe, an `ExportedProgram`, or a
+    `torch.nn.Module` with `example_inputs`; `from_` or `from_command` may name it instead. A plan that does not fit is
+    a result, not an exception.
     """
     return _call("run", results.Report, model, flags)
 
@@ -70,23 +71,25 @@ def inspect(model: Model, **flags: Unpack[_flags.InspectFlags]) -> results.Inspe
     return _call("inspect", results.Inspection, model, flags)
 
 
-def sweep(model: Model, **flags: Unpack[_flags.SweepFlags]) -> results.SweepReport:
+def sweep(model: Model = "", **flags: Unpack[_flags.SweepFlags]) -> results.SweepReport:
     """Every combination of some flags' values, as in `vary={"cluster": ["t4", "l4"], "batch": range(1, 9)}`."""
     return _call("sweep", results.SweepReport, model, flags)
 
 
-def plan(model: Model, **flags: Unpack[_flags.PlanFlags]) -> results.SearchReport:
+def plan(model: Model = "", **flags: Unpack[_flags.PlanFlags]) -> results.SearchReport:
     """The best parallel plans on one `cluster`, or on a list of them. Flags that are given stay fixed."""
     return _call("plan", results.SearchReport, model, flags)
 
 
 @overload
-def serving(model: Model, *, cheapest: Literal[True], **flags: Unpack[_flags.ServingFlags]) -> results.ServingPlans: ...
+def serving(
+    model: Model = "", *, cheapest: Literal[True], **flags: Unpack[_flags.ServingFlags]
+) -> results.ServingPlans: ...
 @overload
 def serving(
-    model: Model, *, cheapest: Literal[False] = False, **flags: Unpack[_flags.ServingFlags]
+    model: Model = "", *, cheapest: Literal[False] = False, **flags: Unpack[_flags.ServingFlags]
 ) -> results.ServingReport: ...
-def serving(model: Model, *, cheapest: bool = False, **flags: Unpack[_flags.ServingFlags]) -> Result:
+def serving(model: Model = "", *, cheapest: bool = False, **flags: Unpack[_flags.ServingFlags]) -> Result:
     """Latency, throughput and cost under a load; with `cheapest`, the cheapest ways to meet the limits."""
     kind = results.ServingPlans if cheapest else results.ServingReport
     return _call("serving", kind, model, {**flags, "cheapest": cheapest})

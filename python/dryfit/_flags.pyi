@@ -88,6 +88,8 @@ class RunFlags(ModuleFlags, total=False):
     """none, selective (the scores of unfused attention) or full"""
     global_batch: One
     """Samples in one step over all replicas, accumulated over passes"""
+    accumulate: One
+    """The same as passes of each replica"""
     tokens: One
     """A token budget, as in 15e12 or 300B, for days and dollars"""
     tp: One
@@ -232,6 +234,8 @@ class SweepFlags(ModuleFlags, total=False):
     """none, selective (the scores of unfused attention) or full"""
     global_batch: One
     """Samples in one step over all replicas, accumulated over passes"""
+    accumulate: One
+    """The same as passes of each replica"""
     tokens: One
     """A token budget, as in 15e12 or 300B, for days and dollars"""
     tp: One
@@ -344,6 +348,8 @@ class PlanFlags(ModuleFlags, total=False):
     """none, selective (the scores of unfused attention) or full"""
     global_batch: One
     """Samples in one step over all replicas, accumulated over passes"""
+    accumulate: One
+    """The same as passes of each replica"""
     tokens: One
     """A token budget, as in 15e12 or 300B, for days and dollars"""
     tp: One

@@ -24,15 +24,19 @@ class Budget(Record):
     """A whole training run."""
 
     tokens: int
-    """From `--tokens`."""
+    """Over all epochs."""
     steps: int
     """Optimizer steps."""
     days: float
-    """With no restarts, evaluations or checkpoints."""
+    """With no evaluations, and with restarts and checkpoints only where there is a `goodput`."""
     device_hours: float
     """Over all devices."""
     dollars: float | None
     """Where the price is known."""
+    goodput: float | None
+    """With `--mtbf` or `--storage`: the part of the time that goes to steps which are kept."""
+    checkpoint_bytes: int | None
+    """With those: the trained weights and the optimizer's state."""
 
 
 class ChainReport(Record):
@@ -85,6 +89,19 @@ class DeviceReport(Record):
     """Memory beside the working one."""
 
 
+class Edit(Record):
+    """One key of a recipe that has to change."""
+
+    file: str | None
+    """The file that has it. Absent for an option of a command line."""
+    key: str
+    """With a dot between its levels."""
+    value: Any
+    """Its new value. Null removes it."""
+    is_added: bool
+    """The value is items to add to a list."""
+
+
 class Failure(Record):
     """A post-mortem."""
 
@@ -115,6 +132,8 @@ class Fix(Record):
     """The change, in words."""
     args: list[str]
     """The complete arguments of `dryfit run`."""
+    launch: Launch | None
+    """With `--launch` or a recipe: what starts the changed plan."""
     step_seconds: float
     """The step after the change."""
     samples_per_second: float | None
@@ -146,7 +165,7 @@ class Inspection(Result):
     model: str
     """As it was given."""
     model_format: str
-    """`tensorflow`, `onnx`, `pytorch`, `tflite` or `transformer`."""
+    """`tensorflow`, `onnx`, `pytorch`, `tflite`, `transformer` or `gguf`."""
     node_count: int
     """Its nodes, with the body of a loop or a repeated layer counted once."""
     parameters: int
@@ -169,6 +188,8 @@ class Inspection(Result):
     """Work by module, in program order."""
     guesses: list[Guess]
     """Everything that was assumed."""
+    warnings: list[str]
+    """What may change the whole answer, such as files that contradict each other."""
     tensors: dict[str, TensorReport] | None
     """With `--tensors`: every tensor, by the file's name for it."""
 
@@ -204,6 +225,25 @@ class Latency(Record):
     """99 in 100 are."""
     percentiles_seconds: list[float]
     """All 101 percentiles, from the fastest request to the slowest."""
+
+
+class Launch(Record):
+    """The command and the files that start a plan."""
+
+    tool: str
+    """The program that they are for."""
+    command: list[str]
+    """Its words, without any quoting."""
+    prefill_command: list[str] | None
+    """Where prompts have a pool of their own: the command for that pool."""
+    files: dict[str, str]
+    """New files that the command names: the text of each, by its name."""
+    edits: list[Edit]
+    """With a recipe: what to change in it, before its files are used."""
+    differences: list[str]
+    """Each setting that the tool cannot be told, so that it would not run quite the plan that was simulated."""
+    notes: list[str]
+    """What is left to do."""
 
 
 class Limit(Record):
@@ -348,6 +388,21 @@ class OpTime(Record):
     """The data sheet's best time over its own: 1 is the hardware's limit. Absent for communication."""
 
 
+class PromptPool(Record):
+    """Replicas that only read prompts, and send each one's cache to those that decode."""
+
+    replicas: int
+    """Copies of the model."""
+    capacity_requests_per_second: float
+    """The most prompts that they can read and send."""
+    decoding_capacity_requests_per_second: float
+    """The most requests that the other pool can decode. The lower of the two limits the service."""
+    transfer_seconds: float
+    """To send the cache of a mean prompt."""
+    memory: ServingMemory
+    """Of their device where the cache is tightest."""
+
+
 class RankedPlan(Record):
     """A plan that fits."""
 
@@ -378,7 +433,9 @@ class Report(Result):
     scenario: dict[str, Any]
     """The model and every setting as resolved, defaults included, under its flag's name."""
     fits: bool
-    """No device needs more memory than it has."""
+    """No device or host needs more memory than it has."""
+    launchable: bool
+    """The stack would start this plan. If not, a warning names its rule."""
     largest: Largest | None
     """With `--batch max` or `--seq max`: what the search found."""
     step_seconds: float
@@ -410,11 +467,17 @@ class Report(Result):
     dollars_per_step: float | None
     """The rent for one step."""
     budget: Budget | None
-    """With `--tokens`: the whole training run."""
+    """With `--tokens` or `--samples`: the whole training run."""
     devices: list[DeviceReport]
     """One entry for each distinct device or pipeline stage, first stage first."""
+    layers_by_chunk: list[int] | None
+    """In a pipeline that trains a config: the layers of each chunk, in the model's order."""
+    hosts: list[DeviceReport]
+    """Where anything is offloaded: the machines that the devices of each stage sit in."""
     fixes: list[Fix]
     """When it does not fit: small changes that were simulated, and do."""
+    launch: Launch | None
+    """With `--launch`: what starts this plan."""
     ops: list[OpTime]
     """Time by op type, costliest first."""
     costliest: list[OpTime]
@@ -468,7 +531,7 @@ class ServingMemory(Record):
     """How an engine divides one device's memory."""
 
     allowed_bytes: int | None
-    """The engine's fraction of the capacity. Unknown capacity limits nothing."""
+    """What the engine's rule lets the device hold, cache included. Unknown capacity limits nothing."""
     required_bytes: int
     """Everything but the cache: weights, the largest step's activations, the driver's and the runtime's own."""
     weights_bytes: int
@@ -501,6 +564,8 @@ class ServingPlans(Result):
     """The load, in words."""
     evaluated: int
     """The deployments that were simulated."""
+    interrupted: bool
+    """The search was stopped, so a cheaper plan may exist."""
     plans: list[ServingPlan]
     """Cheapest first. Each is a layout with the fewest replicas that meet the limits."""
     rejected: list[RejectedDevice]
@@ -518,6 +583,8 @@ class ServingReport(Result):
     """The load, in words."""
     fits: bool
     """The model leaves room for a cache. If not, nothing is served, and there are no latencies."""
+    launchable: bool
+    """The engine would start with these settings. If not, a warning names the rule."""
     overloaded: bool
     """Requests come faster than they can be served. The latencies then only tell how far the queue had grown."""
     meets_limits: bool
@@ -525,9 +592,9 @@ class ServingReport(Result):
     limits: list[Limit]
     """Each limit that was given."""
     first_token: Latency | None
-    """From sending a request to its first token, queueing included."""
+    """From sending a request to its first token, queueing included (TTFT)."""
     per_token: Latency | None
-    """Each request's mean gap between tokens after its first. It includes time spent on other requests' prompts."""
+    """Each request's mean gap between tokens after its first (TPOT). It includes time spent on others' prompts."""
     whole_request: Latency | None
     """From sending a request to its last token."""
     step_low_ratio: float
@@ -546,8 +613,16 @@ class ServingReport(Result):
     """The rent over the prompt and output tokens together, at this load."""
     dollars_per_million_output_tokens: float | None
     """The rent over the output tokens alone."""
+    dollars_per_million_requests: float | None
+    """The rent over the requests."""
+    devices: int
+    """In all pools."""
     replicas: int
-    """Copies of the model."""
+    """Copies of the model, in the pool that decodes."""
+    prefill: PromptPool | None
+    """The pool for prompts, if there is one."""
+    cache_hit_rate: float | None
+    """Where requests share text: the share of the prompts' tokens that was found in a cache."""
     mean_batch: float
     """The sequences in a step, on average over the busy time."""
     preemptions_per_request: float
@@ -556,6 +631,8 @@ class ServingReport(Result):
     """The requests that were simulated. Replicas with the same load are simulated once."""
     memory: ServingMemory
     """Of the device where the cache is tightest."""
+    launch: Launch | None
+    """With `--launch`: what starts each server."""
     guesses: list[Guess]
     """Everything that was assumed."""
     warnings: list[str]
@@ -571,6 +648,8 @@ class SweepReport(Result):
     """What differs between the results: each varied flag, and then any size that was given as `max`."""
     combinations: int
     """In the whole sweep, over all shards."""
+    interrupted: bool
+    """The sweep was stopped, and has only the combinations that were done by then."""
     results: list[SweepResult]
     """With the last varied flag changing fastest."""
 

@@ -4,6 +4,7 @@ python python/tools/write_types.py
 """
 
 import json
+import keyword
 import subprocess
 import sys
 import textwrap
@@ -92,6 +93,7 @@ def flags() -> str:
         lines += ["", f"class {command.title()}Flags(ModuleFlags, total=False):"]
         for name, arity, text in _native.keywords(command):
             if name != OWN_PARAMETER:
+                name += "_" * keyword.iskeyword(name)
                 lines += [f"    {name}: {'bool' if arity == 'switch' else arity.title()}", *docstring(text)]
     return "\n".join(lines) + "\n"
 

@@ -131,13 +131,20 @@ impl Arguments {
 
 fn find_flag(parameters: &[Parameter], name: &str) -> Result<Parameter> {
     let flags = || parameters.iter().filter(|parameter| parameter.role != Role::Operand);
-    let dashed = name.replace('_', "-");
-    flags().find(|flag| flag.name == dashed).copied().ok_or_else(|| {
-        // A suggestion has to be a keyword that Python takes.
-        let separator = if name.contains('-') { "-" } else { "_" };
-        let known: Vec<String> = flags().map(|flag| flag.name.replace('-', separator)).collect();
-        usage(names::unknown("flag", name, known.iter().map(String::as_str)))
-    })
+    // `from` is a keyword of Python, which spells it `from_`.
+    let dashed = name.trim_end_matches('_').replace('_', "-");
+    flags()
+        .find(|flag| flag.name == dashed || flag.aliases().contains(&dashed.as_str()))
+        .copied()
+        .ok_or_else(|| {
+            // A suggestion has to be a keyword that Python takes.
+            let separator = if name.contains('-') { "-" } else { "_" };
+            let known: Vec<String> = flags().map(|flag| flag.name.replace('-', separator)).collect();
+            let error = usage(names::unknown("flag", name, known.iter().map(String::as_str)));
+            super::spellings::advice(&format!("--{dashed}"))
+                .into_iter()
+                .fold(error, Error::with_help)
+        })
 }
 
 fn texts_of(parameter: &Parameter, value: &Value) -> Result<Vec<String>> {

@@ -21,6 +21,7 @@ mod monitor;
 mod parameter;
 mod request;
 mod response;
+pub(crate) mod spellings;
 #[cfg(test)]
 mod tests;
 pub(crate) mod view;
@@ -33,8 +34,10 @@ pub use self::request::Request;
 pub use self::response::Response;
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::files::FileSet;
+use crate::recipes::{Aim, Start};
 pub use crate::scenario::Arity;
 use crate::scenario::Sources;
+use crate::serving::{Options, Service};
 use crate::{Scenario, Simulator};
 
 /// The JSON Schema that `dryfit schema NAME` prints. That of `scenario` has the values that each flag of `run` takes.
@@ -61,6 +64,18 @@ impl Call<'_> {
         self.arguments
             .each_setting(Scenario::FLAGS, |flag, text| scenario.settings.set(flag, text))?;
         Ok(scenario)
+    }
+
+    /// That scenario and a server's flags, over the recipe that they name.
+    fn start(&self, aim: Aim) -> Result<Start> {
+        Start::new(self.simulator, &self.scenario()?, &self.server_options()?, aim)
+    }
+
+    fn server_options(&self) -> Result<Options> {
+        let mut options = Options::default();
+        self.arguments
+            .each_setting(Service::FLAGS, |flag, text| options.set(flag, text))?;
+        Ok(options)
     }
 
     /// For a command that would pass over a file in memory, and might read another of its name.

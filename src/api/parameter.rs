@@ -49,12 +49,23 @@ impl Parameter {
         "MODEL",
         "A model file or folder, a name from `dryfit models`, or a scenario file",
     );
+    /// For a command that takes `--from`.
+    pub(super) const MODEL_OR_RECIPE: Self = Self {
+        is_required: false,
+        help: "A model file or folder, a name from `dryfit models`, a scenario file, or a recipe.yaml",
+        ..Self::MODEL
+    };
     pub(super) const HTML: Self = Self::export("html", Export::Html, "Write a page that works offline");
     pub(super) const TRACE: Self = Self::export(
         "trace",
         Export::Trace,
         "Write a trace for Perfetto; compressed if FILE ends in .gz",
     );
+
+    /// Other tools' names for the flag.
+    pub fn aliases(&self) -> &'static [&'static str] {
+        super::spellings::aliases(self.name)
+    }
 
     pub(super) const fn option(name: &'static str, value_name: &'static str, help: &'static str) -> Self {
         Self {

@@ -19,7 +19,9 @@ pub struct Question {
 /// A flag that changes the question. The others write files or style the terminal.
 fn setting(parameters: &[Parameter], name: &str) -> Result<Parameter> {
     let flags = parameters.iter().filter(|flag| flag.role != Role::Operand);
-    let found = flags.clone().find(|flag| flag.name == name);
+    let found = flags
+        .clone()
+        .find(|flag| flag.name == name || flag.aliases().contains(&name));
     let flag = found.ok_or_else(|| names::unknown("flag", name, flags.map(|flag| flag.name)))?;
     ensure!(
         flag.role == Role::Setting,

@@ -1,71 +1,15 @@
 //! Between clap and the API: parameters become arguments, and matches a request.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::error::{ContextKind, ContextValue};
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint, value_parser};
 
 use crate::api::{self, Arity, Parameter, Request, Role};
+use crate::error::error;
 
 pub const JSON: &str = "json";
-
-/// Our flags, with what other tools call them.
-const OTHER_NAMES: &[(&str, &str)] = &[
-    (
-        "tp",
-        "tensor-parallel tensor-parallel-size tensor-model-parallel-size tp-size",
-    ),
-    (
-        "pp",
-        "pipeline-parallel pipeline-parallel-size pipeline-model-parallel-size pp-size",
-    ),
-    ("cp", "context-parallel context-parallel-size"),
-    (
-        "ep",
-        "expert-parallel expert-parallel-size expert-model-parallel-size ep-size enable-expert-parallel",
-    ),
-    ("zero", "fsdp deepspeed zero-stage"),
-    (
-        "recompute",
-        "gradient-checkpointing activation-checkpointing checkpointing",
-    ),
-    ("batch", "micro-batch micro-batch-size per-device-train-batch-size"),
-    ("global-batch", "gradient-accumulation-steps grad-accum"),
-    (
-        "seq",
-        "seq-length seq-len context context-length ctx-size max-seq-length",
-    ),
-    ("prompt", "input-len input-length isl"),
-    ("output", "output-len max-tokens max-new-tokens osl"),
-    ("precision", "dtype bf16 fp16 fp8"),
-    ("weight-precision", "quantization quant"),
-    ("kv-precision", "kv-cache-dtype"),
-    ("cluster", "gpu gpus device num-gpus"),
-    ("memory-fraction", "gpu-memory-utilization mem-fraction-static"),
-    ("step-tokens", "max-num-batched-tokens chunked-prefill-size"),
-    ("step-sequences", "max-num-seqs"),
-    ("gpu-layers", "n-gpu-layers ngl"),
-    ("rate", "request-rate qps rps"),
-    ("concurrency", "max-concurrency"),
-    ("shared-prefix", "prefix prefix-len"),
-    ("first-token-limit", "ttft"),
-    ("per-token-limit", "tpot itl"),
-];
-
-/// clap suggests by spelling, which takes `--tensor-parallel-size` for `--top`.
-pub fn suggest_own_flag(usage: &mut clap::Error) {
-    let Some(ContextValue::String(typed)) = usage.get(ContextKind::InvalidArg) else {
-        return;
-    };
-    let typed = crate::names::fold(typed.trim_start_matches('-'));
-    let is_meant = |(_, others): &&(&str, &str)| others.split(' ').any(|other| other == typed);
-    if let Some((own, _)) = OTHER_NAMES.iter().find(is_meant) {
-        usage.insert(ContextKind::SuggestedArg, ContextValue::String(format!("--{own}")));
-        // These were made for clap's own suggestion.
-        usage.remove(ContextKind::Suggested);
-        usage.remove(ContextKind::Usage);
-    }
-}
 
 /// Adds the arguments of the API's command of this name.
 pub fn define(command: Command) -> Command {
@@ -102,6 +46,14 @@ fn argument(parameter: &Parameter) -> Arg {
         // A negative value gets our own message, and is not taken for a flag.
         Role::Setting => arg
             .long(parameter.name)
+            .aliases(parameter.aliases())
+            .aliases(
+                parameter
+                    .aliases()
+                    .iter()
+                    .filter(|alias| alias.contains('-'))
+                    .map(|alias| alias.replace('-', "_")),
+            )
             .allow_negative_numbers(parameter.arity == Arity::One)
             .allow_hyphen_values(parameter.value_name == "SHARE"),
         Role::TextStyle => arg.long(parameter.name).conflicts_with(JSON),
@@ -131,4 +83,19 @@ pub fn request(command: &api::Command, matches: &ArgMatches) -> Request {
         };
     }
     request
+}
+
+/// An error for a flag that clap does not know, if it is another tool's. `words` are the whole command line.
+pub fn foreign_flag(usage: &clap::Error, words: &[OsString]) -> Option<crate::Error> {
+    let unknown = usage
+        .get(ContextKind::InvalidArg)
+        .filter(|_| usage.kind() == ErrorKind::UnknownArgument)?
+        .to_string();
+    // Of `-tp`, clap names only `-t`.
+    let typed = words
+        .iter()
+        .filter_map(|word| word.to_str())
+        .find(|word| word.starts_with(&unknown))?;
+    let (typed, advice) = (typed.split('=').next()?, api::spellings::advice(typed)?);
+    Some(error!("this command has no flag `{typed}`", help("{advice}")))
 }

@@ -51,11 +51,14 @@ fn program(with_arguments: fn(Command) -> Command) -> Command {
 /// sake, and is not stable API.
 #[doc(hidden)]
 pub fn run_command_line(args: impl IntoIterator<Item = OsString>) -> u8 {
-    let matches = match program(|command| command.defer(arguments::define)).try_get_matches_from(args) {
+    let args: Vec<OsString> = args.into_iter().collect();
+    let matches = match program(|command| command.defer(arguments::define)).try_get_matches_from(&args) {
         Ok(matches) => matches,
-        Err(mut usage) => {
-            arguments::suggest_own_flag(&mut usage);
-            let _ = usage.print();
+        Err(usage) => {
+            match arguments::foreign_flag(&usage, &args) {
+                Some(error) => terminal::complain(&error),
+                None => _ = usage.print(),
+            }
             return if usage.use_stderr() { BAD_INPUT } else { FITS };
         }
     };

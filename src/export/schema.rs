@@ -76,7 +76,7 @@ fn scenario() -> Value {
         "description": "A model, with the flags of `dryfit run` as keys.",
         "type": "object",
         "properties": keys,
-        "required": ["model"],
+        "anyOf": [{ "required": ["model"] }, { "required": ["from"] }, { "required": ["from-command"] }],
         "additionalProperties": false,
     })
 }

@@ -103,13 +103,17 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         .collect()
 }
 
-/// Arguments as a shell reads them.
-pub fn command_line(command: &str, args: &[String]) -> String {
-    let words = ["dryfit", command].into_iter().chain(args.iter().map(String::as_str));
-    shlex::Quoter::new()
-        .allow_nul(true)
-        .join(words)
+/// Words as a shell reads them.
+pub fn shell_line(words: &[String]) -> String {
+    let quoter = shlex::Quoter::new().allow_nul(true);
+    quoter
+        .join(words.iter().map(String::as_str))
         .expect("only NUL is refused")
+}
+
+/// The line that gives these arguments to one of dryfit's commands.
+pub fn command_line(command: &str, args: &[String]) -> String {
+    format!("dryfit {command} {}", shell_line(args))
 }
 
 #[cfg(test)]

@@ -119,16 +119,11 @@ impl Model {
         let cached = (!exists && !presets::is_name(spec))
             .then(|| hub::cached(spec))
             .flatten();
-        let path = match (cached, presets::find(spec).filter(|_| !exists)) {
+        let named = presets::find(spec).cloned().or_else(|| presets::spelled_out(spec));
+        let path = match (cached, named.filter(|_| !exists)) {
             (Some(cached), _) => cached,
             (None, Some(config)) => {
-                return Self::from_checkpoint(
-                    spec,
-                    None,
-                    Format::Transformer,
-                    Checkpoint::of(config.clone()),
-                    families,
-                );
+                return Self::from_checkpoint(spec, None, Format::Transformer, Checkpoint::of(config), families);
             }
             (None, None) => detect::model_file(Path::new(spec))?,
         };

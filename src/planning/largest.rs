@@ -93,7 +93,9 @@ impl Size {
     pub fn ladder(self, job: &Job) -> Ladder {
         let mesh = &job.target.mesh;
         match (self, job.global_batch) {
-            (Self::Batch, Some(global)) => Ladder::Listed(divisors((global / mesh.data).max(1))),
+            (Self::Batch, Some(global)) if job.scenario.settings.global_batch.is_some() => {
+                Ladder::Listed(divisors((global / mesh.data).max(1)))
+            }
             (Self::Seq, _) if job.training().is_some() => {
                 Ladder::Multiples(mesh.context * if job.variant.sequence_parallel { mesh.tensor } else { 1 })
             }

@@ -1,6 +1,7 @@
 //! The answers, as plain data. Their JSON is what the commands print with `--json`.
 
 mod inspection;
+mod launch;
 
 mod parts;
 mod phrases;
@@ -16,6 +17,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 pub use inspection::{Inspection, NamedTensor, WorkShare};
+pub use launch::{Edit, Launch};
 
 pub use parts::{
     AreaReport, Bound, Budget, ChainReport, DeviceReport, Failure, FailureCause, Fix, Iteration, Largest, LiveTensor,
@@ -117,6 +119,8 @@ records! {
         pub hosts: Vec<DeviceReport>,
         /// When it does not fit: small changes that were simulated, and do.
         pub fixes: Vec<Fix>,
+        /// With `--launch`: what starts this plan.
+        pub launch: Option<Launch>,
         /// Time by op type, costliest first.
         pub ops: Vec<OpTime>,
         /// The costliest nodes.

@@ -154,6 +154,8 @@ records! {
         pub change: String,
         /// The complete arguments of `dryfit run`.
         pub args: Vec<String>,
+        /// With `--launch` or a recipe: what starts the changed plan.
+        pub launch: Option<super::Launch>,
         /// The step after the change.
         pub step_seconds: f64,
         /// The rate after the change, which is comparable when the batch differs.

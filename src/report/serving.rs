@@ -63,6 +63,8 @@ records! {
         pub simulated_requests: u64,
         /// Of the device where the cache is tightest.
         pub memory: ServingMemory,
+        /// With `--launch`: what starts each server.
+        pub launch: Option<super::Launch>,
         /// Everything that was assumed.
         pub guesses: Vec<Guess>,
         /// Settings that were honoured but look like mistakes.

@@ -34,6 +34,9 @@ choice! {
         OffloadedWeights = "offloaded-weights",
         EarlyUpdateOfPasses = "early-update-of-passes",
         OtherVendors = "other-vendors",
+        OptimizerSharding = "zero-1",
+        PartialOffload = "partial-offload",
+        OffloadBeyondStage = "offload-beyond-stage",
     }
 }
 
@@ -54,6 +57,13 @@ impl Rule {
             Self::ExpertsWithoutSequenceParallelism => "experts with --tp need --sequence-parallel",
             Self::QuantizedWeights => "it does not train beside quantized weights",
             Self::SplitQuantizedWeights => "it does not split quantized weights by --tp, --pp or --ep",
+            Self::OptimizerSharding => "it shards the optimizer alone only through DeepSpeed",
+            Self::PartialOffload => {
+                "FSDP offloads the weights, the gradients and the optimizer together, with --zero 2 or 3"
+            }
+            Self::OffloadBeyondStage => {
+                "DeepSpeed offloads the optimizer from ZeRO 1, the gradients with it from 2, and the weights at 3"
+            }
             Self::OffloadedWeights => "it does not keep weights on the host",
             Self::EarlyUpdateOfPasses => "an update within the backward pass allows only one pass in a step",
         }

@@ -134,6 +134,7 @@ fn refuse_foreign_flags(given: &Settings, model: &Model, generates: bool) -> Res
             ("optimizer", given.optimizer.is_some()),
             ("lora", given.lora.is_some()),
             ("master-weights", given.master_weights.is_some()),
+            ("accumulate", given.accumulate.is_some()),
             ("tokens", given.tokens.is_some()),
             ("samples", given.samples.is_some()),
             ("epochs", given.epochs.is_some()),

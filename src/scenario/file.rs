@@ -22,15 +22,13 @@ impl Scenario {
         Self::from_document(&sources.document(path)?, path.parent().unwrap_or(Path::new(""))).at(|| path.display())
     }
 
-    /// A scenario file if `argument` is one, and otherwise a model.
+    /// A scenario file or a recipe if `argument` is one, and otherwise a model.
     pub(crate) fn from_argument(argument: &str, sources: &Sources) -> Result<Self> {
-        let is_toml = Path::new(argument)
-            .extension()
-            .is_some_and(|ending| ending.eq_ignore_ascii_case("toml"));
-        if is_toml {
-            Self::read(Path::new(argument), sources)
-        } else {
-            Ok(Self::new(argument))
+        let ending = Path::new(argument).extension().unwrap_or_default();
+        match &*ending.to_string_lossy().to_lowercase() {
+            "toml" => Self::read(Path::new(argument), sources),
+            "yaml" | "yml" => Self::new("").with("from", argument),
+            _ => Ok(Self::new(argument)),
         }
     }
 
@@ -41,7 +39,10 @@ impl Scenario {
             "`model` is a table, so this is not a scenario file",
             help("write model = \"net.onnx\"; for another tool's config, see --from")
         );
-        let model = document["model"].as_str().ok_or_else(|| {
+        let has_recipe = ["from", "from-command", "from_command"]
+            .iter()
+            .any(|key| document.get(key).is_some());
+        let model = document["model"].as_str().or(has_recipe.then_some("")).ok_or_else(|| {
             error!(
                 "the key `model` is missing",
                 help("add one, in lower case, as in model = \"net.onnx\"")
@@ -52,7 +53,11 @@ impl Scenario {
             || Path::new(model)
                 .extension()
                 .is_some_and(|ending| ending.to_string_lossy().starts_with(char::is_alphabetic));
-        let mut scenario = Self::new(if is_file { beside(model) } else { model.to_owned() });
+        let mut scenario = Self::new(if is_file && !model.is_empty() {
+            beside(model)
+        } else {
+            model.to_owned()
+        });
         for (key, value) in document
             .as_object()
             .into_iter()
@@ -63,7 +68,7 @@ impl Scenario {
         }
         let settings = &mut scenario.settings;
         let tables = [&mut settings.costs, &mut settings.inputs].into_iter().flatten();
-        for path in tables.chain(&mut settings.families) {
+        for path in tables.chain(&mut settings.families).chain(&mut settings.from) {
             *path = beside(path);
         }
         if let Some(runtime) = settings

@@ -103,6 +103,7 @@ impl Job {
         let workload = defaults::workload(sources, &mut settings, &model, &mut warnings)?;
         split_by_layers(sources, &model, &cluster, &mut settings)?;
         let mesh = layout::mesh(&mut settings, &model, &cluster)?;
+        warnings.extend(layout::accumulate(&mut settings, &mesh));
         let communicates = mesh.ranks() > mesh.data || (settings.train && mesh.data > 1);
         let runtime = sources.runtime(
             &mut settings,

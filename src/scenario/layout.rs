@@ -244,6 +244,17 @@ pub(super) fn check_npu(
     Ok(None)
 }
 
+/// Turns `--accumulate` into a global batch, once the batch is a number. Returns a warning if another is given.
+pub(super) fn accumulate(settings: &mut Settings, mesh: &Mesh) -> Option<String> {
+    let passes = settings.accumulate?;
+    let Some(batch) = settings.batch.and_then(Extent::exact) else {
+        return Some("--accumulate has no effect without --batch".to_owned());
+    };
+    let samples = batch.saturating_mul(passes).saturating_mul(mesh.data);
+    (*settings.global_batch.get_or_insert(samples) != samples)
+        .then(|| "--accumulate has no effect beside --global-batch".to_owned())
+}
+
 /// The passes that each replica makes in a step, where one pass takes `batch` samples.
 pub fn micro_batches(global_batch: Option<u64>, batch: Option<u64>, mesh: &Mesh) -> Result<u64> {
     let Some(global) = global_batch else { return Ok(1) };

@@ -46,6 +46,8 @@ use crate::error::Result;
 pub struct Scenario {
     pub(crate) model: String,
     pub(crate) settings: Settings,
+    /// What the tool of its recipe will not start, in place of what the runtime's profile says.
+    pub(crate) refuses: Option<&'static [crate::runtime::Rule]>,
 }
 
 impl Scenario {
@@ -57,6 +59,7 @@ impl Scenario {
         Self {
             model: model.as_ref().to_string_lossy().into_owned(),
             settings: Settings::default(),
+            refuses: None,
         }
     }
 

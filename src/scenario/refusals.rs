@@ -8,7 +8,7 @@ impl Job {
     /// One warning for each of its stack's rules that the job breaks.
     pub fn refusals(&self) -> Vec<String> {
         let stack = self.resolved.runtime.as_deref().unwrap_or("the stack");
-        let broken = self.target.runtime.refuses.iter().filter(|&&rule| self.breaks(rule));
+        let broken = self.rules().iter().filter(|&&rule| self.breaks(rule));
         broken
             .map(|rule| format!("{stack} would not start this: {}", rule.reason()))
             .collect()
@@ -23,7 +23,11 @@ impl Job {
     }
 
     pub fn is_launchable(&self) -> bool {
-        !self.target.runtime.refuses.iter().any(|&rule| self.breaks(rule))
+        !self.rules().iter().any(|&rule| self.breaks(rule))
+    }
+
+    fn rules(&self) -> &[Rule] {
+        self.scenario.refuses.unwrap_or(&self.target.runtime.refuses)
     }
 
     fn breaks(&self, rule: Rule) -> bool {
@@ -42,6 +46,8 @@ impl Job {
                     .batch
                     .map(|batch| batch.saturating_mul(mesh.data))
         });
+        let offloaded =
+            [Offload::Optimizer, Offload::Gradients, Offload::Weights].map(|item| training.offload.has(item));
         match rule {
             Rule::OtherVendors => self.device().entry.vendor() != "nvidia",
             Rule::TensorParallelism => mesh.tensor > 1,
@@ -63,6 +69,16 @@ impl Job {
             Rule::QuantizedWeights => self.variant.types.weights.is_some_and(|dtype| dtype.width() < 2.0),
             Rule::SplitQuantizedWeights => {
                 self.breaks(Rule::QuantizedWeights) && mesh.tensor * mesh.pipeline * mesh.expert > 1
+            }
+            Rule::OptimizerSharding => training.sharding == Zero::Optimizer && mesh.ranks() > 1,
+            Rule::PartialOffload => {
+                offloaded != [false; 3] && (offloaded != [true; 3] || training.sharding < Zero::Gradients)
+            }
+            Rule::OffloadBeyondStage => {
+                let [optimizer, gradients, weights] = offloaded;
+                (optimizer && training.sharding == Zero::Off)
+                    || gradients != (optimizer && training.sharding >= Zero::Gradients)
+                    || (weights && training.sharding < Zero::Weights)
             }
             Rule::OffloadedWeights => training.offload.has(Offload::Weights),
             Rule::EarlyUpdateOfPasses => training.overlap.has(Overlap::Optimizer) && has_passes,

@@ -78,6 +78,14 @@ settings! {
             /// Fetch the config and tensor headers of a Hugging Face id, never its weights
             download = "download" "": bool,
         }
+        "Other tools' settings" {
+            /// An axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override it
+            from = "from" "FILE": Vec<String>,
+            /// A command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan; it is never run
+            from_command = "from-command" "WORDS": Option<String>,
+            /// Add the command and the files that start the plan, for the stack that --runtime names
+            launch = "launch" "": bool,
+        }
         "Sizes" {
             /// Samples for each replica and pass; `max` finds the largest that fits
             batch = "batch" "N": Option<Extent>,
@@ -211,6 +219,8 @@ settings! {
             rollouts = "rollouts" "N": Option<u64>,
             /// Samples in one step over all replicas, accumulated over passes
             global_batch = "global-batch" "N": Option<u64>,
+            /// The same as passes of each replica
+            accumulate = "accumulate" "N": Option<u64>,
             /// A token budget, as in 15e12 or 300B, for days and dollars
             tokens = "tokens" "N": Option<u64>,
             /// The same as a count of samples
@@ -308,6 +318,11 @@ impl Settings {
     /// Refuses values that mean nothing, whatever the model.
     pub fn check(&self) -> Result<()> {
         self.check_media()?;
+        ensure!(
+            self.from.is_empty() && self.from_command.is_none() && !self.launch,
+            "--from, --from-command and --launch cannot be used here",
+            help("give them to `Simulator::run`, or in a request of `dryfit::api`")
+        );
         let counts = [
             ("batch", self.batch.and_then(Extent::exact)),
             ("seq", self.seq.and_then(Extent::exact)),
@@ -317,6 +332,7 @@ impl Settings {
             ("output", self.output),
             ("lora", self.lora),
             ("global-batch", self.global_batch),
+            ("accumulate", self.accumulate),
             ("tp", self.tp),
             ("pp", self.pp),
             ("cp", self.cp),

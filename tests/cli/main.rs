@@ -12,6 +12,7 @@ mod hardware;
 mod help;
 mod memory;
 mod outputs;
+mod recipes;
 mod runtime_calibration;
 mod search;
 mod serving;

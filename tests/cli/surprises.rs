@@ -85,8 +85,8 @@ fn a_flag_that_has_no_effect_says_so() {
 fn slips_are_named() {
     refuses("run gpt2 --prompt 128.000", "128 or 128000");
     refuses("run gpt2 --prompt max", "--seq");
-    refuses("run gpt2 --tensor-parallel-size 2", "'--tp'");
-    refuses("serving gpt2 --request-rate=2", "'--rate'");
+    refuses("run gpt2 --tensor-parallel 2", "--tp");
+    refuses("serving gpt2 --qps=2", "--rate");
     let folder = Folder::new();
     refuses(
         &format!("run {}", folder.write("titan.toml", "[model]\nname = 'llama3'")),

@@ -12,7 +12,7 @@ use crate::planning::check::Options;
 
 pub const COMMAND: Command = Command {
     name: "check",
-    about: "Hold scenario files to their baselines and limits",
+    about: "Hold scenario files and recipes to their baselines and limits",
     examples: EXAMPLES,
     parameters,
     act,
@@ -24,7 +24,8 @@ const EXAMPLES: &str =
 
 Examples:
   dryfit check scenarios/*.toml --update
-  dryfit check scenarios/*.toml --tolerance 2% --markdown";
+  dryfit check scenarios/*.toml --tolerance 2% --markdown
+  dryfit check axolotl.yaml --cluster 8xa100-sxm-80gb";
 
 pub const MARKDOWN: Parameter = Parameter::text_style("markdown", "Print Markdown, for a pull request");
 
@@ -32,7 +33,7 @@ fn parameters() -> Vec<Parameter> {
     let own = [
         Parameter::operand(
             "files",
-            "SCENARIO.toml",
+            "SCENARIO.toml|RECIPE.yaml",
             "Each is compared with the SCENARIO.baseline.json beside it",
         )
         .repeated(),

@@ -55,9 +55,8 @@ fn parameters() -> Vec<Parameter> {
 }
 
 fn act(call: Call<'_>) -> Result<Response> {
-    let inspection = call
-        .simulator
-        .describe(&call.scenario()?, call.arguments.has("tensors"))?;
+    let scenario = call.start(crate::recipes::Aim::Run)?.scenario;
+    let inspection = call.simulator.describe(&scenario, call.arguments.has("tensors"))?;
     let inspection = Arc::new(inspection);
     Ok(Response::of(&inspection, view).with_warnings(&inspection.warnings))
 }

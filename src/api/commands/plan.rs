@@ -7,6 +7,7 @@ use crate::Search;
 use crate::api::{Call, Parameter, Response, view};
 use crate::error::Result;
 use crate::export::page;
+use crate::recipes::{Aim, Start};
 use crate::units::{Share, parse_count};
 
 pub const COMMAND: Command = Command {
@@ -53,13 +54,13 @@ fn parameters() -> Vec<Parameter> {
     own.into_iter()
         .map(|flag| flag.under("Search"))
         .chain(settings)
-        .chain([Parameter::MODEL, Parameter::HTML])
+        .chain([Parameter::MODEL_OR_RECIPE, Parameter::HTML])
         .collect()
 }
 
-fn search(call: &Call<'_>) -> Result<Search> {
+fn search(call: &Call<'_>, start: &Start) -> Result<Search> {
     let arguments = call.arguments;
-    let mut search = Search::new(call.scenario()?).exhaustive(arguments.has("exhaustive"));
+    let mut search = Search::new(start.scenario.clone()).exhaustive(arguments.has("exhaustive"));
     for spec in arguments.texts("cluster") {
         search = search.cluster(&spec);
     }
@@ -76,11 +77,16 @@ fn search(call: &Call<'_>) -> Result<Search> {
 }
 
 fn act(call: Call<'_>) -> Result<Response> {
-    let search = search(&call)?;
+    let start = call.start(Aim::BestPlan)?;
+    let search = search(&call, &start)?;
     let found = call
         .monitor
         .watch("plans", |watch| call.simulator.search_watched(&search, watch));
-    let found = Arc::new(found?);
+    let mut found = found?;
+    for plan in found.plans.iter_mut().chain(&mut found.other_clusters) {
+        start.finish(call.simulator, &plan.args, &mut plan.report);
+    }
+    let found = Arc::new(found);
     Ok(Response::of(&found, view::search)
         .with_warnings(found.plans.iter().take(1).flat_map(|plan| &plan.report.warnings))
         .against_if(found.plans.is_empty())

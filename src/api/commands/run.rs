@@ -19,7 +19,8 @@ pub const COMMAND: Command = Command {
 const EXAMPLES: &str = "Examples:
   dryfit run model.onnx --cluster l4 --batch 32 --precision fp16 --html run.html
   dryfit run llama-3-8b --cluster h100-sxm --prompt 4096 --batch max
-  dryfit run llama-3-8b --train --cluster 8xa100-sxm-80gb --seq 8192 --zero 3";
+  dryfit run llama-3-8b --train --cluster 8xa100-sxm-80gb --seq 8192 --zero 3
+  dryfit run axolotl.yaml --cluster rtx-4090 --seq max --launch";
 
 const EXPORTS: [Parameter; 6] = [
     Parameter::HTML,
@@ -47,7 +48,7 @@ const EXPORTS: [Parameter; 6] = [
 
 fn parameters() -> Vec<Parameter> {
     Parameter::settings(|_| true)
-        .chain([Parameter::MODEL])
+        .chain([Parameter::MODEL_OR_RECIPE])
         .chain(EXPORTS)
         .collect()
 }

@@ -6,6 +6,7 @@ use super::Command;
 use crate::api::{Call, Parameter, Response, view};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::export::page;
+use crate::recipes::{Aim, Start};
 use crate::units::parse_count;
 use crate::{Service, ServiceSearch};
 
@@ -22,7 +23,9 @@ const EXAMPLES: &str = "Examples:
       --prompt 1024 --output 256 --concurrency 32
   dryfit serving llama-3.1-70b --cluster 16xh100-sxm --tp 4 --requests trace.csv
   dryfit serving llama-3.1-70b --prompt 2048 --output 256 --rate 20 \\
-      --first-token-limit 1s --per-token-limit 50ms --cheapest";
+      --first-token-limit 1s --per-token-limit 50ms --cheapest
+  dryfit serving --from-command 'vllm serve Qwen/Qwen3-32B -tp 2' \\
+      --cluster 2xh100-sxm --concurrency 32 --launch";
 
 fn parameters() -> Vec<Parameter> {
     let search = [
@@ -32,7 +35,7 @@ fn parameters() -> Vec<Parameter> {
         ),
         Parameter::option("top", "N", "How many plans to list [default: 10]"),
     ];
-    Parameter::settings(|name| Service::SCENARIO_FLAGS.contains(&name))
+    Parameter::settings(|name| Service::SCENARIO_FLAGS.contains(&name) || Start::FLAGS.contains(&name))
         .map(|flag| match flag.name {
             "cluster" => flag.repeated(),
             "tp" => flag.with_help("Tensor parallelism. The devices that are left hold more replicas"),
@@ -40,22 +43,20 @@ fn parameters() -> Vec<Parameter> {
         })
         .chain(Service::FLAGS.iter().map(Parameter::of))
         .chain(search.map(|flag| flag.under("Search")))
-        .chain([Parameter::MODEL, Parameter::HTML, Parameter::TRACE])
+        .chain([Parameter::MODEL_OR_RECIPE, Parameter::HTML, Parameter::TRACE])
         .collect()
 }
 
 fn act(call: Call<'_>) -> Result<Response> {
-    let mut service = Service::new(call.scenario()?);
-    call.arguments
-        .each_setting(Service::FLAGS, |flag, text| service.options.set(flag, text))?;
     if call.arguments.has("cheapest") {
-        cheapest(&call, service)
+        cheapest(&call, &call.start(Aim::CheapestService)?)
     } else {
-        serve(&call, &service)
+        serve(&call, &call.start(Aim::Serve)?)
     }
 }
 
-fn serve(call: &Call<'_>, service: &Service) -> Result<Response> {
+fn serve(call: &Call<'_>, start: &Start) -> Result<Response> {
+    let service = &start.service();
     if call.arguments.has("top") {
         return Err(error!("--top is for a search", help("add --cheapest, or drop it")).with_kind(ErrorKind::Usage));
     }
@@ -65,7 +66,9 @@ fn serve(call: &Call<'_>, service: &Service) -> Result<Response> {
         "--cluster is given {clusters} times",
         help("give one, or add --cheapest to compare them")
     );
-    let report = Arc::new(call.simulator.serve(service)?);
+    let mut report = call.simulator.serve(service)?;
+    start.finish_serving(call.simulator, &service.args(), &mut report);
+    let report = Arc::new(report);
     let steps = call
         .arguments
         .has("trace")
@@ -78,13 +81,13 @@ fn serve(call: &Call<'_>, service: &Service) -> Result<Response> {
         .with_exports(steps.map(Arc::new)))
 }
 
-fn cheapest(call: &Call<'_>, service: Service) -> Result<Response> {
+fn cheapest(call: &Call<'_>, start: &Start) -> Result<Response> {
     ensure!(
         !call.arguments.has("trace"),
         "--trace draws one deployment",
         help("drop --cheapest, and give the plan that it finds")
     );
-    let mut search = ServiceSearch::new(service);
+    let mut search = ServiceSearch::new(start.service());
     for spec in call.arguments.texts("cluster") {
         search = search.cluster(&spec);
     }
@@ -94,7 +97,11 @@ fn cheapest(call: &Call<'_>, service: Service) -> Result<Response> {
     let found = call.monitor.watch("devices", |watch| {
         call.simulator.cheapest_service_watched(&search, watch)
     });
-    let found = Arc::new(found?);
+    let mut found = found?;
+    for plan in &mut found.plans {
+        start.finish_serving(call.simulator, &plan.args, &mut plan.report);
+    }
+    let found = Arc::new(found);
     Ok(Response::of(&found, view::serving::plans)
         .with_warnings(found.plans.iter().take(1).flat_map(|plan| &plan.report.warnings))
         .against_if(found.plans.is_empty())

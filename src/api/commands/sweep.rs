@@ -1,16 +1,18 @@
 //! `dryfit sweep`
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Command;
 use super::sweep_json::PackedReports;
-use crate::Sweep;
 use crate::api::{Call, Parameter, Response, view};
 use crate::error::{Located, Result, error};
 use crate::export::page;
 use crate::files::csv_line;
+use crate::recipes::{Aim, Start};
 use crate::report::{Report, ServingReport, ServingSweep, SweepReport};
 use crate::serving::{Options, Service};
+use crate::{Scenario, Sweep, names};
 
 pub const COMMAND: Command = Command {
     name: "sweep",
@@ -66,26 +68,42 @@ fn parameters() -> Vec<Parameter> {
                 .iter()
                 .map(|flag| Parameter::of(flag).under("A server, as in `dryfit serving`")),
         )
-        .chain([Parameter::MODEL, csv, Parameter::HTML])
+        .chain([Parameter::MODEL_OR_RECIPE, csv, Parameter::HTML])
         .collect()
 }
 
-fn act(call: Call<'_>) -> Result<Response> {
-    let mut sweep = Sweep::new(call.scenario()?);
+fn sweep(call: &Call<'_>, base: Scenario) -> Result<Sweep> {
+    let mut sweep = Sweep::new(base);
     for text in call.arguments.texts("vary") {
         sweep = sweep.vary_as_typed(&text).at(|| "--vary")?;
     }
-    if let Some((number, count)) = call.arguments.parse("shard", parse_shard)? {
-        sweep = sweep.shard(number, count).at(|| "--shard")?;
+    match call.arguments.parse("shard", parse_shard)? {
+        Some((number, count)) => sweep.shard(number, count).at(|| "--shard"),
+        None => Ok(sweep),
     }
-    let mut options = Options::default();
-    call.arguments
-        .each_setting(Service::FLAGS, |flag, text| options.set(flag, text))?;
-    if sweep.varies_a_server() || options != Options::default() {
-        let swept = call
-            .monitor
-            .watch("servers", |watch| call.simulator.sweep_servers(&sweep, &options, watch));
-        let swept = Arc::new(swept?);
+}
+
+fn act(call: Call<'_>) -> Result<Response> {
+    let serves = sweep(&call, call.scenario()?)?.varies_a_server() || call.server_options()? != Options::default();
+    let flag_of = |text: Cow<'_, str>| names::fold(text.split('=').next().unwrap_or_default());
+    let varied: Vec<String> = call.arguments.texts("vary").map(flag_of).collect();
+    if varied.iter().any(|flag| Start::FLAGS.contains(&flag.as_str())) && !serves {
+        // Each combination reads its own recipe.
+        return runs(&call, &sweep(&call, call.scenario()?)?, None);
+    }
+    let start = call.start(Aim::Sweep { varied, serves })?;
+    let sweep = sweep(&call, start.scenario.clone())?;
+    if serves {
+        let mut swept = call.monitor.watch("servers", |watch| {
+            call.simulator.sweep_servers(&sweep, &start.options, watch)
+        })?;
+        for result in &mut swept.results {
+            result
+                .report
+                .iter_mut()
+                .for_each(|report| start.finish_serving(call.simulator, &result.args, report));
+        }
+        let swept = Arc::new(swept);
         let draw = if call.arguments.has("csv") {
             serving_csv
         } else {
@@ -97,10 +115,17 @@ fn act(call: Call<'_>) -> Result<Response> {
             .interrupted_if(swept.interrupted)
             .with_page(&swept, page::serving_sweep));
     }
+    runs(&call, &sweep, Some(&start))
+}
+
+fn runs(call: &Call<'_>, sweep: &Sweep, start: Option<&Start>) -> Result<Response> {
     let reports = PackedReports::default();
+    let keep = |index: u64, args: &[String], report: &mut Report| {
+        start.inspect(|start| start.finish(call.simulator, args, report));
+        reports.add(index, report);
+    };
     let swept = call.monitor.watch("combinations", |watch| {
-        call.simulator
-            .sweep_watched(&sweep, watch, &|index, report| reports.add(index, report))
+        call.simulator.sweep_watched(sweep, watch, &keep)
     });
     let swept = Arc::new(swept?);
     let draw = if call.arguments.has("csv") { csv } else { view::sweep };

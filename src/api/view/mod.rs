@@ -1,6 +1,7 @@
 //! Drawing results as text for a terminal. Every piece of users' text passes through here, and stays text.
 
 mod comparison;
+mod launch;
 mod page;
 mod report;
 mod search;

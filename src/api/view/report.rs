@@ -1,6 +1,6 @@
 //! The report of one run: the verdict, time and cost first, then why.
 
-use super::{Align, BAD, GOOD, Page, Table, command_line};
+use super::{Align, BAD, GOOD, Page, Table, launch};
 use crate::report::{DeviceReport, FailureCause, LiveTensor, Report};
 use crate::units::show;
 
@@ -61,6 +61,7 @@ pub fn report(report: &Report) -> String {
     }
     listings(&mut page, report);
     page.guesses(&report.guesses);
+    launch::section(&mut page, report.launch.as_ref().filter(|_| report.fits));
     page.finish()
 }
 
@@ -109,7 +110,7 @@ fn fixes(page: &mut Page, report: &Report) {
     }
     for fix in &report.fixes {
         page.bullet(&format!("{}: {}", fix.change, fix.effect(report)));
-        page.command(&command_line("run", &fix.args));
+        launch::fix(page, fix, report.setting("launch").is_some_and(|is_on| is_on == "true"));
     }
 }
 

@@ -1,6 +1,6 @@
 //! The best plans of a search.
 
-use super::{Align, BAD, GOOD, Page, Table, command_line};
+use super::{Align, BAD, GOOD, Page, Table, command_line, launch};
 use crate::report::{RankedPlan, SearchReport};
 use crate::units::show;
 
@@ -26,6 +26,7 @@ pub fn search(found: &SearchReport) -> String {
     };
     page.note(&format!("{ties}{}", RankedPlan::LEGEND));
     page.guesses(&best.report.guesses);
+    launch::section(&mut page, best.report.launch.as_ref());
     page.finish()
 }
 

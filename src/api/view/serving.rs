@@ -1,6 +1,6 @@
 //! A server under load, and the cheapest ones.
 
-use super::{Align, BAD, GOOD, Page, Table, command_line};
+use super::{Align, BAD, GOOD, Page, Table, command_line, launch};
 use crate::report::{Latency, ServingPlans, ServingReport, ServingSweep};
 use crate::units::show;
 
@@ -31,6 +31,7 @@ pub fn report(report: &ServingReport) -> String {
         page.note("Add --cheapest, with no count in --cluster, to find a layout and a size that will do.");
     }
     page.guesses(&report.guesses);
+    launch::section(&mut page, report.launch.as_ref());
     page.finish()
 }
 
@@ -165,6 +166,7 @@ pub fn plans(answer: &ServingPlans) -> String {
             .for_each(|device| page.bullet(&format!("{}: {}", device.cluster, device.reason)));
     }
     page.guesses(best.map_or(&[], |plan| &plan.report.guesses));
+    launch::section(&mut page, best.and_then(|plan| plan.report.launch.as_ref()));
     page.finish()
 }
 

@@ -86,6 +86,12 @@ impl Architecture {
             .or(document["text_config"]["model_type"].as_str())
     }
 
+    /// What the language model's family defines by this name, such as `hidden` or `gated`; null if nothing.
+    pub fn definition(&self, name: &str) -> Value {
+        let nested = self.configs[0].relatives.iter().find(|(key, _)| key == "text_config");
+        super::trace::definition(&self.configs, nested.map_or(0, |&(_, place)| place), name)
+    }
+
     /// It generates text. An embedder or a classifier does not, whatever its layers.
     pub fn is_decoder(&self) -> bool {
         self.plain.generates

@@ -14,12 +14,13 @@ macro_rules! embedded {
     ($($name:literal),+) => { [$(include_str!(concat!("../../../datasets/families/", $name, ".toml"))),+] };
 }
 
-const FILES: [&str; 11] = embedded!(
+const FILES: [&str; 12] = embedded!(
     "blocks",
     "dense",
     "early",
     "experts",
     "latent",
+    "megatron",
     "recurrent",
     "gemma",
     "encoders",

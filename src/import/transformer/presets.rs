@@ -23,3 +23,20 @@ pub fn find(name: &str) -> Option<&'static Value> {
         .get(&names::fold(name))
         .or_else(|| PRESETS.values().find(has_id))
 }
+
+/// The config that a name such as `llama:hidden_size=512,tie_word_embeddings` spells out. A bare key is `true`.
+pub fn spelled_out(name: &str) -> Option<Value> {
+    let is_word = |word: &str| word.len() > 1 && word.chars().all(|next| next.is_ascii_alphanumeric() || next == '_');
+    let (family, pairs) = name
+        .split_once(':')
+        .filter(|(family, pairs)| is_word(family) && pairs.contains('='))?;
+    let mut config = Map::from_iter([("model_type".to_owned(), family.into())]);
+    for pair in pairs.split(',') {
+        let (key, text) = Some(pair.split_once('=').unwrap_or((pair, "true"))).filter(|(key, _)| is_word(key))?;
+        config.insert(
+            key.to_owned(),
+            serde_json::from_str(text).unwrap_or_else(|_| text.into()),
+        );
+    }
+    Some(config.into())
+}

@@ -61,8 +61,8 @@ fn run_of(document: &Value, place: &str, model: Option<&str>, common: &Settings)
         .ok_or_else(|| error!("the result names no model", help("give --model")))?;
     let mean = |tokens: u64| (tokens as f64 / result.completed as f64).round();
     let service = Service::new(Scenario {
-        model: model.to_owned(),
         settings: common.clone(),
+        ..Scenario::new(model)
     })
     .with("prompt", mean(result.total_input_tokens))?
     .with("output", mean(result.total_output_tokens))?;

@@ -112,6 +112,7 @@ fn portable(mut settings: Map<String, Value>) -> Map<String, Value> {
             };
         }
     }
+    settings.remove("from");
     for path in settings
         .get_mut("family")
         .and_then(Value::as_array_mut)

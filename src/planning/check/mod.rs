@@ -98,22 +98,29 @@ impl Simulator {
 
     fn check_one(&self, path: &Path, all: &[PathBuf], options: &Options) -> Result<Judged> {
         let (place, stored) = (|| path.display(), baseline_of(path));
-        let is_scenario = path
-            .extension()
-            .is_some_and(|ending| ending.eq_ignore_ascii_case("toml"));
+        let ending = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let is_recipe = ["yaml", "yml"].contains(&ending.as_str());
         ensure!(
-            is_scenario,
+            is_recipe || ending == "toml",
             "{} is not a scenario file",
             place(),
-            help("write a .toml file with `model = \"net.onnx\"` and flags as keys")
+            help("give a recipe.yaml, or write a .toml file with `model = \"net.onnx\"` and flags as keys")
         );
+        // A recipe does not name its hardware, so flags have to.
         ensure!(
-            !options.update || options.overrides.is_empty(),
+            !options.update || options.overrides.is_empty() || is_recipe,
             "a baseline that is written with other flags would hide regressions of the file's own scenario",
             help("put the flags in the scenario file, and then --update")
         );
-        let document = files::read_document(path)?;
-        let mut scenario = Scenario::from_document(&document, path.parent().unwrap_or(Path::new(""))).at(place)?;
+        let document = if is_recipe {
+            Default::default()
+        } else {
+            files::read_document(path)?
+        };
+        let mut scenario = match is_recipe {
+            true => Scenario::new("").with("from", path.display())?,
+            false => Scenario::from_document(&document, path.parent().unwrap_or(Path::new(""))).at(place)?,
+        };
         options
             .overrides
             .iter()
@@ -127,12 +134,21 @@ impl Simulator {
             .unwrap_or_default();
         let earlier = match options.update {
             true => Baseline::read(&stored).ok(),
+            false if is_recipe && !stored.exists() => None,
             false => Some(Baseline::read(&stored)?),
         };
 
-        let (sized, simulation) = self.evaluate_sized(&scenario).at(place)?;
-        let (job, report) = (self.job(&sized).at(place)?, simulation.report);
-        let now = Baseline::new(&scenario, &job, &report).at(place)?;
+        let start = self.start(&scenario);
+        let start = if is_recipe { start? } else { start.at(place)? };
+        let (sized, simulation) = self.evaluate_sized(&start.scenario).at(place)?;
+        let (job, mut report) = (self.job(&sized).at(place)?, simulation.report);
+        start.finish(self, &sized.args(), &mut report);
+        let now = Baseline::new(&start.scenario, &job, &report).at(place)?;
+        if earlier.is_none() && !options.update {
+            report
+                .warnings
+                .push("it has no baseline, so only its fit is checked; --update writes one".to_owned());
+        }
         let tolerances = (!options.update).then(|| rules.tolerances(options.tolerance));
         let mut comparison = earlier
             .as_ref()
@@ -190,7 +206,7 @@ impl Simulator {
         Ok(Judged {
             checked,
             baseline: now,
-            inputs: scenario.files(),
+            inputs: start.scenario.files(),
         })
     }
 }

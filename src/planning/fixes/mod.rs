@@ -33,6 +33,10 @@ impl Simulator {
         let mut scenario = scenario.clone();
         scenario.settings.nodes = false;
         let Simulation { report, resolved, .. } = rejected;
+        // A fix keeps the samples of a step, whatever its passes and replicas.
+        if scenario.settings.accumulate.take().is_some() {
+            scenario.settings.global_batch = resolved.global_batch;
+        }
         let (Ok(job), Some(device)) = (self.job(&scenario), report.fullest_device()) else {
             return Vec::new();
         };

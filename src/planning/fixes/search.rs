@@ -39,6 +39,7 @@ impl Found {
         let fix = Fix {
             change: words.to_owned(),
             args: scenario.args(),
+            launch: None,
             step_seconds: report.step_seconds,
             samples_per_second: report.samples_per_second,
             tokens_per_second: report.tokens_per_second,

@@ -78,6 +78,7 @@ impl Candidate {
         Scenario {
             model: base.model.clone(),
             settings,
+            refuses: base.refuses,
         }
     }
 }

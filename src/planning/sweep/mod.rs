@@ -180,19 +180,22 @@ impl Sweep {
     }
 }
 
+/// Gets each report as it comes, with its index and its arguments.
+type OnReport<'a> = dyn Fn(u64, &[String], &mut Report) + Sync + 'a;
+
 impl Simulator {
     /// Simulates every combination on rayon's threads. An impossible combination is a result with an `error`; a value
     /// that is wrong in any combination, such as an unknown device, is an error of the whole sweep.
     pub fn sweep(&self, sweep: &Sweep) -> Result<SweepReport> {
-        self.sweep_watched(sweep, &Watch::none(), &|_, _| {})
+        self.sweep_watched(sweep, &Watch::none(), &|_, _, _| {})
     }
 
-    /// Once stopped, it gives the combinations that are done. `on_report` gets each report as it comes, with its index.
+    /// Once stopped, it gives the combinations that are done.
     pub(crate) fn sweep_watched(
         &self,
         sweep: &Sweep,
         watch: &Watch<'_>,
-        on_report: &(dyn Fn(u64, &mut Report) + Sync),
+        on_report: &OnReport<'_>,
     ) -> Result<SweepReport> {
         let ((combinations, indices), varied) = (sweep.indices()?, sweep.varied());
         ensure!(
@@ -203,7 +206,10 @@ impl Simulator {
         self.check_values(sweep)?;
         let simulate = |&index: &u64| {
             let mut result = self.combination(sweep, index, &varied)?;
-            result.report.iter_mut().for_each(|report| on_report(index, report));
+            result
+                .report
+                .iter_mut()
+                .for_each(|report| on_report(index, &result.args, report));
             (watch.advance)(indices.len());
             Ok(result)
         };
@@ -218,7 +224,7 @@ impl Simulator {
             && (first.error.is_some() && results.len() as u64 == combinations && !rest.is_empty())
             && rest.iter().all(|result| result.error == first.error)
         {
-            self.evaluate_sized(&sweep.scenario_with(&sweep.values_at(0))?)?;
+            self.evaluate_sized(&self.start(&sweep.scenario_with(&sweep.values_at(0))?)?.scenario)?;
         }
         sweep.mark_frontiers(&mut results);
         Ok(SweepReport {
@@ -233,7 +239,7 @@ impl Simulator {
     /// Reads every value once, and every file that one names.
     fn check_values(&self, sweep: &Sweep) -> Result<()> {
         let check = |values: &[&str]| {
-            let scenario = sweep.scenario_with(values)?;
+            let scenario = self.start(&sweep.scenario_with(values)?)?.scenario;
             scenario.settings.check()?;
             self.sources.model_of(&scenario)?;
             let mut settings = scenario.settings;
@@ -259,11 +265,16 @@ impl Simulator {
 
     fn combination(&self, sweep: &Sweep, index: u64, varied: &[String]) -> Result<SweepResult> {
         let given = sweep.values_at(index);
-        let scenario = sweep.scenario_with(&given)?;
+        let start = self.start(&sweep.scenario_with(&given)?)?;
+        let scenario = &start.scenario;
         let mut values: Vec<String> = given.into_iter().map(str::to_owned).collect();
         values.resize(varied.len(), "max".to_owned());
-        let (args, report, error) = match self.evaluate_sized(&scenario) {
-            Ok((sized, simulation)) => (sized.args(), Some(simulation.report), None),
+        let (args, report, error) = match self.evaluate_sized(scenario) {
+            Ok((sized, mut simulation)) => {
+                let args = sized.args();
+                start.finish(self, &args, &mut simulation.report);
+                (args, Some(simulation.report), None)
+            }
             Err(error) => (
                 scenario.args(),
                 None,

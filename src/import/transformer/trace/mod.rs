@@ -80,17 +80,36 @@ struct Tracer<'a> {
     plan: Plan,
 }
 
+impl<'a> Tracer<'a> {
+    fn new(configs: &'a [Config], request: Request) -> Self {
+        Self {
+            configs,
+            request,
+            values: evaluate::Values::default(),
+            module: Rc::default(),
+            draft: Draft::default(),
+            steps: 0,
+            layers_by_tower: FxHashMap::default(),
+            plan: Plan::default(),
+        }
+    }
+}
+
+/// A family's definition for the first layer of the config at `place`, if it is a number, a switch or a text.
+pub fn definition(configs: &[Config], place: usize, name: &str) -> serde_json::Value {
+    let mut tracer = Tracer::new(configs, Request::default());
+    tracer.values.enter(Some(0));
+    match tracer.name(place, name).unwrap_or_default().data {
+        Data::Flag(is_on) => is_on.into(),
+        Data::Number(number) if number.fract() == 0.0 => (number as i64).into(),
+        Data::Number(number) => number.into(),
+        Data::Text(text) => text.into(),
+        _ => serde_json::Value::Null,
+    }
+}
+
 pub fn trace(configs: &[Config], request: Request) -> Result<Plan> {
-    let mut tracer = Tracer {
-        configs,
-        request,
-        values: evaluate::Values::default(),
-        module: Rc::default(),
-        draft: Draft::default(),
-        steps: 0,
-        layers_by_tower: FxHashMap::default(),
-        plan: Plan::default(),
-    };
+    let mut tracer = Tracer::new(configs, request);
     let model = tracer.name(0, "model")?;
     let results = slots_of(&tracer.call(&model, Arguments::default())?)?;
     let mut size = |name| {
