@@ -86,6 +86,7 @@ mod cluster;
 mod compile;
 mod cost;
 mod error;
+mod evidence;
 mod export;
 mod files;
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::sync::{LazyLock, OnceLock};
 
 use super::{ClusterFile, DeviceEntry};
 use crate::error::Result;
+use crate::evidence::FittedValues;
 use crate::{files, names};
 
 const DATA_SHEETS: [&str; 6] = [
@@ -32,8 +33,16 @@ impl Listing {
             let file: Result<ClusterFile> = files::from_toml(&format!("[[device]]{table}"));
             file.expect("the catalogue is tested").device.remove(0)
         };
-        self.parsed
-            .get_or_init(|| parse(self.data_sheet).or(self.constants.map(parse).unwrap_or_default()))
+        self.parsed.get_or_init(|| {
+            let mut entry = parse(self.data_sheet).or(self.constants.map(parse).unwrap_or_default());
+            for (_, key, fitted) in FittedValues::built_in().of_device(self.name) {
+                entry
+                    .fitted
+                    .get_or_insert_default()
+                    .insert(key.to_owned(), fitted.value);
+            }
+            entry
+        })
     }
 }
 

@@ -30,6 +30,7 @@ pub fn add(bound: &mut Bound, key: &Key, dtype: Option<DType>) -> Result<()> {
         targets: targets.iter().collect(),
         labels: bound.facts.labels,
         is_peft: runtime.peft_adapters,
+        has_dropout: key.variant.has_lora_dropout,
         has_master_weights: matches!(&key.purpose, Purpose::Train(backward) if backward.is_mixed(dtype)),
     };
     let found = adapters.apply(&mut bound.graph);

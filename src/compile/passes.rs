@@ -10,10 +10,10 @@ use super::{Compiled, Key, Purpose, Site, adapters, npu, traffic};
 use crate::cache::Shared;
 use crate::cluster::DeviceKind;
 use crate::error::{Located, Result};
-use crate::graph::{Graph, Guesses, Node, Op, ValueId};
+use crate::graph::{Graph, Guesses, Node, Op, Part, ValueId};
 use crate::import::{Bound, Format};
 use crate::names;
-use crate::runtime::Fusion;
+use crate::runtime::{Fusion, LossKind};
 use crate::scenario::{AttentionKernel, Target, Variant};
 use crate::transform::{self, Placement, Precision};
 
@@ -79,7 +79,7 @@ pub fn run(key: &Key) -> Result<Compiled> {
     }
     check_node_names(&pieces, &target)?;
     if backward.is_some() {
-        placement.sustain_clocks();
+        placement.adapt_to_training(target.runtime.narrow_product_speed);
     }
     let site = Shared::new(Site { target, placement });
     let segments = schedule(pieces, trained, key, &site, facts.inputs.is_open)?;
@@ -229,7 +229,8 @@ fn lower(
     }
     for graph in graphs.iter_mut() {
         graph.at_every_level(&mut |graph| {
-            transform::fuse(graph, variant.fusion, &|node| is_pinned(node, target));
+            let is_plain_loss = |node: &Node| node.part == Part::Loss && variant.loss == LossKind::Plain;
+            transform::fuse(graph, variant.fusion, &|node| is_pinned(node, target) || is_plain_loss(node));
             transform::add_companions(graph);
         });
         npu::compile(graph, target, guesses);

@@ -103,6 +103,8 @@ pub struct Block {
     pub tied_gradients: GroupBytes,
     /// The activations that it sends to the host, or in a backward pass needs from there.
     pub offloaded_bytes: u64,
+    /// For how long its own collectives run beside its kernels.
+    pub hidden_traffic: Picos,
 }
 
 impl Block {
@@ -115,6 +117,7 @@ impl Block {
             gradients: GroupBytes::default(),
             tied_gradients: GroupBytes::default(),
             offloaded_bytes: 0,
+            hidden_traffic: Picos::ZERO,
         }
     }
 }
@@ -400,6 +403,7 @@ impl BlockCutter<'_> {
         blocks.push(block);
         for block in &mut blocks {
             block.timeline = self.site.schedule_block(graph, block.nodes.clone())?;
+            block.hidden_traffic = block.timeline.hidden_traffic();
         }
         Ok(blocks)
     }

@@ -190,7 +190,7 @@ pub fn differentiate(pieces: &mut [Piece], key: &Key, backward: &Backward, is_mi
         let mode = if is_chosen { backward.recompute } else { Recompute::None };
         let unsaved = choose_recomputation(graph, mode, *is_layer);
         let chunking = if index == last {
-            transform::add_loss(graph, key.variant.loss)?
+            transform::add_loss(graph, key.variant.loss, runtime.logits)?
         } else {
             None
         };
@@ -203,6 +203,7 @@ pub fn differentiate(pieces: &mut [Piece], key: &Key, backward: &Backward, is_mi
             dtype: backward.gradient_type(is_mixed, runtime),
             keeps_projections: runtime.keeps_projections,
             follows_autograd: key.variant.fusion == Fusion::None,
+            weighs_activations: runtime.weighs_activations,
         };
         let gradients = transform::add_gradients(graph, &rules);
         chunking.into_iter().for_each(|chunking| chunking.apply(graph));

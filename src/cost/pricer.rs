@@ -8,7 +8,7 @@ use super::{Cost, Estimator, Fabric, Kernel, Roofline, collective_time, transfer
 use crate::cluster::{Cluster, Device, Mesh, Span};
 use crate::error::{Result, error};
 use crate::files::Table;
-use crate::graph::{Axis, CollectiveKind, Graph, Node, Op, Transfer};
+use crate::graph::{Axis, CollectiveKind, FeedForward, Graph, Node, Op, Part, Transfer};
 use crate::runtime::Runtime;
 use crate::units::Picos;
 
@@ -136,8 +136,19 @@ impl Pricer<'_> {
         let widening = self.widening_time(&kernel, device);
         Cost {
             compute: cost.compute + widening,
-            total: cost.total + widening,
+            total: cost.total + widening + self.expert_launches(node),
             ..cost
+        }
+    }
+
+    fn expert_launches(&self, node: &Node) -> Picos {
+        match (&node.op, node.part) {
+            (Op::Contract(product), Part::Gate(kind) | Part::Up(kind) | Part::Down(kind))
+                if kind == FeedForward::Routed =>
+            {
+                self.runtime.expert_launch_time.0 * product.batch
+            }
+            _ => Picos::ZERO,
         }
     }
 

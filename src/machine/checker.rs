@@ -65,7 +65,7 @@ impl Rank {
                         self.in_kernels += timeline.summary.compute;
                     }
                 }
-                Work::Host(time) => {
+                Work::Host(time) | Work::HostUpdate(time) => {
                     self.host += *time;
                     end = end.max(self.host);
                 }

@@ -331,6 +331,7 @@ impl<'a> Watcher<'a> for Unroller<'a, '_> {
             Work::Transfer(transfer) => self.traffic(stage, transfer, None, run.entry.device, run.end),
             Work::Copy(copy) => self.span(stage, copy.name, copy.bytes, run),
             Work::Nested { name, .. } => self.span(stage, name, 0, run),
+            Work::HostUpdate(_) => self.span(stage, "update on the host", 0, run),
             Work::Take(lot) => self.change(stage, *lot, 1),
             Work::Free(lot) => self.change(stage, *lot, -1),
             Work::Host(_) | Work::Contention(_) | Work::Join => {}

@@ -140,7 +140,7 @@ impl Lanes {
                 let waited = self.wait_until(exit.device);
                 self.split.host += waited;
             }
-            Work::Host(time) => {
+            Work::Host(time) | Work::HostUpdate(time) => {
                 self.host += *time;
                 let waited = self.wait_until(self.host);
                 self.split.host += waited;
@@ -163,7 +163,7 @@ fn duration(work: &Work) -> Picos {
     match work {
         Work::Transfer(transfer) => transfer.time,
         Work::Copy(copy) => copy.time,
-        Work::Host(time) | Work::Contention(time) | Work::Nested { time, .. } => *time,
+        Work::Host(time) | Work::HostUpdate(time) | Work::Contention(time) | Work::Nested { time, .. } => *time,
         Work::Run { .. } | Work::Take(_) | Work::Free(_) | Work::Join => Picos::ZERO,
     }
 }

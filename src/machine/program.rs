@@ -134,6 +134,8 @@ pub enum Work {
 
     /// The host's own work, which the next kernel waits for.
     Host(Picos),
+    /// The same, for an optimizer that runs there.
+    HostUpdate(Picos),
     /// What kernels have lost to the traffic beside them.
     Contention(Picos),
     Take(Lot),

@@ -1,6 +1,7 @@
 //! Runtime profiles: the switches and constants of a software stack. Code asks for a switch, never for a name.
 
 mod choices;
+mod listing;
 mod profile;
 mod rules;
 mod serving;
@@ -10,14 +11,16 @@ mod versions;
 use std::path::Path;
 
 pub use choices::*;
+pub use listing::listing;
 pub use profile::Runtime;
 pub use rules::{Rule, Sharder};
 use serde_json::Value;
 pub use serving::{MemoryRule, StepBudget};
-pub use training::{LossKind, NarrowWeights};
+pub use training::{Logits, LossKind, NarrowWeights};
 
 use self::versions::Month;
 use crate::error::{Located, Result};
+use crate::evidence::FittedValues;
 use crate::{files, names};
 
 macro_rules! built_in {
@@ -88,14 +91,32 @@ fn resolve(mut document: Value, version: Option<&str>, month: Option<Month>) -> 
     Ok(document)
 }
 
+/// Puts a number in the place of each `{ fitted = "NAME" }`, and returns the names.
+fn fill_in(document: &mut Value, values: &FittedValues) -> Result<Vec<String>> {
+    let mut used = Vec::new();
+    for (key, value) in document.as_object_mut().into_iter().flatten() {
+        if let Some(name) = value.get("fitted").and_then(Value::as_str).map(str::to_owned) {
+            let fitted = values.get(&name).at(|| format!("`{key}`"))?;
+            *value = fitted.unit.write(fitted.value);
+            used.push(name);
+        }
+    }
+    Ok(used)
+}
+
 impl Runtime {
     /// Loads a built-in profile or a file, either with a version.
     pub fn from_spec(spec: &str) -> Result<Self> {
+        Self::with_values(spec, FittedValues::built_in())
+    }
+
+    /// Likewise, for a refit that tries other values.
+    pub fn with_values(spec: &str, values: &FittedValues) -> Result<Self> {
         let document = match file_in(spec) {
             Some(path) => files::read_document(path)?,
             None => files::from_toml(built_in(without_version(spec)).at(|| "--runtime")?)?,
         };
-        Self::from_document(document, spec)
+        Self::from_document(document, spec, values)
     }
 
     /// Reads the content of the file that `spec` names.
@@ -105,6 +126,7 @@ impl Runtime {
                 .and_then(|text| files::parse_document(&text))
                 .at(|| spec)?,
             spec,
+            FittedValues::built_in(),
         )
     }
 
@@ -115,13 +137,21 @@ impl Runtime {
             .then(|| format!("{name} lists no releases, so this is today's; give a month, as in {name}@2025-10"))
     }
 
-    fn from_document(document: Value, spec: &str) -> Result<Self> {
+    fn from_document(document: Value, spec: &str, values: &FittedValues) -> Result<Self> {
         let version = versions::split(spec).1;
         let passes_over_release =
             version.is_some_and(|version| !versions::is_month(version)) && document["releases"].is_null();
-        let read = |document| {
+        let stack = [Some(spec), document["base"].as_str()]
+            .into_iter()
+            .flatten()
+            .map(|name| names::fold(without_version(name)))
+            .find(|name| built_in(name).is_ok());
+        let read = |mut document| {
+            let fitted_values = fill_in(&mut document, values)?;
             Self {
                 passes_over_release,
+                stack,
+                fitted_values,
                 ..files::from_json(&document)?
             }
             .checked()

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Allocator, Balance, EstimatorKind, Executor, Fusion, LossKind, MemoryRule, NarrowWeights, Order, Rule, Sharder,
-    StepBudget, VelaStrategy, Views,
+    Allocator, Balance, EstimatorKind, Executor, Fusion, Logits, LossKind, MemoryRule, NarrowWeights, Order, Rule,
+    Sharder, StepBudget, VelaStrategy, Views,
 };
 use crate::error::{Result, ensure};
 use crate::import::transformer::CacheCells;
@@ -23,6 +23,12 @@ pub struct Runtime {
     /// It was asked for at a release, and lists none.
     #[serde(skip)]
     pub passes_over_release: bool,
+    /// The built-in profile that it is, or has as its base.
+    #[serde(skip)]
+    pub stack: Option<String>,
+    /// The names of those that it uses.
+    #[serde(skip)]
+    pub fitted_values: Vec<String>,
 
     /// Reproduce TensorFlow's VirtualCluster, defects included.
     pub parity: bool,
@@ -66,6 +72,10 @@ pub struct Runtime {
     pub memory_speed: f64,
     /// For the products of routed experts, on top of `product_speed`.
     pub expert_speed: f64,
+    /// Likewise for a training step's products of 8 bits or fewer.
+    pub narrow_product_speed: f64,
+    /// The host reads the router's counts, and then launches each expert's product by itself while the device waits.
+    pub expert_launch_time: Duration,
     /// What a kernel takes beyond its arithmetic or its traffic, as a multiple of the calibrated time. It is below 1
     /// where a kernel starts while the last one drains.
     pub kernel_overhead: f64,
@@ -135,6 +145,11 @@ pub struct Runtime {
     pub fused_loss: bool,
     /// The default of `--loss`, where `fused_loss` does not say it.
     pub loss: Option<LossKind>,
+    pub logits: Logits,
+    /// The default of `--lora-dropout`.
+    pub lora_dropout: Share,
+    /// The router's weights are applied with the experts' activation, so their answers need not be saved.
+    pub weighs_activations: bool,
     /// The default of `--fused-kernels`, where `fusion` does not say it.
     pub fused_kernels: Option<bool>,
     /// Where there is `fusion`, a config's sibling projections are one product.
@@ -154,7 +169,7 @@ pub struct Runtime {
     pub dispatches_by_node: bool,
     /// Where products are narrow, tokens travel to their experts in fp8.
     pub narrow_dispatch: bool,
-    /// Under learned routing, the standard deviation of an expert's tokens over their mean.
+    /// Under learned routing, the standard deviation of a rank's tokens over their mean.
     pub routing_spread: Share,
     /// The default of `--multi-token`.
     pub trains_prediction_layers: bool,
@@ -228,6 +243,8 @@ impl Default for Runtime {
             base: None,
             description: String::new(),
             passes_over_release: false,
+            stack: None,
+            fitted_values: Vec::new(),
             parity: false,
             estimator: EstimatorKind::Calibrated,
             recover_idioms: false,
@@ -254,6 +271,8 @@ impl Default for Runtime {
             attention_speed: 1.0,
             memory_speed: 1.0,
             expert_speed: 1.0,
+            narrow_product_speed: 1.0,
+            expert_launch_time: Duration::default(),
             kernel_overhead: 1.0,
             collective_speed: 1.0,
             collective_latency: 1.0,
@@ -290,6 +309,9 @@ impl Default for Runtime {
             fused_gates: true,
             fused_loss: false,
             loss: None,
+            logits: Logits::Wide,
+            lora_dropout: Share(0.0),
+            weighs_activations: false,
             fused_kernels: None,
             joins_projections: true,
             peft_adapters: false,
@@ -300,7 +322,7 @@ impl Default for Runtime {
             ring_context: false,
             dispatches_by_node: false,
             narrow_dispatch: false,
-            routing_spread: Share(0.3),
+            routing_spread: Share(0.2),
             trains_prediction_layers: false,
             needs_flash_attention: false,
             captures_decode: false,
@@ -346,6 +368,7 @@ impl Runtime {
             attention_speed: 1.0,
             memory_speed: 1.0,
             expert_speed: 1.0,
+            narrow_product_speed: 1.0,
             decode_product_speed: 1.0,
             decode_attention_speed: 1.0,
             kernel_overhead: 1.0,
@@ -481,6 +504,7 @@ impl Runtime {
             self.attention_speed,
             self.memory_speed,
             self.expert_speed,
+            self.narrow_product_speed,
             self.collective_speed,
         ]
         .into_iter()

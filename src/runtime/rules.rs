@@ -11,13 +11,14 @@ choice! {
         DeepSpeed = "deepspeed",
         Fsdp1 = "fsdp1",
         Fsdp2 = "fsdp2",
+        /// As FSDP, but a compiler places the collectives: it gathers no layer ahead, and scatters tensor by tensor.
+        Xla = "xla",
     }
 }
 
 choice! {
     /// A kind of plan that some stack refuses.
     pub enum Rule as "kind of plan" {
-
         TensorParallelism = "tp",
         Pipeline = "pp",
         ContextParallelism = "cp",
@@ -37,6 +38,13 @@ choice! {
         OptimizerSharding = "zero-1",
         PartialOffload = "partial-offload",
         OffloadBeyondStage = "offload-beyond-stage",
+    }
+}
+
+impl Sharder {
+    /// Between passes it keeps only shards of the weights, from stage 2 on.
+    pub fn is_fully_sharded(self) -> bool {
+        matches!(self, Self::Fsdp1 | Self::Fsdp2 | Self::Xla)
     }
 }
 

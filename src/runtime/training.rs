@@ -18,6 +18,18 @@ choice! {
 }
 
 choice! {
+    /// What a loss over all the logits works on.
+    pub enum Logits as "form of the logits" {
+        /// A copy in fp32.
+        Wide = "wide",
+        /// That, and a second copy without the last position.
+        Shifted = "shifted",
+        /// The logits as they are, since a compiler fuses the casts into the kernels.
+        Narrow = "narrow",
+    }
+}
+
+choice! {
     /// Where the weights of fp8 and fp4 products come from in training.
     pub enum NarrowWeights as "source of narrow weights" {
         /// A kernel casts them before each product.

@@ -114,6 +114,7 @@ pub(super) fn resolve(settings: &mut Settings, model: &Model, runtime: &Runtime)
         let flags = [
             ("loss", settings.loss.is_some()),
             ("lora-targets", settings.lora_targets.is_some()),
+            ("lora-dropout", settings.lora_dropout.is_some()),
             ("routing", settings.routing.is_some()),
             ("multi-token", settings.multi_token.is_some()),
         ];
@@ -122,7 +123,7 @@ pub(super) fn resolve(settings: &mut Settings, model: &Model, runtime: &Runtime)
     let architecture = model.architecture.as_ref();
     settings.loss.get_or_insert(runtime.usual_loss());
     settings.fused_kernels.get_or_insert(runtime.fuses_kernels());
-    resolve_lora_targets(settings, model)?;
+    resolve_adapters(settings, model, runtime)?;
     ensure!(
         architecture.is_some() || !matches!(settings.recompute, Some(Recompute::Modules(_))),
         "a graph file does not say which module a node belongs to",
@@ -143,11 +144,20 @@ pub(super) fn resolve(settings: &mut Settings, model: &Model, runtime: &Runtime)
     Ok(())
 }
 
-fn resolve_lora_targets(settings: &mut Settings, model: &Model) -> Result<()> {
+fn resolve_adapters(settings: &mut Settings, model: &Model, runtime: &Runtime) -> Result<()> {
     if settings.lora.is_none() {
-        let flags = [("lora-targets", settings.lora_targets.is_some())];
+        let flags = [
+            ("lora-targets", settings.lora_targets.is_some()),
+            ("lora-dropout", settings.lora_dropout.is_some()),
+        ];
         return refuse_given(&flags, "needs a rank", "add --lora RANK");
     }
+    let dropout = settings.lora_dropout.get_or_insert(runtime.lora_dropout);
+    ensure!(
+        dropout.0 < 1.0,
+        "--lora-dropout would drop everything",
+        help("give a share such as 0.05")
+    );
     let targets = *settings
         .lora_targets
         .get_or_insert(List::default().with(LoraTarget::All));

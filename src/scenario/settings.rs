@@ -155,7 +155,7 @@ settings! {
             costs = "costs" "CSV": Option<String>,
         }
         "Precision and kernels" {
-            /// The compute type: fp32, tf32, fp16, bf16, fp8, mxfp8, nvfp4, mxfp4, int8, ... [default: the file's own]
+            /// The compute type: fp64, fp32, tf32, fp16, bf16, fp8, mxfp8, nvfp4, mxfp4, fp4, int16, int8 or int4 [default: the file's own]
             precision = "precision" "TYPE": Option<DType>,
             /// The type of the weights alone: fp8, nvfp4, mxfp4, int8, int4, nf4, ..., or a recipe of llama.cpp, such as q4_k_m
             weight_precision = "weight-precision" "TYPE": Option<DType>,
@@ -197,6 +197,8 @@ settings! {
             lora = "lora" "RANK": Option<u64>,
             /// Of q, k, v, o, mlp, all, experts and head; embeddings trains those in full [default: all]
             lora_targets = "lora-targets" "LIST": Option<List<LoraTarget>>,
+            /// Any share above 0 makes each adapter save a copy of its input [default: the runtime's]
+            lora_dropout = "lora-dropout" "SHARE": Option<Share>,
             /// plain, fused, chunked or fused-linear [default: the runtime's]
             loss = "loss" "KIND": Option<LossKind>,
             /// Whether a config's multi-token prediction layers are trained [default: the runtime's]
@@ -207,7 +209,7 @@ settings! {
             master_weights = "master-weights" "fp32|none": Option<MasterWeights>,
             /// none, selective (the scores of unfused attention), ops, full, or a list of attention, projection, mlp, experts, activation and norm
             recompute = "recompute" "MODE": Option<Recompute>,
-                        /// Recompute only this many of the layers, spread evenly
+            /// Recompute only this many of the layers, spread evenly
             recompute_layers = "recompute-layers" "N": Option<u64>,
             /// The type in which gradients are kept and reduced: fp32, bf16 or fp16
             gradient_precision = "gradient-precision" "TYPE": Option<DType>,

@@ -62,6 +62,11 @@ impl Schedule {
 }
 
 impl Training {
+    /// Within the backward pass, an offloaded optimizer is paged: its state comes to the device for the update.
+    pub fn updates_on_host(&self) -> bool {
+        self.offload.has(Offload::Optimizer) && !self.overlap.has(Overlap::Optimizer)
+    }
+
     /// Fills in the defaults. `runtime` is the stack's profile.
     pub(super) fn of(
         settings: &mut Settings,
@@ -104,13 +109,9 @@ impl Training {
             schedule,
             virtual_stages: *settings.virtual_stages.get_or_insert(1),
         };
-        if training.offload.has(Offload::Optimizer) {
-            let flags = [
-                ("overlap optimizer", training.overlap.has(Overlap::Optimizer)),
-                ("optimizer muon", training.optimizer == Optimizer::Muon),
-            ];
+        if training.updates_on_host() {
             refuse_given(
-                &flags,
+                &[("optimizer muon", training.optimizer == Optimizer::Muon)],
                 "needs the update on the device",
                 "take `optimizer` out of --offload",
             )?;

@@ -106,6 +106,13 @@ impl Timeline {
         self.summary.cold
     }
 
+    /// For how long collectives run beside kernels, outside any `Repeat`.
+    pub fn hidden_traffic(&self) -> Picos {
+        let collectives = self.slots.iter().filter(|slot| slot.lane == Lane::Collective);
+        let traffic: Picos = collectives.map(|slot| slot.cost.total).sum();
+        traffic - traffic.min(self.summary.queued - self.summary.compute)
+    }
+
     /// Each slot, with the timeline of its body if it is a `Repeat`.
     pub fn levels<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = (&'a Slot, Option<&'a Self>)> {
         let mut bodies = self.bodies.iter();

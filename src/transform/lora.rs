@@ -48,6 +48,8 @@ pub struct Adapters {
     pub labels: Option<Labels>,
     /// As the PEFT library runs them under autocast.
     pub is_peft: bool,
+    /// Each adapter drops part of its input, and so saves a copy and a mask.
+    pub has_dropout: bool,
     /// The optimizer has fp32 copies of whatever is trained.
     pub has_master_weights: bool,
 }
@@ -263,10 +265,19 @@ impl Adapter<'_> {
         let x = self.base.inputs[0];
         let dtype = graph[x].dtype;
         if !self.style.is_peft || dtype.width() != 2.0 || graph[self.base.inputs[1]].dtype != dtype {
-            return x;
+            return self.dropped(graph, x);
         }
         let wide = self.cast(graph, "widen", x, DType::Fp32);
+        let wide = self.dropped(graph, wide);
         self.cast(graph, "narrow", wide, dtype)
+    }
+
+    fn dropped(&self, graph: &mut Graph, x: ValueId) -> ValueId {
+        if !self.style.has_dropout {
+            return x;
+        }
+        let result = graph.add_value_like(x);
+        self.push(graph, "dropout", "Dropout", Op::Map(Func::Dropout), &[x], result)
     }
 
     /// Adds the adapter's change to the base layer's `result`.

@@ -36,11 +36,17 @@ impl Placement {
         placement
     }
 
-    /// Training keeps a device at its power limit, so no kernel starts at a higher clock.
-    pub fn sustain_clocks(&mut self) {
+    /// Training keeps a device at its power limit, so no kernel starts at a higher clock. Its narrow products have
+    /// their casts beside them, which the calibrated ones include.
+    pub fn adapt_to_training(&mut self, narrow_product_speed: f64) {
         for device in &mut self.devices {
-            let burst = &mut Arc::make_mut(device).constants[Constant::BurstFactor];
-            *burst = burst.min(1.0);
+            let is_calibrated = device.entry.has_measured_vendor() && device.kind == DeviceKind::Gpu;
+            let constants = &mut Arc::make_mut(device).constants;
+            constants[Constant::BurstFactor] = constants[Constant::BurstFactor].min(1.0);
+            let fraction = constants[Constant::ByteFraction];
+            if is_calibrated {
+                constants[Constant::ByteFraction] = (fraction * narrow_product_speed).min(fraction.max(1.0));
+            }
         }
     }
 

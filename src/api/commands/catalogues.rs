@@ -6,7 +6,7 @@ use super::Command;
 use crate::api::view::{Align, Page, Table};
 use crate::api::{Call, Parameter, Response};
 use crate::cluster::{Cluster, ClusterFile, DeviceEntry, catalogue, instances, unknown_hardware};
-use crate::error::{Error, Result};
+use crate::error::{Result};
 use crate::files::FORMAT;
 use crate::graph::DType;
 use crate::import::transformer::Architecture;
@@ -219,24 +219,18 @@ fn runtimes(call: Call<'_>) -> Result<Response> {
         Vec::new(),
         Table::new(&[("Runtime", Align::Left), ("Stands for", Align::Left)]),
     );
-    let mut file = String::new();
-    for &(name, text) in runtime::BUILT_IN
+    for &(name, _) in runtime::BUILT_IN
         .iter()
         .filter(|(_, text)| chosen.is_none_or(|chosen| chosen == *text))
     {
         let profile = Runtime::from_spec(name)?;
         table.row([name.to_owned(), profile.description.clone()]);
         listed.push(json!({ "name": name, "description": profile.description, "profile": profile }));
-        // Every key that the file leaves out is shown too, with its value.
-        let own: toml::Table = crate::files::from_toml(text)?;
-        let mut inherited = toml::Table::try_from(&profile).map_err(Error::new)?;
-        inherited.retain(|key, _| !own.contains_key(key));
-        file = format!("{text}\n# Inherited, or at their defaults:\n{inherited}");
     }
     Response::ready(
         &json!({ "format": FORMAT, "runtimes": listed }),
-        match chosen {
-            Some(_) => file,
+        match &name {
+            Some(name) => runtime::listing(name)?,
             None => Page::of(table).finish(),
         },
     )

@@ -205,8 +205,11 @@ mod tests {
     use crate::import::Model;
     use crate::import::checkpoint::tests::{tiny_config, tiny_header};
 
-    /// Serves `files` on loopback as the Hub does. Returns its address, and the highest byte sent of each file.
-    fn mock(files: Vec<(&'static str, Vec<u8>)>) -> (String, Arc<Mutex<Vec<(&'static str, usize)>>>) {
+    /// The highest byte that was sent of each file.
+    type Sent = Arc<Mutex<Vec<(&'static str, usize)>>>;
+
+    /// Serves `files` on loopback as the Hub does, and returns its address.
+    fn mock(files: Vec<(&'static str, Vec<u8>)>) -> (String, Sent) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = format!("http://{}", listener.local_addr().unwrap());
         let sent = Arc::new(Mutex::new(Vec::new()));

@@ -54,7 +54,7 @@ impl PassWriter<'_, '_> {
             .saturating_mul(sweeps)
             .saturating_add(narrow.bytes(2 * elements));
         let rate = host.cpu.bandwidth * host.cpu.constants.get(Constant::MemoryFraction) / host.devices as f64;
-        self.compute(Work::Host(Picos::from_seconds(bytes as f64 / rate)), None);
+        self.compute(Work::HostUpdate(Picos::from_seconds(bytes as f64 / rate)), None);
     }
 
     /// Under DualPipe, the stage at the same distance from the other end has the same weights.
@@ -78,11 +78,13 @@ impl TrainingPlan<'_> {
     pub(super) fn add_closing(&mut self, compiler: &Compiler, stage: usize) -> Result<Closing> {
         let context = &self.context;
         let mut elements = 0u64;
+        let mut paged_bytes = 0u64;
         let mut trained = GroupBytes::default();
         let mut matrices = Vec::new();
         for portion in self.portions(stage) {
             let state = &self.states[portion.segment];
             elements = elements.saturating_add(state.updated_elements.saturating_mul(portion.trips));
+            paged_bytes = paged_bytes.saturating_add(state.offloaded_optimizer_bytes.saturating_mul(portion.trips));
             trained += state.trained_bytes.times(portion.trips);
             for &(own, shards) in &state.matrices {
                 matrices.push(Matrices {
@@ -92,7 +94,7 @@ impl TrainingPlan<'_> {
             }
         }
         let dtype = context.compiled.dtype.unwrap_or(DType::Fp32);
-        let host = context.host.as_ref().filter(|_| context.offloads(Offload::Optimizer));
+        let host = context.host.as_ref().filter(|_| context.training.updates_on_host());
         let segment = self.library.segments.push(compiler.update(&UpdateKey {
             site: context.compiled.site.clone(),
             optimizer: context.training.optimizer,
@@ -138,6 +140,8 @@ impl TrainingPlan<'_> {
                 for (_, name, dtype) in read.into_iter().filter(|&(what, ..)| context.offloads(what)) {
                     update.copy_and_wait(name, Resource::FromHost, dtype.bytes(elements));
                 }
+                // The pages that leave use the link's other direction.
+                update.copy_and_wait("optimizer", Resource::FromHost, paged_bytes);
             }
         }
         update.compute(

@@ -161,7 +161,7 @@ impl<'a> Context<'a> {
 
     /// At stage 2, FSDP too keeps only shards between passes, but holds the whole from the forward to the backward one.
     fn gathers_in(&self, pass: Pass) -> bool {
-        let is_fsdp = matches!(self.runtime.sharder, Sharder::Fsdp1 | Sharder::Fsdp2);
+        let is_fsdp = self.runtime.sharder.is_fully_sharded();
         self.sharding == Zero::Weights || (self.sharding == Zero::Gradients && is_fsdp && pass == Pass::Forward)
     }
 

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::Context;
 use super::chunks::{Chunk, Portion};
 use super::state::{During, SegmentState};
-use crate::compile::{Block, GroupBytes, Pass};
+use crate::compile::{Block, GroupBytes, Pass, Segment};
 use crate::graph::{Arena, CollectiveKind, Id, MemoryKind};
 use crate::machine::{
     After, BlockId, HostCopy, Library, Lot, Resource, Routine, RoutineId, SegmentId, StateBuffer, TaskId, Work,
@@ -283,12 +283,22 @@ impl<'w, 'a> PassWriter<'w, 'a> {
             };
             held.clone().for_each(|lot| _ = self.routine.push(Work::Take(lot)));
             self.portion(library, portion, pass, reduces, &changes);
+            self.contend(&library.segments[portion.segment], pass, portion.trips);
             held.for_each(|lot| _ = self.routine.push(Work::Free(lot)));
         }
         if context.sharding >= Zero::Gradients || context.offloads(Offload::Gradients) {
             self.drain();
         } else if context.training.overlap.has(Overlap::Data) {
             self.reduce_backlog();
+        }
+    }
+
+    /// What kernels lose to the collectives that they hide within their blocks.
+    fn contend(&mut self, segment: &Segment, pass: Pass, trips: u64) {
+        let hidden: Picos = segment.blocks_in(pass).map(|(_, block)| block.hidden_traffic).sum();
+        if hidden > Picos::ZERO {
+            let loss = (hidden * trips).scaled(self.context.runtime.overlap_loss.0);
+            self.compute(Work::Contention(loss), None);
         }
     }
 

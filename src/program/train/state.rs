@@ -28,6 +28,8 @@ pub enum During {
 
 /// DeepSpeed gathers gradients in a buffer of this many elements (`reduce_bucket_size`).
 const DEEPSPEED_BUCKET_ELEMENTS: u64 = 500_000_000;
+/// At stage 3 it updates so many elements at a time (`sub_group_size`).
+const DEEPSPEED_SUB_GROUP_ELEMENTS: u64 = 1_000_000_000;
 
 /// One buffer that belongs to a stored tensor, before it is sharded.
 struct Holding {
@@ -50,6 +52,7 @@ pub struct SegmentState {
     pub departing: Option<Lot>,
     /// The elements that this rank's optimizer updates.
     pub updated_elements: u64,
+    pub offloaded_optimizer_bytes: u64,
     /// The trained weights, whole.
     pub trained_bytes: GroupBytes,
     /// Of weights that an earlier stage has too.
@@ -120,6 +123,13 @@ impl Context<'_> {
             && !self.runtime.preallocates_gradients
             && self.runtime.sharder != Sharder::DeepSpeed
             && !self.offloads(Offload::Gradients)
+    }
+
+    fn widens_sub_groups(&self) -> bool {
+        self.runtime.sharder == Sharder::DeepSpeed
+            && self.training.sharding == Zero::Weights
+            && self.compiled.is_mixed
+            && self.gradient_type != Some(DType::Fp32)
     }
 
     /// Muon takes the matrices of the layers, and leaves all else to AdamW.
@@ -216,7 +226,9 @@ impl Context<'_> {
         // The update reads gradients in the type of the weights that it works on, and where those lie.
         let is_widened =
             runtime.sharder == Sharder::DeepSpeed && self.training.sharding > Zero::Off && wide != gradient;
-        if is_widened || (self.offloads(Offload::Optimizer) && !self.offloads(Offload::Gradients)) {
+        if (is_widened && !self.widens_sub_groups())
+            || (self.training.updates_on_host() && !self.offloads(Offload::Gradients))
+        {
             hold(
                 ".wide_grad",
                 Kind::Optimizer,
@@ -293,6 +305,7 @@ impl SegmentState {
             fetched: None,
             departing: None,
             updated_elements: 0,
+            offloaded_optimizer_bytes: 0,
             trained_bytes: GroupBytes::default(),
             tied_gradient_bytes: 0,
             matrices: Vec::new(),
@@ -310,6 +323,9 @@ impl SegmentState {
                 let bytes = holding
                     .bytes
                     .div_ceil(holding.sharded_from.map_or(1, |from| context.shards(value, from)));
+                if holding.kind == MemoryKind::Optimizer && context.is_on_host(&holding) {
+                    state.offloaded_optimizer_bytes = state.offloaded_optimizer_bytes.saturating_add(bytes);
+                }
                 sets[holding.during as usize].extend((bytes > 0).then(|| StateBuffer {
                     owner: Some((id, stored.source)),
                     name: holding.suffix,
@@ -379,11 +395,16 @@ impl SegmentState {
         let streams_weights = context.gathers_in(Pass::Backward) || context.offloads(Offload::Weights);
         let weights = largest(streams_weights, |block| block.weights.total());
         let streams_gradients = context.sharding >= Zero::Gradients || context.offloads(Offload::Gradients);
-        let gradients = largest(streams_gradients, |block| {
+        let mut gradients = largest(streams_gradients, |block| {
             block.gradients.total() + block.tied_gradients.total()
         });
         // The next block's weights are there too.
-        let blocks = segment.blocks_in(Pass::Forward).count() as u64 * segment.trips;
+        let mut blocks = segment.blocks_in(Pass::Forward).count() as u64 * segment.trips;
+        if context.runtime.sharder == Sharder::Xla {
+            let trained = segment.stored.iter().filter(|stored| stored.gradient.is_some());
+            gradients = gradients.and(trained.map(|stored| segment.graph[stored.value].bytes()).max());
+            blocks = blocks.min(1);
+        }
         let mut lot = |name, kind, bytes, copies| Lot {
             set: library.buffer_sets.push(vec![StateBuffer::of_stage(name, kind, bytes)]),
             copies,
@@ -407,7 +428,8 @@ impl TrainingPlan<'_> {
     pub(super) fn add_stage_buffers(&mut self, stage: usize) -> StageBuffers {
         let mut in_passes = self.add_traffic_buffers(stage);
         in_passes.extend(self.lots(stage, During::Passes));
-        let in_update = self.lots(stage, During::Update);
+        let mut in_update = self.lots(stage, During::Update);
+        in_update.extend(self.add_sub_group(stage));
         let resident = self.lots(stage, During::Always);
         let one_by_one = |lot: Lot| (0..lot.copies).map(move |_| Lot { copies: 1, ..lot });
         let finished: Vec<Lot> = self
@@ -450,6 +472,24 @@ impl TrainingPlan<'_> {
             }
         }
         lots
+    }
+
+    fn add_sub_group(&mut self, stage: usize) -> Option<Lot> {
+        if !self.context.widens_sub_groups() || self.context.training.updates_on_host() {
+            return None;
+        }
+        let elements = |portion: Portion| {
+            self.states[portion.segment]
+                .updated_elements
+                .saturating_mul(portion.trips)
+        };
+        let elements = self.portions(stage).map(elements).fold(0, u64::saturating_add);
+        let bytes = DType::Fp32.bytes(elements.min(DEEPSPEED_SUB_GROUP_ELEMENTS));
+        let buffer = StateBuffer::of_stage("widened gradients", MemoryKind::Optimizer, bytes);
+        Some(Lot {
+            set: self.library.buffer_sets.push(vec![buffer]),
+            copies: 1,
+        })
     }
 
     /// Buffers for traffic that are there throughout the passes.

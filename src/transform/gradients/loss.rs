@@ -1,8 +1,10 @@
 //! Cross-entropy on a model's logits, in the four ways that stacks compute it.
 
 use crate::error::{Result, error};
-use crate::graph::{Axis, DType, Func, Graph, MemoryKind, Node, NodeId, Op, Part, Phase, Role, Tensor, Value, ValueId};
-use crate::runtime::LossKind;
+use crate::graph::{
+    Axis, DType, Func, Graph, MemoryKind, Movement, Node, NodeId, Op, Part, Phase, Role, Tensor, Value, ValueId,
+};
+use crate::runtime::{Logits, LossKind};
 
 /// Of a chunked loss, in torchtune and torchtitan.
 const CHUNKS: u64 = 8;
@@ -20,7 +22,7 @@ pub struct Chunking {
 }
 
 /// Makes the losses the graph's only outputs: one for the first output that is trained, and one for any further logits.
-pub fn add_loss(graph: &mut Graph, kind: LossKind) -> Result<Option<Chunking>> {
+pub fn add_loss(graph: &mut Graph, kind: LossKind, form: Logits) -> Result<Option<Chunking>> {
     let needs = graph.needing_gradients();
     let mut trained = std::mem::take(&mut graph.outputs)
         .into_iter()
@@ -64,7 +66,7 @@ pub fn add_loss(graph: &mut Graph, kind: LossKind) -> Result<Option<Chunking>> {
         } else {
             format!("loss_{index}")
         };
-        let loss = cross_entropy(graph, &name, logits, kind);
+        let loss = cross_entropy(graph, &name, logits, kind, form);
         graph.outputs.push(loss);
     }
     Ok(rows_at_once.map(|rows_at_once| Chunking {
@@ -109,7 +111,7 @@ fn mark_output_layer(graph: &mut Graph, logits: ValueId) -> Option<u64> {
     features
 }
 
-fn cross_entropy(graph: &mut Graph, name: &str, mut logits: ValueId, kind: LossKind) -> ValueId {
+fn cross_entropy(graph: &mut Graph, name: &str, mut logits: ValueId, kind: LossKind, form: Logits) -> ValueId {
     let is_one_kernel = matches!(kind, LossKind::Fused | LossKind::FusedLinear);
     let caps =
         |node: &&mut Node| node.part == Part::Head && node.op == Op::Map(Func::Tanh) && node.outputs[0] == logits;
@@ -118,7 +120,9 @@ fn cross_entropy(graph: &mut Graph, name: &str, mut logits: ValueId, kind: LossK
         cap.op = Op::View;
     }
     let narrow = graph[logits].dtype;
-    let wide = if narrow.width() < 4.0 && kind != LossKind::FusedLinear {
+    let stays_narrow = kind == LossKind::FusedLinear || (kind == LossKind::Fused && form == Logits::Narrow);
+    let is_shifted = form == Logits::Shifted && matches!(kind, LossKind::Plain | LossKind::Fused);
+    let wide = if narrow.width() < 4.0 && !stays_narrow {
         DType::Fp32
     } else {
         narrow
@@ -142,13 +146,26 @@ fn cross_entropy(graph: &mut Graph, name: &str, mut logits: ValueId, kind: LossK
     };
     let labels = Tensor::new(DType::Int64, [like_logits.elements() / columns.max(1)]);
     let labels = add("/labels", Op::Source(Role::Input), &[], labels.into());
-    if wide != narrow && !is_one_kernel {
+    let mut copies = vec![logits];
+    if wide != narrow && (is_shifted || !is_one_kernel) {
         logits = add("/to_fp32", Op::Map(Func::Cast), &[logits], like_logits.clone());
+        copies.push(logits);
+    }
+    // A fused kernel works in the shifted copy, which is then its result.
+    if is_shifted && !is_one_kernel {
+        logits = add("/shift", Op::Copy(Movement::Plain), &[logits], like_logits.clone());
     }
     let probabilities = add("/log_softmax", Op::Softmax { columns }, &[logits], like_logits);
     // Unfused, the gradient of picking the labels is a whole tensor of zeros; fused, the softmax's kernel does it.
     let pick = if is_one_kernel { Op::Forward } else { Op::Gather };
-    add("/pick", pick, &[probabilities, labels], Tensor::new(wide, []).into())
+    let loss = add("/pick", pick, &[probabilities, labels], Tensor::new(wide, []).into());
+    if is_shifted && !is_one_kernel {
+        // The model's frame holds them until the loss returns.
+        graph
+            .nodes
+            .push(origin.derive("/release", "Release", Op::Control, &copies, &[]));
+    }
+    loss
 }
 
 impl Chunking {

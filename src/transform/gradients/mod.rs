@@ -32,6 +32,8 @@ pub struct GradientRules<'a> {
     pub keeps_projections: bool,
     /// No compiler rewrites autograd's formulas: each holds what it saved, and its temporaries, until it ends.
     pub follows_autograd: bool,
+    /// The router's gradient comes from the experts' activation, not from their answers.
+    pub weighs_activations: bool,
 }
 
 impl Graph {
@@ -69,6 +71,7 @@ struct Backward<'g> {
     nodes: Vec<Node>,
     keeps_projections: bool,
     follows_autograd: bool,
+    weighs_activations: bool,
 }
 
 /// Adds the backward pass from the gradients of the graph's outputs, which arrive as arguments. The new outputs are the
@@ -93,6 +96,7 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
         nodes,
         keeps_projections: rules.keeps_projections,
         follows_autograd: rules.follows_autograd,
+        weighs_activations: rules.weighs_activations,
     };
     for output in outputs {
         if backward.needs[output] {

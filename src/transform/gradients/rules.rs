@@ -141,7 +141,7 @@ impl Backward<'_> {
             Op::Route => self.kernel(
                 "/gradient",
                 op,
-                &and(&inputs[usize::from(inputs.len() == 2)..]),
+                &and(&inputs[usize::from(inputs.len() == 2 || self.weighs_activations)..]),
                 &inputs,
             ),
             Op::Collective(collective) => self.collective(collective, x, incoming),
