@@ -80,7 +80,7 @@ class Meter(TorchDispatchMode):
 
 
 def flash_attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **_: Any) -> tuple[Any, None]:
-    """Causal attention with no mask tensor. transformers' own reads the positions to decide that, and fakes have none."""
+    """Causal attention with no mask tensor. transformers decides that from positions, which fakes lack."""
     result = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
     return result.transpose(1, 2).contiguous(), None
 

@@ -1,6 +1,6 @@
 """Writes the `defaults` and `spellings` of each built-in family from its config class in the transformers library.
 
-    python python/tools/write_defaults.py
+python python/tools/write_defaults.py
 """
 
 import dataclasses

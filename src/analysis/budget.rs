@@ -1,6 +1,7 @@
 //! A whole training run: its steps, and what checkpoints and failures add to them.
 
 use crate::error::{Result, ensure, error};
+use crate::evidence::Ratios;
 use crate::graph::Guesses;
 use crate::program::StepOutput;
 use crate::report::Budget;
@@ -21,6 +22,7 @@ pub fn budget(
     output: &StepOutput,
     step_seconds: f64,
     dollars_per_hour: Option<f64>,
+    [time, cost]: [Ratios; 2],
     guesses: &mut Guesses,
 ) -> Result<Option<Budget>> {
     let settings = &job.resolved;
@@ -63,8 +65,12 @@ pub fn budget(
         tokens: (amount * (step_tokens / per_step)).round() as u64,
         steps: steps as u64,
         days: hours / 24.0,
+        low_days: hours / 24.0 * time.low,
+        high_days: hours / 24.0 * time.high,
         device_hours: hours * job.target.mesh.ranks() as f64,
         dollars: dollars_per_hour.map(|rate| rate * hours),
+        low_dollars: dollars_per_hour.map(|rate| rate * hours * cost.low),
+        high_dollars: dollars_per_hour.map(|rate| rate * hours * cost.high),
         goodput,
         checkpoint_bytes: goodput.map(|_| output.checkpoint_bytes),
     }))

@@ -1,10 +1,11 @@
 //! The guesses that show only once a step has run.
 
-use super::interval::guess_calibration;
+use super::interval::{Doubts, guess_calibration};
 use super::{MemoryVerdict, Tally};
 use crate::cluster::Device;
 use crate::cost::KernelClass;
-use crate::graph::{Guesses, Part};
+use crate::evidence::spread_of;
+use crate::graph::{Figure, Guess, Guesses, Influence, Part};
 use crate::program::StepOutput;
 use crate::report::{TimeSplit, fullest_index};
 use crate::runtime::{EstimatorKind, LossKind, Runtime};
@@ -27,8 +28,19 @@ pub fn about_the_peak(job: &Job, memory: &MemoryVerdict, guesses: &mut Guesses) 
     }
 }
 
-pub fn about_the_target(job: &Job, output: &StepOutput, tally: &Tally, time: &TimeSplit, guesses: &mut Guesses) {
+pub fn about_the_target(
+    job: &Job,
+    output: &StepOutput,
+    tally: &Tally,
+    time: &TimeSplit,
+    doubts: &Doubts,
+    guesses: &mut Guesses,
+) {
     let runtime = &job.target.runtime;
+    let moves = |deviation: f64| Influence::on(Figure::Time, spread_of(deviation));
+    if doubts.routing > 0.0 {
+        guesses.quantify(Guess::ABOUT_ROUTING, moves(doubts.routing));
+    }
     let devices = &output.compiled.site.placement.devices;
     guesses.extend(&job.target.cluster.guesses);
     for ((index, device), &(home, _)) in (0..).zip(devices).zip(&output.compiled.site.placement.homes) {
@@ -56,7 +68,9 @@ pub fn about_the_target(job: &Job, output: &StepOutput, tally: &Tally, time: &Ti
                 .skip(1)
                 .for_each(|cpu| guess_calibration(tally, time, cpu, guesses));
         }
-        EstimatorKind::Calibrated => guess_calibration(tally, time, job.device(), guesses),
+        EstimatorKind::Calibrated => guesses.all_moving(Some(moves(doubts.borrowed)), |guesses| {
+            guess_calibration(tally, time, job.device(), guesses);
+        }),
         EstimatorKind::Grappler => {}
     }
     if runtime.persistent_arena {
@@ -73,7 +87,9 @@ pub fn about_the_target(job: &Job, output: &StepOutput, tally: &Tally, time: &Ti
             and calls and loops are not entered",
         );
     } else if time.communication_seconds > 0.0 {
-        job.target.cluster.guess_links(tally.crosses_nodes, guesses);
+        guesses.all_moving((doubts.links > 0.0).then(|| moves(doubts.links)), |guesses| {
+            job.target.cluster.guess_links(tally.crosses_nodes, guesses);
+        });
         job.target.mesh.guess_placement(guesses);
     }
     let mesh = &job.target.mesh;

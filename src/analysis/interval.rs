@@ -1,13 +1,15 @@
-//! How far the real step may lie from the prediction, and which of its kernels nobody measured.
-
-use statrs::distribution::{ContinuousCDF, Normal};
+//! The doubts that come of a step's own kernels and traffic, and which of its kernels nobody measured.
 
 use super::Tally;
+use super::setup::setup_of;
 use crate::cluster::{Constant, Device, DeviceKind, Measured, usual_spread};
 use crate::cost::KernelClass;
+use crate::evidence::{Basis, MemoryDoubt, OwnSpread, Ratios, deviation};
 use crate::graph::{DType, Guesses};
+use crate::memory::overhead;
 use crate::report::TimeSplit;
-use crate::runtime::{EstimatorKind, Runtime};
+use crate::runtime::EstimatorKind;
+use crate::scenario::Job;
 
 // Each is a spread: nine in ten real times lie within this share of the prediction.
 /// What borrowing another GPU's constants adds; `docs/accuracy.md` has the errors on devices left out of the fit.
@@ -24,11 +26,8 @@ const NETWORK: f64 = 0.4;
 const DATA_SHEET: f64 = 2.0;
 /// Assumed: PCIe servers differ by several times.
 const PCIE: f64 = 2.0;
-
-/// The deviation of the logarithm of the time.
-fn deviation(spread: f64) -> f64 {
-    spread.ln_1p() / Normal::standard().inverse_cdf(0.95)
-}
+/// Published runs with learned routing take up to this much longer than with even routing.
+const ROUTING: f64 = 0.24;
 
 /// The types of the step's products in which the device was not measured.
 fn unmeasured_types(tally: &Tally, device: &Device) -> Vec<DType> {
@@ -60,56 +59,91 @@ fn deviations(kind: Measured, tally: &Tally, device: &Device) -> (f64, f64) {
     }
 }
 
-/// The ends of a 90% interval, as factors of the step.
-///
-/// A library that is slow on one layer is slow on the next, so the deviations of the parts are added, not their
-/// variances.
-pub fn interval(tally: &Tally, time: &TimeSplit, device: &Device, runtime: &Runtime) -> (f64, f64) {
-    let step = time.compute_seconds + time.bubble_seconds + time.communication_seconds + time.host_seconds;
-    if step <= 0.0 {
-        return (1.0, 1.0);
-    }
-    // A bubble is made of other stages' kernels. Times from `--costs` are in no class, and so count as exact.
-    let scale = (time.compute_seconds + time.bubble_seconds) / step / tally.kernel_seconds().max(f64::MIN_POSITIVE);
-    let kernels = tally
-        .seconds_by_class
-        .iter()
-        .map(|(&class, seconds)| (class.measured(), seconds * scale));
-    let (communication, host) = (time.communication_seconds / step, time.host_seconds / step);
-    let (link, borrowed_link) = deviations(Measured::Collective, tally, device);
-    let network = if tally.crosses_nodes { deviation(NETWORK) } else { 0.0 };
-    let server = if device.has_unmeasured_pcie() {
-        deviation(PCIE)
-    } else {
-        0.0
-    };
-    let around_kernels =
-        communication * link.hypot(borrowed_link).hypot(network).hypot(server) + host * deviation(HOST);
+/// Deviations of the logarithm of the step. A library that is slow on one layer is slow on the next, so those of the
+/// kernels are added, not their variances.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Doubts {
+    /// From the residuals of single kernels, borrowed or not.
+    kernels: f64,
+    /// From kernels and collectives that were not timed on this device.
+    pub borrowed: f64,
+    /// From pricing kernels by the data sheet.
+    off_sheet: f64,
+    /// From the residuals of collectives.
+    collectives: f64,
+    /// From networks and PCIe servers, which differ.
+    pub links: f64,
+    host: f64,
+    /// From a router that the user said nothing about.
+    pub routing: f64,
+}
 
-    let (below, above) = if runtime.estimator == EstimatorKind::Calibrated {
-        let (mut total, mut borrowed) = (around_kernels, communication * server);
-        for (kind, share) in kernels {
-            let (residual, unmeasured) = deviations(kind, tally, device);
-            total += share * residual.hypot(unmeasured);
-            borrowed += share * unmeasured;
+impl Doubts {
+    pub fn of(job: &Job, tally: &Tally, time: &TimeSplit) -> Self {
+        let step = time.compute_seconds + time.bubble_seconds + time.communication_seconds + time.host_seconds;
+        if step <= 0.0 {
+            return Self::default();
         }
-        let total = runtime
-            .spread
-            .map_or(total, |spread| deviation(spread.0).hypot(borrowed));
-        (total, total)
-    } else {
-        let off_sheet = kernels.map(|(_, share)| share).sum::<f64>() * deviation(DATA_SHEET);
-        let is_lower_bound = runtime.estimator == EstimatorKind::Roofline;
-        (
-            around_kernels + if is_lower_bound { 0.0 } else { off_sheet },
-            around_kernels + off_sheet,
-        )
-    };
-    let normal = Normal::standard();
-    (
-        (normal.inverse_cdf(0.05) * below).exp(),
-        (normal.inverse_cdf(0.95) * above).exp(),
-    )
+        let device = job.device();
+        let communication = time.communication_seconds / step;
+        let (link, borrowed_link) = deviations(Measured::Collective, tally, device);
+        let if_so = |applies: bool, spread: f64| if applies { deviation(spread) } else { 0.0 };
+        let guesses_routing = job.training().is_some() && job.scenario.settings.routing.is_none();
+        let mut doubts = Self {
+            borrowed: communication * borrowed_link,
+            collectives: communication * link.hypot(borrowed_link),
+            links: communication * if_so(tally.crosses_nodes, NETWORK).hypot(if_so(device.has_unmeasured_pcie(), PCIE)),
+            host: time.host_seconds / step * deviation(HOST),
+            routing: if_so(guesses_routing && job.target.mesh.expert > 1, ROUTING),
+            ..Self::default()
+        };
+        // A bubble is made of other stages' kernels. Times from `--costs` are in no class, and so count as exact.
+        let scale = (time.compute_seconds + time.bubble_seconds) / step / tally.kernel_seconds().max(f64::MIN_POSITIVE);
+        for (class, seconds) in &tally.seconds_by_class {
+            let (residual, unmeasured) = deviations(class.measured(), tally, device);
+            doubts.kernels += seconds * scale * residual.hypot(unmeasured);
+            doubts.borrowed += seconds * scale * unmeasured;
+            doubts.off_sheet += seconds * scale * deviation(DATA_SHEET);
+        }
+        doubts
+    }
+
+    fn by_kernels(&self, estimator: EstimatorKind) -> Ratios {
+        let around_kernels = self.collectives.hypot(self.links) + self.host;
+        let (below, above) = match estimator {
+            EstimatorKind::Calibrated => (self.kernels, self.kernels),
+            // It is a lower bound.
+            EstimatorKind::Roofline => (0.0, self.off_sheet),
+            EstimatorKind::Grappler => (self.off_sheet, self.off_sheet),
+        };
+        Ratios::of_deviations(around_kernels + below, around_kernels + above)
+    }
+
+    pub fn basis(&self, job: &Job, tally: &Tally) -> Basis {
+        let (runtime, device) = (&job.target.runtime, job.device());
+        let is_estimated = job.target.estimator.is_none() && job.resolved.costs.is_none();
+        let own = runtime.spread.map(|spread| OwnSpread {
+            spread: spread.0,
+            setups: runtime.calibration.iter().flat_map(|own| own.setups.clone()).collect(),
+        });
+        Basis {
+            setup: setup_of(job, tally),
+            by_kernels: Some(self.by_kernels(runtime.estimator)),
+            is_calibrated: runtime.estimator == EstimatorKind::Calibrated && is_estimated,
+            has_timed_kernels: device.entry.spread.is_some(),
+            has_timed_vendor: device.kind == DeviceKind::Gpu && device.entry.has_measured_vendor(),
+            borrowed: self.borrowed,
+            guessed: self.links.hypot(self.host).hypot(self.routing),
+            own,
+            memory: match job.training() {
+                _ if runtime.parity || runtime.persistent_arena => MemoryDoubt::None,
+                Some(_) => MemoryDoubt::Training,
+                None => MemoryDoubt::Working {
+                    overhead: overhead(device, runtime),
+                },
+            },
+        }
+    }
 }
 
 /// Lists what the step runs that was never timed on its device.

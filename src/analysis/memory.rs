@@ -75,6 +75,8 @@ impl MemoryVerdict {
             allocated_bytes: usage.allocated,
             reserved_bytes: usage.reserved,
             required_bytes,
+            required_low_bytes: required_bytes,
+            required_high_bytes: required_bytes,
             excess_bytes: device
                 .memory
                 .map_or(0, |capacity| required_bytes.saturating_sub(capacity)),

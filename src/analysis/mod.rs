@@ -8,6 +8,7 @@ mod interval;
 mod memory;
 mod nodes;
 mod rent;
+mod setup;
 mod tally;
 
 pub use failure::injected_failure;
@@ -16,6 +17,7 @@ pub use rent::per_hour as rent_per_hour;
 use tally::Tally;
 
 use crate::error::{Result, ensure};
+use crate::evidence::{Quantity, Record};
 use crate::machine::ledger::Ledger;
 use crate::machine::{Split, Trace};
 use crate::program::StepOutput;
@@ -40,8 +42,14 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
     let mut guesses = output.guesses.clone();
     guesses::about_the_peak(job, &memory, &mut guesses);
     let dollars_per_hour = rent::per_hour(&job.target.cluster, &mut guesses);
-    guesses::about_the_target(job, output, &tally, &time, &mut guesses);
-    let (low, high) = interval::interval(&tally, &time, job.device(), &job.target.runtime);
+    let doubts = interval::Doubts::of(job, &tally, &time);
+    guesses::about_the_target(job, output, &tally, &time, &doubts, &mut guesses);
+    let (basis, record) = (doubts.basis(job, &tally), Record::built_in());
+    basis.guess().into_iter().for_each(|guess| guesses.push(guess));
+    let [step, first, further] =
+        [Quantity::Step, Quantity::FirstToken, Quantity::PerToken].map(|quantity| basis.ratios(record, quantity));
+    let cost = step.widened(rent::price_deviation(&job.target.cluster));
+    let dollars_per_step = dollars_per_hour.map(|rate| rate * seconds / 3600.0);
     let (ops, costliest) = tally.lists();
     let busy_devices = if ledger.site().placement.is_spread {
         memory.devices.len()
@@ -54,6 +62,10 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
         .generation()
         .map(|generation| generation.output - 1)
         .filter(|&tokens| tokens > 0);
+    let first_token_seconds = first_token.map(Picos::seconds);
+    let per_token_seconds =
+        (first_token.zip(further_tokens)).map(|(first, tokens)| (trace.duration - first).seconds() / tokens as f64);
+    let times = |figure: Option<f64>, ratio: f64| figure.map(|figure| figure * ratio);
     let resolved = resolved_settings(job, output);
 
     let mut report = Report {
@@ -62,11 +74,16 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
         is_training: job.training().is_some(),
         launchable: job.is_launchable(),
         step_seconds: seconds,
-        step_low_seconds: seconds * low,
-        step_high_seconds: seconds * high,
-        first_token_seconds: first_token.map(Picos::seconds),
-        per_token_seconds: (first_token.zip(further_tokens))
-            .map(|(first, tokens)| (trace.duration - first).seconds() / tokens as f64),
+        step_low_seconds: seconds * step.low,
+        step_high_seconds: seconds * step.high,
+        first_token_seconds,
+        first_token_low_seconds: times(first_token_seconds, first.low),
+        first_token_high_seconds: times(first_token_seconds, first.high),
+        per_token_seconds,
+        per_token_low_seconds: times(per_token_seconds, further.low),
+        per_token_high_seconds: times(per_token_seconds, further.high),
+        evidence: basis.evidence(),
+        basis,
         time,
         bound: tally.bound(&time),
         parameters: output.compiled.parameters,
@@ -75,8 +92,10 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
         samples_per_second: per_second(output.samples),
         tokens_per_second: per_second(output.tokens),
         dollars_per_hour,
-        dollars_per_step: dollars_per_hour.map(|rate| rate * seconds / 3600.0),
-        budget: budget::budget(job, output, seconds, dollars_per_hour, &mut guesses)?,
+        dollars_per_step,
+        low_dollars_per_step: times(dollars_per_step, cost.low),
+        high_dollars_per_step: times(dollars_per_step, cost.high),
+        budget: budget::budget(job, output, seconds, dollars_per_hour, [step, cost], &mut guesses)?,
         warnings: warnings(job, output),
         devices: memory.devices,
         layers_by_chunk: output.layers_by_chunk.clone(),
@@ -87,6 +106,7 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
         guesses: guesses.into_vec(),
         ..Report::default()
     };
+    report.add_memory_intervals(record);
     if job.lists_nodes {
         nodes::list(&output.listed, trace, &ledger, &mut report)?;
     }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::cluster::{Device, DeviceKind};
 use crate::cost::{Cost, Estimator, Kernel, KernelClass, Pricer, Roofline};
-use crate::graph::{DType, Graph, Op};
+use crate::graph::{DType, Graph, MemoryKind, Op, ValueId};
 use crate::machine::Program;
 use crate::report::{Bound, LISTED_NODES, OpTime, TimeSplit};
 use crate::schedule::{Slot, Timeline};
@@ -115,6 +115,9 @@ pub struct Tally {
     pub seconds_at_peak: f64,
     /// Some traffic leaves its node.
     pub crosses_nodes: bool,
+    pub has_recurrence: bool,
+    /// Some weights are narrower than the arithmetic that reads them.
+    pub widens_weights: bool,
 }
 
 impl Tally {
@@ -154,6 +157,10 @@ impl Tally {
             if let Op::Collective(collective) = node.op {
                 self.crosses_nodes |= pricer.mesh.span(collective.group).nodes > 1;
             }
+            self.has_recurrence |= matches!(node.op, Op::Recurrence(_) | Op::Recurrent(_));
+            let is_narrow =
+                |&input: &ValueId| graph[input].kind == MemoryKind::Weights && graph[input].dtype.width() < 2.0;
+            self.widens_weights |= kernel.dtype().width() >= 2.0 && node.inputs.iter().any(is_narrow);
             if kernel.is_matrix() {
                 self.product_types.insert((node.device, kernel.dtype()));
                 // Scores that a mask hides are not computed.

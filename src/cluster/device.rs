@@ -165,14 +165,16 @@ impl Device {
             .is_none_or(|ops| ops.iter().any(|op| op.eq_ignore_ascii_case(op_name)))
     }
 
-    pub(crate) fn guess_if_unconfirmed(&self, key: &str, guesses: &mut Guesses) {
-        if self
-            .entry
+    pub(crate) fn is_unconfirmed(&self, key: &str) -> bool {
+        self.entry
             .unconfirmed
             .iter()
             .flatten()
             .any(|unconfirmed| unconfirmed == key)
-        {
+    }
+
+    pub(crate) fn guess_if_unconfirmed(&self, key: &str, guesses: &mut Guesses) {
+        if self.is_unconfirmed(key) {
             let name = &self.name;
             guesses.add(
                 format!("{name} {key}"),

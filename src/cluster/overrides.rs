@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::level::{Level, check_nesting};
-use super::{Cluster, DeviceKind, Prices};
+use super::{Cluster, Constant, DeviceKind, Member, Prices};
 use crate::error::{Located, Result};
 
 /// No network card carries more for one device, in bytes per second.
@@ -20,6 +20,16 @@ pub struct Overrides {
 }
 
 impl Cluster {
+    /// Gives its devices other fitted values than the built-in ones.
+    pub(crate) fn use_values(&mut self, values: &crate::evidence::FittedValues) {
+        for Member { device, .. } in &mut self.members {
+            for (_, key, fitted) in values.of_device(&device.name.clone()) {
+                let named = Constant::ALL.iter().filter(|constant| constant.key() == key);
+                named.for_each(|&constant| Arc::make_mut(device).constants[constant] = fitted.value);
+            }
+        }
+    }
+
     pub(crate) fn with(&self, given: &Overrides) -> Result<Self> {
         let mut cluster = self.clone();
         cluster.network.per_node = given.per_node.or(self.network.per_node);

@@ -230,7 +230,9 @@ fn lower(
     for graph in graphs.iter_mut() {
         graph.at_every_level(&mut |graph| {
             let is_plain_loss = |node: &Node| node.part == Part::Loss && variant.loss == LossKind::Plain;
-            transform::fuse(graph, variant.fusion, &|node| is_pinned(node, target) || is_plain_loss(node));
+            transform::fuse(graph, variant.fusion, &|node| {
+                is_pinned(node, target) || is_plain_loss(node)
+            });
             transform::add_companions(graph);
         });
         npu::compile(graph, target, guesses);

@@ -1,7 +1,7 @@
 //! One rank's share of a model, and how the traffic within its blocks travels.
 
 use super::Backward;
-use crate::graph::{Graph, Group, Labels};
+use crate::graph::{Graph, Group, Guess, Labels};
 use crate::import::Bound;
 use crate::scenario::{AttentionKernel, Routing, Target, Variant};
 use crate::transform::{self, Exchange, Sharding};
@@ -29,7 +29,7 @@ pub fn shard(bound: &mut Bound, variant: &Variant, target: &Target) {
                 show::percent(busiest - 1.0)
             ),
         };
-        bound.guesses.add("routing", message);
+        bound.guesses.add(Guess::ABOUT_ROUTING, message);
     }
     let sharding = Sharding {
         labels,

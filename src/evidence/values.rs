@@ -9,9 +9,8 @@ use serde_json::{Value, json};
 use crate::error::Result;
 use crate::{files, names};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Unit {
-    #[default]
     #[serde(rename = "number")]
     Number,
     #[serde(rename = "us")]

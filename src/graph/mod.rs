@@ -23,7 +23,7 @@ pub use attributes::{Attribute, Attributes};
 pub use builder::{Assumptions, Builder, DataSizes, Loop, MOST_NODES, Trip};
 pub use dtype::DType;
 pub use func::Func;
-pub use guess::{Guess, Guesses};
+pub use guess::{Figure, Guess, Guesses, Influence};
 pub use labels::{GroupLimit, Labels};
 pub use node::{Absorbed, Node, Phase, Values};
 pub use op::*;

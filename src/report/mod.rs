@@ -10,6 +10,7 @@ mod serving;
 mod serving_phrases;
 mod summary;
 mod sweep;
+mod trust;
 
 mod verdict;
 
@@ -33,7 +34,10 @@ pub use sweep::{SweepReport, SweepResult};
 pub(crate) use verdict::fullest_index;
 pub use verdict::{Rejection, Verdict};
 
-pub use crate::graph::{Guess, MemoryKind, Phase};
+pub(crate) use trust::guess_lines;
+
+pub use crate::evidence::Evidence;
+pub use crate::graph::{Figure, Guess, Influence, MemoryKind, Phase};
 
 /// The lengths of a report's lists of the costliest nodes, and of the largest tensors.
 pub(crate) const LISTED_NODES: usize = 20;
@@ -77,6 +81,12 @@ records! {
         pub scenario: serde_json::Map<String, serde_json::Value>,
         /// No device or host needs more memory than it has.
         pub fits: bool,
+        /// Some capacity lies within the interval of its requirement, so that verdict could go either way.
+        pub close_call: bool,
+        /// Whether runs like this one were measured.
+        pub evidence: Evidence,
+        #[serde(skip)]
+        pub(crate) basis: crate::evidence::Basis,
         /// The stack would start this plan. If not, a warning names its rule.
         pub launchable: bool,
         /// With `--batch max` or `--seq max`: what the search found.
@@ -89,8 +99,16 @@ records! {
         pub step_high_seconds: f64,
         /// When generating: the time to process the prompts.
         pub first_token_seconds: Option<f64>,
+        /// The lower end of a 90% interval on that.
+        pub first_token_low_seconds: Option<f64>,
+        /// Its upper end.
+        pub first_token_high_seconds: Option<f64>,
         /// When generating: the mean time of each further token.
         pub per_token_seconds: Option<f64>,
+        /// The lower end of a 90% interval on that.
+        pub per_token_low_seconds: Option<f64>,
+        /// Its upper end.
+        pub per_token_high_seconds: Option<f64>,
         /// What the step is spent on.
         pub time: TimeSplit,
         /// What takes the largest share of the step.
@@ -109,11 +127,15 @@ records! {
         pub dollars_per_hour: Option<f64>,
         /// The rent for one step.
         pub dollars_per_step: Option<f64>,
+        /// The lower end of a 90% interval on that. It is wider than the step's where a price is guessed.
+        pub low_dollars_per_step: Option<f64>,
+        /// Its upper end.
+        pub high_dollars_per_step: Option<f64>,
         /// With `--tokens` or `--samples`: the whole training run.
         pub budget: Option<Budget>,
         /// One entry for each distinct device or pipeline stage, first stage first.
         pub devices: Vec<DeviceReport>,
-                        /// In a pipeline that trains a config: the layers of each chunk, in the model's order.
+        /// In a pipeline that trains a config: the layers of each chunk, in the model's order.
         pub layers_by_chunk: Option<Vec<u64>>,
         /// Where anything is offloaded: the machines that the devices of each stage sit in.
         pub hosts: Vec<DeviceReport>,

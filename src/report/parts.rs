@@ -69,6 +69,10 @@ records! {
         pub reserved_bytes: u64,
         /// That, plus the driver's and the runtime's own. This is held against the capacity.
         pub required_bytes: u64,
+        /// The lower end of a 90% interval on that.
+        pub required_low_bytes: u64,
+        /// Its upper end.
+        pub required_high_bytes: u64,
         /// By how much the requirement exceeds the capacity.
         pub excess_bytes: u64,
         /// The peak by kind.
@@ -188,10 +192,18 @@ records! {
         pub steps: u64,
         /// With no evaluations, and with restarts and checkpoints only where there is a `goodput`.
         pub days: f64,
+        /// The lower end of a 90% interval on that.
+        pub low_days: f64,
+        /// Its upper end.
+        pub high_days: f64,
         /// Over all devices.
         pub device_hours: f64,
         /// Where the price is known.
         pub dollars: Option<f64>,
+        /// The lower end of a 90% interval on that.
+        pub low_dollars: Option<f64>,
+        /// Its upper end.
+        pub high_dollars: Option<f64>,
         /// With `--mtbf` or `--storage`: the part of the time that goes to steps which are kept.
         pub goodput: Option<f64>,
         /// With those: the trained weights and the optimizer's state.

@@ -22,6 +22,54 @@ impl Report {
         )
     }
 
+    /// The intervals on the figures besides the step.
+    pub(crate) fn ranges_line(&self) -> String {
+        let range = |low: Option<f64>, high: Option<f64>, show: fn(f64) -> String, what: &str| {
+            Some(format!("{} to {} {what}", show(low?), show(high?)))
+        };
+        let in_seconds = |days: f64| days * 86_400.0;
+        let cost = match &self.budget {
+            Some(budget) => [
+                range(
+                    Some(in_seconds(budget.low_days)),
+                    Some(in_seconds(budget.high_days)),
+                    show::seconds,
+                    "in all",
+                ),
+                range(budget.low_dollars, budget.high_dollars, show::dollars, "of rent"),
+            ],
+            None => {
+                let (rate, unit) = self.rate();
+                let per_million = |dollars: Option<f64>| Some(dollars? / (rate * self.step_seconds) * 1e6);
+                let [low, high] = [self.low_dollars_per_step, self.high_dollars_per_step].map(per_million);
+                [
+                    None,
+                    range(
+                        low.filter(|_| unit != "steps"),
+                        high,
+                        show::dollars,
+                        &format!("a million {unit}"),
+                    ),
+                ]
+            }
+        };
+        let tokens = [
+            range(
+                self.first_token_low_seconds,
+                self.first_token_high_seconds,
+                show::seconds,
+                "TTFT",
+            ),
+            range(
+                self.per_token_low_seconds,
+                self.per_token_high_seconds,
+                show::seconds,
+                "TPOT",
+            ),
+        ];
+        tokens.into_iter().chain(cost).flatten().collect::<Vec<_>>().join(", ")
+    }
+
     /// The headline figures besides the step, by subject.
     pub(crate) fn figures(&self) -> [(&'static str, Figures); 4] {
         let tokens = known_figures([

@@ -1,6 +1,6 @@
 //! The answer of a search for the best plan.
 
-use super::{FormatVersion, RejectedDevice, Report, records};
+use super::{Evidence, FormatVersion, RejectedDevice, Report, records};
 use crate::names::choice;
 use crate::units::show;
 
@@ -70,6 +70,17 @@ impl SearchReport {
         self.plans.iter().chain(&self.other_clusters).collect()
     }
 
+    /// The best measured plan, where the winner is not measured and leads it by less than the winner's interval.
+    pub(crate) fn best_measured(&self) -> Option<&RankedPlan> {
+        let best = &self.plans.first()?.report;
+        let measured = self
+            .listed()
+            .into_iter()
+            .find(|plan| plan.report.evidence == Evidence::Measured)?;
+        let is_within = 1.0 + measured.behind < best.step_high_seconds / best.step_seconds;
+        (best.evidence != Evidence::Measured && is_within).then_some(measured)
+    }
+
     pub(crate) fn verdict_line(&self) -> String {
         let Some(RankedPlan { report, .. }) = self.plans.first() else {
             return format!(
@@ -109,6 +120,7 @@ impl SearchReport {
                 .iter()
                 .map(|unfit| ("Ruled out", format!("{}: {}", unfit.cluster, unfit.reason))),
         );
+        facts.extend(self.plans.first().map(|best| ("Evidence", best.report.evidence_line())));
         if !self.plans.is_empty() {
             facts.push((
                 "Margin",

@@ -1,6 +1,6 @@
 //! The answers about a server, as plain data.
 
-use super::{FormatVersion, Guess, records};
+use super::{Evidence, FormatVersion, Guess, records};
 use crate::units::show;
 
 records! {
@@ -15,6 +15,12 @@ records! {
         pub load: String,
         /// The model leaves room for a cache. If not, nothing is served, and there are no latencies.
         pub fits: bool,
+        /// Whether one request finds room could go either way.
+        pub close_call: bool,
+        /// Whether servers like this one were measured.
+        pub evidence: Evidence,
+        #[serde(skip)]
+        pub(crate) basis: crate::evidence::Basis,
         /// The engine would start with these settings. If not, a warning names the rule.
         pub launchable: bool,
         /// Requests come faster than they can be served. The latencies then only tell how far the queue had grown.
@@ -33,6 +39,10 @@ records! {
         pub step_low_ratio: f64,
         /// …to this many. Near the capacity, queueing magnifies the difference.
         pub step_high_ratio: f64,
+        /// Likewise, their mean first tokens take from this many times as long…
+        pub first_token_low_ratio: f64,
+        /// …to this many.
+        pub first_token_high_ratio: f64,
         /// Served, by all replicas.
         pub requests_per_second: f64,
         /// The most that they could serve, whatever the latency.

@@ -140,7 +140,14 @@ impl ServingReport {
 
     pub(crate) fn uncertainty(&self) -> String {
         let (low, high) = (self.step_low_ratio, self.step_high_ratio);
-        format!("Nine in ten real engines take {low:.2} to {high:.2} times as long for a step.")
+        let (least, most) = (self.first_token_low_ratio, self.first_token_high_ratio);
+        let first = self
+            .generates()
+            .then(|| format!(", and {least:.2} to {most:.2} for the first token"));
+        format!(
+            "Nine in ten real engines take {low:.2} to {high:.2} times as long for a step{}.",
+            first.unwrap_or_default()
+        )
     }
 
     pub(crate) fn latency_note(&self) -> String {

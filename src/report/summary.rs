@@ -57,6 +57,13 @@ impl Report {
     }
 
     pub(crate) fn verdict_line(&self) -> String {
+        match self.close_call_line() {
+            Some(caution) => format!("{}. {caution}", self.bare_verdict()),
+            None => self.bare_verdict(),
+        }
+    }
+
+    fn bare_verdict(&self) -> String {
         let Some(device) = self.fullest_device() else {
             return String::new();
         };

@@ -12,7 +12,7 @@ use std::path::Path;
 
 pub use choices::*;
 pub use listing::listing;
-pub use profile::Runtime;
+pub use profile::{Calibration, Runtime};
 pub use rules::{Rule, Sharder};
 use serde_json::Value;
 pub use serving::{MemoryRule, StepBudget};

@@ -7,11 +7,24 @@ use super::{
     Sharder, StepBudget, VelaStrategy, Views,
 };
 use crate::error::{Result, ensure};
+use crate::evidence::Setup;
 use crate::import::transformer::CacheCells;
 use crate::scenario::Offload;
 use crate::units::{ByteSize, Duration, Picos, Share};
 
 pub const MOST_LANES: u64 = 256;
+
+/// Where the constants of a profile that `dryfit calibrate` wrote came from.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Calibration {
+    pub files: Vec<String>,
+    pub runs: usize,
+    /// The keys that moved.
+    pub fitted: Vec<String>,
+    /// `spread` holds for runs like these.
+    pub setups: Vec<Setup>,
+}
 
 /// `docs/runtimes.md` explains each key.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -87,6 +100,7 @@ pub struct Runtime {
     pub direct_reduce_time: Duration,
     /// How far nine in ten measured steps lie from the prediction, where whole runs were measured.
     pub spread: Option<Share>,
+    pub calibration: Option<Calibration>,
 
     pub allocator: Allocator,
     pub alignment: ByteSize,
@@ -278,6 +292,7 @@ impl Default for Runtime {
             collective_latency: 1.0,
             direct_reduce_time: Duration::default(),
             spread: None,
+            calibration: None,
             allocator: Allocator::Ideal,
             alignment: ByteSize(1),
             in_place: false,

@@ -155,11 +155,11 @@ settings! {
             costs = "costs" "CSV": Option<String>,
         }
         "Precision and kernels" {
-            /// The compute type: fp64, fp32, tf32, fp16, bf16, fp8, mxfp8, nvfp4, mxfp4, fp4, int16, int8 or int4 [default: the file's own]
+            /// The compute type: fp64, fp32, tf32, fp16, bf16, fp8, mxfp8, nvfp4, mxfp4, fp4, int8 or int4 [default: the file's own]
             precision = "precision" "TYPE": Option<DType>,
-            /// The type of the weights alone: fp8, nvfp4, mxfp4, int8, int4, nf4, ..., or a recipe of llama.cpp, such as q4_k_m
+            /// The type of the weights alone: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8, int6, int5, int4, int3, int2, nf4, or a recipe of llama.cpp, such as q4_k_m
             weight_precision = "weight-precision" "TYPE": Option<DType>,
-            /// The type of the key/value cache: fp16, bf16, fp8, nvfp4, int8, q8_0, q4_0, ...
+            /// The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such as q8_0
             kv_precision = "kv-precision" "TYPE": Option<DType>,
             /// flash, or unfused to write out the scores
             attention = "attention" "KIND": Option<AttentionKernel>,

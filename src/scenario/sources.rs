@@ -11,6 +11,7 @@ use crate::cache::{Cache, Shared};
 use crate::cluster::{Cluster, Overrides, Prices, split_count};
 use crate::cost::{Estimator, KnownCosts};
 use crate::error::{Located, Result, ensure};
+use crate::evidence::FittedValues;
 use crate::files::{self, Table};
 use crate::import::transformer::Families;
 use crate::import::{Model, hub};
@@ -33,6 +34,8 @@ pub struct Given {
 #[derive(Default)]
 pub struct Sources {
     pub given: Given,
+    /// In place of the built-in ones.
+    values: Option<FittedValues>,
     models: Arc<Cache<ModelKey, Model>>,
     downloads: Cache<String, ()>,
     described_clusters: Arc<Cache<String, Cluster>>,
@@ -79,13 +82,26 @@ impl Sources {
         }
     }
 
-    /// Sources that share these models and clusters, and for which `spec` names `profile`.
-    pub fn with_profile(&self, spec: &str, profile: Runtime) -> Result<Self> {
-        let sources = Self {
+    /// Sources that share these models and clusters.
+    fn sibling(&self) -> Self {
+        Self {
             models: self.models.clone(),
             described_clusters: self.described_clusters.clone(),
             ..Self::new(self.given.clone())
-        };
+        }
+    }
+
+    /// Such sources, with other fitted values.
+    pub fn with_values(&self, values: FittedValues) -> Self {
+        Self {
+            values: Some(values),
+            ..self.sibling()
+        }
+    }
+
+    /// Such sources, for which `spec` names `profile`.
+    pub fn with_profile(&self, spec: &str, profile: Runtime) -> Result<Self> {
+        let sources = self.sibling();
         sources.profiles.get(&spec.to_owned(), |_| Ok(profile))?;
         Ok(sources)
     }
@@ -187,7 +203,9 @@ impl Sources {
         let described = self
             .described_clusters
             .get(&key.spec, |spec| self.describe_cluster(spec))?;
-        described.with(&key.overrides)
+        let mut cluster = described.with(&key.overrides)?;
+        self.values.iter().for_each(|values| cluster.use_values(values));
+        Ok(cluster)
     }
 
     /// A profile as it is written.
@@ -195,7 +213,7 @@ impl Sources {
         self.profiles.get(&spec.to_owned(), |spec| {
             match self.given.files.get(crate::runtime::without_version(spec)) {
                 Some(bytes) => Runtime::from_bytes(spec, bytes),
-                None => Runtime::from_spec(spec),
+                None => Runtime::with_values(spec, self.values.as_ref().unwrap_or(FittedValues::built_in())),
             }
         })
     }

@@ -9,7 +9,8 @@ use super::options::Options;
 use super::pool::{Pool, with_lengths};
 use crate::analysis::rent_per_hour;
 use crate::error::Result;
-use crate::graph::Guesses;
+use crate::evidence::{Basis, Feature, Quantity, Record, Workload};
+use crate::graph::{Guess, Guesses};
 use crate::names::distinct;
 use crate::report::{Latency, PromptPool, Report, ServingReport};
 use crate::simulator::{Simulation, Simulator};
@@ -168,6 +169,22 @@ impl Deployment<'_> {
         Ok(clusters.map(|cluster| rent_per_hour(cluster, guesses)).sum())
     }
 
+    /// That of one request `alone`, with what only a server has.
+    fn basis(&self, alone: &Report) -> Basis {
+        let mut basis = alone.basis.clone();
+        if self.load.generates {
+            basis.setup.workload = Workload::Serving;
+        }
+        let features = [
+            (Feature::Speculation, self.options.speculate > Some(0)),
+            (Feature::SplitPools, self.prompts.is_some()),
+            (Feature::AttentionReplicas, self.options.attention_dp > Some(1)),
+        ];
+        let used = features.into_iter().filter(|&(_, is_used)| is_used);
+        basis.setup.features.extend(used.map(|(feature, _)| feature));
+        basis
+    }
+
     /// The report of `service`, which has this layout.
     pub fn report(&self, simulator: &Simulator, service: &Service) -> Result<ServingReport> {
         let (size, mut guesses) = (self.size(), self.guesses());
@@ -179,10 +196,14 @@ impl Deployment<'_> {
         for guess in alone
             .iter()
             .flat_map(|report| &report.guesses)
-            .filter(|guess| guess.subject != "pp")
+            .filter(|guess| guess.subject != "pp" && guess.subject != Guess::ABOUT_EVIDENCE)
         {
-            guesses.add(&guess.subject, &guess.message);
+            guesses.push(guess.clone());
         }
+        let basis = self.basis(&alone[0]);
+        basis.guess().into_iter().for_each(|guess| guesses.push(guess));
+        let [step, first] =
+            [Quantity::PerToken, Quantity::FirstToken].map(|time| basis.ratios(Record::built_in(), time));
         let refusals: Vec<String> = self
             .pools()
             .flat_map(|pool| pool.job.refusals().into_iter().chain(pool.context_refusal()))
@@ -200,8 +221,13 @@ impl Deployment<'_> {
             devices: self.pools().map(|pool| pool.replicas * pool.layout.devices()).sum(),
             replicas: size.main,
             memory: lacking.memory,
-            step_low_ratio: alone[0].step_low_seconds / alone[0].step_seconds,
-            step_high_ratio: alone[0].step_high_seconds / alone[0].step_seconds,
+            step_low_ratio: step.low,
+            step_high_ratio: step.high,
+            first_token_low_ratio: first.low,
+            first_token_high_ratio: first.high,
+            close_call: alone.iter().any(|report| report.close_call),
+            evidence: basis.evidence(),
+            basis,
             dollars_per_hour: self.rent(simulator, service, &mut guesses)?,
             guesses: guesses.into_vec(),
             warnings: distinct(warnings.chain(refusals)),

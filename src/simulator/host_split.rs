@@ -33,6 +33,8 @@ pub(super) fn add_host(job: &Job, share: HostShare, report: &mut Report) {
         allocated_bytes: required_bytes,
         reserved_bytes: required_bytes,
         required_bytes,
+        required_low_bytes: required_bytes,
+        required_high_bytes: required_bytes,
         excess_bytes,
         memory: MemorySplit {
             weights_bytes: share.weight_bytes.saturating_mul(copies),

@@ -17,6 +17,7 @@ use crate::cluster::Cluster;
 use crate::compile::{Compiler, Key};
 use crate::cost::Estimator;
 use crate::error::Result;
+use crate::evidence::{FittedValues, Record};
 use crate::machine::Trace;
 use crate::program::Step;
 use crate::runtime::Runtime;
@@ -129,6 +130,14 @@ impl Simulator {
         })
     }
 
+    /// Likewise, one whose profiles and devices have other fitted values.
+    pub(crate) fn with_values(&self, values: FittedValues) -> Self {
+        Self {
+            sources: self.sources.with_values(values),
+            ..Self::default()
+        }
+    }
+
     #[cfg(test)]
     pub(crate) fn with_model(self, model: crate::import::Model) -> Result<Self> {
         self.sources.add_model(model)?;
@@ -164,6 +173,7 @@ impl Simulator {
         if let Some(generation) = job.generation().filter(|_| job.target.runtime.is_paged()) {
             self.apply_engine(&job, generation, &mut simulation.report)?;
         }
+        simulation.report.add_memory_intervals(Record::built_in());
         Ok(simulation)
     }
 }

@@ -71,7 +71,13 @@ fn the_precision_flags_list_every_type_that_they_take() {
             .next()
             .unwrap();
         let words: Vec<&str> = described.split([' ', ',', '\n']).collect();
-        for name in refusal.split_once("choose from ").unwrap().1.trim().split(", ") {
+        // llama.cpp's many types, which all have an underscore, are named by an example.
+        let names = refusal.split_once("choose from ").unwrap().1.trim().split(", ");
+        assert_eq!(
+            described.contains("llama.cpp"),
+            names.clone().any(|name| name.contains('_'))
+        );
+        for name in names.filter(|name| !name.contains('_')) {
             assert!(words.contains(&name), "--{flag} takes {name}");
         }
     }

@@ -24,3 +24,4 @@ mod tensorflow;
 mod timing;
 mod training;
 mod training_choices;
+mod trust;

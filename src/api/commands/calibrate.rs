@@ -163,19 +163,14 @@ fn act(call: Call<'_>) -> Result<Response> {
     Ok(Response::ready(&report, draw(&report))?.with_warnings(warnings))
 }
 
-fn draw(report: &FitReport<'_>) -> String {
-    let mut page = Page::default();
-    page.title(&format!("Fitted {}, and wrote {}", report.name, report.file));
-    let columns = |first, rest: &[&'static str]| {
-        Table::new(
-            &[(first, Align::Left)]
-                .into_iter()
-                .chain(rest.iter().map(|&title| (title, Align::Right)))
-                .collect::<Vec<_>>(),
-        )
-    };
+fn columns(first: &str, rest: &[&str]) -> Table {
+    let figures = rest.iter().map(|&title| (title, Align::Right));
+    Table::new(&[(first, Align::Left)].into_iter().chain(figures).collect::<Vec<_>>())
+}
+
+pub(super) fn moved_table(all: &[Moved]) -> Table {
     let mut moved = columns("Constant", &["Before", "After", "Change"]);
-    for Moved { name, before, after } in report.moved {
+    for Moved { name, before, after } in all {
         let change = if *before > 0.0 {
             format!("{:+.0}%", 100.0 * (after / before - 1.0))
         } else {
@@ -188,7 +183,13 @@ fn draw(report: &FitReport<'_>) -> String {
             change,
         ]);
     }
-    page.table(moved);
+    moved
+}
+
+fn draw(report: &FitReport<'_>) -> String {
+    let mut page = Page::default();
+    page.title(&format!("Fitted {}, and wrote {}", report.name, report.file));
+    page.table(moved_table(report.moved));
     let mut errors = columns("Error", &["Rows", "Median before", "after", "p90 before", "after"]);
     for Comparison { kind, before, after } in report.errors {
         let both = |of: fn(&Errors) -> f64| [before, after].map(|errors| show::percent(of(errors)));

@@ -6,7 +6,7 @@ use super::Command;
 use crate::api::view::{Align, Page, Table};
 use crate::api::{Call, Parameter, Response};
 use crate::cluster::{Cluster, ClusterFile, DeviceEntry, catalogue, instances, unknown_hardware};
-use crate::error::{Result};
+use crate::error::Result;
 use crate::files::FORMAT;
 use crate::graph::DType;
 use crate::import::transformer::Architecture;

@@ -8,6 +8,7 @@ mod inspect;
 mod kernels;
 mod pack;
 mod plan;
+mod refit;
 mod run;
 mod serving;
 mod sweep;
@@ -42,6 +43,7 @@ impl Command {
         serving::COMMAND,
         kernels::COMMAND,
         calibrate::COMMAND,
+        refit::COMMAND,
         pack::COMMAND,
         catalogues::DEVICES,
         catalogues::MODELS,

@@ -4,9 +4,10 @@ use anstyle::{AnsiColor, Style};
 
 use super::{BOLD, DIM, NOTICE, Table, width};
 use crate::files::printable;
-use crate::report::Guess;
+use crate::report::{Guess, guess_lines};
 
 const LABEL_WIDTH: usize = 12;
+const LISTED_GUESSES: usize = 24;
 const BAR_WIDTH: usize = 50;
 /// Each part of a bar has a fill of its own, so that it reads without colour.
 const FILLS: [char; 8] = ['█', '▓', '▒', '░', '#', '=', '+', '~'];
@@ -130,13 +131,15 @@ impl Page {
         }
     }
 
-    pub fn guesses(&mut self, guesses: &[Guess]) {
-        if !guesses.is_empty() {
+    pub fn guesses<'a>(&mut self, guesses: impl IntoIterator<Item = &'a Guess>) {
+        let lines = guess_lines(guesses);
+        if !lines.is_empty() {
             self.headline(NOTICE, "Guesses");
         }
-        guesses
-            .iter()
-            .for_each(|guess| self.bullet(&format!("{}: {}", guess.subject, guess.message)));
+        lines.iter().take(LISTED_GUESSES).for_each(|line| self.bullet(line));
+        if lines.len() > LISTED_GUESSES {
+            self.note(&format!("--json has {} more.", lines.len() - LISTED_GUESSES));
+        }
     }
 
     pub fn finish(self) -> String {

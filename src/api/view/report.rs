@@ -1,6 +1,6 @@
 //! The report of one run: the verdict, time and cost first, then why.
 
-use super::{Align, BAD, GOOD, Page, Table, launch};
+use super::{Align, BAD, GOOD, NOTICE, Page, Table, launch};
 use crate::report::{DeviceReport, FailureCause, LiveTensor, Report};
 use crate::units::show;
 
@@ -11,13 +11,19 @@ const LISTED_DEVICES: usize = 32;
 pub fn report(report: &Report) -> String {
     let mut page = Page::default();
     page.title(&report.title());
-    page.headline(if report.fits { GOOD } else { BAD }, &report.verdict_line());
+    let style = match (report.fits, report.close_call) {
+        (_, true) => NOTICE,
+        (true, _) => GOOD,
+        (false, _) => BAD,
+    };
+    page.headline(style, &report.verdict_line());
     if let Some(largest) = &report.largest {
         page.fact(
             "Largest",
             &format!("--{} {}; {}", largest.flag, largest.size, largest.limit),
         );
     }
+    page.fact("Evidence", &report.evidence_line());
     page.fact("Assuming", &report.settings_line());
     if let Some(device) = report.fullest_device() {
         memory(&mut page, device);
@@ -60,7 +66,7 @@ pub fn report(report: &Report) -> String {
         _ => {}
     }
     listings(&mut page, report);
-    page.guesses(&report.guesses);
+    page.guesses(report.guesses.iter().filter(|guess| guess.is_apart_from_evidence()));
     launch::section(&mut page, report.launch.as_ref().filter(|_| report.fits));
     page.finish()
 }
@@ -99,6 +105,7 @@ fn time(page: &mut Page, report: &Report) {
                 .join(", "),
         );
     }
+    page.fact("90% within", &report.ranges_line());
     page.fact("Iterations", &report.iterations_line().unwrap_or_default());
 }
 

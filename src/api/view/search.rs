@@ -1,7 +1,7 @@
 //! The best plans of a search.
 
 use super::{Align, BAD, GOOD, Page, Table, command_line, launch};
-use crate::report::{RankedPlan, SearchReport};
+use crate::report::{Evidence, RankedPlan, SearchReport};
 use crate::units::show;
 
 pub fn search(found: &SearchReport) -> String {
@@ -9,6 +9,14 @@ pub fn search(found: &SearchReport) -> String {
     match found.plans.first() {
         Some(best) => describe_best(&mut page, best, &found.verdict_line()),
         None => page.headline(BAD, &found.verdict_line()),
+    }
+    if let Some(plan) = found.best_measured() {
+        let behind = show::percent(plan.behind);
+        page.fact(
+            "Measured",
+            &format!("the best plan like measured runs is {behind} behind, within that interval"),
+        );
+        page.command(&command_line("run", &plan.args));
     }
     if let Some(nearest) = &found.nearest {
         page.fact("Nearest", &nearest.line());
@@ -61,6 +69,7 @@ fn table(plans: &[&RankedPlan]) -> Table {
         .into_iter()
         .chain([("Plan", Align::Left)])
         .chain(figures)
+        .chain([("Measured", Align::Left)])
         .collect();
     let mut table = Table::new(&columns);
     for (place, plan) in plans.iter().enumerate() {
@@ -73,6 +82,14 @@ fn table(plans: &[&RankedPlan]) -> Table {
             report.utilization.map(show::percent),
             report.fullest_device().map(|device| show::bytes(device.required_bytes)),
             (place > 0).then(|| format!("{}{}", if plan.near_tie { "~" } else { "" }, show::percent(plan.behind))),
+            Some(
+                (if report.evidence == Evidence::Measured {
+                    "yes"
+                } else {
+                    "no"
+                })
+                .to_owned(),
+            ),
         ];
         table.row(
             has_several

@@ -8,6 +8,7 @@ pub fn report(report: &ServingReport) -> String {
     let mut page = Page::default();
     page.title(&report.title());
     page.headline(if report.meets_limits { GOOD } else { BAD }, &report.verdict_line());
+    page.fact("Evidence", &report.basis.evidence_line());
     page.fact("Load", &report.load);
     page.fact("Assuming", &report.settings_line());
     page.fact("Layout", &report.layout_line());
@@ -30,7 +31,7 @@ pub fn report(report: &ServingReport) -> String {
     if !report.meets_limits {
         page.note("Add --cheapest, with no count in --cluster, to find a layout and a size that will do.");
     }
-    page.guesses(&report.guesses);
+    page.guesses(report.guesses.iter().filter(|guess| guess.is_apart_from_evidence()));
     launch::section(&mut page, report.launch.as_ref());
     page.finish()
 }
@@ -165,7 +166,7 @@ pub fn plans(answer: &ServingPlans) -> String {
             .iter()
             .for_each(|device| page.bullet(&format!("{}: {}", device.cluster, device.reason)));
     }
-    page.guesses(best.map_or(&[], |plan| &plan.report.guesses));
+    page.guesses(best.into_iter().flat_map(|plan| &plan.report.guesses));
     launch::section(&mut page, best.and_then(|plan| plan.report.launch.as_ref()));
     page.finish()
 }

@@ -1,11 +1,10 @@
 //! A sweep as a table, with its frontier marked.
 
 use super::{Align, BAD, Page, Table, command_line, distinct};
-use crate::report::{Report, SweepReport};
+use crate::report::{Evidence, Guess, Report, SweepReport};
 use crate::units::show;
 
 const LISTED_ERRORS: usize = 8;
-const LISTED_GUESSES: usize = 12;
 
 type Column = (String, fn(&Report) -> Option<String>);
 
@@ -31,24 +30,11 @@ pub fn sweep(swept: &SweepReport) -> String {
         page.heading("Impossible combinations");
     }
     errors.iter().take(LISTED_ERRORS).for_each(|error| page.bullet(error));
-    let guesses = distinct(
-        reports
-            .iter()
-            .flat_map(|report| &report.guesses)
-            .map(|guess| (&guess.subject, &guess.message)),
-    );
-    let listed = guesses.iter().take(LISTED_GUESSES);
-    page.guesses(
-        &listed
-            .map(|&(subject, message)| crate::report::Guess {
-                subject: subject.clone(),
-                message: message.clone(),
-            })
-            .collect::<Vec<_>>(),
-    );
-    if errors.len() > LISTED_ERRORS || guesses.len() > LISTED_GUESSES {
-        page.note("--json has every error and guess.");
+    if errors.len() > LISTED_ERRORS {
+        page.note("--json has every error.");
     }
+    let guesses = reports.iter().flat_map(|report| &report.guesses);
+    page.guesses(guesses.filter(|guess| guess.subject != Guess::ABOUT_EVIDENCE));
     page.finish()
 }
 
@@ -71,6 +57,16 @@ fn columns(swept: &SweepReport, reports: &[&Report]) -> Vec<Column> {
                 .filter(|_| report.step_seconds > 0.0)
                 .map(show::dollars)
         }),
+        ("Measured".to_owned(), |report| {
+            Some(
+                (if report.evidence == Evidence::Measured {
+                    "yes"
+                } else {
+                    "no"
+                })
+                .to_owned(),
+            )
+        }),
     ];
     columns.retain(|(_, cell)| reports.iter().any(|report| cell(report).is_some()));
     columns
@@ -84,6 +80,9 @@ fn table(swept: &SweepReport, reports: &[&Report]) -> Table {
     for result in &swept.results {
         let verdict = match &result.report {
             None => "error",
+            Some(report) if report.close_call && !report.fits => "NO, close",
+            Some(report) if report.close_call && result.frontier => "close *",
+            Some(report) if report.close_call => "close",
             Some(report) if !report.fits => "NO",
             Some(_) if result.frontier => "yes *",
             Some(_) => "yes",

@@ -5,8 +5,9 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::run_table::{Run, Time};
+use super::run_table::Run;
 use crate::error::{Located, Result, ensure, error};
+use crate::evidence::Quantity;
 use crate::files;
 use crate::scenario::{Scenario, Settings};
 use crate::serving::Service;
@@ -81,13 +82,15 @@ fn run_of(document: &Value, place: &str, model: Option<&str>, common: &Settings)
     let per_token = result
         .mean_tpot_ms
         .filter(|&ms| ms > 0.0)
-        .map(|ms| (Time::PerToken, ms / 1e3));
+        .map(|ms| (Quantity::PerToken, ms / 1e3));
     Ok(Run {
         place: place.to_owned(),
         source: String::new(),
         service: service.with("count", result.completed)?,
         weight: 1.0,
-        measured: [(Time::FirstToken, result.mean_ttft_ms / 1e3)]
+        memory: None,
+        did_fit: None,
+        measured: [(Quantity::FirstToken, result.mean_ttft_ms / 1e3)]
             .into_iter()
             .chain(per_token)
             .collect(),

@@ -1,8 +1,9 @@
-//! Robust least squares over positive, bounded parameters: Levenberg-Marquardt on their logarithms.
+//! Robust least squares over positive, bounded parameters: MINPACK's Levenberg-Marquardt on their logarithms.
 
 use rayon::prelude::*;
+use rmpfit::{MPConfig, MPError, MPFitter, MPPar, MPResult, MPSide};
 
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure, error};
 
 /// Residuals below this count as squares, and larger ones by their size, so that an outlier cannot drag the fit.
 const ROBUST_SCALE: f64 = 0.08;
@@ -11,7 +12,6 @@ const PROBE: f64 = 0.01;
 /// The cost of moving a parameter by a factor of e: this much, and this much again for each residual that it touches.
 const PULL: (f64, f64) = (0.2, 0.002);
 const MOST_ROUNDS: usize = 60;
-const MOST_TRIES: usize = 8;
 /// A round that gains less than this share of the loss is the last.
 const LEAST_GAIN: f64 = 1e-4;
 
@@ -29,6 +29,11 @@ pub struct Fit {
     pub values: Vec<f64>,
     /// Whether the residuals depend on each parameter enough to tell its value. The others keep their start.
     pub informed: Vec<bool>,
+}
+
+/// To three digits, as values are stored.
+pub fn rounded(number: f64) -> f64 {
+    format!("{number:.2e}").parse().unwrap_or(number)
 }
 
 /// Finds the values that bring `residuals`, usually `ln(predicted / measured)`, nearest to zero. Scaling a residual
@@ -103,17 +108,6 @@ impl<R: Fn(&[f64]) -> Result<Vec<f64>> + Sync> Problem<'_, R> {
         log.clamp(self.parameters[index].low.ln(), self.parameters[index].high.ln())
     }
 
-    fn loss(&self, logs: &[f64], residuals: &[f64]) -> f64 {
-        let pulled: f64 = (0..logs.len())
-            .map(|index| self.pulls[index] * (logs[index] - self.start[index]).powi(2))
-            .sum();
-        residuals
-            .iter()
-            .map(|residual| residual.hypot(ROBUST_SCALE) - ROBUST_SCALE)
-            .sum::<f64>()
-            + pulled
-    }
-
     /// The slope of every residual, for each free parameter.
     fn slopes(&self, logs: &[f64], residuals: &[f64], free: &[usize]) -> Result<Vec<Vec<f64>>> {
         let along = |&index: &usize| {
@@ -148,86 +142,109 @@ impl<R: Fn(&[f64]) -> Result<Vec<f64>> + Sync> Problem<'_, R> {
             .collect())
     }
 
-    fn descend(&self, logs: &mut Vec<f64>, free: &[usize]) -> Result<()> {
-        let mut residuals = self.at(logs)?;
-        let (mut loss, mut damping) = (self.loss(logs, &residuals), 0.01);
-        for _ in 0..MOST_ROUNDS {
-            let (moving, equations) = self.equations(logs, &residuals, free)?;
-            let before = loss;
-            for _ in 0..MOST_TRIES {
-                let mut next = logs.clone();
-                for (&index, step) in moving.iter().zip(solve(equations.clone(), damping)) {
-                    next[index] = self.bounded(index, logs[index] + step.clamp(-1.0, 1.0));
-                }
-                let there = self.at(&next)?;
-                if self.loss(&next, &there) < loss {
-                    (loss, damping) = (self.loss(&next, &there), damping / 4.0);
-                    (*logs, residuals) = (next, there);
-                    break;
-                }
-                damping = (damping * 5.0).max(0.01);
-            }
-            if before - loss <= LEAST_GAIN * before {
-                break;
-            }
+    fn descend(&self, logs: &mut [f64], free: &[usize]) -> Result<()> {
+        if free.is_empty() {
+            return Ok(());
         }
-        Ok(())
-    }
-
-    /// The normal equations, each with its right side last, for the parameters that no bound holds back.
-    fn equations(&self, logs: &[f64], residuals: &[f64], free: &[usize]) -> Result<(Vec<usize>, Vec<Vec<f64>>)> {
-        let weights: Vec<f64> = residuals
-            .iter()
-            .map(|residual| residual.hypot(ROBUST_SCALE).recip())
-            .collect();
-        let dot = |a: &[f64], b: &[f64]| {
-            a.iter()
-                .zip(b)
-                .zip(&weights)
-                .map(|((a, b), weight)| a * b * weight)
-                .sum::<f64>()
+        let bounds = |(index, parameter): (usize, &Parameter)| MPPar {
+            fixed: !free.contains(&index),
+            limited_low: true,
+            limited_up: true,
+            limit_low: parameter.low.ln(),
+            limit_up: parameter.high.ln(),
+            side: MPSide::User,
+            ..MPPar::new()
         };
-        let stiffness = |index: usize| 2.0 * self.pulls[index];
-        let mut moving = Vec::new();
-        for (&index, slopes) in free.iter().zip(self.slopes(logs, residuals, free)?) {
-            let downhill = -dot(&slopes, residuals) - stiffness(index) * (logs[index] - self.start[index]);
-            if self.bounded(index, logs[index] + downhill.signum()) != logs[index] {
-                moving.push((index, slopes, downhill));
-            }
-        }
-        let equation = |(index, slopes, downhill): &(usize, Vec<f64>, f64)| {
-            let terms = moving
-                .iter()
-                .map(|(other, its, _)| dot(slopes, its) + if other == index { stiffness(*index) } else { 0.0 });
-            terms.chain([*downhill]).collect()
+        let mut descent = Descent {
+            problem: self,
+            free,
+            rows: self.at(logs)?.len(),
+            bounds: self.parameters.iter().enumerate().map(bounds).collect(),
+            config: MPConfig {
+                ftol: LEAST_GAIN,
+                max_iter: MOST_ROUNDS,
+                ..MPConfig::new()
+            },
+            failure: None,
         };
-        Ok((
-            moving.iter().map(|(index, ..)| *index).collect(),
-            moving.iter().map(equation).collect(),
-        ))
+        let outcome = descent.mpfit(logs).map(drop);
+        outcome.map_err(|cause| descent.failure.unwrap_or_else(|| error!("the fit failed: {cause}")))
     }
 }
 
-/// Gauss-Jordan elimination. The matrix is positive definite, so it needs no pivoting.
-fn solve(mut equations: Vec<Vec<f64>>, damping: f64) -> Vec<f64> {
-    equations
-        .iter_mut()
-        .enumerate()
-        .for_each(|(index, row)| row[index] *= 1.0 + damping);
-    for column in 0..equations.len() {
-        let pivot = equations[column].clone();
-        for (_, row) in equations.iter_mut().enumerate().filter(|&(index, _)| index != column) {
-            let factor = row[column] / pivot[column];
-            row.iter_mut()
-                .zip(&pivot)
-                .for_each(|(term, above)| *term -= factor * above);
-        }
+/// A residual whose square is its robust loss, and the slope of that.
+fn softened(residual: f64) -> (f64, f64) {
+    let size = residual.hypot(ROBUST_SCALE);
+    let root = (size + ROBUST_SCALE).sqrt();
+    (residual / root, root / (2.0 * size))
+}
+
+/// The problem as the solver sees it: the softened residuals, and then the pull on each parameter.
+struct Descent<'a, R> {
+    problem: &'a Problem<'a, R>,
+    free: &'a [usize],
+    rows: usize,
+    bounds: Vec<MPPar>,
+    config: MPConfig,
+    failure: Option<Error>,
+}
+
+impl<R: Fn(&[f64]) -> Result<Vec<f64>> + Sync> Descent<'_, R> {
+    fn keeping_failure<T>(&mut self, result: Result<T>) -> MPResult<T> {
+        result.map_err(|error| {
+            self.failure = Some(error);
+            MPError::Eval
+        })
     }
-    equations
-        .iter()
-        .enumerate()
-        .map(|(index, row)| row[equations.len()] / row[index])
-        .collect()
+
+    /// Returns the plain residuals.
+    fn fill(&mut self, logs: &[f64], deviates: &mut [f64]) -> MPResult<Vec<f64>> {
+        let Problem { start, pulls, .. } = self.problem;
+        let residuals = self.keeping_failure(self.problem.at(logs))?;
+        let pulled = (0..logs.len()).map(|index| pulls[index].sqrt() * (logs[index] - start[index]));
+        let all = residuals.iter().map(|&residual| softened(residual).0).chain(pulled);
+        deviates.iter_mut().zip(all).for_each(|(deviate, own)| *deviate = own);
+        Ok(residuals)
+    }
+}
+
+impl<R: Fn(&[f64]) -> Result<Vec<f64>> + Sync> MPFitter for Descent<'_, R> {
+    fn eval(&mut self, logs: &[f64], deviates: &mut [f64]) -> MPResult<()> {
+        self.fill(logs, deviates).map(drop)
+    }
+
+    fn number_of_points(&self) -> usize {
+        self.rows + self.bounds.len()
+    }
+
+    fn config(&self) -> &MPConfig {
+        &self.config
+    }
+
+    fn parameters(&self) -> &[MPPar] {
+        &self.bounds
+    }
+
+    /// The solver's own differences would take one parameter after another, on one thread.
+    fn jacobian(&mut self, logs: &[f64], deviates: &mut [f64], columns: &mut [Option<Vec<f64>>]) -> MPResult<()> {
+        let residuals = self.fill(logs, deviates)?;
+        let slopes = self.keeping_failure(self.problem.slopes(logs, &residuals, self.free))?;
+        for (&index, slopes) in self.free.iter().zip(slopes) {
+            let chained = slopes
+                .iter()
+                .zip(&residuals)
+                .map(|(slope, &residual)| slope * softened(residual).1);
+            let pulled = (0..logs.len()).map(|other| {
+                if other == index {
+                    self.problem.pulls[index].sqrt()
+                } else {
+                    0.0
+                }
+            });
+            columns[index] = Some(chained.chain(pulled).collect());
+        }
+        Ok(())
+    }
 }
 
 #[cfg(test)]

@@ -7,6 +7,8 @@ pub mod fit;
 #[cfg(test)]
 mod fuzz;
 mod profiles;
+mod reading;
+pub mod refit;
 mod rows;
 mod run_table;
 mod runs;
@@ -42,11 +44,10 @@ pub struct Moved {
 impl Moved {
     /// With the fitted value rounded to three digits, as it is stored.
     pub fn new(parameter: &fit::Parameter, fitted: f64) -> Self {
-        let after = format!("{fitted:.2e}").parse().unwrap_or(fitted);
         Self {
             name: parameter.name,
             before: parameter.start,
-            after,
+            after: fit::rounded(fitted),
         }
     }
 }

@@ -1,13 +1,18 @@
 //! Tables of whole runs: `model`, flags as columns, and measured times.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
 use super::benchmarks::{is_benchmark, read_benchmark};
+use super::reading::Reading;
 use crate::error::{Result, bail, ensure, error};
+use crate::evidence::{Basis, Quantity};
 use crate::files::{Row, Table};
-use crate::scenario::{Arity, Flag, Scenario, Settings};
+use crate::report::Report;
+use crate::runtime::Runtime;
+use crate::scenario::{Arity, Flag, FlagValue, Scenario, Settings};
 use crate::serving::Service;
 use crate::simulator::Simulator;
 use crate::{names, runtime};
@@ -17,23 +22,22 @@ const OTHER_COLUMNS: [&str; 5] = ["model", "source", "weight", "id", "note"];
 /// Under load, a first token depends as much on when the requests came as on the engine.
 const QUEUED_WEIGHT: f64 = 0.25;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Time {
-    Step,
-    FirstToken,
-    PerToken,
-}
+/// Each with its column.
+const TIMES: [(Quantity, &str); 3] = [
+    (Quantity::Step, "step_seconds"),
+    (Quantity::FirstToken, "first_token_seconds"),
+    (Quantity::PerToken, "per_token_seconds"),
+];
+/// Whether the run found room.
+const FITS_COLUMN: &str = "fits";
 
-impl Time {
-    const ALL: [Self; 3] = [Self::Step, Self::FirstToken, Self::PerToken];
-
-    fn column(self) -> &'static str {
-        ["step_seconds", "first_token_seconds", "per_token_seconds"][self as usize]
-    }
-
-    pub fn name(self) -> &'static str {
-        ["step", "first token", "per token"][self as usize]
-    }
+/// What a table is read for.
+#[derive(Debug, Clone, Copy)]
+pub enum Purpose<'a> {
+    /// The profile of this name, from its own rows' times.
+    Calibrate(&'a str),
+    /// All profiles. Readings of memory and verdicts are scored too.
+    Refit,
 }
 
 #[derive(Debug, Clone)]
@@ -44,7 +48,9 @@ pub struct Run {
     /// With no load, a plain run of its scenario.
     pub service: Service,
     pub weight: f64,
-    pub measured: Vec<(Time, f64)>,
+    pub measured: Vec<(Quantity, f64)>,
+    pub memory: Option<Reading>,
+    pub did_fit: Option<bool>,
 }
 
 impl Run {
@@ -52,18 +58,42 @@ impl Run {
         self.service.options != Default::default()
     }
 
-    pub fn weight_of(&self, time: Time) -> f64 {
+    pub fn weight_of(&self, time: Quantity) -> f64 {
         self.weight
-            * if self.is_served() && time == Time::FirstToken {
+            * if self.is_served() && time == Quantity::FirstToken {
                 QUEUED_WEIGHT
             } else {
                 1.0
             }
     }
 
+    pub fn profile(&self, simulator: &Simulator) -> Result<Arc<Runtime>> {
+        let spec = self.service.scenario.settings.runtime.as_deref();
+        let spec =
+            spec.ok_or_else(|| error!("the run names no runtime", help("add a column `runtime`")).at(&self.place))?;
+        simulator.sources.profile(spec)
+    }
+
+    /// What its prediction rests on, and its report unless it is served.
+    pub fn basis(&self, simulator: &Simulator) -> Result<(Basis, Option<Report>)> {
+        if self.is_served() {
+            let report = simulator.serve(&self.service)?;
+            ensure!(
+                report.fits,
+                "the model leaves no room for a cache",
+                help("check the cluster and the precision")
+            );
+            return Ok((report.basis, None));
+        }
+        let report = simulator.evaluate(&self.service.scenario)?.report;
+        Ok((report.basis.clone(), Some(report)))
+    }
+
     /// Predicted over measured, for each of its times.
     pub fn ratios(&self, simulator: &Simulator) -> Result<Vec<f64>> {
-        let predicted = if self.is_served() {
+        let predicted = if self.measured.is_empty() {
+            [None; 3]
+        } else if self.is_served() {
             let [first_token, per_token] = simulator.mean_latencies(&self.service)?;
             [None, first_token, per_token]
         } else {
@@ -74,9 +104,13 @@ impl Run {
                 report.per_token_seconds,
             ]
         };
-        let ratio = |&(time, measured): &(Time, f64)| match predicted[time as usize] {
+        let ratio = |&(time, measured): &(Quantity, f64)| match predicted[time as usize] {
             Some(seconds) => Ok(seconds / measured),
-            None => bail!("this run has no `{}`", time.column(), help("leave that cell empty")),
+            None => bail!(
+                "this run has no `{}`",
+                TIMES[time as usize].1,
+                help("leave that cell empty")
+            ),
         };
         self.measured.iter().map(ratio).collect()
     }
@@ -88,24 +122,29 @@ fn flags() -> impl Iterator<Item = &'static Flag> {
 
 /// Whether a file is a table of runs, and not of kernels or a profile.
 pub fn is_run_table(path: &Path) -> bool {
-    let columns = Time::ALL.map(Time::column);
+    let columns = TIMES.map(|(_, column)| column);
     let is_text = !path
         .extension()
         .is_some_and(|ending| ending == "json" || ending == "gz");
     (is_text && Table::read(path, &columns).is_ok()) || is_benchmark(path)
 }
 
-/// The runs under the runtime `spec`, and any warnings. `common` is for the rows that lack a setting.
+/// The runs, and any warnings. `common` is for the rows that lack a setting.
 pub fn read_runs(
     paths: &[PathBuf],
-    spec: &str,
+    purpose: Purpose<'_>,
     model: Option<&str>,
     common: &Settings,
 ) -> Result<(Vec<Run>, Vec<String>)> {
     let flag_columns: Vec<String> = flags().map(|flag| flag.name.replace('-', "_")).collect();
+    let (spec, scored) = match purpose {
+        Purpose::Calibrate(spec) => (Some(spec), Vec::new()),
+        Purpose::Refit => (None, [&Reading::COLUMNS[..], &[FITS_COLUMN]].concat()),
+    };
+    let measures: Vec<&str> = TIMES.into_iter().map(|(_, column)| column).chain(scored).collect();
     let known: Vec<&str> = OTHER_COLUMNS
         .into_iter()
-        .chain(Time::ALL.map(Time::column))
+        .chain(measures.iter().copied())
         .chain(flag_columns.iter().map(String::as_str))
         .collect();
     let (mut runs, mut others, mut untimed) = (Vec::new(), 0, 0);
@@ -132,10 +171,12 @@ pub fn read_runs(
                 .at(table.source()));
         }
         for row in table.rows() {
-            let is_own = |name: &str| runtime::file_in(spec).is_some() || names::fold(name) == names::fold(spec);
+            let is_own = |name: &str| {
+                spec.is_none_or(|spec| runtime::file_in(spec).is_some() || names::fold(name) == names::fold(spec))
+            };
             if !row.get("runtime").is_none_or(is_own) {
                 others += 1;
-            } else if Time::ALL.iter().all(|time| row.get(time.column()).is_none()) {
+            } else if measures.iter().all(|column| row.get(column).is_none()) {
                 untimed += 1;
             } else {
                 runs.push(read_run(row, path.parent().unwrap_or(Path::new("")), common)?);
@@ -144,7 +185,9 @@ pub fn read_runs(
     }
     ensure!(
         !runs.is_empty(),
-        "there is no timed run under the runtime `{spec}`",
+        "there is no timed run{}",
+        spec.map(|spec| format!(" under the runtime `{spec}`"))
+            .unwrap_or_default(),
         help("give a row for each run, with `model`, its flags and `step_seconds`")
     );
     let skipped = [(others, "are of other runtimes"), (untimed, "have no time")]
@@ -164,7 +207,7 @@ fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
             let column = flag.name.replace('-', "_");
             let value = match row.get(&column)? {
                 text if flag.arity == Arity::Many => Ok(text.split_whitespace().collect()),
-                _ if flag.value_name == "N" => row.count(&column).map(Value::from),
+                _ if flag.value_name == "N" && (flag.schema)()["type"] != "number" => row.count(&column).map(Value::from),
                 text if text.contains(',') && row.number(&column).is_ok() => row.number(&column).map(Value::from),
                 text => Ok(text.into()),
             };
@@ -178,7 +221,7 @@ fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
     for (flag, value) in common
         .json()
         .iter()
-        .filter(|(flag, _)| !document.contains_key(*flag) || *flag == "runtime")
+        .filter(|(flag, value)| !document.contains_key(*flag) || (*flag == "runtime" && !value.is_null()))
     {
         scenario.set_json(flag, value)?;
     }
@@ -205,14 +248,19 @@ fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
         ))),
         number => Ok(number),
     };
-    let times = Time::ALL.into_iter().filter(|time| row.get(time.column()).is_some());
+    let times = TIMES.into_iter().filter(|(_, column)| row.get(column).is_some());
     Ok(Run {
         place: row.blame(error!("")).place().to_owned(),
         source: row.get("source").unwrap_or_default().to_owned(),
         service,
         weight: row.get("weight").map_or(Ok(1.0), |_| positive("weight"))?,
         measured: times
-            .map(|time| Ok((time, positive(time.column())?)))
+            .map(|(time, column)| Ok((time, positive(column)?)))
             .collect::<Result<_>>()?,
+        memory: Reading::of(row)?,
+        did_fit: row
+            .get(FITS_COLUMN)
+            .map(|_| row.parse(FITS_COLUMN, bool::parse))
+            .transpose()?,
     })
 }

@@ -7,19 +7,20 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use super::fit::{Parameter, fit};
-use super::run_table::{Run, Time, read_runs};
+use super::run_table::{Purpose, Run, read_runs};
 use super::{Comparison, Errors, Fitted, Moved};
 use crate::cluster::median;
 use crate::error::{Error, Located, Result, ensure, error};
-use crate::runtime::{self, Runtime};
+use crate::evidence::{Quantity, Record, Setup};
+use crate::runtime::{self, Calibration, Runtime};
 use crate::scenario::Settings;
 use crate::simulator::Simulator;
 use crate::units::{Duration, Picos, Share, show};
 use crate::{files, names};
 
-const LEAST_TIMES: usize = 3;
-/// Fewer times than this tell nothing about the errors.
-const LEAST_FOR_SPREAD: usize = 8;
+const LEAST_TIMES: usize = 2;
+/// The scatter of published runs about their own setup's median counts as so many runs, beside the user's.
+const PUBLISHED_WEIGHT: f64 = 4.0;
 /// No repeated run is steadier.
 const LEAST_SPREAD: f64 = 0.03;
 
@@ -38,6 +39,7 @@ const KEYS: &[(&str, Unit, [f64; 3])] = &[
     ("attention_speed", Unit::Number, [0.1, 1.0, 3.0]),
     ("memory_speed", Unit::Number, [0.1, 1.0, 4.0]),
     ("expert_speed", Unit::Number, [0.1, 1.0, 3.0]),
+    ("expert_launch_time", Unit::Micros, [1.0, 30.0, 500.0]),
     ("kernel_overhead", Unit::Number, [0.1, 1.0, 10.0]),
     ("collective_speed", Unit::Number, [0.05, 1.0, 3.0]),
     ("collective_latency", Unit::Number, [0.1, 1.0, 20.0]),
@@ -84,7 +86,7 @@ struct Problem<'a> {
 
 impl Problem<'_> {
     /// Each measured time, with the run that it is of.
-    fn times(&self) -> impl Iterator<Item = (&Run, Time)> {
+    fn times(&self) -> impl Iterator<Item = (&Run, Quantity)> {
         self.runs
             .iter()
             .flat_map(|run| run.measured.iter().map(move |&(time, _)| (run, time)))
@@ -135,11 +137,11 @@ impl Problem<'_> {
     }
 
     fn compare(&self, before: &[f64], after: &[f64]) -> Vec<Comparison> {
-        let mut kinds = BTreeMap::<(&str, Time), Vec<usize>>::new();
+        let mut kinds = BTreeMap::<(&str, Quantity), Vec<usize>>::new();
         self.times()
             .enumerate()
             .for_each(|(index, (run, time))| kinds.entry((&run.source, time)).or_default().push(index));
-        let compare = |((source, time), rows): ((&str, Time), Vec<usize>)| {
+        let compare = |((source, time), rows): ((&str, Quantity), Vec<usize>)| {
             let of = |ratios: &[f64]| Errors::of(rows.iter().map(|&row| ratios[row]));
             Some(Comparison {
                 kind: format!("{source} {}", time.name()).trim().to_owned(),
@@ -150,23 +152,31 @@ impl Problem<'_> {
         kinds.into_iter().filter_map(compare).collect()
     }
 
-    /// The share within which nine in ten steps lie; failing those, the times per token.
-    fn spread(&self, ratios: &[f64], moved: usize) -> Option<Share> {
-        let misses = |wanted: Time| -> Vec<f64> {
-            self.times()
-                .zip(ratios)
-                .filter(|((_, time), _)| *time == wanted)
-                .map(|(_, ratio)| ratio.max(ratio.recip()))
-                .collect()
+    /// The share within which nine in ten steps of `setup` should lie; failing steps, the times per token.
+    fn spread(&self, ratios: &[f64], moved: usize, setup: &Setup) -> Option<Share> {
+        let errors_of = |wanted: Quantity| {
+            let own = self.times().zip(ratios).filter(|((_, time), _)| *time == wanted);
+            Some((wanted, Errors::of(own.map(|(_, ratio)| ratio.max(ratio.recip())))?))
         };
-        let misses = [Time::Step, Time::PerToken]
-            .into_iter()
-            .map(misses)
-            .find(|misses| misses.len() >= LEAST_FOR_SPREAD)?;
-        let errors = Errors::of(misses)?;
+        let (quantity, errors) = [Quantity::Step, Quantity::PerToken].into_iter().find_map(errors_of)?;
+        let record = Record::built_in();
+        let published = record
+            .of_kind(setup, quantity)
+            .or(record.of_kind(setup, Quantity::Step));
+        let runs = errors.rows as f64;
         // The more keys move for each row, the more a fit flatters the rows.
-        let spread = errors.p90_error * (1.0 + (moved + 1) as f64 / errors.rows as f64);
+        let own = errors.p90_error * (1.0 + (moved.min(errors.rows) + 1) as f64 / runs);
+        let usual = published.map_or(own, |group| group.scatter);
+        let variance = (runs * own.powi(2) + PUBLISHED_WEIGHT * usual.powi(2)) / (runs + PUBLISHED_WEIGHT);
+        // The median of a few runs is itself uncertain.
+        let spread = (variance * (1.0 + runs.recip())).sqrt();
         Some(Share((spread.clamp(LEAST_SPREAD, 100.0) * 100.0).ceil() / 100.0))
+    }
+
+    fn setups(&self) -> Result<Vec<Setup>> {
+        let setup_of = |run: &Run| Ok(run.basis(&self.simulator).at(|| &run.place)?.0.setup);
+        let setups: Vec<Result<Setup>> = self.runs.par_iter().map(setup_of).collect();
+        Ok(Setup::merged(&setups.into_iter().collect::<Result<Vec<_>>>()?))
     }
 }
 
@@ -185,7 +195,7 @@ pub fn calibrate_runtime(
         )
     })?;
     let profile = serde_json::to_value(Runtime::from_spec(spec)?).map_err(Error::new)?;
-    let (runs, mut warnings) = read_runs(paths, spec, model, settings)?;
+    let (runs, mut warnings) = read_runs(paths, Purpose::Calibrate(spec), model, settings)?;
     let problem = Problem {
         spec,
         profile,
@@ -257,12 +267,21 @@ pub fn calibrate_runtime(
         show::percent(left),
         help("check that the rows come from one software stack, and that their flags are those of the real runs")
     );
-    match problem.spread(&after, moved.len()) {
+    let setups = problem.setups()?;
+    match problem.spread(&after, moved.len(), &setups[0]) {
         Some(spread) => changes.push(("spread", json!(spread))),
-        None => warnings.push(format!(
-            "fewer than {LEAST_FOR_SPREAD} steps tell too little about the errors, so `spread` is unchanged"
-        )),
+        None => warnings.push("first tokens alone tell too little about the errors, so `spread` is unchanged".into()),
     }
+    let calibration = Calibration {
+        files: paths
+            .iter()
+            .filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()))
+            .collect(),
+        runs: problem.runs.len(),
+        fitted: moved.iter().map(|key| key.name.to_owned()).collect(),
+        setups,
+    };
+    changes.push(("calibration", json!(calibration)));
 
     let mut document = match runtime::file_in(spec) {
         Some(path) => files::read_document(path)?,

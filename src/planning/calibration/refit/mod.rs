@@ -1,0 +1,154 @@
+//! Fits every built-in value to all published runs at once, and scores each source on a fit that has not seen it.
+
+mod record;
+mod scores;
+mod surrogate;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use rayon::prelude::*;
+pub use scores::{Point, Score, Verdicts};
+use serde::Serialize;
+
+use self::record::Residual;
+use self::surrogate::Surrogate;
+use super::Moved;
+use super::run_table::{Purpose, Run, read_runs};
+use crate::error::{Error, Located, Result, ensure};
+use crate::evidence::{Basis, FittedValues, Quantity, Record};
+use crate::report::Report;
+use crate::scenario::Settings;
+use crate::simulator::Simulator;
+
+#[derive(Serialize)]
+pub struct Refit {
+    #[serde(skip)]
+    values: FittedValues,
+    #[serde(skip)]
+    record: Record,
+    pub moved: Vec<Moved>,
+    /// Each on a fit, and with an interval, that its source had no part in.
+    pub sources: Vec<Score>,
+    /// Likewise for its device.
+    pub devices: Vec<Score>,
+    pub verdicts: Verdicts,
+    /// Every measurement, with its source left out.
+    pub points: Vec<Point>,
+    pub warnings: Vec<String>,
+}
+
+/// A run, with what it comes to under the values of all sources.
+struct Known {
+    run: Run,
+    basis: Basis,
+    /// Unless it is served.
+    report: Option<Report>,
+}
+
+impl Known {
+    fn device(&self) -> &str {
+        &self.basis.setup.device
+    }
+
+    /// Each time that was measured.
+    fn times(&self) -> impl Iterator<Item = (Quantity, f64)> {
+        self.run.measured.iter().copied()
+    }
+}
+
+/// The runs that can be simulated, and a warning for each of the others.
+fn describe(runs: Vec<Run>, simulator: &Simulator) -> (Vec<Known>, Vec<String>) {
+    let describe = |run: Run| {
+        let (basis, report) = run.basis(simulator).at(|| &run.place)?;
+        Ok(Known { run, basis, report })
+    };
+    let results: Vec<Result<Known>> = runs.into_par_iter().map(describe).collect();
+    let failures = results.iter().filter_map(|result| result.as_ref().err());
+    let warnings = failures.map(|error| format!("left out: {error}")).collect();
+    (results.into_iter().flatten().collect(), warnings)
+}
+
+/// The residuals of each group of runs, under values that were fitted to the other groups.
+fn left_out<'a>(
+    runs: &'a [Known],
+    surrogate: &Surrogate<'_>,
+    simulator: &Simulator,
+    group_of: fn(&Known) -> &str,
+) -> Result<Vec<Residual<'a>>> {
+    let mut residuals = Vec::new();
+    for group in runs.iter().map(group_of).collect::<BTreeSet<_>>() {
+        let simulator = simulator.with_values(surrogate.fit(|known| group_of(known) != group)?);
+        let own: Vec<&Known> = runs.iter().filter(|known| group_of(known) == group).collect();
+        let others = record::setups_alone(runs, |known| group_of(known) != group);
+        let of_run = |known: &&'a Known| {
+            let ratios = known.run.ratios(&simulator).at(|| &known.run.place)?;
+            Ok(Residual::all_of(known, ratios, known.basis.doubt(&others)))
+        };
+        let found: Vec<Result<_>> = own.par_iter().map(of_run).collect();
+        residuals.extend(found.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten());
+    }
+    Ok(residuals)
+}
+
+/// Each round finds anew how the runs depend on the values, and fits those.
+pub fn refit(paths: &[PathBuf], rounds: u64) -> Result<Refit> {
+    let (runs, mut warnings) = read_runs(paths, Purpose::Refit, None, &Settings::default())?;
+    let simulator = Simulator::new();
+    let (runs, refusals) = describe(runs, &simulator.with_values(FittedValues::built_in().clone()));
+    let sources: BTreeSet<&str> = runs.iter().map(|known| known.run.source.as_str()).collect();
+    ensure!(
+        sources.len() > 1,
+        "the runs that can be simulated come from fewer than two sources",
+        help("name each row's in a column `source`; `dryfit calibrate` fits one profile to runs of your own")
+    );
+    warnings.extend(refusals);
+    let mut surrogate = Surrogate::around(FittedValues::built_in().clone(), &runs, &simulator)?;
+    for _ in 1..rounds {
+        surrogate = Surrogate::around(surrogate.fit(|_| true)?, &runs, &simulator)?;
+    }
+    let values = surrogate.with_sources(surrogate.fit(|_| true)?);
+    let by_source = left_out(&runs, &surrogate, &simulator, |known| &known.run.source)?;
+    let mut by_device = left_out(&runs, &surrogate, &simulator, Known::device)?;
+    // A device's own errors take the place of the doubt about it.
+    by_device.iter_mut().for_each(|residual| residual.doubt = 0.0);
+    let mut moved = Vec::new();
+    for ((name, before), after) in FittedValues::built_in().0.iter().zip(values.0.values()) {
+        if after.range.iter().any(|end| (after.value / end - 1.0).abs() < 0.01) {
+            warnings.push(format!(
+                "`{name}` stopped at an end of its range, so a mechanism may be missing"
+            ));
+        }
+        moved.push(Moved {
+            name,
+            before: before.value,
+            after: after.value,
+        });
+    }
+    let (points, verdicts) = scores::by_source(&runs, &by_source, &by_device);
+    Ok(Refit {
+        record: record::record(&runs, &by_source, &by_device, |_| true),
+        values,
+        moved,
+        sources: scores::summarize(&points, |point| &point.source),
+        devices: scores::summarize(&scores::by_device(&runs, &by_source, &by_device), |point| &point.device),
+        verdicts,
+        points,
+        warnings,
+    })
+}
+
+impl Refit {
+    /// In `datasets/evidence`.
+    pub const FILES: [&str; 2] = ["values.toml", "record.toml"];
+
+    /// Of those files.
+    pub fn texts(&self) -> Result<[String; 2]> {
+        let values = toml::to_string(&self.values).map_err(Error::new)?;
+        let record = toml::to_string(&self.record).map_err(Error::new)?;
+        Ok([
+            format!("# `dryfit refit` rewrites each `value` and its `sources`.\n\n{values}"),
+            format!("# Written by `dryfit refit`. docs/accuracy.md explains it.\n\n{record}"),
+        ])
+    }
+}
