@@ -156,7 +156,8 @@ impl Basis {
     /// The deviation that this run has beyond what all runs of its kind have.
     pub fn doubt(&self, record: &Record) -> f64 {
         let is_known = self.has_timed_kernels && !self.novelty(record).has_new_device;
-        self.doubt_beside_device(record).hypot(if is_known { 0.0 } else { self.borrowed })
+        self.doubt_beside_device(record)
+            .hypot(if is_known { 0.0 } else { self.borrowed })
     }
 
     /// Training's errors grow with this: all that comes and goes, and half of the weights, gradients and optimizer.

@@ -57,22 +57,38 @@ fn a_fit_recovers_the_profile_that_made_the_runs() {
 fn two_runs_narrow_the_interval_of_their_setup_alone() {
     let folder = Folder::new();
     let flags = "llama-3.2-1b --train --lora 8 --cluster";
-    let report = |cluster: &str, seq: u64, runtime: &str| json(&format!("run {flags} {cluster} --seq {seq} --runtime {runtime}"));
+    let report = |cluster: &str, seq: u64, runtime: &str| {
+        json(&format!("run {flags} {cluster} --seq {seq} --runtime {runtime}"))
+    };
     let row = |seq| {
         let seconds = 1.2 * number(&report("l4", seq, "hf-trainer"), "/step_seconds");
         format!("llama-3.2-1b,true,8,l4,{seq},{seconds}\n")
     };
-    let runs = folder.write("mine.csv", format!("model,train,lora,cluster,seq,step_seconds\n{}{}", row(2048), row(4096)));
+    let runs = folder.write(
+        "mine.csv",
+        format!("model,train,lora,cluster,seq,step_seconds\n{}{}", row(2048), row(4096)),
+    );
     let fitted = folder.path("fitted.toml").display().to_string();
     json(&format!("calibrate {runs} --runtime hf-trainer -o {fitted}"));
     let width = |report: &Value| number(report, "/step_high_seconds") / number(report, "/step_low_seconds");
     let (before, after) = (report("l4", 3072, "hf-trainer"), report("l4", 3072, &fitted));
-    assert_close(number(&after, "/step_seconds"), 1.2 * number(&before, "/step_seconds"), 0.05);
+    assert_close(
+        number(&after, "/step_seconds"),
+        1.2 * number(&before, "/step_seconds"),
+        0.05,
+    );
     assert!(width(&after) < 0.9 * width(&before));
-    assert_eq!((&before["evidence"], &after["evidence"]), (&"extrapolated".into(), &"measured".into()));
+    assert_eq!(
+        (&before["evidence"], &after["evidence"]),
+        (&"extrapolated".into(), &"measured".into())
+    );
     let elsewhere = report("a10g", 3072, &fitted);
     assert!(elsewhere["evidence"] == "extrapolated" && width(&elsewhere) > 1.1 * width(&after));
-    assert!(std::fs::read_to_string(fitted).unwrap().contains("files = [\"mine.csv\"]"));
+    assert!(
+        std::fs::read_to_string(fitted)
+            .unwrap()
+            .contains("files = [\"mine.csv\"]")
+    );
 }
 
 /// Two sources ran under a launch of 40 us, and a third took twice as long as any value would explain.
@@ -81,9 +97,15 @@ fn a_refit_finds_a_shared_value_and_scores_each_source_on_the_others() {
     let folder = Folder::new();
     let truth = folder.write("truth.toml", "base = 'hf-trainer'\nlaunch_time = '40us'\n");
     let mut table = "source,model,train,cluster,runtime,seq,step_seconds\n".to_owned();
-    for (source, lengths, factor) in [("a", &[8, 16, 24][..], 1.0), ("b", &[12, 20, 28], 1.0), ("odd", &[32], 2.0)] {
+    for (source, lengths, factor) in [
+        ("a", &[8, 16, 24][..], 1.0),
+        ("b", &[12, 20, 28], 1.0),
+        ("odd", &[32], 2.0),
+    ] {
         for seq in lengths {
-            let report = json(&format!("run gpt2 --train --cluster h100-sxm --seq {seq} --runtime {truth}"));
+            let report = json(&format!(
+                "run gpt2 --train --cluster h100-sxm --seq {seq} --runtime {truth}"
+            ));
             let seconds = factor * number(&report, "/step_seconds");
             table += &format!("{source},gpt2,true,h100-sxm,hf-trainer,{seq},{seconds}\n");
         }

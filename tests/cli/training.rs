@@ -153,7 +153,7 @@ fn sends_that_overlap_shorten_a_pipeline() {
     let folder = Folder::new();
     let step = |overlaps: bool| {
         let runtime = folder.write("stack.toml", format!("base = 'megatron'\noverlaps_sends = {overlaps}"));
-        let plan = "--cluster 4xh100-sxm --per-node 1 --network 10Gbit/s --pp 4 --global-batch 16";
+        let plan = "--cluster 4xh100-sxm --per-node 1 --network 5Gbit/s --pp 4 --global-batch 16";
         number(&json(&format!("{LLAMA} {plan} --runtime {runtime}")), "/step_seconds")
     };
     assert!(step(true) < 0.95 * step(false));

@@ -190,17 +190,23 @@ fn the_default_stack_does_not_follow_the_plan() {
 fn dropout_makes_each_adapter_save_a_mask() {
     let saved = |dropout: &str| {
         let flags = "--train --lora 8 --lora-targets q --seq 1024 --runtime hf-trainer --cluster h100-sxm";
-        number(&json(&format!("run llama-3.2-1b {flags} --lora-dropout {dropout}")), "/devices/0/peak_bytes")
+        number(
+            &json(&format!("run llama-3.2-1b {flags} --lora-dropout {dropout}")),
+            "/devices/0/peak_bytes",
+        )
     };
-    // PEFT saves a copy of the input in any case. The first of 16 layers needs no gradient for its input.
-    assert_eq!(saved("0.05") - saved("0"), 15.0 * 1024.0 * 2048.0);
+    // PEFT saves a copy of the input in any case. A mask has one byte for each element, in 16 layers.
+    assert_eq!(saved("0.05") - saved("0"), 16.0 * 1024.0 * 2048.0);
 }
 
 #[test]
 fn a_shifted_copy_makes_fourteen_bytes_for_each_logit() {
     let peak = |runtime: &str| {
         let flags = "--train --lora 8 --recompute full --seq 8192 --loss plain --cluster h100-sxm";
-        number(&json(&format!("run llama-3.2-1b {flags} --runtime {runtime}")), "/devices/0/peak_bytes")
+        number(
+            &json(&format!("run llama-3.2-1b {flags} --runtime {runtime}")),
+            "/devices/0/peak_bytes",
+        )
     };
     // The narrow logits and three wide copies in the forward pass, against three wide ones in the backward pass.
     let more = (peak("hf-trainer@4.48") - peak("hf-trainer@4.49")) / (8192.0 * 128_256.0);

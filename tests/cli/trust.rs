@@ -15,10 +15,17 @@ fn a_verdict_is_close_just_while_the_capacity_lies_in_the_interval() {
     let roomy = json(LORA);
     let [low, need, high] = ["_low", "", "_high"].map(|end| number(&roomy, &format!("/devices/0/required{end}_bytes")));
     assert!(low < need && need < high && roomy["close_call"] == false);
-    for (capacity, fits, is_close) in [(0.7 * low, false, false), (1.005 * need, true, true), (1.05 * high, true, false)] {
+    for (capacity, fits, is_close) in [
+        (0.7 * low, false, false),
+        (1.005 * need, true, true),
+        (1.05 * high, true, false),
+    ] {
         let command = format!("{LORA} --capacity {}", capacity as u64);
         let report = json(&command);
-        assert_eq!((&report["fits"], &report["close_call"]), (&fits.into(), &is_close.into()));
+        assert_eq!(
+            (&report["fits"], &report["close_call"]),
+            (&fits.into(), &is_close.into())
+        );
         assert_eq!(run(&command).stdout.contains("call"), is_close);
     }
 }
@@ -48,7 +55,8 @@ fn what_was_not_measured_is_named_and_widens_the_interval() {
 fn a_guessed_price_widens_the_cost_and_a_given_one_does_not() {
     let beyond_time = |flags: &str| {
         let report = json(&format!("{LORA} --tokens 1e9 {flags}"));
-        width(&report, "/budget/low_dollars", "/budget/high_dollars") / width(&report, "/budget/low_days", "/budget/high_days")
+        width(&report, "/budget/low_dollars", "/budget/high_dollars")
+            / width(&report, "/budget/low_days", "/budget/high_days")
     };
     assert!(beyond_time("") > 1.1 && (beyond_time("--price 2") - 1.0).abs() < 1e-9);
 }

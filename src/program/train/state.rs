@@ -128,6 +128,7 @@ impl Context<'_> {
     fn widens_sub_groups(&self) -> bool {
         self.runtime.sharder == Sharder::DeepSpeed
             && self.training.sharding == Zero::Weights
+            && !self.offloads(Offload::Optimizer)
             && self.compiled.is_mixed
             && self.gradient_type != Some(DType::Fp32)
     }
@@ -475,7 +476,7 @@ impl TrainingPlan<'_> {
     }
 
     fn add_sub_group(&mut self, stage: usize) -> Option<Lot> {
-        if !self.context.widens_sub_groups() || self.context.training.updates_on_host() {
+        if !self.context.widens_sub_groups() {
             return None;
         }
         let elements = |portion: Portion| {

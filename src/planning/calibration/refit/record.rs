@@ -49,7 +49,7 @@ impl<'a> Residual<'a> {
                     quantity: Quantity::Memory,
                     measured: reading.bytes,
                     predicted: predicted as f64,
- doubt: 0.0,
+                    doubt: 0.0,
                     scale: Basis::uncertain_training_bytes(device.required_bytes, device.lasting_bytes()) as f64,
                 })
             });
@@ -100,7 +100,8 @@ fn summarize(group: &[&Residual<'_>], least: usize) -> Option<Residuals> {
         let middle = median(series[&series_of(residual)].iter().copied()).unwrap_or(1.0);
         (residual.ratio() / middle - 1.0).abs()
     };
-    let ratio = |residual: &Residual<'_>| Ratios::end_before_widening(residual.ratio().max(f64::EPSILON), residual.doubt);
+    let ratio =
+        |residual: &Residual<'_>| Ratios::end_before_widening(residual.ratio().max(f64::EPSILON), residual.doubt);
     Some(Residuals {
         workload: first.setup().workload,
         quantity: first.quantity,
@@ -163,7 +164,9 @@ pub(super) fn record(
 }
 
 pub(super) fn setups_alone(runs: &[Known], counts: impl Fn(&Known) -> bool) -> Record {
-    let timed = runs.iter().filter(|known| counts(known) && !known.run.measured.is_empty());
+    let timed = runs
+        .iter()
+        .filter(|known| counts(known) && !known.run.measured.is_empty());
     Record {
         residuals: Vec::new(),
         setups: Setup::merged(timed.map(|known| &known.basis.setup)),

@@ -52,7 +52,9 @@ fn point(residual: &Residual<'_>, record: &Record) -> Point {
         quantity,
         measured,
         predicted,
-        scale, .. } = *residual;
+        scale,
+        ..
+    } = *residual;
     let ratios = match quantity {
         Quantity::Memory => known.basis.training_memory_ratios(record),
         _ => known.basis.ratios(record, quantity),
