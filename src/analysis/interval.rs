@@ -14,6 +14,8 @@ use crate::scenario::Job;
 // Each is a spread: nine in ten real times lie within this share of the prediction.
 /// What borrowing another GPU's constants adds; `docs/accuracy.md` has the errors on devices left out of the fit.
 const BORROWED_GPU: f64 = 0.3;
+/// Assumed: half of that, where a GPU of its own family was measured.
+const BORROWED_IN_FAMILY: f64 = 0.15;
 /// Assumed: all measured kernels are NVIDIA's, and other vendors' GPUs have only a few published readings.
 const OTHER_VENDOR: f64 = 0.7;
 /// Assumed: no other kind of device is measured in the catalogue.
@@ -49,11 +51,16 @@ fn deviations(kind: Measured, tally: &Tally, device: &Device) -> (f64, f64) {
         Some(spread) => (deviation(spread), 0.0),
         None if device.kind == DeviceKind::Gpu => (
             deviation(usual_spread(kind).unwrap_or(BORROWED_GPU)),
-            deviation(if device.entry.has_measured_vendor() {
-                BORROWED_GPU
-            } else {
-                OTHER_VENDOR
-            }),
+            deviation(
+                match (
+                    device.entry.has_measured_vendor(),
+                    device.entry.measured_relatives().next(),
+                ) {
+                    (true, Some(_)) => BORROWED_IN_FAMILY,
+                    (true, None) => BORROWED_GPU,
+                    (false, _) => OTHER_VENDOR,
+                },
+            ),
         ),
         None => (0.0, deviation(UNMEASURED_KIND)),
     }

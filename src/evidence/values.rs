@@ -96,7 +96,10 @@ mod tests {
                 Some((device, key)) => {
                     let constant = Constant::ALL.iter().find(|constant| constant.key() == key).unwrap();
                     assert_eq!(
-                        catalogue::find(device).unwrap().fitted_value(*constant),
+                        catalogue::entries()
+                            .find(|entry| entry.name.as_deref() == Some(device))
+                            .unwrap()
+                            .fitted_value(*constant),
                         Some(fitted.value)
                     );
                 }
