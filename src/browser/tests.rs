@@ -94,6 +94,29 @@ fn opened_shards_are_one_model() {
 }
 
 #[test]
+fn a_config_takes_the_quantization_that_is_opened_with_it() {
+    let config = Simulator::new()
+        .respond(&Request::new("models", ["llama-3.2-1b"]), &Monitor::new())
+        .unwrap()
+        .text();
+    let quantization = r#"{ "quantization": { "quant_algo": "FP8", "exclude_modules": ["lm_head"] } }"#;
+    let (mut engine, folder) = (Engine::default(), tempfile::tempdir().unwrap());
+    let weights = [("config.json", &*config), ("hf_quant_config.json", quantization)].map(|(name, text)| {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        ask(&mut engine, json!({ "ask": "open", "name": name }), text.as_bytes());
+        let reply = answer(&mut engine, "inspect config.json");
+        let opened: Value = serde_json::from_str(reply["value"]["json"].as_str().unwrap()).unwrap();
+        let on_disk = Simulator::new()
+            .inspect(&Scenario::new(folder.path()))
+            .unwrap()
+            .weight_bytes;
+        assert_eq!(opened["weight_bytes"], on_disk);
+        on_disk
+    });
+    assert!(weights[1] < weights[0]);
+}
+
+#[test]
 fn a_form_gets_each_setting_with_its_choices() {
     let flags = &ask(
         &mut Engine::default(),

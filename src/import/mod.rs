@@ -142,18 +142,18 @@ impl Model {
         Self::parse(name, None, bytes, families).at(|| name)
     }
 
-    /// Likewise for a file among others in memory, where its further shards are looked for.
+    /// Likewise for a file among others in memory, where its shards and its quantization are looked for.
     pub fn among(files: &rustc_hash::FxHashMap<String, Bytes>, name: &str, families: &Families) -> Result<Self> {
-        let find = |path: &Path| {
-            let found = files.get(&*path.to_string_lossy()).cloned();
-            found.ok_or_else(|| Error::new("this file was not given").at(path.display()))
+        let find = |path: &Path| files.get(&*path.to_string_lossy()).cloned().map(Ok);
+        let open =
+            |path: &Path| find(path).unwrap_or_else(|| Err(Error::new("this file was not given").at(path.display())));
+        let (path, bytes) = (Path::new(name), open(Path::new(name))?);
+        let (format, checkpoint) = match detect::config(&bytes).at(|| name)? {
+            Some(config) => (Format::Transformer, Checkpoint::among(config, path, &find)),
+            None if bytes.starts_with(gguf::MAGIC) => (Format::Gguf, gguf::read(&bytes, Some(path), &open)),
+            None => return Self::from_bytes(name, bytes, families),
         };
-        let bytes = find(Path::new(name))?;
-        if !bytes.starts_with(gguf::MAGIC) {
-            return Self::from_bytes(name, bytes, families);
-        }
-        let checkpoint = gguf::read(&bytes, Some(Path::new(name)), &find).at(|| name)?;
-        Self::from_checkpoint(name, None, Format::Gguf, checkpoint, families).at(|| name)
+        Self::from_checkpoint(name, None, format, checkpoint.at(|| name)?, families).at(|| name)
     }
 
     /// `path` is where the bytes came from, if from a file.

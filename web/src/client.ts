@@ -44,11 +44,11 @@ export class Client {
 
   /** A worker hears nothing while it computes, so this ends it. The next question starts another. */
   cancel() {
-    if (!this.#waiting.length) return;
-    this.#stop();
+    if (this.#waiting.length) this.restart();
   }
 
-  #stop() {
+  /** The next engine has only those files that are still listed. */
+  restart() {
     this.#worker?.then((worker) => worker.terminate());
     this.#worker = null;
     this.#opened.clear();
@@ -72,7 +72,7 @@ export class Client {
       if ("progress" in data) return this.#waiting[0]?.onProgress?.(data.progress);
       // A crash is the reply to all that waits.
       for (const { resolve } of this.#waiting.splice(0, data.hasCrashed ? Infinity : 1)) resolve(data.reply);
-      if (data.hasCrashed) this.#stop();
+      if (data.hasCrashed) this.restart();
     };
     return started;
   }

@@ -7,7 +7,7 @@ import { type Control, type Edit, fieldControl, fileButton, flagControl, type Op
 import { JOBS, type Job, jobOf, startOf } from "./jobs.ts";
 import { type Entry, picker } from "./picker.ts";
 import type { Fault, Question } from "./protocol.ts";
-import { isGguf, isGraph, settingOf, valuesOf, withFlag } from "./question.ts";
+import { isGguf, isGraph, isQuantizationFile, settingOf, valuesOf, withFlag } from "./question.ts";
 import type { Change, State } from "./state.ts";
 
 const natural = new Intl.Collator("en", { numeric: true }).compare;
@@ -61,13 +61,14 @@ export function createForm(current: () => State, change: Change, open: (file: Fi
   };
 
   const openFiles: OpenFiles = async (given, flag) => {
-    for (const file of given) {
+    const sorted = given.toSorted((a, b) => natural(a.name, b.name));
+    for (const file of sorted) {
       const fault = await open(file);
       if (!fault) continue;
       showFault(fault, flag);
       return undefined;
     }
-    return given.map((file) => file.name).sort(natural)[0];
+    return sorted[0]?.name;
   };
 
   /** Takes a model, the shards of one, or the recipes of a training run. */
@@ -75,6 +76,7 @@ export function createForm(current: () => State, change: Change, open: (file: Fi
     const name = await openFiles(given, "model");
     if (!name) return;
     lastEdited = "model";
+    if (isQuantizationFile(name)) return change({});
     const { question, job } = current();
     const words = [question.model, ...question.flags.map(([, value]) => value)];
     // The question names it already, as a shared link does.
@@ -195,6 +197,7 @@ export function createForm(current: () => State, change: Change, open: (file: Fi
     }
     radios[JOBS.indexOf(job)].checked = true;
     model.show(question.model ?? "");
+    byId("config-hint").hidden = question.model !== "config.json" || [...files.keys()].some(isQuantizationFile);
     model.input.placeholder = resolvedText("model") || "Search the models";
     const [devices, name] = splitCluster(settingOf(question, "cluster"));
     if (name && (count.value.trim() || "1") !== devices) count.value = devices;

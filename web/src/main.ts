@@ -7,7 +7,7 @@ import { byId, causeOf, contentOf, faultOf } from "./elements.ts";
 import { createForm } from "./form.ts";
 import { JOBS, jobOf, startOf } from "./jobs.ts";
 import type { Answer, Question, Reply } from "./protocol.ts";
-import { isSearch } from "./question.ts";
+import { isQuantizationFile, isSearch } from "./question.ts";
 import { acrossDevices, createSearchView, DEVICE_GROUPS } from "./search.ts";
 import { addressOf, type Change, type State, stateAt, VIEWS } from "./state.ts";
 
@@ -29,6 +29,12 @@ const change: Change = (changed, leap = false) => {
 };
 
 async function openFile(file: File) {
+  // Every checkpoint has files of these names, and those of the last must not mix with the next.
+  if (file.name === "config.json" && files.has(file.name)) {
+    for (const name of files.keys()) if (isQuantizationFile(name)) files.delete(name);
+    for (const client of [live, background]) client.restart();
+  }
+  if (files.has(file.name) && state.against?.includes(file.name)) state.against = null;
   const fault = (await live.open(file))?.error;
   if (!fault) files.set(file.name, file);
   searchView.forget();

@@ -31,3 +31,6 @@ export const isGraph = (model: string | null) => /\.(onnx|pt2|tflite|pb|pbtxt|me
 
 /** Such a file fixes the type of each weight. */
 export const isGguf = (model: string | null) => /\.gguf$/i.test(model ?? "");
+
+/** It stands beside a `config.json`, and says how the weights are stored. */
+export const isQuantizationFile = (name: string) => /^(hf_quant|quantize|quant)_config\.json$/.test(name);

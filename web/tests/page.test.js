@@ -189,8 +189,8 @@ test("each kind of file opens, and a huge one by its header", async (t) => {
   });
   // Sparse, and more than the engine could hold.
   truncateSync(copies[0], 20e9);
-  writeFileSync(join(scratch, "config.json"), dryfit("models qwen3-4b"));
-  for (const paths of [copies.slice(0, 3), [copies[3]], [copies[4]], [join(scratch, "config.json")]]) {
+  writeFileSync(join(scratch, "qwen.json"), dryfit("models qwen3-4b"));
+  for (const paths of [copies.slice(0, 3), [copies[3]], [copies[4]], [join(scratch, "qwen.json")]]) {
     await choose(page, ...paths);
     await page.waitForSelector(`#title:has-text("${basename(paths[0])}")`);
     assertSame(await jsonOf(page), JSON.parse(dryfit(`${await commandOf(page)} --json`)));

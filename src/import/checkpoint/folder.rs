@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use bytes::Bytes;
 use serde_json::Value;
 
 use super::safetensors::{self, Tensor};
@@ -31,30 +32,45 @@ const UNLOADED_ENDINGS: [&str; 5] = [
     ".inv_freq",
 ];
 
+/// Gives the bytes of a file, if it is there.
+type Find<'a> = &'a dyn Fn(&Path) -> Option<Result<Bytes>>;
+
 impl Checkpoint {
     /// A config under another name is taken alone, since its folder may hold many.
     pub fn beside(config: Value, path: &Path) -> Result<Self> {
         let mut checkpoint = Self::of(config);
         if path.file_name().is_some_and(|name| name == CONFIG) && checkpoint.config.is_object() {
             let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
-            checkpoint.add_quantization(folder)?;
+            checkpoint.add_quantization(folder, &|path| path.is_file().then(|| files::map(path)))?;
             checkpoint.add_headers(folder)?;
             checkpoint.mention_graphs(folder);
         }
         Ok(checkpoint)
     }
 
-    fn add_quantization(&mut self, folder: &Path) -> Result<()> {
-        let mut files = QUANTIZATION_FILES
-            .iter()
-            .map(|(name, method)| (folder.join(name), *method));
-        let found = files.find(|(path, _)| path.is_file());
-        let Some((path, method)) = found.filter(|_| !Quantization::is_named_in(&self.config)) else {
+    /// Likewise for files in memory, which have no headers of weights.
+    pub fn among(config: Value, path: &Path, find: Find<'_>) -> Result<Self> {
+        let mut checkpoint = Self::of(config);
+        if path.file_name().is_some_and(|name| name == CONFIG) && checkpoint.config.is_object() {
+            checkpoint.add_quantization(path.parent().unwrap_or(Path::new("")), find)?;
+        }
+        Ok(checkpoint)
+    }
+
+    fn add_quantization(&mut self, folder: &Path, find: Find<'_>) -> Result<()> {
+        if Quantization::is_named_in(&self.config) {
+            return Ok(());
+        }
+        let found = QUANTIZATION_FILES.iter().find_map(|&(name, method)| {
+            let path = folder.join(name);
+            Some((find(&path)?, path, method))
+        });
+        let Some((bytes, path, method)) = found else {
             return Ok(());
         };
-        let text = files::read_text(&path)?;
+        let bytes = bytes?;
         let read = || {
-            let document = transformer::parse_json(&text)?;
+            let document = transformer::parse_json(&files::decode(&bytes)?)?;
             let section = document.get("quantization").unwrap_or(&document);
             ensure!(
                 section.is_object(),
