@@ -4,6 +4,7 @@ import { catalogue } from "./catalogue.ts";
 import type { Client } from "./client.ts";
 import { card, contentOf, faultOf, noteOf, titled } from "./elements.ts";
 import type { Answer, Question } from "./protocol.ts";
+import { has, withFlag } from "./question.ts";
 
 const FIXES = "These changes fit";
 /** Long enough for the next key of a number. */
@@ -41,19 +42,21 @@ export function arranged(answer: Answer): DocumentFragment {
   box.querySelector(".buttons")?.prepend(copyButton(() => answer.json, "Copy the JSON"));
   const [guesses, chips] = [titled(content, "Guesses"), content.querySelector(".chips")];
   if (chips) guesses?.querySelector("h2")?.after(chips);
-  content.append(Object.assign(card("Ask dryfit the same from a terminal", box), { id: "command" }), guesses ?? "");
+  const command = Object.assign(card("Ask dryfit the same from a terminal", box), { id: "command" });
+  content.append(command, content.querySelector(".launch") ?? "", guesses ?? "");
   return content;
 }
 
-/** `background` finds the fixes and draws the charts, which may take a while. */
+/** `background` adds what takes longer than the verdict: the fixes or the launch line, and the charts. */
 export function createAnswerView(background: Client, reveal: (flag: string) => void) {
   const [element, charts] = [make("div", { className: "stack" }), make("div")];
   const about = make("small", {}, "memory over time, the timeline and the kernels");
   const summary = make("summary", {}, "Look inside one step", about);
   const inside = make("details", { id: "inside", ontoggle: () => deepen() }, summary, charts);
+  const launch = make("div", { id: "launch" });
   const report = make("div", { className: "stack" });
   let question: Question | undefined;
-  let [lacksFixes, timer] = [false, 0];
+  let [lacksFixes, lacksLaunch, timer] = [false, false, 0];
   element.append(report, inside);
 
   function draw(asked: Question, answer: Answer, isComplete: boolean) {
@@ -69,8 +72,23 @@ export function createAnswerView(background: Client, reveal: (flag: string) => v
       gap.replaceWith(Object.assign(waiting, { inert: true, ariaBusy: "true" }));
       Object.assign(content.querySelector("#command") ?? {}, { inert: true });
     }
+    lacksLaunch = !isComplete && !lacksFixes && !has(asked, "launch") && ["run", "serving"].includes(asked.command);
+    if (lacksLaunch) content.querySelector("#command")?.after(Object.assign(launch, { inert: true, ariaBusy: "true" }));
     bringToLife(content);
     report.replaceChildren(content);
+  }
+
+  /** Where a stack has no launch line, a new warning says why. */
+  function drawLaunch(answer?: Answer) {
+    const content = answer && contentOf(answer);
+    const warningsIn = (root?: ParentNode) =>
+      [...(root?.querySelectorAll("p.warning, .warning p") ?? [])].map((each) =>
+        each.textContent.replace("Warning: ", ""),
+      );
+    const reason = warningsIn(content).find((text) => !warningsIn(report).includes(text));
+    launch.replaceChildren(content?.querySelector(".launch") ?? (reason ? noteOf(`No launch line: ${reason}`) : ""));
+    bringToLife(launch);
+    [lacksLaunch, launch.inert, launch.ariaBusy] = [false, false, null];
   }
 
   async function deepen() {
@@ -82,6 +100,11 @@ export function createAnswerView(background: Client, reveal: (flag: string) => v
       if (!reply || asked !== question) return;
       if (reply.value) draw(asked, reply.value, true);
       else report.querySelector("[aria-busy]")?.replaceWith(faultOf(reply.error));
+    }
+    if (lacksLaunch) {
+      const reply = await background.ask("answer", { question: withFlag(asked, "launch", null), depth: "verdict" });
+      if (!reply || asked !== question) return;
+      drawLaunch(reply.value);
     }
     if (!inside.open || inside.hidden) return;
     if (!charts.firstChild) charts.append(noteOf("Drawing…"));

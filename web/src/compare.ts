@@ -70,7 +70,12 @@ function side(name: string, answer: Answer, ...buttons: HTMLElement[]) {
   const content = contentOf(answer);
   const memory = titled(content, "Memory")?.querySelectorAll(".bar, .legend") ?? [];
   const title = make("h2", {}, make("span", { className: "badge" }, name), answer.title ?? "");
-  const parts = [title, content.querySelector(".verdict") ?? "", ...content.querySelectorAll(".warning"), ...memory];
+  const parts = [
+    title,
+    content.querySelector(".verdict") ?? "",
+    ...content.querySelectorAll(".evidence, .warning"),
+    ...memory,
+  ];
   return make(
     "section",
     { className: "card side" },

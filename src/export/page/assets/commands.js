@@ -29,7 +29,7 @@ function copyButton(text, title = "Copy", shown = undefined) {
  * A line breaks only before a flag, so that each stays with its value.
  * @param {string} line
  */
-function commandBox(line, canOpen = line.startsWith("dryfit ")) {
+function commandBox(line, canOpen = /^dryfit (run|serving) /.test(line)) {
   const pieces = line.split(/( )(?=--)/).map((piece) => (piece === " " ? piece : make("span", {}, piece)));
   const code = make("code", {}, ...(line.includes("\n") ? [line] : pieces));
   const { open } = commands;
