@@ -64,6 +64,8 @@ export function fieldControl({ flag, label, hint, choices, isWide }: Field, edit
     const names = new Map(choices);
     const usual = value === "" && resolved ? `Default: ${names.get(resolved) ?? resolved}` : "Default";
     const listed = new Map([["", usual], ...names]);
+    // A recipe or a file may have decided otherwise than an empty value suggests.
+    if (value === "" && resolved) listed.set("", usual);
     if (!listed.has(value)) listed.set(value, value);
     const options = [...listed].map(([each, name]) => new Option(name, each, false, each === value));
     // An open menu would close.

@@ -7,7 +7,7 @@ import { type Control, type Edit, fieldControl, fileButton, flagControl, type Op
 import { JOBS, type Job, jobOf, startOf } from "./jobs.ts";
 import { type Entry, picker } from "./picker.ts";
 import type { Fault, Question } from "./protocol.ts";
-import { isGguf, isGraph, isQuantizationFile, settingOf, valuesOf, withFlag } from "./question.ts";
+import { has, isGguf, isGraph, isQuantizationFile, settingOf, valuesOf, withFlag } from "./question.ts";
 import type { Change, State } from "./state.ts";
 
 const natural = new Intl.Collator("en", { numeric: true }).compare;
@@ -252,8 +252,8 @@ export function createForm(current: () => State, change: Change, open: (file: Fi
         ?.focus();
     },
     /** Every setting as the engine resolved it, to stand in the fields that are empty. */
-    showResolved(scenario: Record<string, unknown>) {
-      resolved = scenario;
+    showResolved(question: Question, scenario: Record<string, unknown>) {
+      resolved = Object.fromEntries(Object.entries(scenario).filter(([flag]) => !has(question, flag)));
       show();
     },
   };

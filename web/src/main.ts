@@ -115,7 +115,7 @@ async function ask(question: Question) {
   }
   showVerdict(reply);
   if (reply.error) return searchView.cancel();
-  form.showResolved(JSON.parse(reply.value.json).scenario ?? {});
+  form.showResolved(question, JSON.parse(reply.value.json).scenario ?? {});
   showView(question, reply.value);
 }
 
