@@ -235,7 +235,12 @@ export const JOBS = [fineTune, pretrain, serve, local];
 /** The job that a command is most like. */
 export function jobOf(question: Question): Job {
   if (question.command === "serving" || has(question, "rate") || has(question, "concurrency")) return serve;
-  if (has(question, "from") || /\.ya?ml$/i.test(question.model ?? "") || has(question, "lora") || /^(hf-|unsloth)/.test(settingOf(question, "runtime")))
+  if (
+    has(question, "from") ||
+    /\.ya?ml$/i.test(question.model ?? "") ||
+    has(question, "lora") ||
+    /^(hf-|unsloth)/.test(settingOf(question, "runtime"))
+  )
     return fineTune;
   return has(question, "train") ? pretrain : local;
 }

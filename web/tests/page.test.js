@@ -200,6 +200,27 @@ test("each kind of file opens, and a huge one by its header", async (t) => {
   assert.match(await page.innerText("#model-field + .fault"), /notes.txt: this is not a model file/);
 });
 
+test("an answer has the binary's launch line", async (t) => {
+  const line = "serving llama-3.1-8b --cluster 2xh100-sxm --tp 2 --concurrency 4";
+  const page = await visit(t, line);
+  const words = await copied(page.locator("#launch").getByRole("button", { name: "Copy" }).last());
+  assert.equal(words.replaceAll("'", ""), JSON.parse(dryfit(`${line} --launch --json`)).launch.command.join(" "));
+});
+
+test("a dropped recipe is a fine-tuning run, and a change is an edit to it", async (t) => {
+  const [page, recipe] = [await visit(t, "run gpt2 --cluster l4"), join(scratch, "tune.yaml")];
+  writeFileSync(
+    recipe,
+    "base_model: Qwen/Qwen3-0.6B\nadapter: lora\nlora_r: 8\nsequence_len: 512\nmicro_batch_size: 2\n",
+  );
+  await choose(page, recipe);
+  await page.waitForSelector("#title:has-text('Training')");
+  assert.equal(await page.getAttribute("#fields [name=seq]", "placeholder"), "512");
+  assertSame(await jsonOf(page), JSON.parse(dryfit(`${await commandOf(page)} --json`)));
+  await page.fill("#fields [name=seq]", "1024");
+  await page.locator("#launch").getByText("sequence_len: 1024").waitFor();
+});
+
 test("a row of the devices' view becomes the setup", async (t) => {
   const page = await visit(t, "run llama-3.2-1b --cluster 2xl4 --train --seq 256");
   await page.getByRole("button", { name: "Where it fits" }).click();

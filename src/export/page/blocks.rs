@@ -96,9 +96,13 @@ pub fn fact(subject: &str, text: &str) -> Markup {
     html! { p.fact { b.subject { (printable(subject)) } " " span.text.prose { (prose(text)) } } }
 }
 
-/// A script adds the button that copies it.
+/// A command or a file. A script adds the button that copies it.
+pub fn listing(lines: &[String]) -> Markup {
+    html! { code.command { (lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")) } }
+}
+
 pub fn command(name: &str, args: &[String]) -> Markup {
-    html! { code.command { (printable(&command_line(name, args))) } }
+    listing(&[command_line(name, args)])
 }
 
 /// A stacked bar with its legend. `limit` is marked, and is the bar's end unless the parts exceed it. `range` is

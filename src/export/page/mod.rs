@@ -6,6 +6,7 @@ mod blocks;
 mod document;
 mod folded;
 mod kernels;
+mod launch;
 mod memory;
 mod plan;
 mod run;

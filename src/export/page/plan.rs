@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::Page;
 use super::blocks::{chips, command, fact, guesses, note, section, verdict, warnings};
+use super::launch::launch;
 use super::run::summary;
 use super::widgets::{Series, Table, command_of, tables, widget};
 use crate::report::{RankedPlan, Report, SearchReport};
@@ -25,6 +26,7 @@ pub fn plan(found: &SearchReport) -> Page {
             (warnings(&report.warnings))
             (command("run", args))
             (summary(report))
+            (launch(report.launch.as_ref()))
         }
         @if let Some(nearest) = &found.nearest {
             (section("The nearest", &nearest.line(), command("run", &nearest.args)))

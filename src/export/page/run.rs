@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use super::blocks::{Segment, Tile, bar, chips, command, fact, guesses, note, section, tiles, verdict, warnings};
 use super::folded::Folded;
 use super::widgets::tables;
-use super::{Page, kernels, memory, timeline};
+use super::{Page, kernels, launch, memory, timeline};
 use crate::report::{DeviceReport, Report};
 use crate::simulator::Simulation;
 use crate::units::show;
@@ -43,6 +43,7 @@ fn around(report: &Report, charts: Markup) -> Page {
         (warnings(&report.warnings))
         (fixes(report))
         (summary(report))
+        (launch::launch(report.launch.as_ref().filter(|_| report.fits)))
         (memory::by_device(report))
         @if let Some(failure) = &report.failure {
             @let alive = html! {
@@ -63,7 +64,14 @@ fn around(report: &Report, charts: Markup) -> Page {
 fn fixes(report: &Report) -> Markup {
     let listed = html! {
         @for fix in &report.fixes {
-            div.fix { (fact(&fix.change, &fix.effect(report))) (command("run", &fix.args)) }
+            div.fix {
+                (fact(&fix.change, &fix.effect(report)))
+                (command("run", &fix.args))
+                @if let Some(own) = fix.launch.as_ref().filter(|own| !own.edits.is_empty()) {
+                    (launch::files(own))
+                    @for difference in &own.differences { (note(&format!("but {difference}"))) }
+                }
+            }
         }
     };
     html! {

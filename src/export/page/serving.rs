@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::Page;
 use super::blocks::{Segment, Tile, bar, chips, command, fact, guesses, section, tiles, verdict, warnings};
+use super::launch::launch;
 use super::sweep::{TABLE_LEAD, coloured_flag, named};
 use super::widgets::{Column, Series, Table, command_of, tables, widget};
 use crate::cluster::split_count;
@@ -98,6 +99,7 @@ fn details(report: &ServingReport) -> Markup {
             (section("Memory", "Of each device at the peak, within the engine's share.", memory))
             (section("Service", "", service))
         }
+        (launch(report.launch.as_ref()))
         @if settled(report).next().is_some() {
             (section("Latency distributions", &report.latency_note(), distributions))
         }
