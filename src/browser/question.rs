@@ -56,7 +56,8 @@ impl Question {
             let (name, attached) = flag
                 .split_once('=')
                 .map_or((flag, None), |(name, value)| (name, Some(value.to_owned())));
-            let is_switch = setting(&parameters, name)?.arity == Arity::Switch;
+            let Parameter { name, arity, .. } = setting(&parameters, name)?;
+            let is_switch = arity == Arity::Switch;
             let value = if is_switch {
                 attached
             } else {
