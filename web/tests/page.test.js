@@ -115,6 +115,15 @@ test("a shared link opens the same form, view and answer", async (t) => {
   assert.match(await other.locator(".comparison").last().innerText(), /seq\s+2048\s+4096/);
 });
 
+test("a close call, the interval and the evidence are shown", async (t) => {
+  const line = "run llama-3.2-1b --train --cluster l4 --seq 512 --runtime hf-trainer";
+  const { devices, evidence } = JSON.parse(dryfit(`${line} --json`));
+  const page = await visit(t, `${line} --capacity ${devices[0].required_bytes}`);
+  assert.match(await page.innerText("#verdict.close"), /close call/);
+  assert.equal(await page.innerText(".evidence b"), evidence);
+  assert.equal(await section(page, "Memory").locator(".bar s").count(), 1);
+});
+
 test("a fix is a button, and Back undoes it", async (t) => {
   const page = await visit(t, "run llama-3.1-8b --cluster t4 --output 8");
   assert.match(await verdictOf(page), /^Does not fit/);

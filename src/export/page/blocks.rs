@@ -3,8 +3,7 @@
 use maud::{Markup, html};
 
 use crate::files::{command_line, printable};
-use crate::names::distinct;
-use crate::report::Guess;
+use crate::report::{Evidence, Guess, guess_lines};
 use crate::units::show;
 
 /// A sweep has some for each device. More are folded away.
@@ -49,6 +48,18 @@ fn prose(text: &str) -> Markup {
 
 pub fn verdict(is_good: bool, text: &str) -> Markup {
     html! { p.verdict.good[is_good].bad[!is_good] { (printable(text)) } }
+}
+
+/// A close call is neither good nor bad.
+pub fn doubted_verdict(is_good: bool, is_close: bool, text: &str) -> Markup {
+    html! { @if is_close { p.verdict.close { (printable(text)) } } @else { (verdict(is_good, text)) } }
+}
+
+/// Whether runs like this one were measured. The line starts with that word.
+pub fn evidence(evidence: Evidence, line: &str) -> Markup {
+    let (word, reason) = line.split_once(": ").unwrap_or((line, ""));
+    let is_measured = evidence == Evidence::Measured;
+    html! { p.evidence.note.prose.good[is_measured].close[!is_measured] { b { (word) } " " (prose(reason)) } }
 }
 
 pub fn warnings<'a>(warnings: impl IntoIterator<Item = &'a String>) -> Markup {
@@ -136,14 +147,16 @@ pub fn bar(segments: impl IntoIterator<Item = Segment>, limit: Option<f64>, rang
 }
 
 pub fn guesses<'a>(guesses: impl IntoIterator<Item = &'a Guess>) -> Markup {
-    let guesses = distinct(guesses.into_iter().map(|guess| (&guess.subject, &guess.message)));
+    let guesses = guess_lines(guesses);
     let lead = if guesses.is_empty() {
         "Nothing had to be assumed."
     } else {
         "These figures rest on what follows."
     };
     let (open, folded) = guesses.split_at(guesses.len().min(MOST_OPEN_GUESSES));
-    let facts = |guesses: &[(&String, &String)]| html! { @for (subject, text) in guesses { (fact(subject, text)) } };
+    let facts = |lines: &[String]| {
+        html! { @for (subject, text) in lines.iter().filter_map(|line| line.split_once(": ")) { (fact(subject, text)) } }
+    };
     let content = html! {
         (facts(open))
         @if !folded.is_empty() { details { summary { (folded.len()) " more" } (facts(folded)) } }

@@ -100,6 +100,7 @@ fn plans(plans: &[&RankedPlan]) -> Table {
         ("Of peak FLOPs", "percent"),
         ("Needs", "bytes"),
         ("Behind", "percent"),
+        ("Evidence", "text"),
         ("Near tie", "text"),
     ];
     let mut table = Table::new("Plans", &columns);
@@ -124,6 +125,7 @@ fn plans(plans: &[&RankedPlan]) -> Table {
             utilization,
             needs,
             behind,
+            plan.report.evidence,
             tie
         ]);
         table.add_choice(cells, command_of("run", &plan.args), true);

@@ -2,7 +2,9 @@
 
 use maud::{Markup, html};
 
-use super::blocks::{Segment, Tile, bar, chips, command, fact, guesses, note, section, tiles, verdict, warnings};
+use super::blocks::{
+    Segment, Tile, bar, chips, command, doubted_verdict, evidence, fact, guesses, note, section, tiles, warnings,
+};
 use super::folded::Folded;
 use super::widgets::tables;
 use super::{Page, kernels, launch, memory, timeline};
@@ -39,7 +41,7 @@ pub fn run_in_brief(report: &Report) -> Page {
 fn around(report: &Report, charts: Markup) -> Page {
     let content = html! {
         (chips(&report.settings_line()))
-        (verdict(report.fits, &report.verdict_line()))
+        (doubted_verdict(report.fits, report.close_call, &report.verdict_line()))
         (warnings(&report.warnings))
         (fixes(report))
         (summary(report))
@@ -52,7 +54,7 @@ fn around(report: &Report, charts: Markup) -> Page {
             (section("Failure", &failure.line(), alive))
         }
         (charts)
-        (guesses(&report.guesses))
+        (guesses(report.guesses.iter().filter(|guess| guess.is_apart_from_evidence())))
     };
     Page {
         command: "run",
@@ -90,6 +92,11 @@ pub fn summary(report: &Report) -> Markup {
             p.largest { (format!("The largest --{} is {}; {}", largest.flag, largest.size, largest.limit)) }
         }
         (tiles(headline(report)))
+        div {
+            @let ranges = report.ranges_line();
+            @if !ranges.is_empty() { (note(&format!("90% intervals: {ranges}."))) }
+            (evidence(report.evidence, &report.evidence_line()))
+        }
         div.columns {
             @if let Some(device) = report.fullest_device() { (memory_bar(device)) }
             (time_bar(report))
@@ -127,8 +134,12 @@ fn memory_bar(device: &DeviceReport) -> Markup {
         .needs()
         .into_iter()
         .map(|(key, name, bytes)| Segment::bytes(key, &name, bytes));
+    let (low, high) = (device.required_low_bytes, device.required_high_bytes);
     let content = html! {
-        (bar(segments, device.capacity_bytes.map(|bytes| bytes as f64), None))
+        (bar(segments, device.capacity_bytes.map(|bytes| bytes as f64), Some((low as f64, high as f64))))
+        @if low < high {
+            (note(&format!("The bracket is a 90% interval: {} to {}.", show::bytes(low), show::bytes(high))))
+        }
         @for area in &device.areas { (note(&area.line())) }
     };
     section(

@@ -4,9 +4,11 @@ use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use super::Page;
-use super::blocks::{Segment, Tile, bar, chips, command, fact, guesses, section, tiles, verdict, warnings};
+use super::blocks::{
+    Segment, Tile, bar, chips, command, doubted_verdict, evidence, fact, guesses, section, tiles, verdict, warnings,
+};
 use super::launch::launch;
-use super::sweep::{TABLE_LEAD, coloured_flag, named};
+use super::sweep::{TABLE_LEAD, coloured_flag, is_shared, named};
 use super::widgets::{Column, Series, Table, command_of, tables, widget};
 use crate::cluster::split_count;
 use crate::names::distinct;
@@ -18,11 +20,11 @@ use crate::units::show;
 pub fn serving(report: &ServingReport) -> Page {
     let content = html! {
         (chips(&report.settings_line()))
-        (verdict(report.meets_limits, &report.verdict_line()))
+        (doubted_verdict(report.meets_limits, report.close_call, &report.verdict_line()))
         (warnings(&report.warnings))
         @if report.fits { (headline(report)) }
         (details(report))
-        (guesses(&report.guesses))
+        (guesses(report.guesses.iter().filter(|guess| guess.is_apart_from_evidence())))
     };
     Page {
         command: "serving",
@@ -95,6 +97,7 @@ fn details(report: &ServingReport) -> Markup {
         }
     };
     html! {
+        (evidence(report.evidence, &report.basis.evidence_line()))
         div.columns {
             (section("Memory", "Of each device at the peak, within the engine's share.", memory))
             (section("Service", "", service))
@@ -240,7 +243,7 @@ pub fn serving_sweep(swept: &ServingSweep) -> Page {
             (section("Throughput against latency", lead, widget("plot", &plot)))
         }
         (section("Servers", &format!("Latencies are at p{percentile}. {TABLE_LEAD}"), tables(&[server_table(swept)])))
-        (guesses(reports().flat_map(|report| &report.guesses)))
+        (guesses(reports().flat_map(|report| &report.guesses).filter(is_shared)))
     };
     let [all, serving] = [swept.results.len(), serving].map(|count| show::grouped(count as u64));
     Page {
@@ -297,6 +300,7 @@ fn server_table(swept: &ServingSweep) -> Table {
         ("Per token", "seconds"),
         ("An hour", "dollars"),
         ("A million output tokens", "dollars"),
+        ("Evidence", "text"),
         ("Serves", "long"),
     ];
     let varied = swept.varied.iter().map(|flag| (flag.as_str(), "text"));
@@ -333,7 +337,10 @@ fn server_table(swept: &ServingSweep) -> Table {
         };
         let cells = (result.values.iter().map(|value| json!(value)))
             .chain(figures.unwrap_or_default().map(|figure| json!(figure)))
-            .chain([json!(outcome)]);
+            .chain([
+                json!(result.report.as_ref().map(|report| report.evidence)),
+                json!(outcome),
+            ]);
         table.add_choice(cells.collect(), command_of("serving", &result.args), works(result));
     }
     table

@@ -9,7 +9,7 @@ use super::Page;
 use super::blocks::{chips, command, guesses, note, section, verdict, warnings};
 use super::widgets::{Column, Series, Table, command_of, tables, widget};
 use crate::names::distinct;
-use crate::report::{Report, SweepReport, SweepResult};
+use crate::report::{Guess, Report, SweepReport, SweepResult};
 use crate::units::show;
 
 pub const TABLE_LEAD: &str =
@@ -35,13 +35,18 @@ pub fn sweep(swept: &SweepReport) -> Page {
             (section(title, &lead, widget("plot", &plot)))
         }
         (section("Combinations", TABLE_LEAD, tables(&[results(swept)])))
-        (guesses(swept.reports().flat_map(|report| &report.guesses)))
+        (guesses(swept.reports().flat_map(|report| &report.guesses).filter(is_shared)))
     };
     Page {
         command: "sweep",
         title: swept.title(),
         content,
     }
+}
+
+/// Each result's evidence is in its row.
+pub fn is_shared(guess: &&Guess) -> bool {
+    guess.subject != Guess::ABOUT_EVIDENCE
 }
 
 /// As in `cluster=t4 batch=8`.
@@ -143,7 +148,7 @@ fn results(swept: &SweepReport) -> Table {
         format!("Rate, {}/s", swept.unit()),
         format!("A million {}", swept.unit()),
     );
-    let figures: [Column<'_>; 8] = [
+    let figures: [Column<'_>; 9] = [
         ("Needs", "bytes"),
         ("Of memory", "share"),
         ("Step", "seconds"),
@@ -151,6 +156,7 @@ fn results(swept: &SweepReport) -> Table {
         ("Per token", "seconds"),
         (&rate, "number"),
         (&cost, "dollars"),
+        ("Evidence", "text"),
         ("Fits", "long"),
     ];
     let columns: Vec<Column<'_>> = swept
@@ -181,6 +187,9 @@ fn results(swept: &SweepReport) -> Table {
         let timed = report.filter(|report| report.step_seconds > 0.0);
         let verdict = match report {
             None => result.error.as_deref(),
+            Some(report) if report.close_call && !report.fits => Some("no, but close"),
+            Some(report) if report.close_call && result.frontier => Some("barely, on the frontier"),
+            Some(report) if report.close_call => Some("barely"),
             Some(report) if !report.fits => Some("no"),
             Some(_) => Some(if result.frontier { "yes, on the frontier" } else { "yes" }),
         };
@@ -192,6 +201,7 @@ fn results(swept: &SweepReport) -> Table {
             json!(report.and_then(|report| report.per_token_seconds)),
             json!(timed.map(|report| report.rate().0)),
             json!(timed.and_then(Report::dollars_per_million)),
+            json!(report.map(|report| report.evidence)),
             json!(verdict),
         ];
         let cells = result.values.iter().map(|value| json!(value)).chain(cells).collect();
