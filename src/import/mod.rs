@@ -119,8 +119,8 @@ impl Model {
         let cached = (!exists && !presets::is_name(spec))
             .then(|| hub::cached(spec))
             .flatten();
-        let named = presets::find(spec).cloned().or_else(|| presets::spelled_out(spec));
-        let path = match (cached, named.filter(|_| !exists)) {
+        let named = || presets::find(spec).cloned().or_else(|| presets::spelled_out(spec));
+        let path = match (cached, (!exists).then(named).flatten()) {
             (Some(cached), _) => cached,
             (None, Some(config)) => {
                 return Self::from_checkpoint(spec, None, Format::Transformer, Checkpoint::of(config), families);

@@ -1,8 +1,8 @@
 //! PyTorch's CUDA caching allocator, with its default settings. Segments come from the driver; blocks are their pieces.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::free_list::{FreeBlock, FreeList};
 use crate::units::MIB;
 
 const GRANULE: u64 = 512;
@@ -30,6 +30,31 @@ struct Block {
     after: Option<u32>,
 }
 
+/// Orders blocks by pool, size and address. The last two are whole granules, which leaves room for all three.
+fn key((stream, is_small): Pool, size: u64, address: u64) -> u128 {
+    const BITS: u32 = u64::BITS - GRANULE.ilog2();
+    let pool = u128::from(stream) << 1 | u128::from(is_small);
+    (pool << BITS | u128::from(size / GRANULE)) << BITS | u128::from(address / GRANULE)
+}
+
+impl Block {
+    fn key(&self) -> u128 {
+        key(self.pool, self.size, self.address)
+    }
+
+    /// Whether a request of `size` may have it, given that it is large enough.
+    fn suits(&self, size: u64, pool: Pool, max_split_size: Option<u64>) -> bool {
+        let is_near = |most| {
+            if size < most {
+                self.size < most
+            } else {
+                self.size < size + SHARED_SEGMENT
+            }
+        };
+        self.pool == pool && max_split_size.is_none_or(is_near)
+    }
+}
+
 /// A block that was handed out.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Handle(u32);
@@ -40,8 +65,7 @@ pub struct CachingAllocator {
     max_split_size: Option<u64>,
     blocks: Vec<Block>,
     spare_ids: Vec<u32>,
-    /// Free blocks by pool, size and address.
-    cached: BTreeSet<(Pool, u64, u64, u32)>,
+    cached: FreeList,
     next_address: u64,
     allocated: u64,
     reserved: u64,
@@ -61,8 +85,7 @@ struct Event {
 #[derive(Debug, Clone, Default)]
 pub struct Tape {
     events: Vec<Event>,
-    /// Each buffer's size and stream.
-    requests: Vec<(u64, u16)>,
+    entries: Vec<TapeEntry>,
 }
 
 /// One buffer of a tape.
@@ -78,27 +101,10 @@ pub struct TapeEntry {
 impl Tape {
     pub fn of(entries: impl Iterator<Item = TapeEntry>) -> Self {
         let mut tape = Self::default();
-        for (
-            buffer,
-            TapeEntry {
-                first,
-                last,
-                size,
-                stream,
-            },
-        ) in (0..).zip(entries)
-        {
-            tape.events.push(Event {
-                point: first,
-                is_free: false,
-                buffer,
-            });
-            tape.events.push(Event {
-                point: last,
-                is_free: true,
-                buffer,
-            });
-            tape.requests.push((size, stream));
+        for (buffer, entry) in (0..).zip(entries) {
+            let event = |point, is_free| Event { point, is_free, buffer };
+            tape.events.extend([event(entry.first, false), event(entry.last, true)]);
+            tape.entries.push(entry);
         }
         tape.events.sort_by_key(|event| (event.point, event.is_free));
         tape
@@ -106,7 +112,7 @@ impl Tape {
 
     /// Room for the handles of one playing.
     pub fn handles(&self) -> Vec<Handle> {
-        vec![Handle::default(); self.requests.len()]
+        vec![Handle::default(); self.entries.len()]
     }
 }
 
@@ -125,10 +131,7 @@ impl CachingAllocator {
 
     /// Allocates `copies` blocks that are never freed.
     pub fn pin(&mut self, size: u64, copies: u64) {
-        if size >= LEAST_OWN_SEGMENT
-            && size.is_multiple_of(SMALL_SEGMENT)
-            && self.cached_for(size, (0, false)).is_none()
-        {
+        if size >= LEAST_OWN_SEGMENT && size.is_multiple_of(SMALL_SEGMENT) && !self.has_cached(size, (0, false)) {
             // Each fills a segment exactly, so there is nothing to keep track of.
             let bytes = size.saturating_mul(copies);
             return self.account(bytes, bytes);
@@ -153,10 +156,8 @@ impl CachingAllocator {
         let first = tape.events.partition_point(|event| event.point < points.start);
         let (mut exhausted_at, was_over) = (None, self.is_over_limit());
         for event in tape.events[first..].iter().take_while(|event| event.point < points.end) {
-            let (handle, (size, stream)) = (
-                &mut handles[event.buffer as usize],
-                tape.requests[event.buffer as usize],
-            );
+            let handle = &mut handles[event.buffer as usize];
+            let TapeEntry { size, stream, .. } = tape.entries[event.buffer as usize];
             if event.is_free {
                 self.free(*handle)
             } else {
@@ -165,6 +166,15 @@ impl CachingAllocator {
             exhausted_at = exhausted_at.or((!was_over && self.is_over_limit()).then_some(event.point));
         }
         exhausted_at
+    }
+
+    /// Frees what a playing of `tape` holds when it has come to `point`, and plays no more of it.
+    pub fn abandon(&mut self, tape: &Tape, point: u32, handles: &[Handle]) {
+        for (&handle, entry) in handles.iter().zip(&tape.entries) {
+            if entry.first < point && point <= entry.last {
+                self.free(handle);
+            }
+        }
     }
 
     /// Plays a step again and again, until the cache stops growing.
@@ -185,9 +195,9 @@ impl CachingAllocator {
         self.most_reserved = self.most_reserved.max(self.reserved);
     }
 
-    fn key(&self, id: u32) -> (Pool, u64, u64, u32) {
-        let block = &self.blocks[id as usize];
-        (block.pool, block.size, block.address, id)
+    fn cache(&mut self, id: u32) {
+        let key = self.blocks[id as usize].key();
+        self.cached.insert(FreeBlock { key, id });
     }
 
     fn add_block(&mut self, block: Block) -> u32 {
@@ -200,29 +210,19 @@ impl CachingAllocator {
         id
     }
 
-    fn cached_for(&self, size: u64, pool: Pool) -> Option<u32> {
-        let &(found_pool, found, _, id) = self.cached.range((pool, size, 0, 0)..).next()?;
-        let suits = self.max_split_size.is_none_or(|most| {
-            if size < most {
-                found < most
-            } else {
-                found < size + SHARED_SEGMENT
-            }
-        });
-        (found_pool == pool && suits).then_some(id)
+    fn has_cached(&self, size: u64, pool: Pool) -> bool {
+        let smallest = self.cached.first_from(key(pool, size, 0));
+        smallest.is_some_and(|free| self.blocks[free.id as usize].suits(size, pool, self.max_split_size))
     }
 
     /// Never fails: past the limit it goes on, so that the report can say how much would have been needed.
     pub fn allocate(&mut self, request: u64, stream: u16) -> Handle {
         let size = request.max(1).next_multiple_of(GRANULE);
         let is_small = size <= LARGEST_SMALL;
-        let id = match self.cached_for(size, (stream, is_small)) {
-            Some(id) => {
-                self.cached.remove(&self.key(id));
-                id
-            }
-            None => self.new_segment(size, (stream, is_small)),
-        };
+        let pool = (stream, is_small);
+        let suits = |id: u32| self.blocks[id as usize].suits(size, pool, self.max_split_size);
+        let cached = self.cached.take_first_from(key(pool, size, 0), suits);
+        let id = cached.unwrap_or_else(|| self.new_segment(size, pool));
         let block = self.blocks[id as usize];
         let rest = block.size - size;
         let may_split = self.max_split_size.is_none_or(|most| size < most);
@@ -246,7 +246,7 @@ impl CachingAllocator {
                 after: Some(remainder),
                 ..block
             };
-            self.cached.insert(self.key(remainder));
+            self.cache(remainder);
         }
         self.blocks[id as usize].is_free = false;
         self.account(self.blocks[id as usize].size, 0);
@@ -287,7 +287,8 @@ impl CachingAllocator {
     /// Returns to the driver every wholly free segment of at least this size.
     fn release_segments(&mut self, least: u64) {
         let (blocks, reserved, spare_ids) = (&self.blocks, &mut self.reserved, &mut self.spare_ids);
-        self.cached.retain(|&(_, size, _, id)| {
+        self.cached.retain(|id| {
+            let size = blocks[id as usize].size;
             let is_released =
                 size >= least && blocks[id as usize].before.is_none() && blocks[id as usize].after.is_none();
             if is_released {
@@ -309,7 +310,7 @@ impl CachingAllocator {
                 continue;
             };
             let other = self.blocks[other_id as usize];
-            self.cached.remove(&self.key(other_id));
+            self.cached.take_first_from(other.key(), |_| true);
             self.spare_ids.push(other_id);
             block.size += other.size;
             if is_before {
@@ -325,7 +326,7 @@ impl CachingAllocator {
             self.blocks[after as usize].before = Some(id);
         }
         self.blocks[id as usize] = block;
-        self.cached.insert(self.key(id));
+        self.cache(id);
     }
 }
 

@@ -20,8 +20,6 @@ pub fn lifetimes<'a>(graph: &'a Graph, timeline: &'a Timeline) -> Lifetimes<'a> 
         graph,
         node: &graph[slot.node],
         lane: slot.lane,
-        start: slot.start.cold,
-        end: slot.end.cold,
     };
     let points: Vec<Point<'a>> = timeline.slots.iter().map(point).collect();
     let mut last_readers = Arena::<ValueId, Option<u32>>::filled(graph.values.len(), None);

@@ -6,7 +6,6 @@ use super::{Merge, grappler, tracker};
 use crate::graph::{Graph, MemoryKind, Node, ValueId};
 use crate::runtime::Runtime;
 use crate::schedule::{Lane, Timeline};
-use crate::units::Picos;
 
 /// One memory that is planned by itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,8 +36,6 @@ pub struct Point<'a> {
     pub graph: &'a Graph,
     pub node: &'a Node,
     pub lane: Lane,
-    pub start: Picos,
-    pub end: Picos,
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -2,6 +2,7 @@
 
 mod caching;
 mod footprint;
+mod free_list;
 mod grappler;
 mod interpreter;
 mod lifetimes;

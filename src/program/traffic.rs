@@ -33,6 +33,7 @@ pub struct TrafficPricer<'a> {
     activation_copies: u64,
     shard_group: u64,
     remembered: Vec<(Query, Picos)>,
+    spans: Vec<((Group, Peers), Span)>,
     blocks_on_sends: bool,
 }
 
@@ -50,6 +51,7 @@ impl<'a> TrafficPricer<'a> {
                 .and_then(|training| training.shard_group)
                 .unwrap_or(u64::MAX),
             remembered: Vec::new(),
+            spans: Vec::new(),
             blocks_on_sends: !job.training().map_or(job.target.runtime.overlaps_sends, |training| {
                 training.overlap.has(Overlap::Pipeline)
             }),
@@ -67,6 +69,20 @@ impl<'a> TrafficPricer<'a> {
         time
     }
 
+    fn span(&mut self, group: Group, peers: Peers) -> Span {
+        if let Some(&(_, span)) = self.spans.iter().find(|(known, _)| *known == (group, peers)) {
+            return span;
+        }
+        let mesh = self.pricer.mesh;
+        let span = match peers {
+            Peers::All => mesh.span(group),
+            Peers::Shards => mesh.hybrid_spans(group, self.shard_group).shards,
+            Peers::Replicas => mesh.hybrid_spans(group, self.shard_group).replicas,
+        };
+        self.spans.push(((group, peers), span));
+        span
+    }
+
     /// `None` in a group of one.
     pub fn collective(
         &mut self,
@@ -75,11 +91,10 @@ impl<'a> TrafficPricer<'a> {
         (group, peers): (Group, Peers),
         bytes: u64,
     ) -> Option<Transfer> {
-        let spans = self.pricer.mesh.hybrid_spans(group, self.shard_group);
-        let (span, bytes) = match peers {
-            Peers::All => (self.pricer.mesh.span(group), bytes),
-            Peers::Shards => (spans.shards, bytes),
-            Peers::Replicas => (spans.replicas, bytes.div_ceil(spans.shards.ranks)),
+        let span = self.span(group, peers);
+        let bytes = match peers {
+            Peers::All | Peers::Shards => bytes,
+            Peers::Replicas => bytes.div_ceil(self.span(group, Peers::Shards).ranks),
         };
         if span.ranks == 1 {
             return None;
@@ -126,7 +141,8 @@ impl<'a> TrafficPricer<'a> {
         let part = bytes.div_ceil(self.activation_copies);
         let mut transfer = self.between(name, CollectiveKind::SendReceive, part, from, to);
         if self.activation_copies > 1 {
-            transfer.time += self.time(CollectiveKind::AllGather, bytes, self.pricer.mesh.span(Group::Tensor));
+            let span = self.span(Group::Tensor, Peers::All);
+            transfer.time += self.time(CollectiveKind::AllGather, bytes, span);
         }
         Channel {
             to,

@@ -35,8 +35,6 @@ struct Player<'p, 'l, 'a> {
     tapes: FxHashMap<SegmentId, Tape>,
     /// Later calls ask for nothing that the cache has not seen.
     last_call: usize,
-    /// Trips that are still in flight then must end, since a later task takes buffers.
-    drains: bool,
     exhausted_at: Option<Position>,
 }
 
@@ -94,7 +92,6 @@ fn replay_within(player: &mut Player<'_, '_, '_>, runtime: &Runtime, limit: Opti
 
 impl<'p, 'l, 'a> Player<'p, 'l, 'a> {
     fn new(account: &'p Account<'l, 'a>) -> Self {
-        let library = &account.ledger.program.library;
         let sections = &account.own().sections;
         let ordinal = |call: CallPosition| {
             sections[..call.section]
@@ -135,17 +132,11 @@ impl<'p, 'l, 'a> Player<'p, 'l, 'a> {
                 last_call = last_call.max(ordinal);
             }
         }
-        let mut later = account
-            .own()
-            .calls(account.stage)
-            .skip(last_call + 1)
-            .flat_map(|(_, call)| library.tasks_of(call));
         let tape_of = |segment| (segment, account.ledger.footprint(segment).tape(account.area));
         Self {
             account,
             tapes: account.segments().map(tape_of).collect(),
             last_call,
-            drains: later.any(|(_, task)| matches!(task.work, Work::Take(_))),
             exhausted_at: None,
         }
     }
@@ -168,6 +159,9 @@ impl<'p, 'l, 'a> Player<'p, 'l, 'a> {
                 micro_batch: numbering.next(call.series),
             };
             let is_late = ordinal > self.last_call;
+            if is_late && let Some(trips) = in_flight.remove(&journey) {
+                trips.iter().for_each(|trip| self.abandon(allocator, trip));
+            }
             for (id, task) in library.tasks_of(call) {
                 match task.work {
                     Work::Take(lot) => {
@@ -184,9 +178,8 @@ impl<'p, 'l, 'a> Player<'p, 'l, 'a> {
                         .into_iter()
                         .flatten()
                         .for_each(|handle| allocator.free(handle)),
-                    Work::Run { block, ref trips } if !is_late || self.drains => {
-                        let begins =
-                            block.index == 0 && (!is_late || account.tracking(block.segment) == Tracking::None);
+                    Work::Run { block, ref trips } if !is_late || account.tracking(block.segment) == Tracking::None => {
+                        let begins = block.index == 0;
                         let under_way = in_flight.entry(journey).or_default();
                         for trip in 0..trips.end - trips.start {
                             let position = Position {
@@ -210,6 +203,13 @@ impl<'p, 'l, 'a> Player<'p, 'l, 'a> {
                 &mut trip.handles,
             );
         }
+    }
+
+    /// A trip that would end in a late call only has to give back what it holds.
+    fn abandon(&self, allocator: &mut CachingAllocator, trip: &Trip) {
+        let BlockId { segment, index } = trip.next;
+        let point = self.account.ledger.footprint(segment).blocks[index].start;
+        allocator.abandon(&self.tapes[&segment], point, &trip.handles);
     }
 
     /// Plays the block at `position` for a trip that `begins`, or else for the latest that waits for it, if any does.

@@ -2,7 +2,9 @@
 //!
 //! The walk gives every result a buffer. Merges are judged afterwards, when every reader of each buffer is known.
 
-use smallvec::SmallVec;
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
 
 use super::{Homes, Tracker};
 use crate::graph::{Arena, Graph, Node, NodeId, Op, Role, ValueId};
@@ -23,7 +25,9 @@ pub struct Merge<'a> {
 pub struct Storage {
     bytes: u64,
     device: u16,
-    last_reader: Option<u32>,
+    /// Meaningless until it `is_read`.
+    last_reader: u32,
+    is_read: bool,
     has_several_readers: bool,
     is_callers: bool,
     crosses_devices: bool,
@@ -46,61 +50,65 @@ impl Storage {
     }
 
     pub fn note_reader(&mut self, node: &Node, at: u32) {
-        self.has_several_readers |= self.last_reader.replace(at).is_some_and(|earlier| earlier != at);
+        self.has_several_readers |= self.is_read && self.last_reader != at;
+        self.last_reader = at;
+        self.is_read = true;
         self.crosses_devices |= matches!(node.op, Op::Transfer(_)) || node.device != self.device;
     }
 }
 
 /// One run of an element-wise node.
-pub struct Candidate<'a> {
-    graph: &'a Graph,
-    node: &'a Node,
-    /// The buffer of each input, and of the result.
-    read: SmallVec<[Option<u32>; 2]>,
+struct Candidate {
+    at: u32,
+    /// Into the lists of all candidates' inputs.
+    inputs: Range<u32>,
+    /// The buffer of its result.
     written: u32,
-    /// The producer of each input, if the verdict is to be explained.
-    producers: Option<Box<[Option<NodeId>]>>,
 }
 
-impl<'a> Candidate<'a> {
-    /// `None` for a node that is not element-wise, or that the file already puts in place.
-    pub fn of(point: Point<'a>, homes: &Homes, producers: Option<&Arena<ValueId, Option<NodeId>>>) -> Option<Self> {
-        let Point { graph, node, .. } = point;
-        let (Op::Map(_), Some(&output), false) = (&node.op, node.outputs.first(), node.in_place || node.folded) else {
-            return None;
+#[derive(Default)]
+pub struct Candidates {
+    runs: Vec<Candidate>,
+    /// The buffer of each input.
+    read: Vec<Option<u32>>,
+    /// By point: the producer of each input, if the verdict is to be explained.
+    producers: FxHashMap<u32, Vec<Option<NodeId>>>,
+}
+
+impl Candidates {
+    /// Passes over a node that is not element-wise, or that the file already puts in place.
+    pub fn add(&mut self, node: &Node, at: u32, homes: &Homes, producers: Option<&Arena<ValueId, Option<NodeId>>>) {
+        let written = node.outputs.first().and_then(|&output| homes[output]);
+        let (Op::Map(_), Some(written), false) = (&node.op, written, node.in_place || node.folded) else {
+            return;
         };
-        let read = node.inputs.iter().map(|&input| homes[input]).collect();
-        let producers = producers.map(|producers| node.inputs.iter().map(|&input| producers[input]).collect());
-        Some(Self {
-            graph,
-            node,
-            read,
-            written: homes[output]?,
-            producers,
-        })
+        let start = self.read.len() as u32;
+        self.read.extend(node.inputs.iter().map(|&input| homes[input]));
+        let inputs = start..self.read.len() as u32;
+        self.runs.push(Candidate { at, inputs, written });
+        if let Some(producers) = producers {
+            self.producers
+                .insert(at, node.inputs.iter().map(|&input| producers[input]).collect());
+        }
     }
 }
 
 impl Tracker<'_, '_> {
     pub(super) fn merge_in_place(&mut self) {
-        if self.candidates.is_empty() {
+        let candidates = std::mem::take(&mut self.candidates);
+        if candidates.runs.is_empty() {
             return;
         }
         // Merges chain, and the first buffer of a chain stands for all.
         let mut heads: Vec<u32> = (0..self.found.buffers.len() as u32).collect();
-        for candidate in std::mem::take(&mut self.candidates) {
-            let verdicts = || (0..candidate.read.len()).map(|position| (position, self.refusal(&candidate, position)));
+        for candidate in &candidates.runs {
+            let read = &candidates.read[candidate.inputs.start as usize..candidate.inputs.end as usize];
+            let verdicts = || (0..read.len()).map(|position| (position, self.refusal(candidate, read, position)));
             let verdict = verdicts()
                 .find(|(_, refused)| refused.is_none())
                 .or_else(|| verdicts().next());
             let Some((position, refused)) = verdict else { continue };
-            let Candidate {
-                graph,
-                node,
-                read,
-                written,
-                producers,
-            } = candidate;
+            let written = candidate.written;
             if let Some(overwritten) = read[position].filter(|_| refused.is_none()) {
                 let (head, result) = (heads[overwritten as usize], self.found.buffers[written as usize]);
                 heads[written as usize] = head;
@@ -109,11 +117,11 @@ impl Tracker<'_, '_> {
                 (merged.size, merged.last) = (merged.size.max(result.size), merged.last.max(result.last));
                 merged.last_reader = merged.last_reader.max(result.last_reader);
             }
-            let input = node.inputs[position];
-            let merge = producers.map(|producers| Merge {
+            let Point { graph, node, .. } = self.found.points[candidate.at as usize];
+            let merge = candidates.producers.get(&candidate.at).map(|producers| Merge {
                 graph,
                 node,
-                input,
+                input: node.inputs[position],
                 input_producer: producers[position],
                 refused,
             });
@@ -125,10 +133,9 @@ impl Tracker<'_, '_> {
             .for_each(|(buffer, _)| *buffer = heads[*buffer as usize]);
     }
 
-    fn refusal(&self, candidate: &Candidate<'_>, position: usize) -> Option<&'static str> {
-        let Candidate { graph, node, .. } = *candidate;
-        let Some(buffer) = candidate.read[position].filter(|&buffer| !self.found.buffers[buffer as usize].is_stored)
-        else {
+    fn refusal(&self, candidate: &Candidate, buffers: &[Option<u32>], position: usize) -> Option<&'static str> {
+        let Point { graph, node, .. } = self.found.points[candidate.at as usize];
+        let Some(buffer) = buffers[position].filter(|&buffer| !self.found.buffers[buffer as usize].is_stored) else {
             return Some("the input is a constant or a variable");
         };
         let (read, written) = (
@@ -159,7 +166,7 @@ impl Tracker<'_, '_> {
         ];
         // As in `x + transpose(x)`, which reads an element after it has been overwritten.
         let is_read_otherwise = || {
-            let mut operands = node.inputs.iter().zip(&candidate.read);
+            let mut operands = node.inputs.iter().zip(buffers);
             operands.any(|(&other, &home)| home == Some(buffer) && other != node.inputs[position])
         };
         let failed = tests.into_iter().find(|&(fails, _)| fails).map(|(_, reason)| reason);

@@ -6,7 +6,7 @@ mod repeats;
 
 pub use in_place::Merge;
 
-use self::in_place::{Candidate, Storage};
+use self::in_place::{Candidates, Storage};
 use self::overlap::Overlap;
 use super::{Area, Buffer, Lifetimes, Point, Rules};
 use crate::graph::{Arena, Graph, MemoryKind, Node, NodeId, Op, Role, ValueId};
@@ -33,7 +33,7 @@ struct Tracker<'a, 'r> {
     found: Lifetimes<'a>,
     /// One for each buffer.
     storages: Vec<Storage>,
-    candidates: Vec<Candidate<'a>>,
+    candidates: Candidates,
     /// Pairs of a buffer and a point that uses it, if they are asked for.
     uses: Option<Vec<(u32, u32)>>,
 }
@@ -72,7 +72,7 @@ fn track<'a>(
         rules,
         found: Lifetimes::default(),
         storages: Vec::new(),
-        candidates: Vec::new(),
+        candidates: Candidates::default(),
         uses,
     };
     tracker.found.points.reserve(graph.nodes.len());
@@ -102,47 +102,49 @@ fn track<'a>(
 #[derive(Clone, Copy)]
 struct Task<'a> {
     point: Point<'a>,
+    start: Picos,
+    end: Picos,
     launched: Picos,
     body: Option<&'a Timeline>,
 }
 
 impl<'a> Level<'a> {
     /// In the order of dispatch.
-    fn tasks(self) -> Vec<Task<'a>> {
+    fn tasks(self) -> impl Iterator<Item = Task<'a>> {
         let Self { graph, entry, .. } = self;
-        let Some(timeline) = self.timeline else {
-            let point = |node| Point {
+        let unscheduled = graph
+            .nodes
+            .iter()
+            .take(if self.timeline.is_some() { 0 } else { usize::MAX });
+        let unscheduled = unscheduled.map(move |node| Task {
+            point: Point {
                 graph,
                 node,
                 lane: Lane::Compute(0),
-                start: Picos::ZERO,
-                end: Picos::ZERO,
-            };
-            return graph
-                .nodes
-                .iter()
-                .map(|node| Task {
-                    point: point(node),
-                    launched: Picos::ZERO,
-                    body: None,
-                })
-                .collect();
-        };
-        let tasks = timeline.levels(graph).map(|(slot, body)| {
-            let (node, start, end) = (&graph[slot.node], entry.at(slot.start), entry.at(slot.end));
-            Task {
-                point: Point {
-                    graph,
-                    node,
-                    lane: slot.lane,
-                    start,
-                    end,
-                },
-                launched: entry.host + slot.launch.0,
-                body,
-            }
+            },
+            start: Picos::ZERO,
+            end: Picos::ZERO,
+            launched: Picos::ZERO,
+            body: None,
         });
-        tasks.collect()
+        let slots = self.timeline.into_iter().flat_map(|timeline| timeline.levels(graph));
+        unscheduled.chain(slots.map(move |(slot, body)| Task {
+            point: Point {
+                graph,
+                node: &graph[slot.node],
+                lane: slot.lane,
+            },
+            start: entry.at(slot.start),
+            end: entry.at(slot.end),
+            launched: entry.host + slot.launch.0,
+            body,
+        }))
+    }
+
+    /// Some kernel starts before an earlier one has ended.
+    fn has_overlap(self) -> bool {
+        let slots = self.timeline.into_iter().flat_map(|timeline| &timeline.slots);
+        overlap::any_overtakes(slots.map(|slot| self.entry.at(slot.start)..self.entry.at(slot.end)))
     }
 }
 
@@ -150,18 +152,20 @@ impl<'a> Tracker<'a, '_> {
     fn walk(&mut self, level: Level<'a>, homes: &mut Homes) {
         let explains = self.rules.explains && self.rules.runtime.in_place && level.copies > 0;
         let producers = explains.then(|| level.graph.producers());
-        let mut tasks = level.tasks();
-        let mut overlap = Overlap::find(&mut tasks);
-        for &task in &tasks {
-            overlap.iter_mut().for_each(|overlap| overlap.mark(&self.found));
-            match task.point.node.repeat() {
-                Some(repeat) => self.walk_repeat(task, repeat, level.copies, homes),
-                None => self.walk_node(task.point, level.copies, producers.as_ref(), homes),
-            }
+        let mut walk_task = |tracker: &mut Self, task: Task<'a>| match task.point.node.repeat() {
+            Some(repeat) => tracker.walk_repeat(task, repeat, level.copies, homes),
+            None => tracker.walk_node(task.point, level.copies, producers.as_ref(), homes),
+        };
+        if !level.has_overlap() {
+            return level.tasks().for_each(|task| walk_task(self, task));
         }
-        overlap
-            .into_iter()
-            .for_each(|overlap| self.widen(overlap, &tasks, homes));
+        let mut tasks: Vec<Task<'a>> = level.tasks().collect();
+        let mut overlap = Overlap::of(&mut tasks);
+        for &task in &tasks {
+            overlap.mark(&self.found);
+            walk_task(self, task);
+        }
+        self.widen(overlap, &tasks, homes);
     }
 
     fn begin(&mut self, point: Point<'a>) -> u32 {
@@ -279,7 +283,7 @@ impl<'a> Tracker<'a, '_> {
             self.write(graph, homes, output, at);
         }
         if self.rules.runtime.in_place {
-            self.candidates.extend(Candidate::of(point, homes, producers));
+            self.candidates.add(node, at, homes, producers);
         }
         if self.rules.runtime.kernel_scratch {
             scratch(graph, node).for_each(|bytes| _ = self.allocate(at, bytes, None));

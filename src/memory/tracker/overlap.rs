@@ -1,5 +1,7 @@
 //! Kernels that run side by side: each one's buffers stay alive over every point that starts before it has ended.
 
+use std::ops::Range;
+
 use super::{Homes, Task, Tracker};
 use crate::memory::Lifetimes;
 use crate::schedule::Lane;
@@ -10,28 +12,26 @@ pub struct Overlap(Vec<(u32, u32)>);
 
 impl Task<'_> {
     fn takes_time(&self) -> bool {
-        self.point.start < self.point.end
+        self.start < self.end
     }
 }
 
-fn any_overtakes<'a>(tasks: impl Iterator<Item = &'a Task<'a>>) -> bool {
+pub fn any_overtakes(spans: impl Iterator<Item = Range<Picos>>) -> bool {
     let mut reached = Picos::ZERO;
-    tasks
-        .filter(|task| task.takes_time())
-        .any(|task| task.point.start < std::mem::replace(&mut reached, task.point.end))
+    spans
+        .filter(|span| !span.is_empty())
+        .any(|span| span.start < std::mem::replace(&mut reached, span.end))
 }
 
 impl Overlap {
-    /// `None` if each task ends before the next one starts. Otherwise puts the tasks in the order in which they
-    /// allocate: as they start, or as they are launched where only collectives overlap the one stream.
-    pub(super) fn find(tasks: &mut [Task<'_>]) -> Option<Self> {
-        if !any_overtakes(tasks.iter()) {
-            return None;
+    /// Puts the tasks in the order in which they allocate: as they start, or as they are launched where only
+    /// collectives overlap the one stream.
+    pub(super) fn of(tasks: &mut [Task<'_>]) -> Self {
+        let kernels = tasks.iter().filter(|task| task.point.lane != Lane::Collective);
+        if any_overtakes(kernels.map(|task| task.start..task.end)) {
+            tasks.sort_by_key(|task| task.start);
         }
-        if any_overtakes(tasks.iter().filter(|task| task.point.lane != Lane::Collective)) {
-            tasks.sort_by_key(|task| task.point.start);
-        }
-        Some(Self(Vec::with_capacity(tasks.len() + 1)))
+        Self(Vec::with_capacity(tasks.len() + 1))
     }
 
     pub fn mark(&mut self, found: &Lifetimes<'_>) {
@@ -46,19 +46,13 @@ impl Tracker<'_, '_> {
         // The earliest start from each task on.
         let mut starts: Vec<Picos> = tasks
             .iter()
-            .map(|task| {
-                if task.takes_time() {
-                    task.point.start
-                } else {
-                    Picos::MAX
-                }
-            })
+            .map(|task| if task.takes_time() { task.start } else { Picos::MAX })
             .collect();
         (1..starts.len())
             .rev()
             .for_each(|index| starts[index - 1] = starts[index - 1].min(starts[index]));
-        for (index, Task { point, .. }) in tasks.iter().enumerate().filter(|(_, task)| task.takes_time()) {
-            let reach = starts.partition_point(|&start| start < point.end);
+        for (index, Task { point, end, .. }) in tasks.iter().enumerate().filter(|(_, task)| task.takes_time()) {
+            let reach = starts.partition_point(|&start| start < *end);
             let ((first_step, first_buffer), (_, next_buffer), (end_step, end_buffer)) =
                 (marks[index], marks[index + 1], marks[reach]);
             if point.node.repeat().is_some() {

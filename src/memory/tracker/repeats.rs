@@ -45,10 +45,7 @@ fn special_trips(repeat: &Repeat) -> u64 {
 impl<'a> Tracker<'a, '_> {
     pub(super) fn walk_repeat(&mut self, task: Task<'a>, repeat: &'a Repeat, copies: u64, homes: &mut Homes) {
         let (point @ Point { graph, node, .. }, body) = (task.point, &repeat.body);
-        let entry = self.begin(Point {
-            end: point.start,
-            ..point
-        });
+        let entry = self.begin(point);
         node.inputs
             .iter()
             .for_each(|&input| self.read(graph, homes, input, entry, false));
@@ -71,7 +68,7 @@ impl<'a> Tracker<'a, '_> {
                 .iter()
                 .zip(&state)
                 .for_each(|(&argument, &buffers)| bind(body, &mut inner, argument, buffers));
-            let (trip, start) = (if index < leading { index } else { index + skipped }, point.start);
+            let (trip, start) = (if index < leading { index } else { index + skipped }, task.start);
             let clocks = Clocks {
                 host: task.launched,
                 device: start,
@@ -102,12 +99,8 @@ impl<'a> Tracker<'a, '_> {
                 .iter()
                 .for_each(|&input| self.keep(graph, homes, input, last));
         }
-        let exit = Point {
-            start: point.end,
-            ..point
-        };
-        self.stack(exit, repeat, &slices, (skipped, entry, resumed), homes);
-        let at = self.begin(exit);
+        self.stack(point, repeat, &slices, (skipped, entry, resumed), homes);
+        let at = self.begin(point);
         for (index, (&output, buffers)) in node.outputs.iter().zip(state).take(repeat.carried).enumerate() {
             bind(graph, homes, output, buffers);
             self.grow(buffers.0, body[body.outputs[index]].bytes(), graph[output].bytes());

@@ -15,6 +15,14 @@ pub struct Turn {
     pub is_last: bool,
 }
 
+impl Turn {
+    const KINDS_IN_CHUNK: usize = 2 * (Pass::Update as usize + 1);
+
+    fn kind_in_chunk(self) -> usize {
+        2 * self.action.pass as usize + usize::from(self.is_last)
+    }
+}
+
 /// A stage's order: the opening, a steady round again and again, and the closing.
 pub struct FoldedOrder {
     /// With one steady round.
@@ -29,11 +37,12 @@ fn turns(schedule: &dyn PipelineSchedule, pipeline: Pipeline, stage: usize) -> V
         .into_iter()
         .map(|action| Turn { action, is_last: false })
         .collect();
-    let mut finished = rustc_hash::FxHashSet::default();
+    let mut is_finished = vec![[false; Turn::KINDS_IN_CHUNK]; pipeline.chunks];
     let backward = turns.iter_mut().rev().filter(|turn| turn.action.pass != Pass::Forward);
     // Every chunk has its last passes within the last two rounds.
     for turn in backward.take(4 * pipeline.stages * pipeline.chunks) {
-        turn.is_last = finished.insert(turn.action);
+        let is_finished = &mut is_finished[usize::from(turn.action.chunk)][turn.kind_in_chunk()];
+        turn.is_last = !std::mem::replace(is_finished, true);
     }
     turns
 }
@@ -73,8 +82,17 @@ impl FoldedOrder {
         }
     }
 
+    /// `call_of` is asked once for each kind of turn, since a deep pipeline has thousands of each.
     pub fn sections(&self, mut call_of: impl FnMut(Turn) -> Call) -> [Section; 3] {
-        let mut calls = |turns: &[Turn]| turns.iter().map(|&turn| call_of(turn)).collect();
+        let mut known: Vec<[Option<Call>; Turn::KINDS_IN_CHUNK]> = Vec::new();
+        let mut call = |&turn: &Turn| {
+            let chunk = usize::from(turn.action.chunk);
+            if chunk >= known.len() {
+                known.resize(chunk + 1, Default::default());
+            }
+            *known[chunk][turn.kind_in_chunk()].get_or_insert_with(|| call_of(turn))
+        };
+        let mut calls = |turns: &[Turn]| turns.iter().map(&mut call).collect();
         [
             Section::once(calls(&self.turns[..self.steady.start])),
             Section {
