@@ -212,8 +212,8 @@ mod tests {
             );
         }
         assert_eq!(
-            device("base = 'm4-max'").unwrap().constants[Constant::OperandFraction],
-            0.885
+            device("base = 'm4-max'").unwrap().constants[Constant::VectorFraction],
+            0.25
         );
     }
 

@@ -18,8 +18,19 @@ pub fn shard(bound: &mut Bound, variant: &Variant, target: &Target) {
         Routing::Even => 1.0,
         Routing::Learned => transform::busiest_share(target.mesh.expert, target.runtime.routing_spread.0),
     };
+    let generates = variant.binding.build.step.is_some();
+    let affinity = if generates {
+        target.runtime.routing_affinity.0
+    } else {
+        0.0
+    };
     if labels.experts > 0 {
         let message = match variant.routing {
+            _ if affinity > 0.0 => format!(
+                "two tokens' choices of experts are taken to correlate by {}, as under benchmarks; varied text reads more \
+                experts in a step",
+                show::percent(affinity)
+            ),
             Routing::Even => {
                 "tokens are taken to choose experts evenly; uneven routing makes the busiest rank slower and fuller"
                     .into()
@@ -39,6 +50,14 @@ pub fn shard(bound: &mut Bound, variant: &Variant, target: &Target) {
         busiest,
     };
     bound.graph.at_every_level(&mut |graph| sharding.apply(graph));
+    if labels.experts > 0 && affinity > 0.0 {
+        bound
+            .graph
+            .at_every_level(&mut |graph| graph.correlate_routing(&labels, affinity));
+    }
+    if generates && target.mesh.tensor > 1 {
+        bound.graph.at_every_level(&mut transform::join_sums);
+    }
     if !variant.binding.build.training && target.mesh.tensor > 1 {
         sharding.gather_outputs(&mut bound.graph);
     }

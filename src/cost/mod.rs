@@ -5,6 +5,7 @@ mod collective;
 mod grappler;
 mod pricer;
 mod roofline;
+mod weights;
 
 pub use collective::{Fabric, collective_time, transfer_time};
 pub use grappler::grappler_bytes;

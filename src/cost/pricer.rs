@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Cost, Estimator, Fabric, Kernel, Roofline, collective_time, transfer_time};
+use super::{Cost, Estimator, Fabric, Kernel, Roofline, collective_time, transfer_time, weights};
 use crate::cluster::{Cluster, Device, Mesh, Span};
 use crate::error::{Result, error};
 use crate::files::Table;
@@ -133,12 +133,8 @@ impl Pricer<'_> {
         };
         let kernel = Kernel::new(graph, node);
         let cost = self.at_speed(&kernel, device, speed);
-        let widening = self.widening_time(&kernel, device);
-        Cost {
-            compute: cost.compute + widening,
-            total: cost.total + widening + self.expert_launches(node),
-            ..cost
-        }
+        let cost = weights::as_runtime_multiplies(cost, &kernel, device, runtime);
+        cost.with_total(cost.total + self.expert_launches(node))
     }
 
     fn expert_launches(&self, node: &Node) -> Picos {
@@ -165,18 +161,6 @@ impl Pricer<'_> {
             cost.total = cost.total.max(limit.total.min(usual.total));
         }
         cost
-    }
-
-    /// What a product's own kernel spends on widening weights that are narrower than its arithmetic.
-    fn widening_time(&self, kernel: &Kernel<'_>, device: &Device) -> Picos {
-        if self.runtime.dequantize_flops == 0.0 || !kernel.is_matrix() || kernel.dtype().width() < 2.0 {
-            return Picos::ZERO;
-        }
-        let inputs = kernel.node.inputs.iter().map(|&input| &kernel.graph[input]);
-        let narrow =
-            inputs.filter(|value| value.kind == crate::graph::MemoryKind::Weights && value.dtype.width() < 2.0);
-        let elements: u64 = narrow.map(|value| value.touched_elements()).sum();
-        Picos::from_seconds(elements as f64 * self.runtime.dequantize_flops / device.vector_flops_per_second())
     }
 
     /// No runtime takes a collective past the speed of the wire.

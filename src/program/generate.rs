@@ -156,7 +156,7 @@ pub fn step(compiler: &Compiler, job: &Job, generation: &Generation) -> Result<S
     let stages = job.target.mesh.pipeline as usize;
     let mut program = Program::empty(stages);
     let mut admission = Routine::waiting_for_device();
-    admission.push(Work::Host(job.target.runtime.admit_time.0));
+    admission.push(Work::Host(job.target.runtime.admission_time(generation.prompt)));
     let admission = Call::of(program.library.routines.push(admission));
     program.add_section(&[admission], 1);
     let token = (stages > 1).then(|| program.library.channels.push(Channel::signal(0)));
@@ -216,7 +216,11 @@ impl Builder<'_> {
             } else {
                 Series::Prefill
             };
-            let host_time = job.target.runtime.scheduling_time(sequences.count);
+            let on_device = compiled
+                .segments
+                .iter()
+                .map(|segment| segment.blocks[0].timeline.summary.queued);
+            let host_time = job.target.runtime.scheduling_time(sequences.count, on_device.sum());
             let mut pass = self.program.add_pass(job, &compiled, host_time, series);
             // The chunks of the prompts follow each other through a pipeline, but each token needs the one before.
             if let (Purpose::Decode, [first, .., last]) = (purpose, &mut pass.calls[..]) {

@@ -197,14 +197,30 @@ pub struct Runtime {
     /// Decoding has kernels of its own, for few rows and long caches. These speeds replace the general ones.
     pub decode_product_speed: f64,
     pub decode_attention_speed: f64,
-    /// Host time that the device waits for in each step of generation.
+    /// Products of up to this many rows run on ordinary lanes, one row after another.
+    pub vector_rows: u64,
+    /// It picks the fastest library for each product of 8 bits or fewer, which so does as well as one of 16.
+    pub tunes_narrow_products: bool,
+    /// In generation, how much likelier a token is to choose an expert once another has: the correlation of the two.
+    pub routing_affinity: Share,
+    /// Attention is one kernel by default.
+    pub fuses_attention: bool,
+    /// Host time in each step of generation. Where scheduling overlaps the device, a much longer step hides it.
     pub schedule_time: Duration,
     /// The same for each sequence in the step: sampling, detokenizing, bookkeeping.
     pub sequence_time: Duration,
     /// From a request's arrival until the scheduler can see it.
     pub admit_time: Duration,
+    /// The same for each token of its prompt: tokenizing and hashing.
+    pub token_time: Duration,
+    /// What a router that consults its replicas adds to a request's way.
+    pub route_time: Duration,
+    /// Attention replicas that all decode hold their prompts for up to this many steps, until each has one.
+    pub balancing_steps: u64,
     /// The most tokens in one step; longer prompts are cut into chunks.
     pub step_tokens: u64,
+    /// That is its default. Otherwise it rejects them unless it is told to.
+    pub chunks_prompts: bool,
     /// The most sequences in one step of serving.
     pub step_sequences: Option<u64>,
     /// Those two by device, where they are not set. The last that applies holds.
@@ -344,10 +360,18 @@ impl Default for Runtime {
             narrows_fp32: false,
             decode_product_speed: 1.0,
             decode_attention_speed: 1.0,
+            vector_rows: 0,
+            tunes_narrow_products: false,
+            routing_affinity: Share(0.0),
+            fuses_attention: true,
+            token_time: Duration::default(),
+            route_time: Duration::default(),
+            balancing_steps: 0,
             schedule_time: Duration::default(),
             sequence_time: Duration::default(),
             admit_time: Duration::default(),
             step_tokens: 1 << 30,
+            chunks_prompts: true,
             step_sequences: None,
             step_budgets: Vec::new(),
             captured_tokens: 0,
@@ -388,9 +412,20 @@ impl Runtime {
             decode_attention_speed: 1.0,
             kernel_overhead: 1.0,
             dequantize_flops: 0.0,
+            vector_rows: 0,
+            tunes_narrow_products: false,
             separate_bias: false,
             separate_widening: false,
             ..self
+        }
+    }
+
+    /// On a device that was calibrated on this very stack. Its kernels keep their ways, and lose their speeds.
+    pub fn on_native_device(self) -> Self {
+        Self {
+            dequantize_flops: self.dequantize_flops,
+            vector_rows: self.vector_rows,
+            ..self.without_kernel_factors()
         }
     }
 
@@ -443,9 +478,19 @@ impl Runtime {
         self.page_tokens > 1
     }
 
-    /// An engine's own work around a step of this many sequences.
-    pub fn scheduling_time(&self, sequences: u64) -> Picos {
-        self.schedule_time.0 + self.sequence_time.0 * sequences
+    /// What the device waits for of an engine's own work around a step of so many sequences, which itself takes `step`.
+    pub fn scheduling_time(&self, sequences: u64, step: Picos) -> Picos {
+        let work = self.schedule_time.0 + self.sequence_time.0 * sequences;
+        if !self.overlaps_scheduling {
+            return work;
+        }
+        // Both vary from step to step, so the shorter one is hidden only in part.
+        Picos::from_seconds((work.seconds().powi(3) + step.seconds().powi(3)).cbrt()) - step
+    }
+
+    /// From the arrival of a request until the scheduler can see it.
+    pub fn admission_time(&self, prompt: u64) -> Picos {
+        self.admit_time.0 + self.token_time.0 * prompt
     }
 
     pub fn checked(self) -> Result<Self> {
@@ -498,6 +543,10 @@ impl Runtime {
                 "`{key}` must lie above 0% and up to 100%"
             );
         }
+        ensure!(
+            (0.0..1.0).contains(&self.routing_affinity.0),
+            "`routing_affinity` must stay below 100%"
+        );
         ensure!(
             (0.0..1e4).contains(&self.dequantize_flops),
             "`dequantize_flops` is out of range",

@@ -39,6 +39,9 @@ pub(super) fn choose_attention(
     device: &Device,
     runtime: &Runtime,
 ) -> Option<String> {
+    if !runtime.fuses_attention && given.is_none() {
+        settings.attention = settings.attention.and(Some(AttentionKernel::Unfused));
+    }
     if settings.attention != Some(AttentionKernel::Flash) || !device.entry.is_before_ampere() {
         return None;
     }

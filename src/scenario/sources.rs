@@ -276,8 +276,10 @@ impl Sources {
         if key.communicates {
             runtime.reserve.0 += runtime.network_reserve.0;
         }
-        if runtime.estimator != EstimatorKind::Calibrated || self.given.estimator.is_some() || key.is_native {
+        if runtime.estimator != EstimatorKind::Calibrated || self.given.estimator.is_some() {
             runtime = runtime.without_kernel_factors();
+        } else if key.is_native {
+            runtime = runtime.on_native_device();
         }
         runtime.checked()
     }

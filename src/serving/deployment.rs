@@ -19,8 +19,11 @@ use crate::units::show;
 /// As the public benchmarks have it.
 const REQUESTS_PER_CLIENT: u64 = 10;
 pub const LEAST_REQUESTS: u64 = 2000;
-/// At a rate, an engine has settled after this many full batches.
+/// At a rate, an engine has settled after this many of its batches.
 const STEADY_BATCHES: u64 = 10;
+/// Beyond this share of the capacity, up to so many times the least requests are simulated.
+const CALM_UTILIZATION: f64 = 0.8;
+const MOST_SETTLING: f64 = 4.0;
 /// The engines of a large fleet average each other's noise out, so each gets fewer.
 const FLEET_BATCHES: u64 = 3;
 const FLEET_REQUESTS: u64 = 20_000;
@@ -39,7 +42,7 @@ pub struct Size {
 
 pub struct Deployment<'a> {
     pub(super) load: &'a Load,
-    pub(super) options: &'a Options,
+    pub(super) options: Options,
     pub(super) main: Pool,
     pub(super) prompts: Option<Pool>,
     pub(super) saturations: Saturations,
@@ -57,13 +60,23 @@ impl<'a> Deployment<'a> {
     /// On one engine.
     pub const MOST_CLIENTS: u64 = MOST_REQUESTS / REQUESTS_PER_CLIENT;
 
-    pub fn new(simulator: &Simulator, service: &'a Service, load: &'a Load) -> Result<Self> {
+    pub fn new(simulator: &Simulator, service: &Service, load: &'a Load) -> Result<Self> {
+        Self::with_role(simulator, service, load, Role::Whole)
+    }
+
+    /// As if its devices had endless memory, which is quicker to set up.
+    pub fn unbounded(simulator: &Simulator, service: &Service, load: &'a Load) -> Result<Self> {
+        Self::with_role(simulator, service, load, Role::Unbounded)
+    }
+
+    /// `role` is that of a pool that is not split.
+    fn with_role(simulator: &Simulator, service: &Service, load: &'a Load, role: Role) -> Result<Self> {
         let options = &service.options;
         let (main, prompts) = layout::pools(simulator, service)?;
-        let role = if prompts.is_some() { Role::Decoding } else { Role::Whole };
+        let role = if prompts.is_some() { Role::Decoding } else { role };
         Ok(Self {
             load,
-            options,
+            options: options.clone(),
             main: Pool::new(simulator, main, role, options, load)?,
             prompts: prompts
                 .map(|plan| Pool::new(simulator, plan, Role::Prompts, options, load))
@@ -90,6 +103,11 @@ impl<'a> Deployment<'a> {
 
     pub fn fits(&self) -> bool {
         self.pools().all(|pool| pool.fits)
+    }
+
+    /// On the fullest device of the main pool.
+    pub fn weights_bytes(&self) -> u64 {
+        self.main.memory.weights_bytes
     }
 
     /// Refuses a load whose longest request is longer than a whole cache.
@@ -193,11 +211,18 @@ impl<'a> Deployment<'a> {
         Ok(count)
     }
 
-    /// For each engine of so many: the requests after which a queue has settled, at a rate.
-    pub(super) fn steady_count(&self, size: Size, engines: u64) -> Result<u64> {
-        let full = self.saturation(size)?.sequences * self.load.reuse.turns;
-        let alone = LEAST_REQUESTS.max(STEADY_BATCHES * full);
-        Ok(alone.min((FLEET_BATCHES * full).max(FLEET_REQUESTS / engines)))
+    /// For each engine of so many: the requests after which a queue has settled, at a rate. By Little's law, an engine
+    /// holds at most that share of a full batch which the rate is of the capacity.
+    pub(super) fn steady_count(&self, size: Size, engines: u64, rate: f64) -> Result<u64> {
+        let utilization = (rate / self.capacity(size)?).min(1.0);
+        let batch = (self.saturation(size)?.sequences as f64 * utilization).ceil() as u64 * self.load.reuse.turns;
+        // A queue forgets its past over a time that grows with the inverse square of the spare capacity.
+        let settling = ((1.0 - CALM_UTILIZATION) / (1.0 - utilization))
+            .powi(2)
+            .clamp(1.0, MOST_SETTLING);
+        let least = (LEAST_REQUESTS as f64 * if utilization < 1.0 { settling } else { 1.0 }) as u64;
+        let alone = least.max(STEADY_BATCHES * batch);
+        Ok(alone.min((FLEET_BATCHES * batch).max(FLEET_REQUESTS / engines)))
     }
 
     /// The seconds for each token at which a scheduler can take in prompts beside decoding. Where prompts go first or
@@ -269,7 +294,7 @@ impl<'a> Deployment<'a> {
                 Ok(vec![(clients as f64 / own, self.closed_loop(part, own as u64, logs)?)])
             }
             Arrivals::Rate(rate, pattern) => {
-                let mut stream = self.draw(part, self.count(part, self.steady_count(size, part.main)?)?);
+                let mut stream = self.draw(part, self.count(part, self.steady_count(size, part.main, rate)?)?);
                 let dealt_to = if is_symmetric { engines } else { 1 };
                 self.load
                     .spread(&mut stream.requests, pattern, rate / part.copies, dealt_to);
@@ -303,7 +328,7 @@ impl<'a> Deployment<'a> {
         Ok(Measurement::of(
             self.histories(self.size(), arrivals, false)?,
             arrivals,
-            self.options,
+            &self.options,
         ))
     }
 
@@ -312,7 +337,7 @@ impl<'a> Deployment<'a> {
             Arrivals::Highest(pattern) => Arrivals::Rate(self.highest_rate(size, pattern)?, pattern),
             given => given,
         };
-        let mut measured = Measurement::of(self.histories(size, arrivals, false)?, arrivals, self.options);
+        let mut measured = Measurement::of(self.histories(size, arrivals, false)?, arrivals, &self.options);
         measured.is_overloaded = self.is_overloaded(size, &measured)?;
         Ok(measured)
     }

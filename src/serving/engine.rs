@@ -64,6 +64,8 @@ pub struct Engine<'a> {
     run: Option<EqualSteps>,
     /// When the last step began, unless the engine has been idle since.
     last_start: Option<f64>,
+    /// The steps for which prompts have been held, if they are being held.
+    held_steps: Option<u64>,
     pub usage: Usage,
 }
 
@@ -75,6 +77,7 @@ impl<'a> Engine<'a> {
             schedulers,
             run: None,
             last_start: None,
+            held_steps: None,
             usage: Usage::default(),
         }
     }
@@ -131,6 +134,16 @@ impl<'a> Engine<'a> {
         })
     }
 
+    /// All schedulers decode, and would have to wait for the prompts of only some.
+    fn is_unbalanced(&self) -> bool {
+        let with_prompts = self
+            .schedulers
+            .iter()
+            .filter(|scheduler| scheduler.has_prompt())
+            .count();
+        (1..self.schedulers.len()).contains(&with_prompts) && self.schedulers.iter().all(Scheduler::can_hold_prompts)
+    }
+
     /// Plans the next steps, if there is anything to do.
     pub fn start(&mut self, now: f64, book: &mut Book) -> Result<()> {
         let planned_at = self
@@ -140,10 +153,20 @@ impl<'a> Engine<'a> {
             .unwrap_or(now);
         self.schedulers
             .iter_mut()
-            .for_each(|scheduler| scheduler.plan(now, planned_at, book));
+            .for_each(|scheduler| scheduler.see(planned_at));
+        let patience = self
+            .pool
+            .rules
+            .balancing_steps
+            .saturating_sub(self.held_steps.unwrap_or(0));
+        let holds = patience > 0 && self.is_unbalanced();
+        self.held_steps = holds.then(|| self.held_steps.unwrap_or(0));
+        for scheduler in &mut self.schedulers {
+            scheduler.plan(now, holds, book);
+        }
         if self.schedulers.iter().any(|scheduler| scheduler.running() > 0) {
-            let steps = self.schedulers.iter().map(Scheduler::repeats).min().unwrap_or(1);
-            self.run = Some(self.priced(now, steps)?);
+            let repeats = self.schedulers.iter().map(Scheduler::repeats);
+            self.run = Some(self.priced(now, repeats.chain(holds.then_some(patience)).min().unwrap_or(1))?);
         }
         Ok(())
     }
@@ -161,6 +184,7 @@ impl<'a> Engine<'a> {
         };
         let (usage, mut cache_bytes) = (&mut self.usage, 0);
         self.last_start = Some(now - each);
+        self.held_steps = self.held_steps.map(|held| held + steps);
         usage.busy_seconds += now - start;
         for scheduler in &mut self.schedulers {
             scheduler.advance(steps);

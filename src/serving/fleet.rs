@@ -247,6 +247,7 @@ impl<'a> Session<'a> {
         scheduler.receive(
             now,
             Pending::new(id, is_handed_over),
+            request.prompt,
             pace * (request.prompt - cached) as f64,
         );
         self.set_wake(now, engine)

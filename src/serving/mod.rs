@@ -3,6 +3,7 @@
 //! A `scheduler` has one cache, an `engine` is the schedulers that step together, and a `fleet` is all engines on one
 //! clock. None of them knows a model: a `pool` gives them their rules and the times of their steps.
 
+mod bounds;
 mod capacity;
 mod deployment;
 mod engine;
@@ -81,6 +82,9 @@ impl Service {
         "dim",
         "prompt",
         "output",
+        "images",
+        "image-size",
+        "audio",
         "step-tokens",
         "step-sequences",
         "memory-fraction",
@@ -191,7 +195,11 @@ impl Simulator {
             "--step-sequences is out of range",
             help("give from 1 to {MOST_SAMPLES}")
         );
-        Load::of(&self.sources, &service.options, settings, generates)
+        let media_tokens = match &model.architecture {
+            Some(architecture) if generates => architecture.media_tokens(settings.media())?,
+            _ => 0,
+        };
+        Load::of(&self.sources, &service.options, settings, generates)?.with_media(media_tokens)
     }
 
     /// The mean first-token and per-token times alone, for a fit.

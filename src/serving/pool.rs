@@ -17,7 +17,7 @@ use crate::machine::Program;
 use crate::report::ServingMemory;
 use crate::scenario::{Extent, Footprint, Job, Scenario, layout};
 use crate::simulator::{CacheShape, Simulator, context_refusal, devices_in};
-use crate::units::show;
+use crate::units::{Duration, show};
 
 /// The largest batch of a model that generates nothing, unless one is given.
 const USUAL_SAMPLES: u64 = 32;
@@ -29,6 +29,8 @@ pub enum Role {
     Whole,
     Prompts,
     Decoding,
+    /// Whole, with all the memory that it could use.
+    Unbounded,
 }
 
 pub struct Pool {
@@ -56,13 +58,6 @@ struct Tightest {
     step_sequences: u64,
 }
 
-pub fn with_lengths(scenario: &Scenario, request: Request) -> Scenario {
-    let mut scenario = scenario.clone();
-    scenario.settings.prompt = Some(request.prompt);
-    scenario.settings.output = Some(request.output);
-    scenario
-}
-
 /// The job of one replica, with the prediction layers if `job` has them.
 fn replica_of(simulator: &Simulator, job: &Job) -> Result<Job> {
     let mesh = &job.target.mesh;
@@ -79,7 +74,7 @@ fn replica_of(simulator: &Simulator, job: &Job) -> Result<Job> {
 fn step_table(simulator: &Simulator, replica: &Job) -> Result<Arc<StepTable>> {
     simulator
         .step_tables
-        .get(&Key::forward(replica), |_| Ok(StepTable::new(replica.clone())))
+        .get(&Key::forward(replica), |_| StepTable::new(replica.clone()))
 }
 
 /// A draft model keeps its own types, and takes as much tensor parallelism as its heads allow.
@@ -104,6 +99,7 @@ fn draft_job(simulator: &Simulator, name: &str, target: &Job) -> Result<Job> {
     settings.tp = sizes.rev().find(|&size| target.target.mesh.tensor.is_multiple_of(size));
     (settings.pp, settings.ep) = (Some(1), None);
     (settings.precision, settings.weight_precision) = (None, None);
+    (settings.images, settings.image_size, settings.audio) = (None, None, None);
     settings.runtime = target.resolved.runtime.clone();
     replica_of(simulator, &simulator.job(&scenario)?)
 }
@@ -134,7 +130,7 @@ impl Pool {
         let settings = &mut scenario.settings;
         (settings.tp, settings.pp, settings.ep) = (Some(layout.tensor), Some(layout.pipeline), Some(whole_experts));
         let mut job = match load.generates {
-            true => simulator.job(&with_lengths(&scenario, longest))?,
+            true => simulator.job(&load.scenario_of(&scenario, longest))?,
             false => batched_job(simulator, scenario)?,
         };
 
@@ -175,11 +171,45 @@ impl Pool {
             longest.length() + drafts
         };
         let tightest = match load.generates {
+            true if role == Role::Unbounded => Tightest {
+                cache: CacheShape::default(),
+                room: ENDLESS,
+                memory: ServingMemory::default(),
+                fits: true,
+                step_sequences: job.engine.step_sequences,
+            },
             true => measure_cache(simulator, &replica, draft.as_ref(), held)?,
             false => measure_batch(simulator, &replica, most_samples, &mut guesses)?,
         };
         let stages = if runtime.splits_layers { 1 } else { layout.pipeline };
         let engines_per_replica = (tightest.room / tightest.cache.bytes(held, held).max(1)).clamp(1, stages);
+        let is_whole = matches!(role, Role::Whole | Role::Unbounded);
+        let at_entrance = |time: Duration| if role == Role::Decoding { 0.0 } else { time.0.seconds() };
+        let is_routed = load.generates && options.routing().consults_replicas();
+        let route_seconds = if is_routed {
+            at_entrance(runtime.route_time)
+        } else {
+            0.0
+        };
+        if route_seconds > 0.0 {
+            let (delay, advice) = (
+                show::seconds(route_seconds),
+                "a profile's `route_time` sets that of yours",
+            );
+            guesses.add(
+                "router",
+                format!("it is taken to delay each request by {delay}, as one measured gateway did; {advice}"),
+            );
+        }
+        if is_whole && layout.attention > 1 && runtime.balancing_steps > 0 {
+            let steps = runtime.balancing_steps;
+            guesses.add(
+                "attention-dp",
+                format!(
+                    "the engine is taken to be set to balance its replicas, holding a prompt for up to {steps} steps"
+                ),
+            );
+        }
         let rules = Rules {
             step_tokens: if load.generates {
                 job.served_step_tokens()
@@ -192,11 +222,9 @@ impl Pool {
             preempts: runtime.preempts,
             overlaps_scheduling: runtime.overlaps_scheduling,
             caches_prefixes: options.prefix_caching.unwrap_or(runtime.caches_prefixes),
-            admit_seconds: if role == Role::Decoding {
-                0.0
-            } else {
-                runtime.admit_time.0.seconds()
-            },
+            admit_seconds: at_entrance(runtime.admit_time) + route_seconds,
+            token_seconds: at_entrance(runtime.token_time),
+            balancing_steps: if is_whole { runtime.balancing_steps } else { 0 },
             queries: drafts + 1,
             accepted: options.accepted.unwrap_or_else(|| usual_yield(drafts)),
             hands_over: role == Role::Prompts,

@@ -6,7 +6,7 @@ use super::load::Arrivals;
 use super::log::StepLog;
 use super::measurement::Measurement;
 use super::options::Options;
-use super::pool::{Pool, with_lengths};
+use super::pool::Pool;
 use crate::analysis::rent_per_hour;
 use crate::error::Result;
 use crate::evidence::{Basis, Feature, Quantity, Record, Workload};
@@ -21,7 +21,7 @@ impl Deployment<'_> {
     fn alone(&self, simulator: &Simulator, pool: &Pool) -> Result<Simulation> {
         let (scenario, mean) = (&pool.job.scenario, self.load.mean_request());
         simulator.evaluate(&if self.load.generates {
-            with_lengths(scenario, mean)
+            self.load.scenario_of(scenario, mean)
         } else {
             scenario.clone()
         })
@@ -46,7 +46,7 @@ impl Deployment<'_> {
     }
 
     fn guesses(&self) -> Guesses {
-        let (mut guesses, main, options) = (self.load.guesses.clone(), &self.main, self.options);
+        let (mut guesses, main, options) = (self.load.guesses.clone(), &self.main, &self.options);
         self.pools().for_each(|pool| guesses.extend(&pool.guesses));
         if self.load.generates && !self.load.shares_text() {
             guesses.add(
@@ -118,7 +118,7 @@ impl Deployment<'_> {
         service: &Service,
         alone: &Report,
     ) -> Result<serde_json::Map<String, serde_json::Value>> {
-        let (main, prompts, given) = (&self.main, self.prompts.as_ref(), self.options);
+        let (main, prompts, given) = (&self.main, self.prompts.as_ref(), &self.options);
         let generates = self.load.generates;
         let options = Options {
             percentile: Some(given.percentile()),
@@ -293,14 +293,14 @@ impl Deployment<'_> {
 
     fn warn(&self, report: &mut ServingReport, measured: &Measurement) -> Result<()> {
         let utilization = report.requests_per_second / report.capacity_requests_per_second;
-        if let Arrivals::Rate(..) = measured.arrivals {
+        if let Arrivals::Rate(rate, _) = measured.arrivals {
             if utilization * report.step_high_ratio > 1.0 && !measured.is_overloaded {
                 report.warnings.push(format!(
                     "the load is {} of the capacity; an engine within the error of this prediction would be overloaded",
                     show::percent(utilization)
                 ));
             }
-            let steady = self.steady_count(self.size(), 1)?;
+            let steady = self.steady_count(self.size(), 1, rate)?;
             if self.options.count.is_some_and(|count| count < steady) {
                 report.warnings.push(format!(
                     "with under {} requests the engine may never fill, so the latencies may be far too low",
@@ -330,7 +330,15 @@ impl Deployment<'_> {
             );
             report.warnings.push(message);
         }
-        if self.load.shares_text() && !self.entrance().rules.caches_prefixes && self.options.prefix_caching.is_none() {
+        let entrance = self.entrance();
+        if !entrance.job.target.runtime.chunks_prompts && self.load.longest().prompt > entrance.rules.step_tokens {
+            report.warnings.push(format!(
+                "by default this engine rejects prompts of over {} tokens; start it with chunked prefill, as is simulated \
+                here, or raise --step-tokens",
+                show::grouped(entrance.rules.step_tokens)
+            ));
+        }
+        if self.load.shares_text() && !entrance.rules.caches_prefixes && self.options.prefix_caching.is_none() {
             report
                 .warnings
                 .push("this runtime reuses no shared text by default; add --prefix-caching true".to_owned());

@@ -18,6 +18,13 @@ choice! {
     }
 }
 
+impl Routing {
+    /// It is a service of its own, which follows the replicas' loads or caches.
+    pub fn consults_replicas(self) -> bool {
+        matches!(self, Self::Load | Self::Prefix)
+    }
+}
+
 pub struct Router {
     pub routing: Routing,
     turn: usize,

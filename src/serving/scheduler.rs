@@ -19,6 +19,10 @@ pub struct Rules {
     pub caches_prefixes: bool,
     /// From a request's arrival until the scheduler sees it.
     pub admit_seconds: f64,
+    /// The same for each token of its prompt.
+    pub token_seconds: f64,
+    /// Schedulers that step together hold their prompts for up to this many steps, until each has one.
+    pub balancing_steps: u64,
     /// The tokens that a decoding sequence puts into a step, and the mean number that it gains.
     pub queries: u64,
     pub accepted: f64,
@@ -63,6 +67,8 @@ pub struct Pending {
     /// Another pool has computed its prompt.
     is_handed_over: bool,
     was_admitted: bool,
+    /// Its images or audio, if it has any, have yet to pass through their tower.
+    is_unencoded: bool,
 }
 
 impl Pending {
@@ -156,9 +162,9 @@ impl Scheduler {
             .map(|&(seen, _)| seen)
     }
 
-    /// Takes a request. The next one is seen `gap` seconds after it, or later.
-    pub fn receive(&mut self, now: f64, pending: Pending, gap: f64) {
-        let seen = (now + self.rules.admit_seconds).max(self.gate);
+    /// Takes a request of so many tokens. The next one is seen `gap` seconds after it, or later.
+    pub fn receive(&mut self, now: f64, pending: Pending, prompt: u64, gap: f64) {
+        let seen = (now + self.rules.admit_seconds + self.rules.token_seconds * prompt as f64).max(self.gate);
         self.gate = seen + gap;
         self.incoming.push_back((seen, pending));
         self.load += 1;
@@ -201,15 +207,33 @@ impl Scheduler {
         self.rules.step_bytes() * self.decoding.len() as u64
     }
 
-    /// Plans the next step from the requests that were seen by `planned_at`.
-    pub fn plan(&mut self, now: f64, planned_at: f64, book: &mut Book) {
+    /// Queues the requests that were seen by `planned_at`.
+    pub fn see(&mut self, planned_at: f64) {
         while let Some((_, pending)) = self.incoming.pop_front_if(|(seen, _)| *seen <= planned_at) {
             self.waiting.push_back(pending);
         }
+    }
+
+    /// It has a new prompt to read.
+    pub fn has_prompt(&self) -> bool {
+        self.waiting.front().is_some_and(|next| !next.is_handed_over)
+    }
+
+    /// It has work without that, and has begun no prompt.
+    pub fn can_hold_prompts(&self) -> bool {
+        !self.decoding.is_empty() && self.unfinished.is_none()
+    }
+
+    /// Plans the next step, which only decodes if it `holds_prompts`.
+    pub fn plan(&mut self, now: f64, holds_prompts: bool, book: &mut Book) {
         while self.running() > 1 && self.used_bytes() + self.growth() > self.rules.room {
             self.preempt(book);
         }
-        self.prompts = self.plan_prompts(now, book);
+        self.prompts = if holds_prompts {
+            Batch::default()
+        } else {
+            self.plan_prompts(now, book)
+        };
     }
 
     fn decodes(&self) -> bool {
@@ -260,6 +284,7 @@ impl Scheduler {
         };
         let mut budget = self.rules.step_tokens.saturating_sub(decoding);
         let (mut starting, mut continuing) = (Chunks::default(), Chunks::default());
+        let mut encoded = 0.0;
         while budget > 0 {
             let is_joining = self.unfinished.is_none() && self.waiting.front().is_some_and(|next| next.is_handed_over);
             if is_joining && budget < self.rules.queries && self.running() > 0 {
@@ -276,6 +301,7 @@ impl Scheduler {
             }
             let left = book.served[pending.id].request.prompt + pending.generated - pending.done;
             let chunk = left.min(budget);
+            encoded += f64::from(std::mem::take(&mut pending.is_unencoded));
             if pending.done > 0 {
                 &mut continuing
             } else {
@@ -293,6 +319,7 @@ impl Scheduler {
         Batch {
             starting: starting.group(),
             continuing: continuing.group(),
+            encoded,
             ..Batch::default()
         }
     }
@@ -321,7 +348,9 @@ impl Scheduler {
             .bytes(context - path.last().map_or(0, |block| block.end), length);
         self.evict();
         let hit = self.prefixes.look_up(&path);
-        if self.running() > 0 && self.used_bytes() + self.growth() + bytes + hit.new_bytes > rules.room {
+        // A request from another pool decodes in this very step.
+        let growth = self.growth() + if next.is_handed_over { rules.step_bytes() } else { 0 };
+        if self.running() > 0 && self.used_bytes() + growth + bytes + hit.new_bytes > rules.room {
             return None;
         }
         self.prefixes.hold(&path);
@@ -336,6 +365,7 @@ impl Scheduler {
             done,
             bytes,
             was_admitted: true,
+            is_unencoded: !next.is_handed_over && hit.tokens < request.prompt,
             ..next
         })
     }

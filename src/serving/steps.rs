@@ -21,6 +21,8 @@ const LEAST_PAST: u64 = 128;
 /// Likewise for the sequences that decode beside prompts, whose rows of logits matter little. Each later point is four
 /// times the last.
 const LEAST_BESIDE: u64 = 64;
+/// The text beside which a tower is timed. It is long enough for the kernels of prompts.
+const TOWER_QUERIES: u64 = 16;
 
 /// Sequences that each add `queries` tokens to `past` cached ones. Means need not be whole.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -44,6 +46,8 @@ pub struct Batch {
     pub starting: SequenceGroup,
     /// Prompts whose start is cached, by an earlier step or another request.
     pub continuing: SequenceGroup,
+    /// The prompts whose images or audio, if they have any, pass through their tower.
+    pub encoded: f64,
     /// Where attention replicas share the experts: the mean of all their tokens.
     pub mean_tokens: Option<f64>,
 }
@@ -89,6 +93,8 @@ impl StepTimes {
                 let is_routed = node.outputs.iter().any(|&output| graph[output].axes[0] == Axis::Routed);
                 match node.op {
                     Op::Attention(_) | Op::Recurrence(_) => times.attention += seconds,
+                    // Unfused attention is a region.
+                    _ if node.region > 0 => times.attention += seconds,
                     Op::Route | Op::Collective(_) => {}
                     _ if is_routed => times.experts += seconds,
                     _ => {}
@@ -154,6 +160,9 @@ struct GridPoint {
 /// The steps of one replica.
 pub struct StepTable {
     replica: Job,
+    /// A graph runs its towers for the sequences that have no past. Where it has any, the grid's sequences have at least
+    /// this much, and the towers are timed apart.
+    least_past: u64,
     grid: Mutex<FxHashMap<GridPoint, StepTimes>>,
 }
 
@@ -163,11 +172,12 @@ struct Lookup<'a> {
 }
 
 impl StepTable {
-    pub fn new(replica: Job) -> Self {
-        Self {
+    pub fn new(replica: Job) -> Result<Self> {
+        Ok(Self {
+            least_past: (replica.generation().is_some() && replica.reads_signal()?).into(),
             replica,
             grid: Mutex::default(),
-        }
+        })
     }
 
     /// The seconds of a step, without the engine's own work. A model that generates nothing has one sample for each
@@ -211,11 +221,12 @@ impl StepTable {
             + lookup.group(continuing, Purpose::Forward)?.attention
             + decoded.attention;
         let device = mixed.device - mixed.attention - mixed.experts + attention + mean.experts;
+        let towers = lookup.towers(batch.encoded)?;
         if self.replica.target.runtime.captures(batch.tokens().round() as u64) {
-            return Ok(device);
+            return Ok(towers + device);
         }
         let lead_in = (mixed.latency - mixed.device.max(mixed.launches)).max(0.0);
-        Ok(lead_in + device.max(mixed.launches))
+        Ok(towers + lead_in + device.max(mixed.launches))
     }
 
     /// Runs one step through the stages, with a cache that holds just its sequences. The grid keeps its figures, so the
@@ -262,7 +273,7 @@ impl Lookup<'_> {
                 Sequences {
                     count: point.beside,
                     queries: 1,
-                    context: 1,
+                    context: 2,
                 },
             );
         }
@@ -283,7 +294,7 @@ impl Lookup<'_> {
                     let sequences = Sequences {
                         count,
                         queries,
-                        context: past + queries,
+                        context: past.max(self.table.least_past) + queries,
                     };
                     self.add(
                         &mut sum,
@@ -300,6 +311,29 @@ impl Lookup<'_> {
         Ok(sum)
     }
 
+    /// The seconds that the images or audio of so many requests add to a step. No engine captures a tower.
+    fn towers(&mut self, requests: f64) -> Result<f64> {
+        let mut sum = StepTimes::default();
+        if requests == 0.0 || self.table.least_past == 0 {
+            return Ok(0.0);
+        }
+        for (count, weight) in around_count(requests) {
+            for (past, sign) in [(0, 1.0), (1, -1.0)] {
+                let point = GridPoint {
+                    sequences: Sequences {
+                        count,
+                        queries: TOWER_QUERIES,
+                        context: TOWER_QUERIES + past,
+                    },
+                    beside: 0,
+                    purpose: Purpose::Forward,
+                };
+                self.add(&mut sum, point, sign * weight)?;
+            }
+        }
+        Ok(sum.device.max(sum.launches))
+    }
+
     /// A step of `tokens`: one for each of the sequences that are `decoding`, and the others of a prompt.
     fn mixed(&mut self, tokens: f64, decoding: f64) -> Result<StepTimes> {
         let mut sum = StepTimes::default();
@@ -309,7 +343,7 @@ impl Lookup<'_> {
                 let sequences = Sequences {
                     count: 1,
                     queries,
-                    context: queries,
+                    context: queries + self.table.least_past,
                 };
                 self.add(
                     &mut sum,
@@ -350,7 +384,7 @@ mod tests {
             .unwrap()
             .with("runtime", "vllm@2024-08")
             .unwrap();
-        let table = StepTable::new(Simulator::new().job(&scenario).unwrap());
+        let table = StepTable::new(Simulator::new().job(&scenario).unwrap()).unwrap();
         let batches: [&[(u64, u64, u64)]; 9] = [
             &[(1, 1, 700)],
             &[(45, 1, 3000)],
@@ -386,7 +420,7 @@ mod tests {
                 Purpose::Forward
             };
             let runtime = &table.replica.target.runtime;
-            let host = runtime.scheduling_time(batch.sequences() as u64);
+            let host = runtime.scheduling_time(batch.sequences() as u64, crate::units::Picos::ZERO);
             let exact = table.run_batch(ragged.collect(), purpose).unwrap().duration + host;
             let ratio = (table.seconds(&batch).unwrap() + host.seconds()) / exact.seconds();
             assert!((ratio - 1.0).abs() < 0.05, "{groups:?}: {ratio}");

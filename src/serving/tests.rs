@@ -22,6 +22,8 @@ const RULES: Rules = Rules {
     overlaps_scheduling: false,
     caches_prefixes: true,
     admit_seconds: 0.0,
+    token_seconds: 0.0,
+    balancing_steps: 0,
     queries: 1,
     accepted: 1.0,
     hands_over: false,
@@ -256,11 +258,33 @@ fn attention_replicas_wait_for_each_other() {
     assert_eq!(times(&history), [[4.0, 5.0], [4.0, 5.0]]);
 }
 
+#[test]
+fn balanced_replicas_read_their_prompts_together() {
+    let first_tokens = |balancing_steps, last_sent| {
+        let mut fleet = fleet(
+            Rules {
+                balancing_steps,
+                ..RULES
+            },
+            STEP,
+        );
+        fleet.main.schedulers = 2;
+        let requests = [(0.0, 100, 50), (0.0, 100, 50), (3.5, 100, 9), (last_sent, 100, 9)];
+        let times = times(&fleet.serve(stream(&requests), None).unwrap());
+        [times[2][0], times[3][0]]
+    };
+    assert_eq!(first_tokens(0, 6.5), [6.0, 9.0]);
+    assert_eq!(first_tokens(5, 6.5), [9.0, 9.0]);
+    // The third is held from 4 to 9 s, and the fourth from 21 to 26 s.
+    assert_eq!(first_tokens(5, 20.5), [11.0, 28.0]);
+}
+
 fn with_prompt_pool<'a>(mut fleet: Fleet<'a>, count: usize) -> Fleet<'a> {
     let engines = Engines {
         count,
         rules: Rules {
             hands_over: true,
+            balancing_steps: 0,
             ..fleet.main.rules
         },
         ..fleet.main
@@ -331,7 +355,7 @@ proptest! {
         (seed, count, prefix, turns, clients) in (0..1000u64, 1..40usize, 0..30u64, 1..4u64, 0..6usize),
         (step_tokens, step_sequences, spare, drafts) in (4..100u64, 1..10u64, 4..300u64, 0..3u64),
         (mixes_prefill, preempts, overlaps_scheduling, caches_prefixes) in any::<(bool, bool, bool, bool)>(),
-        (engines, schedulers, prompt_engines) in (1..4usize, 1..3usize, 0..3usize),
+        (engines, schedulers, prompt_engines, balancing_steps) in (1..4usize, 1..3usize, 0..3usize, 0..4u64),
         routing in prop::sample::select(vec![Routing::RoundRobin, Routing::Random, Routing::Load, Routing::Prefix]),
     ) {
         let load = load(&format!(
@@ -340,6 +364,7 @@ proptest! {
         let (room, accepted) = (load.longest().length() + spare, 1.0 + 0.7 * drafts as f64);
         let rules = Rules {
             step_tokens, step_sequences, mixes_prefill, preempts, overlaps_scheduling, caches_prefixes, room, accepted,
+            balancing_steps,
             queries: drafts + 1,
             ..RULES
         };

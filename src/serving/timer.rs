@@ -6,6 +6,7 @@ use super::steps::{Batch, SequenceGroup, StepTable};
 use crate::cache::Shared;
 use crate::error::Result;
 use crate::runtime::Runtime;
+use crate::units::Picos;
 
 /// The chance that a first draft is accepted, and then each further one. On DeepSeek-R1 with random prompts, published
 /// runs yield 1.8 tokens a step with one draft, and 2.55 with three.
@@ -39,8 +40,13 @@ pub struct Timer {
 
 impl Timer {
     pub fn seconds(&self, batch: &Batch) -> Result<f64> {
-        let host = self.runtime.scheduling_time(batch.sequences().round() as u64).seconds();
-        Ok(host + self.model.seconds(batch)? + self.drafting_seconds(batch)?)
+        let step = self.model.seconds(batch)? + self.drafting_seconds(batch)?;
+        let sequences = batch.sequences().round() as u64;
+        Ok(step
+            + self
+                .runtime
+                .scheduling_time(sequences, Picos::from_seconds(step))
+                .seconds())
     }
 
     /// A drafter's first pass reads all that the model has. Each further draft takes a pass of one token a sequence.

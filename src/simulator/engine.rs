@@ -59,6 +59,12 @@ impl CacheShape {
 }
 
 impl Job {
+    /// Whether each request starts with a pass through a vision or audio tower.
+    pub(crate) fn reads_signal(&self) -> Result<bool> {
+        let architecture = self.model().architecture.as_ref();
+        architecture.map_or(Ok(false), |own| own.reads_signal(self.variant.binding.build.media))
+    }
+
     /// The most tokens in a step of serving.
     pub(crate) fn served_step_tokens(&self) -> u64 {
         match self.engine.step_tokens {
@@ -94,20 +100,28 @@ impl Simulator {
         Ok((devices_in(job, Program::of_pass(job, &compiled))?, logits))
     }
 
-    /// Of each stage.
+    /// Of each stage. The largest step has the most sequences, or as many images and recordings as its tokens allow.
     pub(crate) fn footprints(&self, job: &Job) -> Result<Vec<Footprint>> {
-        let (runtime, tokens) = (&job.target.runtime, job.served_step_tokens());
-        let count = job.engine.step_sequences.min(tokens);
-        let queries = tokens / count;
-        let (stages, logits) = self.probe(
-            job,
-            Sequences {
-                count,
-                queries,
-                context: queries,
-            },
-            1,
-        )?;
+        let (tokens, reads_signal) = (job.served_step_tokens(), job.reads_signal()?);
+        let step = |count: u64, past: u64| Sequences {
+            count,
+            queries: tokens / count,
+            context: tokens / count + past,
+        };
+        let most = job.engine.step_sequences.min(tokens);
+        let mut stages = self.footprints_in(job, step(most, reads_signal.into()))?;
+        if let Some(generation) = job.generation().filter(|_| reads_signal) {
+            let starting = self.footprints_in(job, step((tokens / generation.prompt).clamp(1, most), 0))?;
+            for (stage, starting) in stages.iter_mut().zip(starting) {
+                stage.transient = stage.transient.max(starting.transient);
+            }
+        }
+        Ok(stages)
+    }
+
+    fn footprints_in(&self, job: &Job, step: Sequences) -> Result<Vec<Footprint>> {
+        let runtime = &job.target.runtime;
+        let (stages, logits) = self.probe(job, step, 1)?;
         let (overhead, driver) = (overhead(job.device(), runtime), job.device().driver_memory());
         let of_stage = |(index, device): (usize, &DeviceReport)| {
             let sampling = if index + 1 == stages.len() {

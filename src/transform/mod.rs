@@ -18,6 +18,7 @@ mod rematerialize;
 mod shard;
 mod side_kernels;
 mod split;
+mod sums;
 mod taps;
 #[cfg(test)]
 mod tests;
@@ -41,6 +42,7 @@ pub use rematerialize::{Module, Unsaved};
 pub use shard::Sharding;
 pub use side_kernels::{add_biases_apart, widen_apart};
 pub use split::{Splitter, deal_layers, split_layers};
+pub use sums::join_sums;
 pub use taps::{add_companions, copy_taps, mark_taps};
 pub use traffic::{Exchange, busiest_share, overlap_tensor_traffic, pass_keys_round};
 pub use unroll::unroll;

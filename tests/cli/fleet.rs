@@ -37,6 +37,15 @@ fn an_engine_that_would_not_start_says_why() {
 }
 
 #[test]
+fn the_bounds_of_a_search_lose_no_plan() {
+    let search = "serving llama-3-8b --prompt 600 --output 60 --step-sequences 64 --count 400 --rate 25 \
+        --per-token-limit 45ms --cheapest --top 4 --cluster 32xl4 --cluster 8xl40s --cluster 4xh100-sxm --cluster 8xa10g";
+    let (pruned, full) = (json(search), json(&format!("{search} --exhaustive")));
+    assert_eq!(pruned["plans"], full["plans"]);
+    assert!(number(&pruned, "/evaluated") < number(&full, "/evaluated"));
+}
+
+#[test]
 fn pools_must_add_up() {
     let plan = format!("serving {SMALL} --concurrency 8 --cluster 8xh100-sxm --tp 2 --prefill-tp 1 --prefill-replicas");
     refuses(&format!("{plan} 3"), "can be 2, 4, 6");
@@ -106,6 +115,20 @@ fn an_encoder_is_batched_as_its_requests_queue() {
 }
 
 #[test]
+fn a_lone_request_with_images_takes_what_run_says() {
+    let plan = "qwen3-vl-8b --cluster h100-sxm --prompt 64 --output 8 --images 4 --image-size 1024x1024";
+    let first_token = |flags: &str| {
+        let served = json(&format!("serving {plan} --concurrency 1 --count 4 {flags}"));
+        number(&served, "/first_token/p50_seconds")
+    };
+    let alone = number(&json(&format!("run {plan}")), "/first_token_seconds");
+    assert_close(first_token(""), alone, 0.05);
+    // A prompt that is cached whole needs no tower either.
+    assert!(first_token("--distinct-prompts 1") < alone / 3.0);
+    refuses("serving gpt2 --cluster l4 --rate 1 --images 1", "no vision tower");
+}
+
+#[test]
 fn layers_on_the_host_leave_the_device() {
     let plan = "run llama-3-8b --runtime llama-cpp --cluster rtx-3090 --prompt 64 --output 8";
     let (whole, split) = (json(plan), json(&format!("{plan} --gpu-layers 17")));
@@ -140,7 +163,7 @@ fn the_results_of_vllm_bench_serve_are_fitted() {
             "model_id": "gpt2", "completed": count, "total_input_tokens": 64 * count, "total_output_tokens": 16 * count,
             "request_rate": "inf", "max_concurrency": clients, "mean_ttft_ms": first, "mean_tpot_ms": further,
         });
-        folder.write(&format!("{clients}.json"), &result.to_string())
+        folder.write(&format!("{clients}.json"), result.to_string())
     };
     let (files, output) = ([1, 4].map(result).join(" "), folder.path("mine.toml"));
     let fitted = json(&format!(

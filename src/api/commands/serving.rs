@@ -34,6 +34,7 @@ fn parameters() -> Vec<Parameter> {
             "Search each --cluster device, count and layout [default: every GPU with a price]",
         ),
         Parameter::option("top", "N", "How many plans to list [default: 10]"),
+        Parameter::switch("exhaustive", "Simulate every layout, even those that a bound rules out"),
     ];
     Parameter::settings(|name| Service::SCENARIO_FLAGS.contains(&name) || Start::FLAGS.contains(&name))
         .map(|flag| match flag.name {
@@ -57,8 +58,8 @@ fn act(call: Call<'_>) -> Result<Response> {
 
 fn serve(call: &Call<'_>, start: &Start) -> Result<Response> {
     let service = &start.service();
-    if call.arguments.has("top") {
-        return Err(error!("--top is for a search", help("add --cheapest, or drop it")).with_kind(ErrorKind::Usage));
+    if let Some(flag) = ["top", "exhaustive"].into_iter().find(|flag| call.arguments.has(flag)) {
+        return Err(error!("--{flag} is for a search", help("add --cheapest, or drop it")).with_kind(ErrorKind::Usage));
     }
     let clusters = call.arguments.texts("cluster").count();
     ensure!(
@@ -87,14 +88,14 @@ fn cheapest(call: &Call<'_>, start: &Start) -> Result<Response> {
         "--trace draws one deployment",
         help("drop --cheapest, and give the plan that it finds")
     );
-    let mut search = ServiceSearch::new(start.service());
+    let mut search = ServiceSearch::new(start.service()).exhaustive(call.arguments.has("exhaustive"));
     for spec in call.arguments.texts("cluster") {
         search = search.cluster(&spec);
     }
     if let Some(top) = call.arguments.parse("top", parse_count)? {
         search = search.top(top as usize);
     }
-    let found = call.monitor.watch("devices", |watch| {
+    let found = call.monitor.watch("layouts", |watch| {
         call.simulator.cheapest_service_watched(&search, watch)
     });
     let mut found = found?;

@@ -141,6 +141,13 @@ impl Architecture {
         Ok(images.saturating_add(plan.audio_tokens.unwrap_or(0)))
     }
 
+    /// Whether a sequence starts with a pass through a vision or audio tower.
+    pub fn reads_signal(&self, media: Media) -> Result<bool> {
+        let plan = self.plan(Request { media, predicts: false })?;
+        let mut steps = plan.body.steps.iter();
+        Ok(steps.any(|step| matches!(step.action, Action::Signal { copies: 1.., .. })))
+    }
+
     /// Gives layers nodes of their own where `class` tells them apart, so that they can have different types.
     pub fn distinguish_layers(&mut self, class: impl Fn(Tower, u64) -> u64) {
         for step in &self.plain.body.steps {

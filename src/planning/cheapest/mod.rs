@@ -1,11 +1,13 @@
 //! The cheapest deployment that meets the limits: over devices, layouts, pools and numbers of replicas.
 
+mod frontier;
 mod searcher;
 mod sizing;
 
 use rayon::prelude::*;
 
-use self::searcher::{Found, Offer, ServiceSearcher, Trial};
+use self::frontier::Goal;
+use self::searcher::{Found, Offer, ReplicaLayout, ServiceSearcher, Trial};
 use self::sizing::Shortfall;
 use super::Watch;
 use crate::cluster::{DeviceKind, catalogue};
@@ -34,6 +36,7 @@ pub struct ServiceSearch {
     service: Service,
     clusters: Vec<String>,
     top: usize,
+    is_exhaustive: bool,
 }
 
 impl ServiceSearch {
@@ -43,6 +46,7 @@ impl ServiceSearch {
             service,
             clusters: Vec::new(),
             top: 10,
+            is_exhaustive: false,
         }
     }
 
@@ -56,22 +60,43 @@ impl ServiceSearch {
     pub fn top(self, top: usize) -> Self {
         Self { top, ..self }
     }
+
+    /// Simulates every layout, even one whose least rent rules it out.
+    pub fn exhaustive(self, is_exhaustive: bool) -> Self {
+        Self { is_exhaustive, ..self }
+    }
 }
 
 /// What was tried on one kind of device.
 struct Tried<'a> {
     offer: Offer<'a>,
     trials: Vec<Trial>,
+    evaluated: u64,
+    /// No layout was left untried.
     is_complete: bool,
 }
 
-impl Tried<'_> {
-    fn least_rent(&self) -> f64 {
-        self.trials
+impl<'a> Tried<'a> {
+    /// A deeper pipeline is of interest only if it takes fewer devices than any shallower plan.
+    fn rivalled(&self, layout: ReplicaLayout) -> Offer<'a> {
+        self.offer.below(
+            self.trials
+                .iter()
+                .filter(|trial| trial.layout.pipeline < layout.pipeline),
+        )
+    }
+
+    fn listed(&self) -> impl Iterator<Item = (ReplicaLayout, &Found)> {
+        let found = self
+            .trials
             .iter()
-            .filter_map(Trial::devices)
-            .min()
-            .map_or(f64::MAX, |devices| self.offer.price * devices as f64)
+            .filter_map(|trial| Some((trial.layout, trial.found.as_ref().ok()?)));
+        found.filter(|(layout, found)| found.devices <= self.rivalled(*layout).most_devices)
+    }
+
+    fn least_rent(&self) -> f64 {
+        let least = self.trials.iter().filter_map(Trial::devices).min();
+        least.map_or(f64::INFINITY, |devices| self.offer.price * devices as f64)
     }
 
     fn rejection(&self) -> Option<RejectedDevice> {
@@ -99,10 +124,13 @@ impl Simulator {
             "the search chooses the pools",
             help("drop the --prefill flags, or --cheapest")
         );
-        let searcher = ServiceSearcher {
+        let mut searcher = ServiceSearcher {
             simulator: self,
             service,
             load: self.load(service)?,
+            weights: 0,
+            top: search.top,
+            is_exhaustive: search.is_exhaustive,
             watch,
         };
         ensure!(
@@ -110,12 +138,18 @@ impl Simulator {
             "this load grows with the cluster, so no cluster is the cheapest for it",
             help("give --rate a number, or --concurrency, or --requests")
         );
-        let tried = searcher.try_all(&search.clusters)?;
+        let mut tried = searcher.offers(&search.clusters)?;
+        searcher.weights = searcher.whole_weights(tried.first().map(|tried| &tried.offer))?;
+        searcher.try_all(&mut tried)?;
 
         let mut found: Vec<(f64, &Found)> = Vec::new();
-        for Tried { offer, trials, .. } in &tried {
-            let own = trials.iter().filter_map(|trial| trial.found.as_ref().ok());
-            found.extend(own.map(|found| (offer.price * found.devices as f64, found)));
+        for tried in &tried {
+            let mut own: Vec<_> = tried.listed().collect();
+            own.sort_by_key(|&(layout, _)| (layout.pipeline, layout));
+            found.extend(
+                own.into_iter()
+                    .map(|(_, found)| (tried.offer.price * found.devices as f64, found)),
+            );
         }
         found.sort_by(|a, b| a.0.total_cmp(&b.0));
         found.truncate(search.top);
@@ -145,11 +179,7 @@ impl Simulator {
         Ok(ServingPlans {
             model: self.sources.model_of(&service.scenario)?.name.clone(),
             load: searcher.load.describe(searcher.load.arrivals),
-            evaluated: tried
-                .iter()
-                .flat_map(|tried| &tried.trials)
-                .map(|trial| trial.evaluated)
-                .sum(),
+            evaluated: tried.iter().map(|tried| tried.evaluated).sum(),
             interrupted: watch.is_stopped(),
             plans,
             rejected: tried.iter().filter_map(Tried::rejection).collect(),
@@ -160,7 +190,7 @@ impl Simulator {
 
 impl<'a> ServiceSearcher<'a> {
     /// Each of the `clusters`; with none, the service's own, or else every GPU that has a price.
-    fn try_all(&self, clusters: &'a [String]) -> Result<Vec<Tried<'a>>> {
+    fn offers(&self, clusters: &'a [String]) -> Result<Vec<Tried<'a>>> {
         let own = self
             .service
             .scenario
@@ -173,35 +203,36 @@ impl<'a> ServiceSearcher<'a> {
             let gpus = catalogue::priced().filter(|entry| entry.kind == Some(DeviceKind::Gpu));
             specs.extend(gpus.filter_map(|entry| entry.name.as_deref()));
         }
-        let offers = specs
-            .into_iter()
-            .map(|spec| self.offer(spec))
-            .collect::<Result<Vec<_>>>()?;
-        let try_offer = |offer: &Offer<'a>| {
-            let trials = self.try_offer(offer);
-            let is_complete = !self.watch.is_stopped();
-            (self.watch.advance)(offers.len());
+        let untried = |spec| {
             Ok(Tried {
-                offer: *offer,
-                trials: trials?,
-                is_complete,
+                offer: self.offer(spec)?,
+                trials: Vec::new(),
+                evaluated: 0,
+                is_complete: true,
             })
         };
-        let mut tried = offers
-            .par_iter()
-            .map(try_offer)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .collect::<Result<Vec<_>>>()?;
-        let mut promising: Vec<&mut Tried<'_>> = tried
-            .iter_mut()
-            .filter(|tried| tried.trials.iter().any(Trial::is_promising))
-            .collect();
-        promising.sort_by(|a, b| a.least_rent().total_cmp(&b.least_rent()));
-        for tried in promising.into_iter().take(SPLIT_OFFERS) {
-            let splits = self.try_splits(&tried.offer, &tried.trials)?;
-            tried.trials.extend(splits);
+        specs.into_iter().map(untried).collect()
+    }
+
+    /// Split pools come early, since they are often the cheapest, and so rule out the most.
+    fn try_all(&self, tried: &mut [Tried<'_>]) -> Result<()> {
+        let mut open = self.candidates(tried)?;
+        if let Some(rate) = self.split_rate() {
+            self.pursue(Goal::Parts, &mut open, tried)?;
+            let mut promising: Vec<&mut Tried<'_>> = tried
+                .iter_mut()
+                .filter(|tried| tried.trials.iter().any(Trial::is_promising))
+                .collect();
+            promising.sort_by(|a, b| a.least_rent().total_cmp(&b.least_rent()));
+            for tried in promising.into_iter().take(SPLIT_OFFERS) {
+                for (trial, evaluated) in self.try_splits(tried, rate)? {
+                    tried.trials.push(trial);
+                    tried.evaluated += evaluated;
+                }
+            }
         }
-        Ok(tried)
+        self.pursue(Goal::Listing, &mut open, tried)?;
+        open.iter().for_each(|left| tried[left.offer].is_complete = false);
+        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use super::Tried;
 use super::sizing::{Shortfall, Sizer};
 use crate::cluster::{least_common_multiple, resized, split_count};
 use crate::error::{Located, Result, ensure, error};
@@ -14,9 +15,9 @@ use crate::units::show;
 
 /// For a cluster that is given without a count.
 const MOST_DEVICES: u64 = 1 << 16;
-const PIPELINES: [u64; 4] = [2, 4, 8, 16];
+const MOST_STAGES: u64 = 16;
 /// Split pools are made of this many of a device's best layouts.
-const SPLIT_LAYOUTS: usize = 2;
+pub const SPLIT_LAYOUTS: usize = 2;
 /// A context that has to be given is rounded to a multiple of this, where the cache allows.
 const ROUND_CONTEXT: u64 = 1024;
 
@@ -26,21 +27,22 @@ pub struct Offer<'a> {
     pub spec: &'a str,
     /// Devices that are only rented together.
     per_instance: u64,
-    most_devices: u64,
+    pub most_devices: u64,
     per_node: u64,
+    memory: Option<u64>,
     pub price: f64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ReplicaLayout {
     tensor: u64,
     attention: u64,
-    pipeline: u64,
+    pub pipeline: u64,
     expert: u64,
 }
 
 impl ReplicaLayout {
-    fn devices(&self) -> u64 {
+    pub fn devices(&self) -> u64 {
         self.tensor.saturating_mul(self.attention).saturating_mul(self.pipeline)
     }
 }
@@ -54,7 +56,6 @@ pub struct Trial {
     pub layout: ReplicaLayout,
     /// The fewest devices that meet the limits.
     pub found: Result<Found, Shortfall>,
-    pub evaluated: u64,
 }
 
 impl Trial {
@@ -72,18 +73,23 @@ pub struct ServiceSearcher<'a> {
     pub simulator: &'a Simulator,
     pub service: &'a Service,
     pub load: Load,
+    /// The bytes that the devices of any replica hold together, at least.
+    pub weights: u64,
+    pub top: usize,
+    /// It skips no layout by a bound.
+    pub is_exhaustive: bool,
     pub watch: &'a Watch<'a>,
 }
 
 impl Offer<'_> {
     /// The devices that cannot be added or taken away one by one.
-    fn unit(&self, layout: ReplicaLayout) -> u64 {
+    pub fn unit(&self, layout: ReplicaLayout) -> u64 {
         least_common_multiple(layout.devices(), self.per_instance)
     }
 
     /// With fewer devices than any of these trials takes.
-    fn below(&self, trials: &[Trial]) -> Self {
-        let fewest = trials.iter().filter_map(Trial::devices).min();
+    pub fn below<'t>(&self, trials: impl Iterator<Item = &'t Trial>) -> Self {
+        let fewest = trials.filter_map(Trial::devices).min();
         Self {
             most_devices: fewest.map_or(self.most_devices, |devices| devices - 1),
             ..*self
@@ -137,6 +143,7 @@ impl ServiceSearcher<'_> {
             per_instance,
             most_devices: if is_limited { devices } else { MOST_DEVICES },
             per_node: cluster.per_node(),
+            memory: cluster.main().device.memory,
             price: price.at(|| format!("--cluster {spec}"))?,
         })
     }
@@ -222,63 +229,110 @@ impl ServiceSearcher<'_> {
         Ok(layouts)
     }
 
-    pub fn try_offer(&self, offer: &Offer<'_>) -> Result<Vec<Trial>> {
-        let given = self.service.scenario.settings.pp;
-        let mut trials: Vec<Trial> = Vec::new();
-        for pipeline in given.map_or_else(|| [1].into_iter().chain(PIPELINES).collect(), |size| vec![size]) {
-            // A deeper pipeline is of interest only if it takes fewer devices than any plan so far.
-            let offer = &offer.below(&trials);
-            let layouts = self.layouts(offer, pipeline)?;
-            let running = layouts.par_iter().filter(|_| !self.watch.is_stopped());
-            for trial in running
-                .map(|&layout| self.try_layout(offer, layout))
-                .collect::<Vec<_>>()
-            {
-                trials.push(trial?);
-            }
+    pub fn shallowest_layouts(&self, offer: &Offer<'_>) -> Result<Vec<ReplicaLayout>> {
+        self.layouts(offer, self.service.scenario.settings.pp.unwrap_or(1))
+    }
+
+    /// The same layout in a pipeline of twice as many stages.
+    pub fn deeper(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> Result<Option<ReplicaLayout>> {
+        let pipeline = 2 * layout.pipeline;
+        if self.service.scenario.settings.pp.is_some() || pipeline > MOST_STAGES {
+            return Ok(None);
         }
-        Ok(trials)
+        let deeper = ReplicaLayout { pipeline, ..layout };
+        Ok(self.layouts(offer, pipeline)?.contains(&deeper).then_some(deeper))
     }
 
-    fn try_layout(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> Result<Trial> {
-        let unit = offer.unit(layout);
-        let service = self.service_on(offer, layout, unit)?;
-        let deployment = Deployment::new(self.simulator, &service, &self.load)?;
-        let mut sizer = match self.sizer(&deployment) {
-            Ok(sizer) => sizer,
-            Err(shortfall) => {
-                return Ok(Trial {
-                    layout,
-                    found: Err(shortfall),
-                    evaluated: 1,
-                });
-            }
+    /// On one device, where they bound the search.
+    pub fn whole_weights(&self, offer: Option<&Offer<'_>>) -> Result<u64> {
+        let Some(offer) = offer.filter(|_| self.load.generates && !self.is_exhaustive) else {
+            return Ok(0);
         };
-        let found = match sizer.fewest_units(offer.most_devices / unit)?.map(|units| units * unit) {
-            Ok(devices) => Ok(self.launchable(self.service_on(offer, layout, devices)?, &deployment, devices)),
-            Err(shortfall) => Err(shortfall),
+        let single = ReplicaLayout {
+            tensor: 1,
+            attention: 1,
+            pipeline: 1,
+            expert: 1,
         };
-        Ok(Trial {
-            layout,
-            found,
-            evaluated: sizer.evaluated,
-        })
+        let mut service = self.service_on(offer, single, offer.unit(single))?;
+        service.options.attention_dp = None;
+        Ok(Deployment::new(self.simulator, &service, &self.load)?.weights_bytes())
     }
 
-    /// Pools for prompts and for decoding, of the best layouts among `trials`, where they take fewer devices.
-    pub fn try_splits(&self, offer: &Offer<'_>, trials: &[Trial]) -> Result<Vec<Trial>> {
-        let (Arrivals::Rate(rate, _), true) = (self.load.arrivals, self.load.generates) else {
-            return Ok(Vec::new());
-        };
-        let mut best: Vec<&Trial> = trials
+    /// The same layout without a pipeline, on devices with endless memory.
+    pub fn unbounded(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> Result<Deployment<'_>> {
+        let layout = ReplicaLayout { pipeline: 1, ..layout };
+        Deployment::unbounded(
+            self.simulator,
+            &self.service_on(offer, layout, offer.unit(layout))?,
+            &self.load,
+        )
+    }
+
+    /// One unit of a layout, or why no number of them serves the load.
+    pub fn place(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> Result<Result<Deployment<'_>, Shortfall>> {
+        if !self.may_hold(offer, layout) {
+            return Ok(Err(Shortfall::Memory));
+        }
+        let deployment = Deployment::new(
+            self.simulator,
+            &self.service_on(offer, layout, offer.unit(layout))?,
+            &self.load,
+        )?;
+        Ok(self.sizer(&deployment).err().map_or(Ok(deployment), Err))
+    }
+
+    pub fn may_hold(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> bool {
+        offer
+            .memory
+            .is_none_or(|memory| self.weights / layout.devices() <= memory)
+    }
+
+    pub fn found(
+        &self,
+        offer: &Offer<'_>,
+        layout: ReplicaLayout,
+        deployment: &Deployment<'_>,
+        devices: u64,
+    ) -> Result<Found> {
+        Ok(self.launchable(self.service_on(offer, layout, devices)?, deployment, devices))
+    }
+
+    /// The rate, if split pools are tried for this load.
+    pub fn split_rate(&self) -> Option<f64> {
+        match self.load.arrivals {
+            Arrivals::Rate(rate, _) if self.load.generates => Some(rate),
+            _ => None,
+        }
+    }
+
+    /// Pools for prompts and for decoding, of the best layouts that were tried, where they take fewer devices. Each comes
+    /// with the number of its simulations.
+    pub fn try_splits(&self, tried: &Tried<'_>, rate: f64) -> Result<Vec<(Trial, u64)>> {
+        let mut best: Vec<&Trial> = tried
+            .trials
             .iter()
             .filter(|trial| trial.is_promising() && trial.layout.pipeline == 1)
             .collect();
-        best.sort_by_key(|trial| (trial.devices().unwrap_or(u64::MAX), trial.layout.devices()));
-        let smallest = best.iter().map(|trial| trial.layout).min_by_key(ReplicaLayout::devices);
+        best.sort_by_key(|trial| {
+            (
+                trial.devices().unwrap_or(u64::MAX),
+                trial.layout.devices(),
+                trial.layout,
+            )
+        });
+        let mut layouts = self.shallowest_layouts(&tried.offer)?;
+        layouts.sort_by_key(|&layout| (layout.devices(), layout));
+        let mut smallest = None;
+        for layout in layouts.into_iter().filter(|layout| layout.pipeline == 1) {
+            if self.place(&tried.offer, layout)?.is_ok() {
+                smallest = Some(layout);
+                break;
+            }
+        }
         let decoding: Vec<ReplicaLayout> = best.iter().take(SPLIT_LAYOUTS).map(|trial| trial.layout).collect();
         let reading = distinct(decoding.first().copied().into_iter().chain(smallest));
-        let offer = &offer.below(trials);
+        let offer = &tried.offer.below(tried.trials.iter());
         let pairs: Vec<_> = decoding
             .iter()
             .flat_map(|&main| reading.iter().map(move |&prompts| (main, prompts)))
@@ -291,7 +345,13 @@ impl ServiceSearcher<'_> {
             .collect()
     }
 
-    fn try_split(&self, offer: &Offer<'_>, layout: ReplicaLayout, prompts: ReplicaLayout, rate: f64) -> Result<Trial> {
+    fn try_split(
+        &self,
+        offer: &Offer<'_>,
+        layout: ReplicaLayout,
+        prompts: ReplicaLayout,
+        rate: f64,
+    ) -> Result<(Trial, u64)> {
         let devices = |size: Size| size.main * layout.devices() + size.prompts * prompts.devices();
         let service_of = |size: Size| -> Result<Service> {
             let mut service = self.service_on(offer, layout, devices(size))?;
@@ -304,19 +364,17 @@ impl ServiceSearcher<'_> {
         let mut trial = Trial {
             layout,
             found: Err(Shortfall::Devices),
-            evaluated: 0,
         };
         let service = service_of(Size { main: 1, prompts: 1 })?;
         let deployment = Deployment::new(self.simulator, &service, &self.load)?;
         let Ok(mut sizer) = self.sizer(&deployment) else {
-            return Ok(trial);
+            return Ok((trial, 0));
         };
         let rented = |size| devices(size).next_multiple_of(offer.per_instance);
         let size = sizer.fewest_split(rate, |size| rented(size) <= offer.most_devices)?;
-        trial.evaluated = sizer.evaluated;
         if let Some(size) = size {
             trial.found = Ok(self.launchable(service_of(size)?, &deployment, rented(size)));
         }
-        Ok(trial)
+        Ok((trial, sizer.evaluated))
     }
 }

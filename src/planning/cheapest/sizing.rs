@@ -19,6 +19,12 @@ pub enum Shortfall {
     Limits(f64, String),
 }
 
+impl Shortfall {
+    pub fn of(missed: &Limit) -> Self {
+        Self::Limits(missed.limit_seconds / missed.seconds, missed.describe())
+    }
+}
+
 pub struct Sizer<'a> {
     pub deployment: &'a Deployment<'a>,
     pub load: &'a Load,
@@ -26,6 +32,8 @@ pub struct Sizer<'a> {
     pub evaluated: u64,
     /// The last of them missed the limit on the first token.
     is_late: bool,
+    /// With more cache, the last size that failed might not have.
+    pub is_cramped: bool,
 }
 
 impl<'a> Sizer<'a> {
@@ -35,12 +43,18 @@ impl<'a> Sizer<'a> {
             Some(refusal) => Err(Shortfall::Refused(refusal)),
             None if !deployment.fits() => Err(Shortfall::Memory),
             None if deployment.check_lengths().is_err() => Err(Shortfall::Length),
-            None => Ok(Self {
-                deployment,
-                load,
-                evaluated: 0,
-                is_late: false,
-            }),
+            None => Ok(Self::of(deployment, load)),
+        }
+    }
+
+    /// For a layout that [`Self::new`] has passed.
+    pub fn of(deployment: &'a Deployment<'a>, load: &'a Load) -> Self {
+        Self {
+            deployment,
+            load,
+            evaluated: 0,
+            is_late: false,
+            is_cramped: false,
         }
     }
 
@@ -49,6 +63,7 @@ impl<'a> Sizer<'a> {
         if let Arrivals::Rate(rate, _) = arrivals
             && rate > MOST_UTILIZATION * deployment.capacity(size)?
         {
+            self.is_cramped = deployment.is_saturated_by_cache()?;
             return Ok(Some(Shortfall::Capacity));
         }
         self.evaluated += 1;
@@ -60,17 +75,21 @@ impl<'a> Sizer<'a> {
             .filter(|limit| !limit.is_met)
             .min_by(|a, b| room(a).total_cmp(&room(b)));
         self.is_late = worst.is_some_and(|limit| limit.latency == "first_token");
-        Ok(match worst {
+        let shortfall = match worst {
             _ if measured.is_overloaded => Some(Shortfall::Capacity),
-            Some(limit) => Some(Shortfall::Limits(room(limit), limit.describe())),
+            Some(limit) => Some(Shortfall::of(limit)),
             None => deployment
                 .slower_at(size, arrivals)?
                 .map(|_| Shortfall::Limits(1.0, "it misses a limit at a lower rate".to_owned())),
-        })
+        };
+        if shortfall.is_some() {
+            self.is_cramped = deployment.is_cramped(&measured);
+        }
+        Ok(shortfall)
     }
 
-    /// In units of the deployment's own size, of which so many are `available`.
-    pub fn fewest_units(&mut self, available: u64) -> Result<Result<u64, Shortfall>> {
+    /// In units of the deployment's own size, of which so many are `available`. Fewer than `bound` are known to fail.
+    pub fn fewest_units(&mut self, bound: u64, available: u64) -> Result<Result<u64, Shortfall>> {
         let deployment = self.deployment;
         let size = |units: u64| Size {
             main: units * deployment.size().main,
@@ -93,6 +112,7 @@ impl<'a> Sizer<'a> {
             ),
             _ => (1, (self.load.rows.len() as u64).div_ceil(engines)),
         };
+        self.is_cramped = least > bound && deployment.is_saturated_by_cache()?;
         let (least, mut most) = (least.max(1), available.min(useful));
         if least > most {
             return Ok(Err(Shortfall::Capacity));
@@ -100,14 +120,14 @@ impl<'a> Sizer<'a> {
         if matches!(self.load.arrivals, Arrivals::Rate(..)) {
             if !deployment.is_symmetric() {
                 most = most.min(MOST_GROWTH * (least + 1));
-            } else if most > MOST_GROWTH * MOST_GROWTH * least
+            } else if most > MOST_GROWTH * MOST_GROWTH * least.max(bound)
                 && let Some(shortfall) = self.shortfall(size(most))?
             {
                 // Nothing is faster than a fleet that is all but idle.
                 return Ok(Err(shortfall));
             }
         }
-        fewest(least, most, |units| self.shortfall(size(units)))
+        fewest(least.max(bound).min(most), most, |units| self.shortfall(size(units)))
     }
 
     /// Grows the pool that is behind, from the least that keeps up with `rate`, for as long as the size `is_allowed`.

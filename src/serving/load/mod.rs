@@ -9,7 +9,7 @@ use super::request::{Blocks, Request};
 use crate::error::{Result, bail, ensure};
 use crate::graph::Guesses;
 use crate::scenario::defaults::{DEFAULT_OUTPUT, DEFAULT_PROMPT};
-use crate::scenario::{Settings, Sources};
+use crate::scenario::{Scenario, Settings, Sources};
 use crate::units::show;
 
 pub const MOST_REQUESTS: u64 = 1 << 20;
@@ -49,6 +49,8 @@ pub struct Load {
     pub reuse: Reuse,
     /// If not, a request is one sample of one pass, and its lengths mean nothing.
     pub generates: bool,
+    /// The part of each row's prompt that is images and audio. It follows the shared text.
+    pub media_tokens: u64,
     spread: f64,
     pub seed: u64,
     pub guesses: Guesses,
@@ -186,6 +188,7 @@ impl Load {
                 turns: options.turns.unwrap_or(1),
             },
             generates,
+            media_tokens: 0,
             spread,
             seed: options.seed.unwrap_or(0),
             guesses: trace.guesses,
@@ -193,6 +196,24 @@ impl Load {
         load.check_reuse()?;
         check_lengths(&load.longest())?;
         Ok(load)
+    }
+
+    /// Adds the tokens of images and audio to every prompt.
+    pub fn with_media(mut self, media_tokens: u64) -> Result<Self> {
+        self.media_tokens = media_tokens;
+        for row in &mut self.rows {
+            row.prompt += media_tokens.min(MOST_TOKENS);
+        }
+        check_lengths(&self.longest())?;
+        Ok(self)
+    }
+
+    /// The scenario of one such request, whose `--prompt` counts only text.
+    pub fn scenario_of(&self, scenario: &Scenario, request: Request) -> Scenario {
+        let mut scenario = scenario.clone();
+        scenario.settings.prompt = Some(request.prompt - self.media_tokens);
+        scenario.settings.output = Some(request.output);
+        scenario
     }
 
     fn check_reuse(&self) -> Result<()> {
@@ -231,8 +252,9 @@ impl Load {
     fn stretched(&self, row: Request, prompt: f64, output: f64) -> Request {
         let stretch =
             |length: u64, draw: f64| (length as f64 * (1.0 + self.spread * (2.0 * draw - 1.0))).round() as u64;
+        let text = stretch(row.prompt - self.media_tokens, prompt);
         Request {
-            prompt: stretch(row.prompt, prompt).max(self.reuse.prefix).max(1),
+            prompt: text.max(self.reuse.prefix).max(1) + self.media_tokens,
             output: stretch(row.output, output).max(1),
             ..row
         }
@@ -254,6 +276,20 @@ impl Load {
             |most, row| if row.length() > most.length() { *row } else { most },
         );
         self.after((self.reuse.turns - 1) as f64, self.stretched(row, 1.0, 1.0))
+    }
+
+    /// No prompt is shorter.
+    pub fn least_prompt(&self) -> u64 {
+        let prompts = self.rows.iter().map(|&row| self.stretched(row, 0.0, 0.0).prompt);
+        prompts.min().unwrap_or(1)
+    }
+
+    /// What a mean prompt has to compute when all its shared text is cached.
+    pub fn least_new_tokens(&self) -> u64 {
+        match self.reuse.distinct.is_some() || !self.blocks.is_empty() {
+            true => 1,
+            false => (self.mean_row().prompt - self.reuse.prefix).max(1),
+        }
     }
 
     fn mean_row(&self) -> Request {
@@ -310,6 +346,8 @@ impl Load {
             };
             let [prompt, output] = [self.mean_row().prompt, self.mean_row().output].map(show::grouped);
             parts.push(format!("{prompt} prompt and {output} output tokens{varying}"));
+            let media = show::grouped(self.media_tokens);
+            parts.extend((self.media_tokens > 0).then(|| format!("images and audio are {media} of a prompt's tokens")));
         }
         let Reuse {
             prefix,
