@@ -187,6 +187,8 @@ records! {
         pub interrupted: bool,
         /// Cheapest first. Each is a layout with the fewest replicas that meet the limits.
         pub plans: Vec<ServingPlan>,
+        /// The cheapest plan like measured runs, where the first is not, and leads it by less than its interval.
+        pub best_measured: Option<ServingPlan>,
         /// The devices on which no layout does.
         pub rejected: Vec<RejectedDevice>,
     }

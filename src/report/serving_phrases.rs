@@ -177,6 +177,17 @@ impl ServingMemory {
 }
 
 impl ServingPlans {
+    pub(crate) fn measured_line(&self) -> Option<String> {
+        let report = &self.best_measured.as_ref()?.report;
+        Some(format!(
+            "the cheapest plan like measured runs is {} as {} x {}, for {} an hour, which is within the winner's interval",
+            report.setting("cluster"),
+            report.replicas,
+            report.layout(),
+            show::dollars(report.dollars_per_hour?)
+        ))
+    }
+
     pub(crate) fn verdict_line(&self) -> String {
         let Some(report) = self.plans.first().map(|plan| &plan.report) else {
             return match self.interrupted {

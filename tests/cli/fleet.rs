@@ -46,6 +46,20 @@ fn the_bounds_of_a_search_lose_no_plan() {
 }
 
 #[test]
+fn an_unmeasured_winner_of_a_close_race_names_the_measured_plan() {
+    let rival = |dollars: f64| {
+        let found = json(&format!(
+            "serving {SMALL} --concurrency 2 --cheapest --top 1 --cluster 1xh100-pcie --cluster 1xh100-sxm \
+            --price h100-pcie=2 --price h100-sxm={dollars}"
+        ));
+        assert_eq!(found["plans"][0]["report"]["evidence"], "extrapolated");
+        found["best_measured"]["report"]["scenario"]["cluster"].clone()
+    };
+    assert_eq!(rival(2.1), "1xh100-sxm");
+    assert!(rival(9.0).is_null());
+}
+
+#[test]
 fn pools_must_add_up() {
     let plan = format!("serving {SMALL} --concurrency 8 --cluster 8xh100-sxm --tp 2 --prefill-tp 1 --prefill-replicas");
     refuses(&format!("{plan} 3"), "can be 2, 4, 6");

@@ -131,10 +131,9 @@ fn the_cheapest_plan_reproduces_and_one_replica_less_fails() {
         (&plan["report"], &"1xt4".into())
     );
     let fewer = format!("{}xh100", number(plan, "/report/replicas") - 1.0);
-    assert_eq!(
-        run(&format!("serving {} {limits}", SMALL.replace("h100", &fewer))).code,
-        1
-    );
+    let fewer = json(&format!("serving {} {limits}", SMALL.replace("h100", &fewer)));
+    // A search also keeps 5% of the capacity spare.
+    assert!(fewer["meets_limits"] == false || 40.0 > 0.95 * number(&fewer, "/capacity_requests_per_second"));
 }
 
 #[test]

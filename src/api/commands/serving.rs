@@ -99,7 +99,7 @@ fn cheapest(call: &Call<'_>, start: &Start) -> Result<Response> {
         call.simulator.cheapest_service_watched(&search, watch)
     });
     let mut found = found?;
-    for plan in &mut found.plans {
+    for plan in found.plans.iter_mut().chain(&mut found.best_measured) {
         start.finish_serving(call.simulator, &plan.args, &mut plan.report);
     }
     let found = Arc::new(found);

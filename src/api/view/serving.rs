@@ -1,7 +1,7 @@
 //! A server under load, and the cheapest ones.
 
 use super::{Align, BAD, GOOD, Page, Table, command_line, launch};
-use crate::report::{Latency, ServingPlans, ServingReport, ServingSweep};
+use crate::report::{Evidence, Latency, ServingPlans, ServingReport, ServingSweep};
 use crate::units::show;
 
 pub fn report(report: &ServingReport) -> String {
@@ -115,6 +115,13 @@ pub fn plans(answer: &ServingPlans) -> String {
     page.title(&format!("Cheapest ways to serve {}", answer.model));
     let best = answer.plans.first();
     page.headline(if best.is_some() { GOOD } else { BAD }, &answer.verdict_line());
+    if let Some(plan) = best {
+        page.fact("Evidence", &plan.report.basis.evidence_line());
+    }
+    if let Some((line, plan)) = answer.measured_line().zip(answer.best_measured.as_ref()) {
+        page.fact("Measured", &line);
+        page.command(&command_line("serving", &plan.args));
+    }
     page.fact("Load", &answer.load);
     if let Some(plan) = best {
         let report = &plan.report;
@@ -129,7 +136,8 @@ pub fn plans(answer: &ServingPlans) -> String {
         );
         page.fact("Assuming", &report.settings_line());
         let figures = ["$/hour", "$/M out", "TTFT", "TPOT", "Load"].map(|title| (title, Align::Right));
-        let mut table = Table::new(&[&[("Cluster", Align::Name), ("Layout", Align::Left)], &figures[..]].concat());
+        let names = [("Cluster", Align::Name), ("Layout", Align::Left)];
+        let mut table = Table::new(&[&names[..], &figures, &[("Measured", Align::Left)]].concat());
         let percentile = report.limited_percentile();
         for report in answer.plans.iter().map(|plan| &plan.report) {
             let [first, further] = report
@@ -149,6 +157,12 @@ pub fn plans(answer: &ServingPlans) -> String {
                 first,
                 further,
                 load,
+                (if report.evidence == Evidence::Measured {
+                    "yes"
+                } else {
+                    "no"
+                })
+                .to_owned(),
             ]);
         }
         page.table(table);

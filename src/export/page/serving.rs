@@ -146,6 +146,9 @@ pub fn serving_plans(answer: &ServingPlans) -> Page {
             (warnings(&report.warnings))
             (headline(report))
             (section("The cheapest", &report.verdict_line(), command("serving", args)))
+            @if let Some((line, plan)) = answer.measured_line().zip(answer.best_measured.as_ref()) {
+                (section("Measured", &line, command("serving", &plan.args)))
+            }
             @let percentile = report.limited_percentile();
             @let lead = format!("Latencies are at p{percentile}. Choose a dot or a row for its command.");
             @let plans = html! { (widget("plot", &cost_plot(&answer.plans))) (tables(&[plan_table(&answer.plans)])) };
@@ -207,6 +210,7 @@ fn plan_table(plans: &[ServingPlan]) -> Table {
         ("First token", "seconds"),
         ("Per token", "seconds"),
         ("Of capacity", "percent"),
+        ("Evidence", "text"),
     ];
     let mut table = Table::new("Plans", &columns);
     for ServingPlan { args, report, .. } in plans {
@@ -223,7 +227,8 @@ fn plan_table(plans: &[ServingPlan]) -> Table {
             million,
             first,
             further,
-            load
+            load,
+            report.evidence.name()
         ]);
         table.add_choice(cells, command_of("serving", args), true);
     }

@@ -42,11 +42,13 @@ struct Look<'a> {
 }
 
 /// What a search looks for.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Goal {
     /// The cheapest devices, and on each the layouts that split pools are made of.
     Parts,
     Listing,
+    /// Every plan up to this rent on a device that was measured.
+    Measured(f64),
 }
 
 /// The `count`-th least, or else infinity.
@@ -69,6 +71,7 @@ impl Ceilings {
             own.map(|(_, found)| tried.offer.price * found.devices as f64).collect()
         };
         let any = match goal {
+            Goal::Measured(rent) => rent,
             Goal::Parts => nth_least(tried.iter().map(Tried::least_rent).collect(), SPLIT_OFFERS),
             Goal::Listing => nth_least(tried.iter().flat_map(|tried| rents(tried, u64::MAX)).collect(), top),
         };
@@ -127,6 +130,7 @@ impl ServiceSearcher<'_> {
             let ceilings = Ceilings::of(tried, goal, self.top);
             let allowed = |next: &Candidate<'_>| match self.is_exhaustive {
                 true => u64::MAX,
+                false if matches!(goal, Goal::Measured(_)) && !tried[next.offer].offer.is_measured => 0,
                 false => ceilings.allows(next, &tried[next.offer].offer),
             };
             let round: Vec<_> = open

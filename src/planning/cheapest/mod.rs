@@ -6,14 +6,14 @@ mod sizing;
 
 use rayon::prelude::*;
 
-use self::frontier::Goal;
+use self::frontier::{Candidate, Goal};
 use self::searcher::{Found, Offer, ReplicaLayout, ServiceSearcher, Trial};
 use self::sizing::Shortfall;
 use super::Watch;
 use crate::cluster::{DeviceKind, catalogue};
 use crate::error::{Result, ensure};
 use crate::names::distinct;
-use crate::report::{RejectedDevice, ServingPlan, ServingPlans};
+use crate::report::{Evidence, RejectedDevice, ServingPlan, ServingPlans};
 use crate::serving::{Arrivals, Deployment, Service};
 use crate::simulator::Simulator;
 
@@ -140,48 +140,18 @@ impl Simulator {
         );
         let mut tried = searcher.offers(&search.clusters)?;
         searcher.weights = searcher.whole_weights(tried.first().map(|tried| &tried.offer))?;
-        searcher.try_all(&mut tried)?;
-
-        let mut found: Vec<(f64, &Found)> = Vec::new();
-        for tried in &tried {
-            let mut own: Vec<_> = tried.listed().collect();
-            own.sort_by_key(|&(layout, _)| (layout.pipeline, layout));
-            found.extend(
-                own.into_iter()
-                    .map(|(_, found)| (tried.offer.price * found.devices as f64, found)),
-            );
-        }
-        found.sort_by(|a, b| a.0.total_cmp(&b.0));
-        found.truncate(search.top);
-        let plan = |(_, Found { service, .. }): &(f64, &Found)| {
-            let report = Deployment::new(self, service, &searcher.load)?.report(self, service)?;
-            Ok(ServingPlan {
-                report,
-                args: service.args(),
-            })
-        };
-        let mut plans = found
-            .par_iter()
-            .map(plan)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .collect::<Result<Vec<_>>>()?;
-        // Pools were sized as if each had one replica, and the links between larger ones may be slower.
-        plans.retain(|plan| plan.report.meets_limits);
-        // Of plans at one price, the one with the most room to spare comes first.
-        let key = |plan: &ServingPlan| {
-            (
-                plan.report.dollars_per_hour.unwrap_or(0.0),
-                -plan.report.capacity_requests_per_second,
-            )
-        };
-        plans.sort_by(|a, b| key(a).0.total_cmp(&key(b).0).then(key(a).1.total_cmp(&key(b).1)));
+        let mut open = searcher.candidates(&tried)?;
+        searcher.try_all(&mut open, &mut tried)?;
+        let plans = searcher.cheapest_plans(&tried)?;
+        let best_measured = searcher.best_measured(&plans, &mut open, &mut tried)?;
+        open.iter().for_each(|left| tried[left.offer].is_complete = false);
         Ok(ServingPlans {
             model: self.sources.model_of(&service.scenario)?.name.clone(),
             load: searcher.load.describe(searcher.load.arrivals),
             evaluated: tried.iter().map(|tried| tried.evaluated).sum(),
             interrupted: watch.is_stopped(),
             plans,
+            best_measured,
             rejected: tried.iter().filter_map(Tried::rejection).collect(),
             ..ServingPlans::default()
         })
@@ -215,10 +185,9 @@ impl<'a> ServiceSearcher<'a> {
     }
 
     /// Split pools come early, since they are often the cheapest, and so rule out the most.
-    fn try_all(&self, tried: &mut [Tried<'_>]) -> Result<()> {
-        let mut open = self.candidates(tried)?;
+    fn try_all<'s>(&'s self, open: &mut Vec<Candidate<'s>>, tried: &mut [Tried<'_>]) -> Result<()> {
         if let Some(rate) = self.split_rate() {
-            self.pursue(Goal::Parts, &mut open, tried)?;
+            self.pursue(Goal::Parts, open, tried)?;
             let mut promising: Vec<&mut Tried<'_>> = tried
                 .iter_mut()
                 .filter(|tried| tried.trials.iter().any(Trial::is_promising))
@@ -231,8 +200,79 @@ impl<'a> ServiceSearcher<'a> {
                 }
             }
         }
-        self.pursue(Goal::Listing, &mut open, tried)?;
-        open.iter().for_each(|left| tried[left.offer].is_complete = false);
-        Ok(())
+        self.pursue(Goal::Listing, open, tried)
     }
+
+    /// `None` if it misses a limit after all: pools were sized as if each had one replica, and the links between larger
+    /// ones may be slower.
+    fn plan_of(&self, Found { service, .. }: &Found) -> Result<Option<ServingPlan>> {
+        let report = Deployment::new(self.simulator, service, &self.load)?.report(self.simulator, service)?;
+        Ok(report.meets_limits.then(|| ServingPlan {
+            report,
+            args: service.args(),
+        }))
+    }
+
+    fn cheapest_plans(&self, tried: &[Tried<'_>]) -> Result<Vec<ServingPlan>> {
+        let found = by_rent(tried.iter());
+        let plans: Vec<_> = found
+            .par_iter()
+            .take(self.top)
+            .map(|(_, found)| self.plan_of(found))
+            .collect();
+        let mut plans = plans
+            .into_iter()
+            .filter_map(Result::transpose)
+            .collect::<Result<Vec<_>>>()?;
+        // Of plans at one price, the one with the most room to spare comes first.
+        let room = |plan: &ServingPlan| plan.report.capacity_requests_per_second;
+        plans.sort_by(|a, b| rent_of(a).total_cmp(&rent_of(b)).then(room(b).total_cmp(&room(a))));
+        Ok(plans)
+    }
+
+    /// Steps that are some times as long take about as many times the devices.
+    fn best_measured<'s>(
+        &'s self,
+        plans: &[ServingPlan],
+        open: &mut Vec<Candidate<'s>>,
+        tried: &mut [Tried<'_>],
+    ) -> Result<Option<ServingPlan>> {
+        let is_measured = |plan: &ServingPlan| plan.report.evidence == Evidence::Measured;
+        let Some(best) = plans.first().filter(|best| !is_measured(best)) else {
+            return Ok(None);
+        };
+        let most = rent_of(best) * best.report.step_high_ratio;
+        if let Some(listed) = plans.iter().find(|plan| is_measured(plan)) {
+            return Ok((rent_of(listed) <= most).then(|| listed.clone()));
+        }
+        self.pursue(Goal::Measured(most), open, tried)?;
+        for (rent, found) in by_rent(tried.iter().filter(|tried| tried.offer.is_measured)) {
+            if rent > most || self.watch.is_stopped() {
+                break;
+            }
+            if let Some(plan) = self.plan_of(found)?.filter(is_measured) {
+                return Ok(Some(plan));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn rent_of(plan: &ServingPlan) -> f64 {
+    plan.report.dollars_per_hour.unwrap_or(0.0)
+}
+
+/// In an order that does not depend on when each was found.
+fn by_rent<'t>(tried: impl Iterator<Item = &'t Tried<'t>>) -> Vec<(f64, &'t Found)> {
+    let mut all = Vec::new();
+    for tried in tried {
+        let mut own: Vec<_> = tried.listed().collect();
+        own.sort_by_key(|&(layout, _)| (layout.pipeline, layout));
+        all.extend(
+            own.into_iter()
+                .map(|(_, found)| (tried.offer.price * found.devices as f64, found)),
+        );
+    }
+    all.sort_by(|a, b| a.0.total_cmp(&b.0));
+    all
 }

@@ -6,6 +6,7 @@ use super::Tried;
 use super::sizing::{Shortfall, Sizer};
 use crate::cluster::{least_common_multiple, resized, split_count};
 use crate::error::{Located, Result, ensure, error};
+use crate::evidence::Record;
 use crate::names::distinct;
 use crate::planning::Watch;
 use crate::scenario::{Settings, layout};
@@ -31,6 +32,8 @@ pub struct Offer<'a> {
     per_node: u64,
     memory: Option<u64>,
     pub price: f64,
+    /// Whole runs of some kind were measured on it.
+    pub is_measured: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -143,6 +146,10 @@ impl ServiceSearcher<'_> {
             per_instance,
             most_devices: if is_limited { devices } else { MOST_DEVICES },
             per_node: cluster.per_node(),
+            is_measured: Record::built_in()
+                .setups
+                .iter()
+                .any(|setup| setup.device == cluster.main().device.name),
             memory: cluster.main().device.memory,
             price: price.at(|| format!("--cluster {spec}"))?,
         })
