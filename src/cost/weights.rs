@@ -2,7 +2,7 @@
 
 use super::{Cost, Kernel};
 use crate::cluster::Constant::{ByteFraction, ByteOperandFraction, HalfFraction, OperandFraction, VectorFraction};
-use crate::cluster::{Constant, Device};
+use crate::cluster::{Constant, Device, DeviceKind};
 use crate::graph::{Axis, DType, MemoryKind, Op, Value};
 use crate::runtime::Runtime;
 use crate::units::Picos;
@@ -45,7 +45,9 @@ pub fn as_runtime_multiplies(cost: Cost, kernel: &Kernel<'_>, device: &Device, r
     // Each expert has only its own rows.
     let read = matrices().map(Value::touched_elements).sum::<u64>().max(1) as f64;
     let rows = (product.flops() / 2.0 / read).max(1.0);
-    let lanes = device.vector_flops_per_second() * get(VectorFraction);
+    // A processor unpacks and multiplies in bytes, of which a register holds four for each float.
+    let in_bytes = device.kind == DeviceKind::Cpu && weight.dtype.width() < 2.0;
+    let lanes = device.vector_flops_per_second() * get(VectorFraction) * if in_bytes { 4.0 } else { 1.0 };
     let unpacking = unpacking_flops(weight.dtype, kernel, device, runtime);
     if rows <= runtime.vector_rows as f64 {
         compute = read * rows * unpacking.max(2.0) / lanes;
