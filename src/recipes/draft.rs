@@ -96,8 +96,15 @@ impl Plan<'_> {
         self.settings.offload.is_some_and(|list| list.has(item))
     }
 
+    /// Never for traffic that the plan does not have, or cannot hide.
     pub fn overlaps(&self, item: Overlap) -> bool {
-        self.settings.overlap.is_some_and(|list| list.has(item))
+        let is_possible = match item {
+            Overlap::Tensor => self.tp() > 1 && self.settings.sequence_parallel,
+            Overlap::Pipeline => self.pp() > 1,
+            Overlap::Expert => self.ep() > 1,
+            Overlap::Data | Overlap::Optimizer => true,
+        };
+        is_possible && self.settings.overlap.is_some_and(|list| list.has(item))
     }
 
     /// The size of the groups that shard, and how many there are, where that is more than one.

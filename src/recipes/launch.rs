@@ -13,7 +13,7 @@ use super::{edits, models};
 use crate::error::{Result, bail, error};
 use crate::graph::DType;
 use crate::report::{Edit, Launch};
-use crate::scenario::{Arity, Extent, Recompute, Scenario, Settings};
+use crate::scenario::{Arity, Extent, Flag, Optimizer, Recompute, Scenario, Settings};
 use crate::serving::{Options, Service};
 use crate::simulator::Simulator;
 
@@ -39,7 +39,7 @@ fn parse_args(args: &[String]) -> Result<(Scenario, Options)> {
         let (name, attached) = word
             .split_once('=')
             .map_or((word, None), |(name, text)| (name, Some(text)));
-        let is_named = |flag: &&crate::scenario::Flag| flag.name == name.trim_start_matches('-');
+        let is_named = |flag: &&Flag| flag.name == name.trim_start_matches('-');
         let option = Service::FLAGS.iter().find(is_named);
         let flag = option.or(Scenario::FLAGS.iter().find(is_named));
         let switch = flag.filter(|flag| flag.arity == Arity::Switch).map(|_| "true");
@@ -337,8 +337,11 @@ fn comparable(settings: &Settings, options: &Options, plan: &Plan<'_>) -> Map<St
         .recompute_layers
         .filter(|_| settings.recompute != Some(Recompute::None));
     settings.sequence_parallel &= own.tp() > 1;
-    if settings.optimizer == Some(crate::scenario::Optimizer::Adam) {
-        settings.optimizer = Some(crate::scenario::Optimizer::AdamW);
+    settings.overlap = settings
+        .overlap
+        .map(|list| list.iter().filter(|&item| own.overlaps(item)).collect());
+    if settings.optimizer == Some(Optimizer::Adam) {
+        settings.optimizer = Some(Optimizer::AdamW);
     }
     both((&settings, &options))
 }

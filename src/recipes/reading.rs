@@ -93,12 +93,10 @@ impl<'a> Reading<'a> {
         if let Some(line) = command {
             self.add_command(line)?;
         }
-        let mut starters = self
-            .configs
-            .iter()
-            .map(|(tool, _)| tool)
-            .filter(|tool| !tool.programs.is_empty());
-        if let Some((one, other)) = starters.next().zip(starters.next()) {
+        let tools = || self.configs.iter().map(|(tool, _)| *tool);
+        let starter = tools().find(|tool| !tool.programs.is_empty());
+        let excludes = |one: &Tool, other: &Tool| one != other && !(one.trains && other.programs.is_empty());
+        if let Some((one, other)) = starter.and_then(|one| Some((one, tools().find(|other| excludes(one, other))?))) {
             bail!(
                 "there are settings for both {} and {}",
                 one.name,

@@ -107,6 +107,8 @@ fn keys_of(words: &[String], operand: Option<&str>, variables: &mut Vec<String>)
             {
                 values.push(next.into());
             }
+            // There may be several keys, of which one with `=` would pass for a name.
+            while words.next_if(|next| name == "api_key" && !is_option(next)).is_some() {}
             let value = if values.len() > 1 {
                 Some(values.into())
             } else {

@@ -93,7 +93,8 @@ fn accelerate_adds_fsdp_and_the_count_of_devices() {
 
 #[test]
 fn files_can_all_be_in_memory() {
-    let request = Request::new("run", ["tune.yaml"])
+    let request = Request::new("run", [""])
+        .with("from_", "tune.yaml")
         .with("cluster", "2xl4")
         .with("launch", true)
         .with_file("tune.yaml", format!("{AXOLOTL}deepspeed: configs/zero.json\n"))
@@ -129,7 +130,7 @@ fn a_costly_key_is_a_guess_and_a_token_is_never_printed() {
     let folder = Folder::new();
     let keys = "tiled_mlp: true\nwandb_project: demo\nlearning_rate: 1e-4\nhub_token: hf_SECRET\nnew_key: hf_SECRET\n";
     let recipe = folder.write("tune.yaml", format!("{AXOLOTL}{keys}"));
-    let line = "HF_TOKEN=hf_SECRET vllm serve Qwen/Qwen3-8B --api-key -hf_SECRET --hf-token=hf_SECRET --port $PORT \
+    let line = "HF_TOKEN=hf_SECRET vllm serve Qwen/Qwen3-8B --api-key -hf_SECRET more_SECRET== --hf-token=hf_SECRET --port $PORT \
         --enforce-eager > $(touch never)";
     for style in ["", "--json"] {
         let of_file = run(&format!("run {recipe} --cluster l4 --capacity 8GiB --launch {style}"));

@@ -41,7 +41,9 @@ impl Architecture {
         let (Some(keys), Some(_)) = (document.as_object(), Self::family_name(document)) else {
             return Err(error!(
                 "this JSON file has no `model_type`",
-                help("pass a Hugging Face config.json; a cluster file goes with --cluster")
+                help(
+                    "pass a Hugging Face config.json; a cluster file goes with --cluster, and a DeepSpeed config with --from"
+                )
             ));
         };
         let own_type = document["model_type"].as_str().unwrap_or_default();

@@ -262,6 +262,10 @@ fn read_sharding(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
         } else {
             // Accelerate widens what FSDP1 trains. axolotl prepares FSDP2 itself, and does not.
             reading.stated.settings.master_weights = Some(MasterWeights::Fp32);
+            reading.guess(
+                "fsdp_version",
+                "this is FSDP1, with master weights in fp32, which axolotl 0.21 no longer starts",
+            );
         }
     }
     reading.include(&deepspeed::TOOL, keys, "deepspeed").map(drop)

@@ -1,7 +1,7 @@
 //! DeepSpeed's JSON config. `auto` leaves a key to the Trainer's arguments.
 
-use super::Tool;
 use super::hugging_face::{self as hf, WITH_DEEPSPEED};
+use super::{Tool, megatron};
 use crate::error::Result;
 use crate::graph::DType;
 use crate::recipes::draft::{Draft, Pairs, Plan};
@@ -66,9 +66,18 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     hf::read_optimizer(reading, keys, "optimizer.type");
     let settings = &mut reading.stated.settings;
     let is_alone = !std::mem::replace(&mut settings.train, true);
-    if settings.runtime.as_deref() != Some("deepspeed") {
-        settings.runtime = Some(WITH_DEEPSPEED.to_owned());
-    }
+    let is_megatron = matches!(
+        settings.runtime.as_deref(),
+        Some("megatron-core" | megatron::WITH_DEEPSPEED)
+    );
+    settings.runtime = Some(
+        if is_megatron {
+            megatron::WITH_DEEPSPEED
+        } else {
+            WITH_DEEPSPEED
+        }
+        .to_owned(),
+    );
     let overlaps = keys.switch("zero_optimization.overlap_comm")?.unwrap_or(stage == 3);
     settings.overlap = Some(overlaps.then_some(Overlap::Data).into_iter().collect::<List<_>>());
     settings.shard_group = keys.limit("zero_optimization.mics_shard_size")?;

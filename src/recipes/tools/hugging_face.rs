@@ -187,7 +187,7 @@ pub fn read_fsdp(reading: &mut Reading<'_>, keys: &Keys, options: &[String], pre
 pub fn guess_fsdp2(reading: &mut Reading<'_>) {
     reading.guess(
         "fsdp",
-        "FSDP2 is simulated as FSDP1, which shards and gathers the same tensors",
+        "FSDP2 is simulated as FSDP1, which needs somewhat more beside frozen weights",
     );
 }
 

@@ -13,7 +13,7 @@ use crate::recipes::reading::Reading;
 use crate::scenario::{AttentionKernel, Extent, List, Offload, Optimizer, Overlap, Recompute, Routing};
 use crate::transform::Module;
 
-const WITH_DEEPSPEED: &str = "deepspeed";
+pub const WITH_DEEPSPEED: &str = "deepspeed";
 
 pub const TOOL: Tool = Tool {
     name: "Megatron",
@@ -25,10 +25,10 @@ pub const TOOL: Tool = Tool {
         *one_logger*|*_decay_*|clip_grad|init_method*|*loss_scale*|hysteresis|*epsilon|*rotary*|*rope_scaling*|\
         rope_type|mscale*|yarn_*|*_coeff|*scaling_factor|moe_router_load_balancing_type|moe_router_score_function|\
         moe_router_*bias*|moe_router_pre_softmax|moe_router_dtype|moe_grouped_gemm|moe_permute_fusion|\
-        moe_router_fusion|moe_token_dispatcher_type|use_mcore_models|use_flash_attn|distributed_backend|manual_gc*|\
+        moe_router_fusion|use_mcore_models|use_flash_attn|distributed_backend|manual_gc*|\
         attention_softmax_in_fp32|apply_layernorm_1p|apply_query_key_layer_scaling|no_masked_softmax_fusion|\
         eod_mask_loss|reset_*|no_create_attention_mask_in_dataloader|no_check_for_nan*|calculate_per_token_loss|\
-        overlap_param_gather|fp8_amax_*|fp8_margin|fp8_param_gather|cross_entropy_*|use_cpu_initialization|\
+        fp8_amax_*|fp8_margin|cross_entropy_*|use_cpu_initialization|\
         override_opt_param_scheduler|sgd_momentum|muon_*|local_rank|enable_experimental|ds_pipeline_enabled",
     read,
     write,
@@ -87,6 +87,7 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     }
     let predicts = keys.limit("mtp_num_layers")?.is_some();
     settings.multi_token = (architecture.prediction_layers() > 0).then_some(predicts);
+    keys.allow("moe_token_dispatcher_type", "alltoall|flex");
     read_types(reading, keys)?;
     pipeline::read(reading, keys, architecture.layer_count())?;
     read_recomputation(reading, keys)?;
@@ -115,6 +116,12 @@ fn read_types(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     let is_narrow = keys.is_on("grad_reduce_in_bf16")?;
     settings.gradient_precision =
         (!is_wide && (fp16 || is_narrow)).then_some(if fp16 { DType::Fp16 } else { DType::Bf16 });
+    if !keys.is_on("fp8_param_gather")? && settings.precision == Some(DType::Fp8) {
+        reading.guess(
+            "fp8-param-gather",
+            "it is taken to be on; without it, the weights are kept in 16 bits too",
+        );
+    }
     Ok(())
 }
 
@@ -188,6 +195,12 @@ fn read_sharding(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
             .filter_map(|(is_on, kind)| is_on.then_some(kind))
             .collect(),
     );
+    if !keys.is_on("overlap_param_gather")? && stage == 1 && keys.is_on("overlap_grad_reduce")? {
+        reading.guess(
+            "overlap-param-gather",
+            "it is taken to be on, like --overlap-grad-reduce",
+        );
+    }
     if keys.is_on("optimizer_cpu_offload")? {
         keys.allow("optimizer_offload_fraction", "1|1.0");
         keys.get("use_precision_aware_optimizer");
@@ -303,7 +316,10 @@ fn write_sharding(plan: &Plan<'_>, options: &mut Pairs) {
     options.switch("--overlap-param-gather", overlaps && stage > 0);
     options.switch("--tp-comm-overlap", plan.overlaps(Overlap::Tensor));
     options.switch("--overlap-moe-expert-parallel-comm", plan.overlaps(Overlap::Expert));
-    options.switch("--no-overlap-p2p-communication", !plan.overlaps(Overlap::Pipeline));
+    options.switch(
+        "--no-overlap-p2p-communication",
+        plan.pp() > 1 && !plan.overlaps(Overlap::Pipeline),
+    );
     for option in ["--optimizer-cpu-offload", "--use-precision-aware-optimizer"] {
         options.switch(option, plan.offloads(Offload::Optimizer));
     }
