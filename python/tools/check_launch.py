@@ -139,7 +139,7 @@ def training(runtime: str, model: str, flags: str) -> str:
 LIMITS = "--kv-precision fp8 --max-model-len 8192 --step-sequences 16 --step-tokens 2048 --memory-fraction 0.8"
 GROUPS = "--tp 2 --attention-dp 4 --ep 8"
 DRAFTS = "--speculate 3 --draft qwen3-0.6b --prefill-replicas 2 --weight-precision int4"
-QLORA = "--lora 16 --weight-precision nf4 --lora-targets q,v --recompute full --optimizer adam8bit"
+QLORA = "--lora 16 --lora-dropout 0.1 --weight-precision nf4 --lora-targets q,v --optimizer adam8bit"
 CASES = [
     Case(
         vllm,

@@ -13,13 +13,14 @@ use super::{edits, models};
 use crate::error::{Result, bail, error};
 use crate::graph::DType;
 use crate::report::{Edit, Launch};
-use crate::scenario::{Arity, Extent, Flag, Optimizer, Recompute, Scenario, Settings};
+use crate::scenario::{Arity, Extent, Flag, Generation, Optimizer, Recompute, Scenario, Settings, Workload, defaults};
 use crate::serving::{Options, Service};
 use crate::simulator::Simulator;
 
 /// The settings that are a tool's to decide.
 const DECIDED: &str = "batch seq precision weight-precision kv-precision attention fused-kernels step-tokens \
-    step-sequences memory-fraction max-model-len gpu-layers cpu-experts optimizer lora lora-targets loss multi-token \
+    step-sequences memory-fraction max-model-len gpu-layers cpu-experts optimizer lora lora-targets lora-dropout \
+    loss multi-token \
     master-weights recompute recompute-layers gradient-precision offload method global-batch tp pp cp ep expert-tp zero \
     shard-group overlap schedule virtual-stages sequence-parallel prefix-caching attention-dp speculate";
 
@@ -116,11 +117,16 @@ impl Launcher<'_> {
         }
         let sources = &self.simulator.sources;
         let model = sources.model_of(scenario)?;
-        let usual = if model.format == crate::import::Format::Gguf {
-            "llama-cpp"
-        } else {
-            "vllm"
-        };
+        let generating = Workload::Generate(Generation {
+            batch: 1,
+            prompt: 1,
+            output: 1,
+        });
+        let usual = defaults::runtime(
+            &model,
+            &generating,
+            &sources.cluster(&mut settings.clone())?.main().device,
+        );
         settings.runtime.get_or_insert_with(|| usual.to_owned());
         if !self.serves {
             let resolved = self.simulator.evaluate_sized(scenario)?.1.resolved;

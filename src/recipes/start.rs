@@ -74,7 +74,9 @@ fn remaining(stated: &Map<String, Value>, given: &Map<String, Value>, open: &str
     let is_changed = |flag: &str| given[flag] != unset[flag] && given[flag] != stated[flag];
     let changed = DEPENDENTS.iter().filter(|(flag, _)| is_changed(flag));
     let dropped = changed.map(|&(_, dependents)| dependents).chain([open]);
-    let dropped: Vec<&str> = dropped.flat_map(str::split_whitespace).collect();
+    let mut dropped: Vec<&str> = dropped.flat_map(str::split_whitespace).collect();
+    let has_no_adapter = dropped.contains(&"lora") && given["lora"].is_null();
+    dropped.extend(["lora-targets", "lora-dropout"].into_iter().filter(|_| has_no_adapter));
     let mut flags = Vec::new();
     for (flag, value) in stated {
         if *value != unset[flag] && given[flag] == unset[flag] && !dropped.contains(&flag.as_str()) {
@@ -90,6 +92,8 @@ pub struct Start {
     pub options: Options,
     aim: Aim,
     recipe: Option<Recipe>,
+    /// How many the recipe starts.
+    devices: Option<u64>,
     files: Vec<String>,
     launches: bool,
 }
@@ -109,6 +113,7 @@ impl Start {
             options: options.clone(),
             aim,
             recipe: None,
+            devices: None,
             files,
             launches,
         };
@@ -182,29 +187,37 @@ impl Start {
         Ok(())
     }
 
-    /// A device with no count gets the recipe's own.
+    /// Settles the cluster, and returns its count of devices.
     fn count_devices(&mut self, simulator: &Simulator, stated: &mut Stated) -> Result<u64> {
-        let settings = &mut self.scenario.settings;
-        let devices = simulator.sources.cluster(&mut settings.clone())?.main().count;
-        let Some(own) = stated
-            .devices
-            .filter(|&own| own != devices && self.aim != Aim::CheapestService)
-        else {
-            return Ok(devices);
-        };
-        let is_bare = match &settings.cluster {
-            Some(spec) => devices == 1 && split_count(spec.trim())?.0.is_none() && spec != "host",
-            None => false,
-        };
-        if is_bare && settings.tp.or(settings.pp).is_none() {
-            settings.cluster = Some(settings.cluster_of(own)?);
-            return Ok(own);
-        }
-        if stated.settings.train {
+        // An engine's count follows from its layout, which a flag or a search may change.
+        let has_own_layout = self.scenario.settings.tp.or(self.scenario.settings.pp).is_none();
+        let is_kept = stated.settings.train || (has_own_layout && self.aim != Aim::CheapestService);
+        self.devices = stated.devices.filter(|_| is_kept);
+        let spec = self.scenario.settings.cluster.as_deref();
+        self.scenario.settings.cluster = spec.map(|spec| self.cluster(simulator, spec)).transpose()?;
+        let devices = simulator
+            .sources
+            .cluster(&mut self.scenario.settings.clone())?
+            .main()
+            .count;
+        if let Some(own) = self.devices.filter(|&own| stated.settings.train && own != devices) {
             let message = format!("the recipe starts {own} processes, and all {devices} of the cluster are simulated");
             stated.guesses.add("devices", message);
         }
         Ok(devices)
+    }
+
+    /// The value of `--cluster` for `spec`. One device with no count gets the recipe's own.
+    pub fn cluster(&self, simulator: &Simulator, spec: &str) -> Result<String> {
+        let mut settings = Settings {
+            cluster: Some(spec.to_owned()),
+            ..Settings::default()
+        };
+        let is_bare = split_count(spec.trim())?.0.is_none() && spec != "host";
+        match self.devices.filter(|&own| own > 1 && is_bare) {
+            Some(own) if simulator.sources.cluster(&mut settings)?.main().count == 1 => settings.cluster_of(own),
+            _ => Ok(spec.to_owned()),
+        }
     }
 
     fn launcher<'a>(&'a self, simulator: &'a Simulator) -> Launcher<'a> {

@@ -40,12 +40,12 @@ fn shell_line(words: &Value) -> String {
 fn an_axolotl_recipe_is_a_training_run() {
     let folder = Folder::new();
     let adapter = "adapter: qlora\nload_in_4bit: true\nlora_r: 16\nlora_target_modules: [q_proj, v_proj]\n\
-        gradient_checkpointing: true\noptimizer: adamw_bnb_8bit\nmax_steps: 10\n\
+        gradient_checkpointing: true\noptimizer: adamw_bnb_8bit\nmax_steps: 10\nlora_dropout: 0.05\n\
         plugins:\n  - axolotl.integrations.cut_cross_entropy.CutCrossEntropyPlugin\n";
     let recipe = folder.write("tune.yaml", format!("{AXOLOTL}{adapter}"));
     let wanted = json!({ "train": true, "runtime": "hf-trainer", "seq": 1024, "batch": 2, "global-batch": 2 * 4 * 2,
         "lora": 16, "lora-targets": "q,v", "weight-precision": "nf4", "recompute": "full", "loss": "fused-linear",
-        "optimizer": "adam8bit", "precision": "bf16", "samples": 160 });
+        "optimizer": "adam8bit", "precision": "bf16", "samples": 160, "lora-dropout": "5%" });
     assert_settings(&json(&format!("run {recipe} --cluster 2xl4")), wanted);
     // `bf16: auto` on a device without it, and a flag over a key.
     let report = json(&format!("run --from {recipe} --cluster t4 --batch 1"));
@@ -113,7 +113,10 @@ fn a_recipe_as_people_save_it_means_the_same() {
         let report = json(&format!("run {} --cluster l4", folder.write("tune.yml", bytes)));
         number(&report, "/step_seconds")
     };
-    let wide = AXOLOTL.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let wide = format!("\u{feff}{AXOLOTL}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let merged = format!(
         "_sizes: &sizes\n  sequence_len: \"1024\"\n<<: *sizes\n{}",
         AXOLOTL.replace("sequence_len: 1024\n", "")
@@ -252,6 +255,19 @@ fn megatrons_options_describe_the_model() {
     let experts = 4.0 * (3.0 * hidden * 128.0 + hidden);
     let sparse = format!("{plain} --num-experts 4 --moe-ffn-hidden-size 128 --moe-layer-freq '([0]*1+[1]*3)'");
     assert_eq!(parameters(&sparse), layers * attention + mlp + 3.0 * experts + ends);
+}
+
+#[test]
+fn a_search_gives_each_bare_device_the_lines_count() {
+    let found = json_with(
+        "plan --cluster l4 --cluster 2xt4 --tp 1 --cp 1 --pp 1 --top 1",
+        &format!("{MEGATRON} --fp16 --global-batch-size 16"),
+    );
+    let clusters = ["plans", "other_clusters"].map(|list| &found[list][0]["report"]["scenario"]["cluster"]);
+    assert!(
+        clusters.contains(&&json!("8xl4")) && clusters.contains(&&json!("2xt4")),
+        "{clusters:?}"
+    );
 }
 
 #[test]

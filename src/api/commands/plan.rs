@@ -62,7 +62,7 @@ fn search(call: &Call<'_>, start: &Start) -> Result<Search> {
     let arguments = call.arguments;
     let mut search = Search::new(start.scenario.clone()).exhaustive(arguments.has("exhaustive"));
     for spec in arguments.texts("cluster") {
-        search = search.cluster(&spec);
+        search = search.cluster(&start.cluster(call.simulator, &spec)?);
     }
     if let Some(objective) = arguments.parse("objective", str::parse)? {
         search = search.objective(objective);

@@ -1,6 +1,5 @@
 //! `dryfit sweep`
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Command;
@@ -9,10 +8,9 @@ use crate::api::{Call, Parameter, Response, view};
 use crate::error::{Located, Result, error};
 use crate::export::page;
 use crate::files::csv_line;
-use crate::recipes::{Aim, Start};
 use crate::report::{Report, ServingReport, ServingSweep, SweepReport};
 use crate::serving::{Options, Service};
-use crate::{Scenario, Sweep, names};
+use crate::{Scenario, Sweep};
 
 pub const COMMAND: Command = Command {
     name: "sweep",
@@ -84,16 +82,10 @@ fn sweep(call: &Call<'_>, base: Scenario) -> Result<Sweep> {
 }
 
 fn act(call: Call<'_>) -> Result<Response> {
-    let serves = sweep(&call, call.scenario()?)?.varies_a_server() || call.server_options()? != Options::default();
-    let flag_of = |text: Cow<'_, str>| names::fold(text.split('=').next().unwrap_or_default());
-    let varied: Vec<String> = call.arguments.texts("vary").map(flag_of).collect();
-    if varied.iter().any(|flag| Start::FLAGS.contains(&flag.as_str())) && !serves {
-        // Each combination reads its own recipe.
-        return runs(&call, &sweep(&call, call.scenario()?)?, None);
-    }
-    let start = call.start(Aim::Sweep { varied, serves })?;
-    let sweep = sweep(&call, start.scenario.clone())?;
-    if serves {
+    let given = sweep(&call, call.scenario()?)?;
+    if given.varies_a_server() || call.server_options()? != Options::default() {
+        let start = call.start(given.aim(true))?;
+        let sweep = sweep(&call, start.scenario.clone())?;
         let mut swept = call.monitor.watch("servers", |watch| {
             call.simulator.sweep_servers(&sweep, &start.options, watch)
         })?;
@@ -115,17 +107,10 @@ fn act(call: Call<'_>) -> Result<Response> {
             .interrupted_if(swept.interrupted)
             .with_page(&swept, page::serving_sweep));
     }
-    runs(&call, &sweep, Some(&start))
-}
-
-fn runs(call: &Call<'_>, sweep: &Sweep, start: Option<&Start>) -> Result<Response> {
     let reports = PackedReports::default();
-    let keep = |index: u64, args: &[String], report: &mut Report| {
-        start.inspect(|start| start.finish(call.simulator, args, report));
-        reports.add(index, report);
-    };
     let swept = call.monitor.watch("combinations", |watch| {
-        call.simulator.sweep_watched(sweep, watch, &keep)
+        call.simulator
+            .sweep_watched(&given, watch, &|index, report| reports.add(index, report))
     });
     let swept = Arc::new(swept?);
     let draw = if call.arguments.has("csv") { csv } else { view::sweep };

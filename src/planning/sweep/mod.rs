@@ -13,6 +13,7 @@ use self::axis::Axis;
 use super::Watch;
 use super::largest::Size;
 use crate::error::{Located, Result, bail, ensure};
+use crate::recipes::{Aim, Start};
 use crate::report::{FormatVersion, Report, SweepReport, SweepResult};
 use crate::scenario::Scenario;
 use crate::simulator::Simulator;
@@ -157,6 +158,12 @@ impl Sweep {
         keys
     }
 
+    /// What a recipe is read for.
+    pub(crate) fn aim(&self, serves: bool) -> Aim {
+        let varied = self.axes.iter().map(Axis::key).collect();
+        Aim::Sweep { varied, serves }
+    }
+
     fn mark_frontiers(&self, results: &mut [SweepResult]) {
         let mut alternatives = BTreeMap::<u64, Vec<usize>>::new();
         for (position, result) in results.iter().enumerate() {
@@ -180,22 +187,19 @@ impl Sweep {
     }
 }
 
-/// Gets each report as it comes, with its index and its arguments.
-type OnReport<'a> = dyn Fn(u64, &[String], &mut Report) + Sync + 'a;
-
 impl Simulator {
     /// Simulates every combination on rayon's threads. An impossible combination is a result with an `error`; a value
     /// that is wrong in any combination, such as an unknown device, is an error of the whole sweep.
     pub fn sweep(&self, sweep: &Sweep) -> Result<SweepReport> {
-        self.sweep_watched(sweep, &Watch::none(), &|_, _, _| {})
+        self.sweep_watched(sweep, &Watch::none(), &|_, _| {})
     }
 
-    /// Once stopped, it gives the combinations that are done.
+    /// Once stopped, it gives the combinations that are done. `on_report` gets each report as it comes, with its index.
     pub(crate) fn sweep_watched(
         &self,
         sweep: &Sweep,
         watch: &Watch<'_>,
-        on_report: &OnReport<'_>,
+        on_report: &(dyn Fn(u64, &mut Report) + Sync),
     ) -> Result<SweepReport> {
         let ((combinations, indices), varied) = (sweep.indices()?, sweep.varied());
         ensure!(
@@ -206,10 +210,7 @@ impl Simulator {
         self.check_values(sweep)?;
         let simulate = |&index: &u64| {
             let mut result = self.combination(sweep, index, &varied)?;
-            result
-                .report
-                .iter_mut()
-                .for_each(|report| on_report(index, &result.args, report));
+            result.report.iter_mut().for_each(|report| on_report(index, report));
             (watch.advance)(indices.len());
             Ok(result)
         };
@@ -224,7 +225,7 @@ impl Simulator {
             && (first.error.is_some() && results.len() as u64 == combinations && !rest.is_empty())
             && rest.iter().all(|result| result.error == first.error)
         {
-            self.evaluate_sized(&self.start(&sweep.scenario_with(&sweep.values_at(0))?)?.scenario)?;
+            self.evaluate_sized(&self.start_with(sweep, &sweep.values_at(0))?.scenario)?;
         }
         sweep.mark_frontiers(&mut results);
         Ok(SweepReport {
@@ -236,10 +237,20 @@ impl Simulator {
         })
     }
 
+    /// Each combination reads the recipe anew, since its global batch and its types may follow the cluster.
+    fn start_with(&self, sweep: &Sweep, values: &[&str]) -> Result<Start> {
+        Start::new(
+            self,
+            &sweep.scenario_with(values)?,
+            &Default::default(),
+            sweep.aim(false),
+        )
+    }
+
     /// Reads every value once, and every file that one names.
     fn check_values(&self, sweep: &Sweep) -> Result<()> {
         let check = |values: &[&str]| {
-            let scenario = self.start(&sweep.scenario_with(values)?)?.scenario;
+            let scenario = self.start_with(sweep, values)?.scenario;
             scenario.settings.check()?;
             self.sources.model_of(&scenario)?;
             let mut settings = scenario.settings;
@@ -265,7 +276,7 @@ impl Simulator {
 
     fn combination(&self, sweep: &Sweep, index: u64, varied: &[String]) -> Result<SweepResult> {
         let given = sweep.values_at(index);
-        let start = self.start(&sweep.scenario_with(&given)?)?;
+        let start = self.start_with(sweep, &given)?;
         let scenario = &start.scenario;
         let mut values: Vec<String> = given.into_iter().map(str::to_owned).collect();
         values.resize(varied.len(), "max".to_owned());

@@ -113,7 +113,7 @@ fn precision(keys: &Keys, half: DType) -> Result<DType> {
 fn read_adapter(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     let (rank, modules) = (keys.limit("lora_r")?, keys.list("lora_target_modules"));
     let (has_all, parameters) = (keys.is_on("lora_target_linear")?, keys.list("lora_target_parameters"));
-    let saved = keys.list("lora_modules_to_save");
+    let (saved, dropout) = (keys.list("lora_modules_to_save"), hf::lora_dropout(keys)?);
     let widths = [
         (keys.is_on("load_in_4bit")?, DType::Nf4),
         (keys.is_on("load_in_8bit")?, DType::Int8),
@@ -129,6 +129,7 @@ fn read_adapter(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     let settings = &mut reading.stated.settings;
     // PEFT's default.
     settings.lora = rank.or(Some(8));
+    settings.lora_dropout = dropout;
     settings.weight_precision = widths.into_iter().find_map(|(is_on, dtype)| is_on.then_some(dtype));
     let more = [
         (has_all, LoraTarget::All),
@@ -352,6 +353,7 @@ fn write_adapter(settings: &Settings, keys: &mut Pairs) {
     keys.switch("load_in_8bit", width.is_some_and(|bytes| (1.0..2.0).contains(&bytes)));
     keys.set("lora_r", rank);
     keys.set("lora_alpha", 2 * rank);
+    hf::write_lora_dropout(settings, keys);
     let targets = hf::lora_targets(settings);
     let list = |names: Vec<&str>| (!names.is_empty()).then(|| Value::from(names));
     let if_has = |target, names: [&'static str; 2]| targets.has(target).then(|| names.to_vec());

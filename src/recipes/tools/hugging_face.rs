@@ -2,11 +2,12 @@
 
 use crate::error::Result;
 use crate::graph::DType;
-use crate::recipes::draft::Plan;
+use crate::recipes::draft::{Pairs, Plan};
 use crate::recipes::keys::{Keys, look_up};
 use crate::recipes::reading::Reading;
 use crate::scenario::{List, Offload, Optimizer, Settings};
 use crate::transform::LoraTarget;
+use crate::units::Share;
 
 pub const TRAINER: &str = "hf-trainer";
 pub const WITH_DEEPSPEED: &str = "hf-deepspeed";
@@ -15,7 +16,7 @@ pub const WITH_DEEPSPEED: &str = "hf-deepspeed";
 pub const HARMLESS: &str = "*dataset*|dataloader_*|*eval*|save_*|saves_*|*_save|hub_*|push_*|resume_*|*_resume_*|\
     early_stopping*|load_best_model_at_end|metric_for_best_model|greater_is_better|ddp_find_unused_parameters|\
     remove_unused_columns|group_by_length|low_cpu_mem_usage|neftune_*|include_*|*profil*|streaming*|lora_alpha|\
-    lora_dropout|*_rslora|loraplus_*|*_beta|*_gamma|*_alpha|kto_*|*label_smoothing*|local_rank|use_ray|ray_*|\
+    *_rslora|loraplus_*|*_beta|*_gamma|*_alpha|kto_*|*label_smoothing*|local_rank|use_ray|ray_*|\
     *use_reentrant*|disable_tqdm|*_chat_template";
 
 /// Those of FSDP that only say how it wraps, loads and saves.
@@ -135,6 +136,21 @@ pub fn saves_embeddings(modules: &[String]) -> bool {
     modules
         .iter()
         .any(|name| name.contains("embed") || name.contains("lm_head"))
+}
+
+/// Both tools default to none.
+pub fn lora_dropout(keys: &Keys) -> Result<Option<Share>> {
+    match (keys.number("lora_dropout")?, keys.get("lora_dropout")) {
+        (Some(share), Some(entry)) if !(0.0..1.0).contains(&share) => Err(entry.unfit("a number from 0 to below 1")),
+        (share, _) => Ok(Some(Share(share.unwrap_or(0.0)))),
+    }
+}
+
+pub fn write_lora_dropout(settings: &Settings, keys: &mut Pairs) {
+    keys.set(
+        "lora_dropout",
+        settings.lora_dropout.map(|share| share.0).filter(|&share| share > 0.0),
+    );
 }
 
 pub fn lora_targets(settings: &Settings) -> List<LoraTarget> {

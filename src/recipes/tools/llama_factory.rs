@@ -123,6 +123,7 @@ fn read_tuning(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
         &["lora", "full", "freeze", "oft"].map(|name| (name, name)),
     )?;
     let (rank, modules) = (keys.count("lora_rank")?, keys.list("lora_target"));
+    let dropout = hf::lora_dropout(keys)?;
     let embeddings = hf::saves_embeddings(&keys.list("additional_target")).then_some(LoraTarget::Embeddings);
     match kind.unwrap_or("lora") {
         "full" => return Ok(()),
@@ -148,6 +149,7 @@ fn read_tuning(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     ];
     let settings = &mut reading.stated.settings;
     settings.lora = rank.or(Some(8));
+    settings.lora_dropout = dropout;
     settings.weight_precision = keys.choice("quantization_bit", &widths)?;
     keys.get("quantization_type");
     if keys.switch("double_quantization")? == Some(false) {
@@ -230,6 +232,7 @@ fn write(plan: &Plan<'_>) -> Draft {
             hf::lora_modules(targets)
         };
         keys.set("lora_rank", rank);
+        hf::write_lora_dropout(settings, &mut keys);
         keys.set("lora_target", modules.join(","));
         keys.set(
             "additional_target",
