@@ -20,6 +20,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 Parsed = Callable[[str], Any]
 LOAD = "--concurrency 2 --prompt 64 --output 4"
@@ -110,9 +111,19 @@ def accelerate(command: list[str]) -> Parsed:
 
 
 def megatron(command: list[str]) -> Parsed:
+    """With its checks of how the options go together, as on an H100."""
     module = importlib.import_module("megatron.training.arguments")
-    parser = module.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
-    return attributes(parser.parse_args(after(command, "pretrain_gpt.py")))
+    devices = int(after(command, "--nnodes")[0]) * int(after(command, "--nproc_per_node")[0])
+    variables = dict(word.split("=") for word in command[: command.index("torchrun")] if "=" in word)
+    data = "--tokenizer-type NullTokenizer --mock-data --lr 1e-4 --train-iters 1".split()
+    with (
+        mock.patch.dict(os.environ, variables, WORLD_SIZE=str(devices)),
+        mock.patch("sys.argv", ["pretrain_gpt.py", *after(command, "pretrain_gpt.py"), *data]),
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch.object(module, "get_device_arch_version", return_value=9),
+        contextlib.redirect_stdout(None),
+    ):
+        return attributes(module.validate_args(module.parse_args()))
 
 
 def torchtitan(command: list[str]) -> Parsed:

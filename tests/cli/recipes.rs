@@ -385,6 +385,8 @@ fn what_a_tool_cannot_be_told_is_said() {
             .unwrap()
             .contains("recompute=ops, and would run with full")
     );
+    let gemma = json("run gemma-2-9b --train --seq 64 --cluster b300-sxm --runtime megatron-core --launch");
+    assert!(gemma["launch"]["notes"][0].as_str().unwrap().contains("sliding window"));
     let report = json(line);
     assert!(report["launch"].is_null() && report["warnings"][0].as_str().unwrap().contains("hf-trainer"));
 }

@@ -215,6 +215,12 @@ fn read_sharding(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
 
 fn write(plan: &Plan<'_>) -> Draft {
     let (settings, mut draft) = (plan.settings, Draft::with_torchrun(plan, &["pretrain_gpt.py"]));
+    // Before Blackwell, it stops without this. Its FSDP and its overlap of experts need more connections.
+    if plan.tp() * plan.cp() > 1 && plan.zero() < 2 && !plan.overlaps(Overlap::Expert) {
+        draft
+            .program
+            .splice(..0, ["env", "CUDA_DEVICE_MAX_CONNECTIONS=1"].map(str::to_owned));
+    }
     model::write(plan, &mut draft);
     let options = &mut draft.options;
     options.set("--seq-length", plan.seq());
@@ -248,6 +254,7 @@ fn write(plan: &Plan<'_>) -> Draft {
     }
     if plan.runtime() == WITH_DEEPSPEED {
         let file = deepspeed::add_file(plan, &mut draft);
+        draft.note("the model's options are Megatron-LM's, of which Megatron-DeepSpeed may spell some otherwise");
         draft.options.switch("--deepspeed", true);
         draft.options.set("--deepspeed_config", file);
         draft.options.set("--zero-stage", plan.zero());

@@ -6,7 +6,7 @@ use crate::error::{Result, bail, error};
 use crate::import::transformer::{Architecture, presets};
 use crate::import::{Binding, Model};
 use crate::recipes::draft::{Draft, Pairs, Plan};
-use crate::recipes::keys::{Keys, Origin};
+use crate::recipes::keys::{Keys, Origin, matches};
 use crate::recipes::reading::Reading;
 use crate::recipes::{models, words};
 use crate::units::show;
@@ -69,7 +69,12 @@ fn describe(keys: &Keys) -> Result<(String, Option<&'static str>)> {
     let usual_inner = if is_gated { 8 * hidden / 3 / 64 * 64 } else { 4 * hidden };
     family.set("ffn", keys.count("ffn_hidden_size")?.unwrap_or(usual_inner));
     let (groups, is_grouped) = (keys.count("num_query_groups")?, keys.is_on("group_query_attention")?);
-    family.set("kv_heads", is_grouped.then_some(groups.unwrap_or(1)));
+    family.set(
+        "kv_heads",
+        is_grouped
+            .then_some(groups.unwrap_or(1))
+            .or(keys.count("num_key_value_heads")?),
+    );
     family.set("head_dim", keys.count("kv_channels")?);
     let (vocabulary, guess) = vocabulary(keys)?;
     family.set("vocab", vocabulary);
@@ -168,7 +173,9 @@ pub fn write(plan: &Plan<'_>, draft: &mut Draft) {
     write_options(plan.architecture, &mut options);
     let limit = plan.architecture.position_limit;
     options.set("--max-position-embeddings", limit.max(plan.seq()));
-    draft.notes.extend(mismatch(plan.model, &options));
+    draft
+        .notes
+        .extend(mismatch(plan.model, &options).or_else(|| omission(plan.architecture)));
     let predicts = plan.settings.multi_token == Some(true);
     options.set(
         "--mtp-num-layers",
@@ -251,4 +258,24 @@ fn mismatch(model: &Model, options: &Pairs) -> Option<String> {
         )),
         Err(_) => Some("Megatron's options do not describe this model; give them yourself".to_owned()),
     }
+}
+
+/// A note on what has too few parameters to show in their count.
+fn omission(architecture: &Architecture) -> Option<String> {
+    let value = |name: &str| architecture.definition(name);
+    let usual = if value("gated") == true { "silu|swish" } else { "gelu*" };
+    let parts = [
+        (architecture.window().is_some(), "sliding window"),
+        (value("norms_after") == true, "norms after each block"),
+        (value("parallel") == true, "parallel blocks"),
+        (
+            value("activation").as_str().is_some_and(|name| !matches(usual, name)),
+            "activation",
+        ),
+    ];
+    let missing: Vec<&str> = parts
+        .into_iter()
+        .filter_map(|(is_missing, part)| is_missing.then_some(part))
+        .collect();
+    (!missing.is_empty()).then(|| format!("these options leave out the model's {}", missing.join(", ")))
 }
