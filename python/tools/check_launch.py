@@ -192,10 +192,8 @@ CASES = [
     ),
     Case(
         axolotl,
-        training(
-            "hf-trainer", "qwen3-8b", "--zero 3 --shard-group 4 --tp 2 --master-weights none --fused-kernels true"
-        ),
-        {"fsdp_config.reshard_after_forward": True, "dp_shard_size": 4, "dp_replicate_size": 2, "liger_rope": True},
+        training("hf-trainer", "qwen3-8b", "--zero 3 --shard-group 4 --master-weights none --fused-kernels true"),
+        {"fsdp_config.reshard_after_forward": True, "dp_shard_size": 4, "dp_replicate_size": 4, "liger_rope": True},
     ),
     Case(
         llama_factory,

@@ -179,10 +179,15 @@ impl Launcher<'_> {
                 epochs: None,
                 ..stated.settings
             };
-            let job = self.simulator.job(&Scenario {
-                settings,
-                ..scenario.clone()
-            })?;
+            let refuses = (tool.refuses)(&settings);
+            let job = self
+                .simulator
+                .job(&Scenario {
+                    settings,
+                    refuses,
+                    ..scenario.clone()
+                })?
+                .launchable()?;
             Ok(comparable(&job.resolved, &stated.options, plan))
         };
         let got: Map<String, Value> = match read_back() {

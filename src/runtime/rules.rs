@@ -36,6 +36,9 @@ choice! {
         EarlyUpdateOfPasses = "early-update-of-passes",
         OtherVendors = "other-vendors",
         OptimizerSharding = "zero-1",
+        SplitFusedKernels = "tp-with-fused-kernels",
+        TensorWithExperts = "tp-with-ep",
+        ShardedQuantizedPairs = "sharded-quantized-dpo",
         PartialOffload = "partial-offload",
         OffloadBeyondStage = "offload-beyond-stage",
     }
@@ -65,6 +68,9 @@ impl Rule {
             Self::ExpertsWithoutSequenceParallelism => "experts with --tp need --sequence-parallel",
             Self::QuantizedWeights => "it does not train beside quantized weights",
             Self::SplitQuantizedWeights => "it does not split quantized weights by --tp, --pp or --ep",
+            Self::SplitFusedKernels => "its fused kernels do not work with --tp",
+            Self::TensorWithExperts => "it does not combine --tp with --ep",
+            Self::ShardedQuantizedPairs => "under DPO, it shards quantized weights only through DeepSpeed",
             Self::OptimizerSharding => "it shards the optimizer alone only through DeepSpeed",
             Self::PartialOffload => {
                 "FSDP offloads the weights, the gradients and the optimizer together, with --zero 2 or 3"

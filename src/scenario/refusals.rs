@@ -1,6 +1,6 @@
 //! Plans that can be simulated, but that their stack would not start.
 
-use super::{Job, Offload, Overlap, Schedule, Zero};
+use super::{Job, Method, Offload, Overlap, Schedule, Zero};
 use crate::error::{Result, bail};
 use crate::runtime::Rule;
 
@@ -69,6 +69,11 @@ impl Job {
             Rule::QuantizedWeights => self.variant.types.weights.is_some_and(|dtype| dtype.width() < 2.0),
             Rule::SplitQuantizedWeights => {
                 self.breaks(Rule::QuantizedWeights) && mesh.tensor * mesh.pipeline * mesh.expert > 1
+            }
+            Rule::SplitFusedKernels => mesh.tensor > 1 && self.resolved.fused_kernels == Some(true),
+            Rule::TensorWithExperts => mesh.tensor > 1 && mesh.expert > 1,
+            Rule::ShardedQuantizedPairs => {
+                training.method == Method::Dpo && self.breaks(Rule::QuantizedWeights) && self.breaks(Rule::Sharding)
             }
             Rule::OptimizerSharding => training.sharding == Zero::Optimizer && mesh.ranks() > 1,
             Rule::PartialOffload => {

@@ -427,6 +427,35 @@ fn a_fix_and_a_plan_are_the_keys_to_change() {
 }
 
 #[test]
+fn a_recipe_is_held_to_its_own_tools_rules() {
+    let folder = Folder::new();
+    let liger = "liger_rms_norm: true\nliger_glu_activation: true\n";
+    for (recipe, flags, is_launchable) in [
+        (AXOLOTL.to_owned(), "--tp 2", true),
+        (format!("{AXOLOTL}{liger}"), "--tp 2", false),
+        (FACTORY.to_owned(), "--tp 2", false),
+        (AXOLOTL.to_owned(), "--zero 1", false),
+        (AXOLOTL.to_owned(), "--zero 3 --offload optimizer", false),
+        (
+            AXOLOTL.to_owned(),
+            "--zero 3 --offload optimizer,gradients,weights",
+            true,
+        ),
+    ] {
+        let report = json(&format!(
+            "run {} --cluster 2xh100-sxm --launch {flags}",
+            folder.write("tune.yaml", &recipe)
+        ));
+        assert_eq!(report["launchable"], is_launchable, "{recipe}{flags}");
+        assert_eq!(
+            report["launch"]["differences"] == json!([]),
+            is_launchable,
+            "{recipe}{flags}"
+        );
+    }
+}
+
+#[test]
 fn the_cheapest_service_may_leave_the_lines_layout() {
     let search = "serving --cluster l4 --cheapest --concurrency 2 --prompt 32 --output 4 --launch";
     let found = json_with(search, "vllm serve Qwen/Qwen3-0.6B -tp 4 --max-model-len 512");

@@ -61,8 +61,22 @@ const FUSED_KERNELS: [&str; 3] = ["liger_rope", "liger_rms_norm", "liger_glu_act
 fn refuses(settings: &Settings) -> Option<&'static [Rule]> {
     use Rule::*;
     Some(match settings.runtime.as_deref() {
-        Some(WITH_DEEPSPEED) => &[Pipeline, ExpertParallelism, SplitQuantizedWeights, OffloadBeyondStage],
-        _ => &[Pipeline, SplitQuantizedWeights, OptimizerSharding, PartialOffload],
+        Some(WITH_DEEPSPEED) => &[
+            Pipeline,
+            ExpertParallelism,
+            SplitQuantizedWeights,
+            SplitFusedKernels,
+            OffloadBeyondStage,
+        ],
+        _ => &[
+            Pipeline,
+            SplitQuantizedWeights,
+            SplitFusedKernels,
+            TensorWithExperts,
+            ShardedQuantizedPairs,
+            OptimizerSharding,
+            PartialOffload,
+        ],
     })
 }
 
