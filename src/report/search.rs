@@ -83,6 +83,9 @@ impl SearchReport {
 
     pub(crate) fn verdict_line(&self) -> String {
         let Some(RankedPlan { report, .. }) = self.plans.first() else {
+            if self.interrupted {
+                return "The search was stopped before it found a plan".to_owned();
+            }
             return format!(
                 "No plan fits with {} of memory to spare",
                 show::percent(self.memory_margin)

@@ -40,7 +40,7 @@ pub fn plan(found: &SearchReport) -> Page {
     };
     Page {
         command: "plan",
-        title: best.map_or_else(|| "No plan fits".to_owned(), |best| best.report.title()),
+        title: best.map_or_else(|| "No plan was found".to_owned(), |best| best.report.title()),
         content,
     }
 }

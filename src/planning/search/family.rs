@@ -15,9 +15,9 @@ use crate::program::train::{Totals, TrainingPlan};
 /// A smaller batch may fill a device's cores or its cache a little better than the largest.
 const TIME_SLACK: f64 = 0.95;
 
-/// Neighbours among the candidates.
 pub struct Family {
-    pub members: Range<usize>,
+    /// Into the candidates.
+    pub members: Vec<usize>,
     /// No member has a lower one.
     pub least_score: f64,
 }
@@ -49,7 +49,7 @@ impl Searcher<'_> {
     /// The first of these that can be built.
     fn scout(&self, mut indices: impl Iterator<Item = usize>) -> Option<Scout> {
         indices.find_map(|index| {
-            let job = self.simulator.job(&self.scenario(index)).ok()?.launchable().ok()?;
+            let job = self.simulator.job(&self.scenario(index)).ok()?;
             let plan = TrainingPlan::new(&self.simulator.compiler, &job, job.training()?).ok()?;
             Some(Scout {
                 batch: self.candidates[index].batch?,
@@ -99,19 +99,32 @@ impl Searcher<'_> {
         state.totals.overhead_bytes.saturating_add(mean as u64)
     }
 
-    /// `None` if no member can be built.
-    pub fn family(&self, members: Range<usize>) -> Option<Family> {
-        let passes = self.scout_passes(members.clone())?;
-        let scores = members.clone().map(|index| self.least_score(index, &passes));
+    /// Those of some related candidates that their stack would start. `None` if none can be built.
+    pub fn family(&self, related: Range<usize>) -> Option<Family> {
+        // A stack's rules ask of the batch only whether a step is one pass.
+        let mut verdicts = FxHashMap::default();
+        let is_launchable = |&index: &usize| {
+            let candidate = &self.candidates[index];
+            let key = (candidate.without_batch(), self.micro_batches(candidate) == 1);
+            let ask = || {
+                self.simulator
+                    .job(&self.scenario(index))
+                    .is_ok_and(|job| job.is_launchable())
+            };
+            *verdicts.entry(key).or_insert_with(ask)
+        };
+        let members: Vec<usize> = related.filter(is_launchable).collect();
+        let passes = self.scout_passes(members.iter().copied())?;
+        let scores = members.iter().map(|&index| self.least_score(index, &passes));
         Some(Family {
-            members,
             least_score: scores.fold(f64::INFINITY, f64::min),
+            members,
         })
     }
 
     /// Leaves out some of the members that cannot be built.
     pub fn rough_bounds(&self, family: &Family) -> Vec<RoughBound> {
-        let members = || family.members.clone().map(|index| (index, &self.candidates[index]));
+        let members = || family.members.iter().map(|&index| (index, &self.candidates[index]));
         let mut by_recomputation = FxHashMap::default();
         let mut by_state = FxHashMap::default();
         let bound = |(index, candidate): (usize, &Candidate)| {

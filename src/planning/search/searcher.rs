@@ -157,13 +157,16 @@ impl Searcher<'_> {
     }
 
     pub fn run(&self, watch: &Watch<'_>) -> Result<SearchReport> {
-        let (search, count) = (self.search, self.candidates.len());
-        let mut looked = if self.makes_shortlist {
-            self.look_at_shortlist(watch)?
+        let search = self.search;
+        let families = if self.makes_shortlist {
+            self.families(watch)
         } else {
             Vec::new()
         };
+        let mut count = families.iter().map(|family| family.members.len()).sum();
+        let mut looked = self.look_at_shortlist(families, watch)?;
         if looked.is_empty() {
+            count = self.candidates.len();
             looked.par_extend((0..count).into_par_iter().filter_map(|index| self.look(index, watch)));
         }
         let buildable = || buildable(&looked);

@@ -14,8 +14,7 @@ const FIRST_FAMILIES: usize = 2;
 const LEANEST: usize = 8;
 
 impl Searcher<'_> {
-    /// What is known of the plans that could be among the best of their cluster, in their order.
-    pub fn look_at_shortlist(&self, watch: &Watch<'_>) -> Result<Vec<Looked>> {
+    pub fn families(&self, watch: &Watch<'_>) -> Vec<Family> {
         let mut start = 0;
         let sizes = self.candidates.chunk_by(Candidate::is_related).map(<[_]>::len);
         let ranges = sizes.map(|size| {
@@ -23,11 +22,15 @@ impl Searcher<'_> {
             start - size..start
         });
         let ranges = ranges.collect::<Vec<_>>().into_par_iter();
-        let mut families: Vec<Family> = ranges
+        ranges
             .filter(|_| !watch.is_stopped())
             .filter_map(|members| self.family(members))
-            .collect();
-        let cluster_of = |family: &Family| self.candidates[family.members.start].cluster;
+            .collect()
+    }
+
+    /// What is known of the plans that could be among the best of their cluster, in their order.
+    pub fn look_at_shortlist(&self, mut families: Vec<Family>, watch: &Watch<'_>) -> Result<Vec<Looked>> {
+        let cluster_of = |family: &Family| self.candidates[family.members[0]].cluster;
         families.sort_by(|a, b| (cluster_of(a).cmp(&cluster_of(b))).then(a.least_score.total_cmp(&b.least_score)));
         let mut looked = Vec::new();
         for on_cluster in families.chunk_by(|a, b| cluster_of(a) == cluster_of(b)) {

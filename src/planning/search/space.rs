@@ -20,7 +20,7 @@ const MOST_CHUNKS: u64 = 16;
 const MOST_FILE_STAGES: u64 = 16;
 
 /// The choices that make one plan. Those that share a compiled model sort next to each other.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Candidate {
     /// Into the search's clusters.
     pub cluster: usize,
@@ -49,6 +49,10 @@ impl Candidate {
     pub fn is_related(&self, other: &Self) -> bool {
         let split = |own: &Self| (own.cluster, own.tensor, own.context, own.expert, own.sequence_parallel);
         split(self) == split(other)
+    }
+
+    pub fn without_batch(&self) -> Self {
+        Self { batch: None, ..*self }
     }
 
     /// Among related plans, what decides how much of the weights and the optimizer's state a rank holds.

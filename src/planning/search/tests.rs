@@ -54,9 +54,10 @@ fn a_shortlist_has_the_best_plans() {
                 makes_shortlist,
                 ..simulator.searcher(&search).unwrap()
             };
-            searcher.run(&Watch::none()).unwrap().plans
+            let found = searcher.run(&Watch::none()).unwrap();
+            (found.plans, found.candidates)
         };
         let shortlisted = plans(true);
-        assert!(!shortlisted.is_empty() && shortlisted == plans(false), "{search:?}");
+        assert!(!shortlisted.0.is_empty() && shortlisted == plans(false), "{search:?}");
     }
 }
