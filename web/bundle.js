@@ -64,7 +64,8 @@ const parts = {
   "<!--style-->": `<style>${read(`${ASSETS}/page.css`)}${read("src/app.css")}</style>`,
   "<!--scripts-->": [
     `<script id="catalogue" type="application/json">${JSON.stringify(catalogueOf(engine)).replaceAll("<", "\\u003c")}</script>`,
-    `<script id="engine" type="text/plain">${gzipSync(engine, { level: 9 }).toString("base64")}</script>`,
+    // An attribute is parsed faster than a script's text.
+    `<template id="engine" data-packed="${gzipSync(engine, { level: 9 }).toString("base64")}"></template>`,
     `<script>${script}</script>`,
   ].join("\n"),
 };

@@ -6,7 +6,7 @@ import type { Exchanges, FromWorker, Progress, Reply, ToWorker } from "./protoco
 declare const WORKER_SOURCE: string;
 
 function compile(): Promise<WebAssembly.Module> {
-  const text = atob(document.getElementById("engine")?.textContent ?? "");
+  const text = atob(document.getElementById("engine")?.dataset.packed ?? "");
   const packed = new Uint8Array(text.length);
   for (let index = 0; index < text.length; index++) packed[index] = text.charCodeAt(index);
   const unpacked = new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"));

@@ -44,19 +44,17 @@ const software = (names: Record<string, string>): Field => ({
 
 const seq: Field = { flag: "seq", label: "Sequence length", hint: "tokens, or max" };
 const batch: Field = { flag: "batch", label: "Batch per device", hint: "samples, or max" };
-const prompt: Field = { flag: "prompt", label: "Prompt", hint: "tokens" };
-const output: Field = { flag: "output", label: "Reply", hint: "tokens" };
+const prompt: Field = { flag: "prompt", label: "Prompt tokens" };
+const output: Field = { flag: "output", label: "Reply tokens" };
 const tp: Field = { flag: "tp", label: "Tensor parallel", hint: "devices that share a layer" };
 const recompute: Field = {
   flag: "recompute",
-  label: "Checkpointing",
-  hint: "of activations",
+  label: "Gradient checkpoints",
   choices: options({ none: "Off", ops: "Selective", full: "Every layer" }),
 };
 const zero: Field = {
   flag: "zero",
   label: "Sharding",
-  hint: "over the devices",
   choices: options({ 0: "DDP", 1: "ZeRO 1", 2: "ZeRO 2", 3: "FSDP, ZeRO 3" }),
 };
 const precision = (...types: string[]): Field => ({
@@ -135,7 +133,7 @@ const fineTune: Job = {
     batch,
     recompute,
     zero,
-    { flag: "samples", label: "Examples", hint: "in your data" },
+    { flag: "samples", label: "Examples in your data" },
     { flag: "epochs", label: "Epochs" },
     software({
       "hf-trainer": "Hugging Face Trainer and PEFT",
