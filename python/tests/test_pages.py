@@ -108,8 +108,10 @@ def test_the_op_table_sorts_and_filters(show: Show) -> None:
     assert names.all_inner_texts() == [op.name for op in report.ops]
     ops.get_by_role("button", name="Runs").click()
     assert names.first.inner_text() == max(report.ops, key=lambda op: op.runs).name
-    ops.get_by_role("button", name="By node").click()
+    ops.get_by_role("button", name="Time", exact=True).click()
+    ops.get_by_role("button", name="Costliest").click()
     assert names.first.inner_text() == report.costliest[0].name
+    ops.get_by_role("button", name="By node").click()
     ops.get_by_role("searchbox").fill("gemm")
     assert names.all_inner_texts() == ["/fc/Gemm"]
 
@@ -124,7 +126,7 @@ def test_a_name_stays_text_in_a_notebooks_frame(show: Show, tmp_path: Path) -> N
 def test_scripts_write_numbers_as_the_terminal_does(show: Show) -> None:
     report = dryfit.run(FIXTURES / "resnet50.onnx", cluster="t4", batch=3)
     page, text = show(report.to_html()), " ".join(str(report).split())
-    section(page, "Ops").get_by_role("button", name="By node").click()
+    section(page, "Ops").get_by_role("button", name="Costliest").click()
     cells = section(page, "Ops").locator("tbody tr:nth-child(-n+5)").locator("td.seconds, td.share").all_inner_texts()
     cells += page.locator("td.bytes").all_inner_texts()
     assert len(cells) > 10 and [cell for cell in cells if f" {cell} " not in text] == []

@@ -73,16 +73,13 @@ pub fn sections(simulation: &Simulation, step: Option<&Folded>) -> Markup {
     let report = &simulation.report;
     let stages = report.devices.iter().filter(|device| device.stage.is_some()).count();
     let totals = step.map(totals);
-    let listed = match &totals {
-        Some(totals) => [
-            op_table("By op type", &with_traffic(&report.ops, totals), stages),
-            node_table(totals, stages),
-        ],
-        None => [
-            op_table("By op type", &report.ops, stages),
-            op_table("Costliest nodes", &report.costliest, stages),
-        ],
-    };
+    let ops = totals.as_ref().map(|totals| with_traffic(&report.ops, totals));
+    let mut listed = vec![op_table("By op type", ops.as_ref().unwrap_or(&report.ops), stages)];
+    listed.extend(totals.as_ref().map(|totals| node_table(totals, stages)));
+    // The terminal's list counts a node of numbered blocks once, with a star for the number.
+    if totals.is_none() || report.costliest.iter().any(|node| node.name.contains('*')) {
+        listed.push(op_table("Costliest, over all blocks", &report.costliest, stages));
+    }
     let scope = match stages {
         0 | 1 => "Summed over the step, on one device.".to_owned(),
         _ => format!("Summed over one device of each of the {stages} stages, so a time can exceed the step."),

@@ -253,7 +253,7 @@ pub fn serving_sweep(swept: &ServingSweep) -> Page {
     let [all, serving] = [swept.results.len(), serving].map(|count| show::grouped(count as u64));
     Page {
         command: "sweep",
-        title: format!("Sweep of {all} servers, of which {serving} keep up"),
+        title: format!("Sweep of {all} servers, with {serving} that can serve the load"),
         content,
     }
 }
@@ -299,6 +299,7 @@ fn throughput_plot(swept: &ServingSweep) -> Option<Value> {
 
 fn server_table(swept: &ServingSweep) -> Table {
     let figures = [
+        ("Serves", "outcome"),
         ("Requests/s", "number"),
         ("At the most", "number"),
         ("First token", "seconds"),
@@ -306,7 +307,6 @@ fn server_table(swept: &ServingSweep) -> Table {
         ("An hour", "dollars"),
         ("A million output tokens", "dollars"),
         ("Evidence", "text"),
-        ("Serves", "long"),
     ];
     let varied = swept.varied.iter().map(|flag| (flag.as_str(), "text"));
     let mut table = Table::new("Servers", &varied.chain(figures).collect::<Vec<Column<'_>>>());
@@ -341,11 +341,9 @@ fn server_table(swept: &ServingSweep) -> Table {
             Some(_) => Some(if result.frontier { "yes, on the frontier" } else { "yes" }),
         };
         let cells = (result.values.iter().map(|value| json!(value)))
+            .chain([json!(outcome)])
             .chain(figures.unwrap_or_default().map(|figure| json!(figure)))
-            .chain([
-                json!(result.report.as_ref().map(|report| report.evidence)),
-                json!(outcome),
-            ]);
+            .chain([json!(result.report.as_ref().map(|report| report.evidence))]);
         table.add_choice(cells.collect(), command_of("serving", &result.args), works(result));
     }
     table

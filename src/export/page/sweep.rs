@@ -149,15 +149,15 @@ fn results(swept: &SweepReport) -> Table {
         format!("A million {}", swept.unit()),
     );
     let figures: [Column<'_>; 9] = [
+        ("Fits", "outcome"),
         ("Needs", "bytes"),
         ("Of memory", "share"),
+        (&rate, "number"),
+        (&cost, "dollars"),
         ("Step", "seconds"),
         ("First token", "seconds"),
         ("Per token", "seconds"),
-        (&rate, "number"),
-        (&cost, "dollars"),
         ("Evidence", "text"),
-        ("Fits", "long"),
     ];
     let columns: Vec<Column<'_>> = swept
         .varied
@@ -194,15 +194,15 @@ fn results(swept: &SweepReport) -> Table {
             Some(_) => Some(if result.frontier { "yes, on the frontier" } else { "yes" }),
         };
         let cells = [
+            json!(verdict),
             json!(memory.map(|(needs, _)| needs)),
             json!(memory.and_then(|(needs, room)| Some(needs as f64 / room? as f64))),
+            json!(timed.map(|report| report.rate().0)),
+            json!(timed.and_then(Report::dollars_per_million)),
             json!(report.map(|report| report.step_seconds)),
             json!(report.and_then(|report| report.first_token_seconds)),
             json!(report.and_then(|report| report.per_token_seconds)),
-            json!(timed.map(|report| report.rate().0)),
-            json!(timed.and_then(Report::dollars_per_million)),
             json!(report.map(|report| report.evidence)),
-            json!(verdict),
         ];
         let cells = result.values.iter().map(|value| json!(value)).chain(cells).collect();
         table.add_choice(

@@ -182,7 +182,8 @@ widgets.plot = (host, data) => {
     for (const point of points.filter((each) => each.label).slice(0, MOST_LABELS)) {
       const [at, label] = [place(point.x, point.y), point.label ?? ""];
       // Beside dots that touch, a label would seem to name any of them; only the first has one.
-      const box = near(...at, 4)[0] === point && placeLabel(at, pen.measureText(label).width, scene);
+      const box =
+        near(...at, 4).find((each) => each.label) === point && placeLabel(at, pen.measureText(label).width, scene);
       if (!box) continue;
       scene.taken.push(box);
       note(pen, label, box[0], box[1] + 7, "left", "ink");
