@@ -71,8 +71,9 @@ impl Searcher<'_> {
 
     fn micro_batches(&self, candidate: &Candidate) -> u64 {
         let in_one_pass = candidate.batch.unwrap_or(1) * candidate.replicas;
-        let global = self.search.base.settings.global_batch;
-        global.map_or(1, |global| (global / in_one_pass).max(1))
+        let settings = &self.search.base.settings;
+        let in_global_batch = settings.global_batch.map(|global| (global / in_one_pass).max(1));
+        in_global_batch.or(settings.accumulate).unwrap_or(1)
     }
 
     fn least_score(&self, index: usize, passes: &Scout) -> f64 {

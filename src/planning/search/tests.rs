@@ -1,11 +1,12 @@
 use super::*;
 use crate::planning::search::space::Candidate;
 
-/// A dense model with tied embeddings, and one with experts, on stacks that differ in their sharding and host time.
+/// Dense models with tied embeddings, and one with experts, on stacks that differ in their sharding and host time.
 fn searches() -> impl Iterator<Item = Search> {
     let lines = [
         "gpt2 seq=512 global-batch=16 cluster=4xl4 runtime=megatron",
         "llama-3.2-1b seq=1024 global-batch=8 cluster=4xl4 cp=1",
+        "gpt2 seq=512 accumulate=8 cluster=2xl4 method=dpo offload=activations",
         "mixtral-8x7b seq=512 batch=2 cluster=8xb200-sxm runtime=megatron-core recompute=full",
     ];
     lines.into_iter().map(|line| {
