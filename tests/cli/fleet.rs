@@ -143,6 +143,25 @@ fn a_lone_request_with_images_takes_what_run_says() {
 }
 
 #[test]
+fn routed_and_shared_experts_are_summed_over_the_ranks_once() {
+    let report = json("run deepseek-v3 --cluster 8xh200-sxm --tp 8 --prompt 64 --output 1 --nodes");
+    let nodes = report["nodes"].as_array().unwrap().iter();
+    let is_sum = |node: &&serde_json::Value| node["name"].as_str().unwrap().ends_with("/sum");
+    let timed = nodes.filter(is_sum).filter(|node| number(node, "/seconds") > 0.0);
+    // One for the embedding, and two in each of 61 layers.
+    assert_eq!(timed.map(|node| number(node, "/runs")).sum::<f64>(), 123.0);
+}
+
+/// On an M2 Ultra, XiongjieDai/GPU-Benchmarks-on-LLM-Inference measured 8.70 s in q4_k_m and 7.02 s in fp16.
+#[test]
+fn unpacking_slows_a_quantized_prompt_on_ordinary_lanes() {
+    let plan =
+        "run llama-3-70b --cluster m2-ultra --runtime llama-cpp@2024-05 --precision fp16 --prompt 1024 --output 1";
+    let seconds = |flags: &str| number(&json(&format!("{plan} {flags}")), "/first_token_seconds");
+    assert_close(seconds("--weight-precision q4_k_m") / seconds(""), 8.70 / 7.02, 0.05);
+}
+
+#[test]
 fn layers_on_the_host_leave_the_device() {
     let plan = "run llama-3-8b --runtime llama-cpp --cluster rtx-3090 --prompt 64 --output 8";
     let (whole, split) = (json(plan), json(&format!("{plan} --gpu-layers 17")));
