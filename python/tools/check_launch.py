@@ -160,6 +160,7 @@ CASES = [
     Case(vllm, serving("vllm", "qwen3-30b-a3b", GROUPS), {"data_parallel_size": 4, "enable_expert_parallel": True}),
     Case(vllm, serving("vllm", "qwen3-8b", DRAFTS), {"speculative_config.num_speculative_tokens": 3}),
     Case(vllm, serving("vllm", "qwen3-8b", "--precision fp16 --kv-precision int8"), {"dtype": "float16"}),
+    Case(vllm, "run llama-3.1-8b --cluster rtx-4090", {"max_model_len": -1}),
     Case(
         sglang,
         serving("sglang", "qwen3-8b", f"--tp 4 --pp 2 --precision fp8 --prefix-caching false {LIMITS}"),

@@ -19,7 +19,10 @@ pub struct Plan<'a> {
     pub settings: &'a Settings,
     pub options: &'a Options,
     pub devices: u64,
+    /// In one machine, which in a rack is less than a node of the network.
     pub per_node: u64,
+    /// The engine is to shorten its context to what its cache holds.
+    pub fits_context: bool,
     /// Of a pipeline, where it is known.
     pub layers_by_chunk: &'a [u64],
     pub pool: Option<Pool>,

@@ -51,8 +51,10 @@ fn of_file(part: &Part, before: &Pairs, file: &File, draft: &Draft) -> Vec<Edit>
         let names_file = draft.files.iter().any(|file| *value == *file.name);
         // A number there would contradict the recipe.
         let is_pinned = *value == "auto" && has(key);
+        // The launch line has no overrides, so they move into the file.
+        let must_be_set = is_pinned || part.overrides.contains(key);
         match (before.0.get(key), value) {
-            (Some(earlier), _) if earlier == value && !is_pinned && (has(key) || !names_file) => {}
+            (Some(earlier), _) if earlier == value && !must_be_set && (has(key) || !names_file) => {}
             (earlier, Value::Array(items)) if earlier.is_none_or(|earlier| is_within(earlier, items)) => {
                 let own = earlier.and_then(Value::as_array);
                 let new = items.iter().filter(|item| own.is_none_or(|own| !own.contains(item)));

@@ -62,7 +62,7 @@ impl Entry {
     }
 
     pub fn unfit(&self, wanted: &str) -> Error {
-        let text = self.text();
+        let text = redacted(&self.text());
         let error = match &self.value {
             _ if text.contains('$') => error!("variables are not expanded", help("write {wanted} in its place")),
             Value::Array(_) => error!("it is a list", help("give {wanted}")),
@@ -83,6 +83,22 @@ impl Entry {
             _ => !["", "0", "0.0", "false", "none", "no", "null", "auto"].contains(&&*self.text().to_lowercase()),
         }
     }
+}
+
+/// Without what looks like a token. A slip of indentation can fold one into the value of a key that is shown.
+pub fn redacted(text: &str) -> String {
+    let is_token = |word: &str| {
+        let rest = ["hf_", "sk-", "ghp_"]
+            .iter()
+            .find_map(|prefix| word.strip_prefix(prefix));
+        rest.is_some_and(|rest| rest.len() >= 6 && (rest.len() >= 20 || rest.contains(char::is_uppercase)))
+    };
+    let is_separator = |next: char| !next.is_ascii_alphanumeric() && !"_-".contains(next);
+    let piece = |piece: &str| {
+        let word = piece.trim_end_matches(is_separator);
+        format!("{}{}", if is_token(word) { "***" } else { word }, &piece[word.len()..])
+    };
+    text.split_inclusive(is_separator).map(piece).collect()
 }
 
 fn text_of(value: &Value) -> String {
@@ -261,6 +277,12 @@ impl Keys {
     pub fn names(&self) -> Vec<String> {
         let given = self.0.iter().filter(|entry| entry.is_given());
         given.map(|entry| entry.name.clone()).collect()
+    }
+
+    /// Of the keys that a command line gives.
+    pub fn options(&self) -> Vec<String> {
+        let typed = self.0.iter().filter(|entry| entry.origin.text.is_none());
+        typed.map(|entry| entry.name.clone()).collect()
     }
 
     pub fn origin(&self) -> Option<&Rc<Origin>> {

@@ -6,7 +6,7 @@
 use serde_json::{Map, Value};
 
 use super::draft::{Draft, Plan, Pool};
-use super::reading::{Reading, Recipe};
+use super::reading::{Part, Reading, Recipe};
 use super::start::both;
 use super::tools::{self, Tool};
 use super::{edits, models};
@@ -64,7 +64,9 @@ impl Launcher<'_> {
         let Some(architecture) = model.architecture.as_ref().filter(|own| own.is_decoder()) else {
             bail!("--launch has no effect, since it is for a language model's config");
         };
-        let (settings, layers_by_chunk) = self.settle(&scenario)?;
+        let (mut settings, layers_by_chunk) = self.settle(&scenario)?;
+        let fits_context = self.must_fit_context(&scenario, &settings, architecture.position_limit);
+        settings.max_model_len.take_if(|_| fits_context);
         let own_name = self
             .recipe
             .map(|recipe| &recipe.stated)
@@ -77,7 +79,8 @@ impl Launcher<'_> {
             settings: &settings,
             options: &options,
             devices: cluster.main().count,
-            per_node: cluster.per_node(),
+            per_node: cluster.per_host(),
+            fits_context,
             layers_by_chunk: &layers_by_chunk,
             pool: options.splits_pools().then_some(Pool::Decode),
             parts: self.recipe.map_or(&[], |recipe| &recipe.parts),
@@ -99,6 +102,10 @@ impl Launcher<'_> {
             differences: shortfalls,
             notes: draft.notes,
         };
+        let has_overrides = |part: &Part| part.file.is_some() && part.overrides.len() > 1 && part.tool == tool;
+        if !draft.files.is_empty() && plan.parts.iter().any(has_overrides) && settings.train {
+            launch.notes.push("keep any other overrides of your command".to_owned());
+        }
         if !settings.train {
             self.add_fleet(tool, &plan, &mut launch)?;
         }
@@ -134,6 +141,21 @@ impl Launcher<'_> {
             settings.gpu_layers = resolved.gpu_layers;
         }
         Ok((settings, Vec::new()))
+    }
+
+    /// Whether the recipe asks for that, or the engine would not start with the model's whole context, `limit`.
+    fn must_fit_context(&self, scenario: &Scenario, settings: &Settings, limit: Option<u64>) -> bool {
+        let profile = self
+            .simulator
+            .sources
+            .profile(settings.runtime.as_deref().unwrap_or_default());
+        if settings.train || !profile.is_ok_and(|profile| profile.needs_whole_context) {
+            return false;
+        }
+        let mut whole = scenario.clone();
+        let length = *whole.settings.max_model_len.get_or_insert(limit.unwrap_or(1));
+        let is_refused = || self.simulator.evaluate(&whole).is_ok_and(|run| !run.report.launchable);
+        self.recipe.is_some_and(|recipe| recipe.stated.fits_context) || (Some(length) == limit && is_refused())
     }
 
     /// The recipe's own tool if it has this runtime, and otherwise all that do.
@@ -233,6 +255,7 @@ impl Launcher<'_> {
             settings: &settings,
             options: &stated.options,
             layers_by_chunk: &[],
+            fits_context: stated.fits_context,
             ..*plan
         });
         edits::between(&before, draft, parts, parts[0].tool == tool)
@@ -333,6 +356,9 @@ fn comparable(settings: &Settings, options: &Options, plan: &Plan<'_>) -> Map<St
         settings.weight_precision = settings
             .weight_precision
             .filter(|&dtype| Some(dtype) != settings.precision);
+        settings
+            .max_model_len
+            .take_if(|length| Some(*length) == plan.architecture.position_limit);
         let layers = plan.architecture.layer_count();
         settings.gpu_layers = settings.gpu_layers.filter(|kept| kept.exact() <= Some(layers));
         (settings.batch, settings.seq) = (None, None);

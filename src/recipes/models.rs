@@ -22,10 +22,36 @@ fn last_part(name: &str) -> &str {
 pub fn split_gguf_name(name: &str) -> (&str, Option<DType>) {
     let stem = name.strip_suffix(".gguf").unwrap_or(name);
     let stem = stem.split_once("-00001-of-").map_or(stem, |(first, _)| first);
-    let typed = stem
+    match stem
         .rsplit_once([':', '-', '.'])
-        .and_then(|(rest, last)| Some((rest, last.parse().ok()?)));
-    typed.map_or((stem, None), |(rest, recipe)| (rest, Some(recipe)))
+        .and_then(|(rest, tag)| Some((rest, recipe_of(tag)?)))
+    {
+        // Unsloth marks its own mixes so.
+        Some((rest, recipe)) => (trim_any(rest, &["-UD", ":UD", "-ud", ":ud"]), Some(recipe)),
+        None => (
+            stem.split_once(':')
+                .filter(|(repo, _)| repo.to_lowercase().contains("gguf"))
+                .map_or(stem, |(repo, _)| repo),
+            None,
+        ),
+    }
+}
+
+fn trim_any<'a>(text: &'a str, endings: &[&str]) -> &'a str {
+    endings
+        .iter()
+        .find_map(|ending| text.strip_suffix(ending))
+        .unwrap_or(text)
+}
+
+/// A mix that llama.cpp has no name for, such as `Q8_K_XL`, counts as the recipe that it enlarges.
+fn recipe_of(tag: &str) -> Option<DType> {
+    let tag = tag.to_lowercase();
+    let enlarged = || match trim_any(&tag, &["_xl", "_l"]) {
+        "q8_k" => "q8_0".parse().ok(),
+        base => format!("{base}_m").parse().or_else(|_| base.parse()).ok(),
+    };
+    tag.parse().ok().or_else(enlarged)
 }
 
 /// The preset of which `name` is by all appearances a copy: another owner's, a local folder, or a GGUF file.

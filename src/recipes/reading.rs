@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::keys::{Entry, Keys};
+use super::keys::{Entry, Keys, redacted};
 use super::tools::{self, Tool, accelerate};
 use super::{document, models, words};
 use crate::cache::Shared;
@@ -29,6 +29,8 @@ pub struct Stated {
     pub devices: Option<u64>,
     /// Optimizer steps in the whole run.
     pub steps: Option<u64>,
+    /// The engine shortens its context to what its cache holds.
+    pub fits_context: bool,
     pub guesses: Guesses,
 }
 
@@ -47,6 +49,8 @@ pub struct Part {
     pub file: Option<String>,
     /// The names of the keys that have a value.
     pub keys: Vec<String>,
+    /// Those among them that a command line lays over the file.
+    pub overrides: Vec<String>,
 }
 
 pub struct Reading<'a> {
@@ -116,8 +120,13 @@ impl<'a> Reading<'a> {
             self.list_unread(tool, &keys, origin.as_deref().unwrap_or(tool.name));
             let is_own =
                 |name: &String| name != words::PLACE && parts.iter().all(|part| part.file.as_ref() != Some(name));
-            let (file, keys) = (origin.filter(is_own), keys.names());
-            parts.push(Part { tool, file, keys });
+            let (file, overrides, keys) = (origin.filter(is_own), keys.options(), keys.names());
+            parts.push(Part {
+                tool,
+                file,
+                keys,
+                overrides,
+            });
         }
         Ok(Recipe {
             stated: self.stated,
@@ -147,6 +156,17 @@ impl<'a> Reading<'a> {
             .ok()
             .map(|nodes| nodes.unwrap_or(1));
         self.stated.devices = per_node.zip(nodes).map(|(each, nodes)| each.saturating_mul(nodes));
+        let visible = launcher.text("CUDA_VISIBLE_DEVICES").filter(|list| !list.contains('$'));
+        if let Some(count) = visible.map(|list| list.split(',').count() as u64) {
+            self.stated.devices.get_or_insert(count);
+            let devices = self.cluster.main().count;
+            if count < devices.min(self.cluster.per_host()) {
+                self.stated.guesses.warn(format!(
+                    "CUDA_VISIBLE_DEVICES leaves it {count} of the cluster's {devices} devices, and all are simulated; \
+                    give --cluster that count"
+                ));
+            }
+        }
         for (variable, key) in [
             ("CONFIG_FILE", "job.config_file"),
             ("MODULE", "module"),
@@ -249,7 +269,7 @@ impl<'a> Reading<'a> {
     }
 
     pub fn guess(&mut self, subject: &str, message: impl Into<String>) {
-        self.stated.guesses.add(subject, message);
+        self.stated.guesses.add(subject, redacted(&message.into()));
     }
 
     pub fn has_own_model(&self) -> bool {
@@ -328,7 +348,10 @@ pub fn no_model() -> crate::Error {
 /// A path or an id. A URL is never shown, since it may hold a password.
 fn path_in(entry: &Entry) -> Result<String> {
     let name = entry.text();
-    if name.contains('$') || !entry.value.is_string() {
+    let has_token = name
+        .split_whitespace()
+        .any(|word| !word.contains(['/', '.']) && redacted(word) != word);
+    if name.contains('$') || has_token || !entry.value.is_string() {
         return Err(entry.unfit("a path"));
     }
     let check = || {

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::launch::Launcher;
 use super::reading::{Reading, Recipe, Stated, no_model};
-use crate::cluster::split_count;
+use crate::cluster::{Cluster, split_count};
 use crate::error::{Result, ensure};
 use crate::graph::Guess;
 use crate::report::{Launch, Report, ServingReport};
@@ -184,6 +184,12 @@ impl Start {
         if merged.runtime == settings.runtime {
             self.scenario.refuses = (tool.refuses)(&settings);
         }
+        if stated.fits_context && matches!(self.aim, Aim::Serve | Aim::CheapestService) {
+            // Its cache then has only to hold the load's longest request.
+            let load = simulator.load(&self.service())?;
+            let longest = load.longest();
+            self.scenario.settings.max_model_len = load.generates.then_some(longest.prompt + longest.output);
+        }
         Ok(())
     }
 
@@ -214,8 +220,9 @@ impl Start {
             ..Settings::default()
         };
         let is_bare = split_count(spec.trim())?.0.is_none() && spec != "host";
+        let is_device = |cluster: &Cluster| cluster.main().count == 1 && cluster.instance.is_none();
         match self.devices.filter(|&own| own > 1 && is_bare) {
-            Some(own) if simulator.sources.cluster(&mut settings)?.main().count == 1 => settings.cluster_of(own),
+            Some(own) if is_device(&*simulator.sources.cluster(&mut settings)?) => settings.cluster_of(own),
             _ => Ok(spec.to_owned()),
         }
     }

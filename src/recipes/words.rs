@@ -81,7 +81,8 @@ fn keys_of(words: &[String], operand: Option<&str>, variables: &mut Vec<String>)
         name: PLACE.to_owned(),
         text: None,
     });
-    let (mut keys, mut has_operand) = (Keys::default(), false);
+    // An option with the same meaning wins, since the operand may then be a further value of some other option.
+    let (mut keys, mut with_operand) = (Keys::default(), Keys::default());
     let mut words = words
         .iter()
         .map(String::as_str)
@@ -115,9 +116,8 @@ fn keys_of(words: &[String], operand: Option<&str>, variables: &mut Vec<String>)
                 values.pop()
             };
             keys.add(&origin, word, value.unwrap_or(true.into()));
-        } else if let Some(name) = operand.filter(|_| !has_operand) {
-            keys.add(&origin, name, word.into());
-            has_operand = true;
+        } else if let Some(name) = operand.filter(|_| with_operand.origin().is_none()) {
+            with_operand.add(&origin, name, word.into());
         } else if let Some(rest) = word.strip_prefix('$') {
             let name = rest.trim_start_matches('{').chars();
             variables.push(
@@ -130,7 +130,8 @@ fn keys_of(words: &[String], operand: Option<&str>, variables: &mut Vec<String>)
             keys.add(&origin, &format!("{section}.mode"), choice.into());
         }
     }
-    keys
+    with_operand.extend(keys);
+    with_operand
 }
 
 pub fn parse(line: &str) -> Result<Line> {

@@ -131,7 +131,7 @@ fn a_recipe_as_people_save_it_means_the_same() {
 #[test]
 fn a_costly_key_is_a_guess_and_a_token_is_never_printed() {
     let folder = Folder::new();
-    let keys = "tiled_mlp: true\nwandb_project: demo\nlearning_rate: 1e-4\nhub_token: hf_SECRET\nnew_key: hf_SECRET\n";
+    let keys = "tiled_mlp: true\nwandb_project: demo\nlearning_rate: 1e-4\nhub_token: hf_SECRET\nnew_key: hf_SECRET\noptimizer: lion\n  hf_SECRET\n";
     let recipe = folder.write("tune.yaml", format!("{AXOLOTL}{keys}"));
     let line = "HF_TOKEN=hf_SECRET vllm serve Qwen/Qwen3-8B --api-key -hf_SECRET more_SECRET== --hf-token=hf_SECRET --port $PORT \
         --enforce-eager > $(touch never)";
@@ -170,6 +170,8 @@ fn a_bad_file_is_refused_with_its_line() {
             "base_model: https://me:SECRET@example.org/model\n".to_owned(),
             "it is a URL",
         ),
+        ("base_model: gpt2\nsequence_len: hf_SECRET\n".to_owned(), "it is `***`"),
+        ("base_model: gpt2\n  hf_SECRET\n".to_owned(), "give a path"),
         ("base_model: nobody/nothing\n".to_owned(), "`base_model`"),
         ("model_name_or_path: gpt2\nuse_peft: true\n".to_owned(), "TRL"),
         ("name: ci\n".to_owned(), "not a config that dryfit knows"),
@@ -233,6 +235,71 @@ fn llama_cpp_takes_its_whole_context() {
     // 28 layers of 8 heads of 128, for keys and for values, at 34 bytes for 32.
     let bytes = 4096.0 * 28.0 * 8.0 * 128.0 * 2.0 * 34.0 / 32.0;
     assert_close(number(&report, "/devices/0/memory/kv_cache_bytes"), bytes, 1e-9);
+}
+
+#[test]
+fn a_tag_and_a_context_of_llama_cpp_are_never_passed_over() {
+    let report = json_with(
+        "run --cluster h100-sxm",
+        "llama-server -hf unsloth/Qwen3-0.6B-GGUF:UD-Q8_K_XL -c 0",
+    );
+    assert_settings(
+        &report,
+        json!({ "weight-precision": "q8_0", "max-model-len": 40960, "prompt": 40960 - 256 }),
+    );
+    assert!(report["guesses"].to_string().contains("taken to be q8_0"));
+    let ran = with_command("run --cluster l4", "llama-server -hf unsloth/Qwen3-0.6B-GGUF:Q9_Z");
+    assert!(
+        ran.code == 2 && ran.stderr.contains("--weight-precision"),
+        "{}",
+        ran.stderr
+    );
+}
+
+#[test]
+fn vllm_needs_room_for_its_whole_context_unless_that_is_auto() {
+    let line = "vllm serve meta-llama/Llama-3.1-8B";
+    for question in ["run --output 2", "serving --output 2 --concurrency 1"] {
+        let question = format!("{question} --cluster rtx-4090 --launch");
+        let refused = json_with(&question, line);
+        let mended = shell_line(&refused["launch"]["command"]);
+        assert_eq!(
+            (&refused["launchable"], &mended),
+            (&json!(false), &format!("{line} --max-model-len auto"))
+        );
+        let again = json_with(&question, &mended);
+        assert_eq!(
+            (&again["launchable"], &again["launch"]["edits"]),
+            (&json!(true), &json!([]))
+        );
+        assert_eq!(shell_line(&again["launch"]["command"]), mended);
+    }
+}
+
+#[test]
+fn the_rest_of_a_line_changes_neither_model_nor_cluster_in_silence() {
+    let line = "CUDA_VISIBLE_DEVICES=0 python -m vllm.entrypoints.openai.api_server --model Qwen/Qwen3-0.6B \
+        --served-model-name a gpt2";
+    let report = json_with("run --cluster 2xl4 --output 2", line);
+    assert_settings(&report, json!({ "model": "Qwen/Qwen3-0.6B" }));
+    assert!(report["warnings"].to_string().contains("CUDA_VISIBLE_DEVICES"));
+    assert_eq!(
+        with_command("run --cluster p5.4xlarge", "vllm serve Qwen/Qwen3-0.6B -tp 2").code,
+        2
+    );
+}
+
+#[test]
+fn a_launch_keeps_overrides_and_starts_a_process_for_each_device_of_a_machine() {
+    let folder = Folder::new();
+    let line = format!(
+        "axolotl train {} --micro-batch-size 1",
+        folder.write("tune.yaml", AXOLOTL)
+    );
+    let edit = &json_with("run --cluster l40s --launch", &line)["launch"]["edits"][0];
+    assert_eq!((&edit["key"], &edit["value"]), (&json!("micro_batch_size"), &json!(1)));
+    let report = json("run gpt2 --train --seq 64 --runtime megatron-core --cluster 16xgb200 --launch");
+    assert!(shell_line(&report["launch"]["command"]).contains("--nnodes 4 --nproc_per_node 4"));
 }
 
 #[test]

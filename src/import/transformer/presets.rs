@@ -50,18 +50,6 @@ pub fn find(name: &str) -> Option<&'static Value> {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_preset_is_the_same_alone_as_among_all() {
-        for (name, config) in PRESETS.iter() {
-            assert_eq!(find(name), Some(config), "{name}");
-        }
-    }
-}
-
 /// The config that a name such as `llama:hidden_size=512,tie_word_embeddings` spells out. A bare key is `true`.
 pub fn spelled_out(name: &str) -> Option<Value> {
     let is_word = |word: &str| word.len() > 1 && word.chars().all(|next| next.is_ascii_alphanumeric() || next == '_');
@@ -77,4 +65,16 @@ pub fn spelled_out(name: &str) -> Option<Value> {
         );
     }
     Some(config.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_preset_is_the_same_alone_as_among_all() {
+        for (name, config) in PRESETS.iter() {
+            assert_eq!(find(name), Some(config), "{name}");
+        }
+    }
 }

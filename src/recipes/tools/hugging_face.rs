@@ -187,7 +187,7 @@ pub fn read_fsdp(reading: &mut Reading<'_>, keys: &Keys, options: &[String], pre
     let strategy = keys.choice(&key("sharding_strategy"), STAGES_OF_FSDP)?;
     let resharding = keys.choice(&key("reshard_after_forward"), STAGES_OF_FSDP)?;
     let (stage, is_hybrid) = strategy.or(resharding).or(named).unwrap_or((3, false));
-    let per_node = reading.cluster.per_node();
+    let per_node = reading.cluster.per_host();
     let settings = &mut reading.stated.settings;
     settings.zero = Some(stage);
     settings.shard_group = settings.shard_group.or(is_hybrid.then_some(per_node));

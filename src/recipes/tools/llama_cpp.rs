@@ -71,7 +71,7 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     let never_caches = keys.is_on("no_cache_prompt")?;
     reading.stated.options.prefix_caching = never_caches.then_some(false).or(keys.switch("cache_prompt")?);
     if !is_gguf {
-        read_recipe(reading, keys);
+        read_recipe(reading, keys)?;
     }
     read_cache(reading, keys)?;
     if let Some(model) = keys.text("md|model_draft|spec_draft_model|hfd|hfrd") {
@@ -82,17 +82,34 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
 }
 
 /// A config stands in for the file, whose name then tells its types.
-fn read_recipe(reading: &mut Reading<'_>, keys: &Keys) {
-    let named = keys
-        .text("hff|hf_file")
-        .or(keys.text(MODEL))
-        .and_then(|name| split_gguf_name(&name).1);
+fn read_recipe(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
+    let entry = keys.get("hff|hf_file").or(keys.get(MODEL));
+    let name = entry.map(|entry| entry.text().to_lowercase()).unwrap_or_default();
+    let named = split_gguf_name(&name).1;
     let is_from_hub = keys.has("hf|hfr|hf_repo");
-    reading.stated.settings.weight_precision = named.or(is_from_hub.then_some(DType::Q4KM));
-    if named.is_none() && !is_from_hub {
-        let message = "the file's name does not tell its types, so the config's are taken; give --weight-precision";
-        reading.guess("weight-precision", message);
+    let is_open = named.is_none() && reading.given.settings.weight_precision.is_none();
+    if let Some(entry) = entry.filter(|_| is_open && is_from_hub && name.contains(':')) {
+        return Err(entry.unfit("a tag that dryfit knows, or the nearest one in --weight-precision"));
     }
+    let stored = reading.architecture()?.quantization.weights;
+    let usual = if stored == Some(DType::Mxfp4) {
+        DType::Mxfp4
+    } else {
+        DType::Q4KM
+    };
+    reading.stated.settings.weight_precision = named.or(is_from_hub.then_some(usual));
+    let taken = match reading.stated.settings.weight_precision {
+        Some(recipe) if named.is_some() && name.trim_end_matches(".gguf").ends_with(recipe.name()) => return Ok(()),
+        Some(DType::Fp16 | DType::Fp32) => return Ok(()),
+        Some(recipe) => recipe.name(),
+        None => "the config's",
+    };
+    let message = format!("the name has no recipe of llama.cpp's own, so the types are taken to be {taken}");
+    reading.guess(
+        "weight-precision",
+        format!("{message}; the .gguf file has the real ones"),
+    );
+    Ok(())
 }
 
 fn read_cache(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
@@ -115,7 +132,11 @@ fn read_cache(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     // Slots that are not counted share one cache, and others each have their part.
     let is_shared = keys.is_on("kvu|kv_unified")? || slots.is_none();
     let parts = slots.filter(|_| !is_shared).unwrap_or(1);
-    let length = keys.limit("c|ctx_size")?.map(|tokens| (tokens / parts).max(1));
+    let limit = reading.architecture()?.position_limit;
+    let context = keys
+        .whole("c|ctx_size")?
+        .and_then(|tokens| if tokens == 0 { limit } else { Some(tokens) });
+    let length = context.map(|tokens| (tokens / parts).max(1));
     let settings = &mut reading.stated.settings;
     (settings.step_sequences, settings.max_model_len) = (slots, length);
     match length {
@@ -130,7 +151,11 @@ fn read_cache(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
                 "it limits each request, and the cache takes the memory that is free; `dryfit run` sizes it as given";
             reading.guess("ctx-size", message);
         }
-        None => {}
+        None => {
+            let message = "it is not given, so llama.cpp takes as much of the model's context as fits; only the \
+                requests that are simulated are counted";
+            reading.guess("ctx-size", message);
+        }
     }
     Ok(())
 }

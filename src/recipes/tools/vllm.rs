@@ -9,6 +9,7 @@ use crate::recipes::draft::{Draft, Plan};
 use crate::recipes::keys::Keys;
 use crate::recipes::models::checkpoint_name;
 use crate::recipes::reading::Reading;
+use crate::scenario::defaults::{DEFAULT_OUTPUT, DEFAULT_PROMPT};
 
 pub const TOOL: Tool = Tool {
     name: "vLLM",
@@ -28,9 +29,21 @@ pub const TOOL: Tool = Tool {
 fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     reading.name_model(keys, "model")?;
     engines::read_types(reading, keys, "kv_cache_dtype")?;
+    let length = keys.count("max_model_len")?;
+    // `auto` or -1.
+    reading.stated.fits_context =
+        length.is_none() && keys.has("max_model_len") && reading.given.settings.max_model_len.is_none();
+    // A server is held to the model's limit anyway, and a run only to one that is given.
+    let limit = reading
+        .model()?
+        .architecture
+        .as_ref()
+        .and_then(|own| own.position_limit);
+    let limit = limit
+        .filter(|&limit| !reading.serves && !reading.stated.fits_context && limit >= DEFAULT_PROMPT + DEFAULT_OUTPUT);
     let settings = &mut reading.stated.settings;
     settings.runtime = Some("vllm".to_owned());
-    settings.max_model_len = keys.count("max_model_len")?;
+    settings.max_model_len = length.or(limit);
     settings.step_tokens = keys.count("max_num_batched_tokens")?;
     settings.step_sequences = keys.count("max_num_seqs")?;
     settings.memory_fraction = engines::fraction(keys, "gpu_memory_utilization|device_memory_utilization")?;
@@ -94,7 +107,17 @@ fn write(plan: &Plan<'_>) -> Draft {
         _ => None,
     };
     options.set("--kv-cache-dtype", cache);
-    options.set("--max-model-len", settings.max_model_len);
+    let length = settings
+        .max_model_len
+        .filter(|&length| Some(length) != plan.architecture.position_limit);
+    options.set(
+        "--max-model-len",
+        if plan.fits_context {
+            json!("auto")
+        } else {
+            json!(length)
+        },
+    );
     options.set("--max-num-seqs", settings.step_sequences);
     options.set("--max-num-batched-tokens", settings.step_tokens);
     options.set("--gpu-memory-utilization", engines::share(plan));
