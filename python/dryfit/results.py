@@ -29,10 +29,18 @@ class Budget(Record):
     """Optimizer steps."""
     days: float
     """With no evaluations, and with restarts and checkpoints only where there is a `goodput`."""
+    low_days: float
+    """The lower end of a 90% interval on that."""
+    high_days: float
+    """Its upper end."""
     device_hours: float
     """Over all devices."""
     dollars: float | None
     """Where the price is known."""
+    low_dollars: float | None
+    """The lower end of a 90% interval on that."""
+    high_dollars: float | None
+    """Its upper end."""
     goodput: float | None
     """With `--mtbf` or `--storage`: the part of the time that goes to steps which are kept."""
     checkpoint_bytes: int | None
@@ -77,6 +85,10 @@ class DeviceReport(Record):
     """What the allocator takes to hold them: its arena, or its cached segments."""
     required_bytes: int
     """That, plus the driver's and the runtime's own. This is held against the capacity."""
+    required_low_bytes: int
+    """The lower end of a 90% interval on that."""
+    required_high_bytes: int
+    """Its upper end."""
     excess_bytes: int
     """By how much the requirement exceeds the capacity."""
     memory: MemorySplit
@@ -155,6 +167,17 @@ class Guess(Record):
     """What the guess is about: a flag, a dimension, an op type or a device."""
     message: str
     """What was assumed, and how to replace the assumption."""
+    moves: Influence | None
+    """How far that moves the answer, where this is known."""
+
+
+class Influence(Record):
+    """How far a guess moves an answer."""
+
+    figure: str
+    """What it moves."""
+    percent: int
+    """Nine times in ten, by no more than this."""
 
 
 class Inspection(Result):
@@ -434,6 +457,10 @@ class Report(Result):
     """The model and every setting as resolved, defaults included, under its flag's name."""
     fits: bool
     """No device or host needs more memory than it has."""
+    close_call: bool
+    """Some capacity lies within the interval of its requirement, so that verdict could go either way."""
+    evidence: str
+    """Whether runs like this one were measured."""
     launchable: bool
     """The stack would start this plan. If not, a warning names its rule."""
     largest: Largest | None
@@ -446,8 +473,16 @@ class Report(Result):
     """The upper end of that interval."""
     first_token_seconds: float | None
     """When generating: the time to process the prompts."""
+    first_token_low_seconds: float | None
+    """The lower end of a 90% interval on that."""
+    first_token_high_seconds: float | None
+    """Its upper end."""
     per_token_seconds: float | None
     """When generating: the mean time of each further token."""
+    per_token_low_seconds: float | None
+    """The lower end of a 90% interval on that."""
+    per_token_high_seconds: float | None
+    """Its upper end."""
     time: TimeSplit
     """What the step is spent on."""
     bound: str
@@ -466,6 +501,10 @@ class Report(Result):
     """The rent of the whole cluster, where its price is known."""
     dollars_per_step: float | None
     """The rent for one step."""
+    low_dollars_per_step: float | None
+    """The lower end of a 90% interval on that. It is wider than the step's where a price is guessed."""
+    high_dollars_per_step: float | None
+    """Its upper end."""
     budget: Budget | None
     """With `--tokens` or `--samples`: the whole training run."""
     devices: list[DeviceReport]
@@ -583,6 +622,10 @@ class ServingReport(Result):
     """The load, in words."""
     fits: bool
     """The model leaves room for a cache. If not, nothing is served, and there are no latencies."""
+    close_call: bool
+    """Whether one request finds room could go either way."""
+    evidence: str
+    """Whether servers like this one were measured."""
     launchable: bool
     """The engine would start with these settings. If not, a warning names the rule."""
     overloaded: bool
@@ -601,6 +644,10 @@ class ServingReport(Result):
     """Nine in ten real engines' steps take from this many times the simulated ones…"""
     step_high_ratio: float
     """…to this many. Near the capacity, queueing magnifies the difference."""
+    first_token_low_ratio: float
+    """Likewise, their mean first tokens take from this many times as long…"""
+    first_token_high_ratio: float
+    """…to this many."""
     requests_per_second: float
     """Served, by all replicas."""
     capacity_requests_per_second: float

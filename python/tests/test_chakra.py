@@ -83,7 +83,7 @@ def test_lengths_add_up_and_sizes_are_each_ranks_input(tmp_path: Path) -> None:
     micros = sum(node.duration_micros for node in read(tmp_path / "one.0.et"))
     assert micros == pytest.approx(report.time.compute_seconds * 1e6, abs=1)
 
-    flags: dict[str, Any] = {"train": True, "cluster": "4xt4", "zero": 1, "precision": "fp32"}
+    flags: dict[str, Any] = {"train": True, "cluster": "4xt4", "zero": 1, "precision": "fp32", "runtime": "megatron"}
     report = dryfit.run(FIXTURES / "resnet50.onnx", chakra=tmp_path / "four", **flags)
     sizes = collections.Counter[int]()
     for values in (attributes(node) for node in read(tmp_path / "four.3.et") if node.type == schema.COMM_COLL_NODE):

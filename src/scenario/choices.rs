@@ -97,7 +97,16 @@ impl<T: Choice> FlagValue for List<T> {
         self.to_string()
     }
     fn schema() -> serde_json::Value {
-        serde_json::json!({ "type": "string" })
+        Self::schema_beside(&["none"])
+    }
+}
+
+impl<T: Choice> List<T> {
+    /// Of a list, or one of some `words`.
+    pub(super) fn schema_beside(words: &[&str]) -> serde_json::Value {
+        let items: Vec<String> = T::ALL.iter().map(ToString::to_string).collect();
+        let (words, item) = (words.join("|"), items.join("|"));
+        serde_json::json!({ "type": "string", "pattern": format!("^({words}|({item})(, *({item}))*)$") })
     }
 }
 

@@ -84,7 +84,7 @@ impl FlagValue for Recompute {
         self.to_string()
     }
     fn schema() -> serde_json::Value {
-        List::<Module>::schema()
+        List::<Module>::schema_beside(&Self::NAMED.map(|(name, _)| name))
     }
 }
 
