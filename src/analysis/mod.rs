@@ -13,7 +13,7 @@ mod tally;
 
 pub use failure::injected_failure;
 pub use memory::MemoryVerdict;
-pub use rent::per_hour as rent_per_hour;
+pub use rent::{per_hour as rent_per_hour, price_deviation};
 use tally::Tally;
 
 use crate::error::{Result, ensure};
@@ -21,8 +21,8 @@ use crate::evidence::{Quantity, Record};
 use crate::machine::ledger::Ledger;
 use crate::machine::{Split, Trace};
 use crate::program::StepOutput;
-use crate::report::{Report, TimeSplit};
-use crate::scenario::{Extent, Job, Settings, defaults};
+use crate::report::{Bound, Report, TimeSplit};
+use crate::scenario::{Extent, Job, Settings, Training, defaults};
 use crate::units::Picos;
 
 /// The report of a step, with every setting as it was resolved.
@@ -48,6 +48,10 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
     basis.guess().into_iter().for_each(|guess| guesses.push(guess));
     let [step, first, further] =
         [Quantity::Step, Quantity::FirstToken, Quantity::PerToken].map(|quantity| basis.ratios(record, quantity));
+    let first_token = output.first_token_section.map(|section| trace.section_ends[section]);
+    // The measured batches are mostly decoding, which says too little about one that is mostly prompts.
+    let prompts = first_token.map_or(0.0, |time| time.seconds() / seconds.max(f64::MIN_POSITIVE));
+    let step = step.or(first.blended(prompts, step));
     let cost = step.widened(rent::price_deviation(&job.target.cluster));
     let dollars_per_step = dollars_per_hour.map(|rate| rate * seconds / 3600.0);
     let (ops, costliest) = tally.lists();
@@ -57,7 +61,6 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
         trace.splits.len()
     };
     let at_peak = tally.seconds_at_peak / busy_devices as f64;
-    let first_token = output.first_token_section.map(|section| trace.section_ends[section]);
     let further_tokens = job
         .generation()
         .map(|generation| generation.output - 1)
@@ -85,7 +88,7 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
         evidence: basis.evidence(),
         basis,
         time,
-        bound: tally.bound(&time),
+        bound: bound(job, &tally, &time),
         parameters: output.compiled.parameters,
         matmul_flops: output.matmul_flops,
         utilization: per_second((output.matmul_flops > 0.0).then_some(at_peak)),
@@ -111,6 +114,14 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
         nodes::list(&output.listed, trace, &ledger, &mut report)?;
     }
     Ok((report, resolved))
+}
+
+fn bound(job: &Job, tally: &Tally, time: &TimeSplit) -> Bound {
+    match tally.bound(time) {
+        // The host's time goes on sweeping its memory, and not on launches.
+        Bound::Launch if job.training().is_some_and(Training::updates_on_host) => Bound::Memory,
+        bound => bound,
+    }
 }
 
 impl TimeSplit {

@@ -48,7 +48,10 @@ pub fn setup_of(job: &Job, tally: &Tally) -> Setup {
     Setup {
         workload,
         stack: stack.cloned().unwrap_or_default(),
-        device: job.device().name.clone(),
+        device: match job.device() {
+            device if device.is_edited() => format!("{} as edited", device.name),
+            device => device.name.clone(),
+        },
         features: features
             .into_iter()
             .filter(|&(_, is_used)| is_used)

@@ -165,6 +165,13 @@ impl Device {
             .is_none_or(|ops| ops.iter().any(|op| op.eq_ignore_ascii_case(op_name)))
     }
 
+    /// It has the name of a device of the catalogue, and another speed.
+    pub(crate) fn is_edited(&self) -> bool {
+        let own = &self.entry;
+        super::catalogue::find(&self.name)
+            .is_some_and(|listed| (&listed.peak, listed.bandwidth, listed.link) != (&own.peak, own.bandwidth, own.link))
+    }
+
     pub(crate) fn is_unconfirmed(&self, key: &str) -> bool {
         self.entry
             .unconfirmed

@@ -46,6 +46,14 @@ impl Ratios {
         rest.copysign(ratio.ln()).exp()
     }
 
+    /// Of a sum, of which the part with these ratios is `share`, and the rest has the `other`.
+    pub fn blended(self, share: f64, other: Self) -> Self {
+        Self {
+            low: share * self.low + (1.0 - share) * other.low,
+            high: share * self.high + (1.0 - share) * other.high,
+        }
+    }
+
     /// With a further, independent deviation.
     pub fn widened(self, by: f64) -> Self {
         let [below, above] = [self.low, self.high].map(|end| (end.ln() / QUANTILE_95).hypot(by));
@@ -111,7 +119,9 @@ impl Basis {
     /// What is new about the run, in words.
     pub fn news(&self, record: &Record) -> Option<String> {
         match self.is_calibrated {
-            true => self.novelty(record).describe(),
+            true => self
+                .novelty(record)
+                .describe(self.own().is_some_and(|own| !own.setups.is_empty())),
             false => Some("only the calibrated estimator was scored on measured runs".to_owned()),
         }
     }

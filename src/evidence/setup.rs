@@ -105,7 +105,7 @@ pub struct Novelty<'a> {
     pub has_new_stack: bool,
     has_new_pair: bool,
     /// Under its stack, where that was measured.
-    features: Vec<Feature>,
+    pub features: Vec<Feature>,
     most_devices: u64,
 }
 
@@ -143,8 +143,8 @@ impl<'a> Novelty<'a> {
             .hypot(deviation(NEW_SCALE) * self.doublings())
     }
 
-    /// `None` where nothing is new.
-    pub fn describe(&self) -> Option<String> {
+    /// `None` where nothing is new. `are_own` says that the measured runs are the user's.
+    pub fn describe(&self, are_own: bool) -> Option<String> {
         let Setup {
             stack, device, devices, ..
         } = self.run;
@@ -162,14 +162,15 @@ impl<'a> Novelty<'a> {
         }
         if self.doublings() > 0.0 && !self.has_new_stack {
             let [most, own] = [self.most_devices, *devices].map(show::grouped);
-            news.push(format!("on more than {most} devices, against {own} here"));
+            news.push(format!("on as many as {own} devices, the most being {most}"));
         }
         let run = match self.run.workload {
             Workload::Forward => "forward pass",
             Workload::Training => "training run",
             Workload::Generation | Workload::Serving => "generation",
         };
-        (!news.is_empty()).then(|| format!("no {run} was measured {}", news.join(", nor ")))
+        let whose = if are_own { " of yours" } else { "" };
+        (!news.is_empty()).then(|| format!("no {run}{whose} was measured {}", news.join(", nor ")))
     }
 }
 
@@ -197,7 +198,7 @@ mod tests {
         assert_eq!(measured[0], setup("a", "x", &[Feature::Pipeline], 64));
         let known = setup("a", "x", &[Feature::Pipeline], 128);
         let novelty = Novelty::of(&known, &measured);
-        assert_eq!((novelty.describe(), novelty.deviation()), (None, 0.0));
+        assert_eq!((novelty.describe(false), novelty.deviation()), (None, 0.0));
         for (run, words, spread) in [
             (setup("a", "y", &[], 8), "under a on y", NEW_PAIR),
             (setup("c", "x", &[], 8), "under c", NEW_STACK),
@@ -208,13 +209,13 @@ mod tests {
             ),
             (
                 setup("a", "x", &[], 256),
-                "on more than 64 devices, against 256 here",
+                "on as many as 256 devices, the most being 64",
                 NEW_SCALE,
             ),
         ] {
             let novelty = Novelty::of(&run, &measured);
             assert_eq!(
-                novelty.describe(),
+                novelty.describe(false),
                 Some(format!("no training run was measured {words}"))
             );
             assert_eq!(novelty.deviation(), deviation(spread));

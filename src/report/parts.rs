@@ -172,6 +172,8 @@ records! {
         pub required_bytes: u64,
         /// What it has.
         pub capacity_bytes: Option<u64>,
+        /// It might still not fit.
+        pub close_call: bool,
     }
 
     /// The result of searching for a size.

@@ -233,8 +233,9 @@ impl Fix {
         let rent = rent
             .map(|new| format!(", {} an hour", show::dollars(new)))
             .unwrap_or_default();
+        let caution = if self.close_call { " (a close call)" } else { "" };
         format!(
-            "needs {}{room}, step {}{rate}{rent}",
+            "needs {}{room}{caution}, step {}{rate}{rent}",
             show::bytes(self.required_bytes),
             show::seconds(self.step_seconds)
         )

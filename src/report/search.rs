@@ -1,6 +1,6 @@
 //! The answer of a search for the best plan.
 
-use super::{Evidence, FormatVersion, RejectedDevice, Report, records};
+use super::{FormatVersion, RejectedDevice, Report, records};
 use crate::names::choice;
 use crate::units::show;
 
@@ -35,6 +35,8 @@ records! {
         pub nearest: Option<NearestPlan>,
         /// Best first.
         pub plans: Vec<RankedPlan>,
+        /// The best that is like measured runs, where the winner is not, and leads it by less than its own interval.
+        pub best_measured: Option<RankedPlan>,
         /// The best plan of each cluster that has none among those.
         pub other_clusters: Vec<RankedPlan>,
         /// Of several clusters, those on which no plan fits.
@@ -70,17 +72,6 @@ impl SearchReport {
         self.plans.iter().chain(&self.other_clusters).collect()
     }
 
-    /// The best measured plan, where the winner is not measured and leads it by less than the winner's interval.
-    pub(crate) fn best_measured(&self) -> Option<&RankedPlan> {
-        let best = &self.plans.first()?.report;
-        let measured = self
-            .listed()
-            .into_iter()
-            .find(|plan| plan.report.evidence == Evidence::Measured)?;
-        let is_within = 1.0 + measured.behind < best.step_high_seconds / best.step_seconds;
-        (best.evidence != Evidence::Measured && is_within).then_some(measured)
-    }
-
     pub(crate) fn verdict_line(&self) -> String {
         let Some(RankedPlan { report, .. }) = self.plans.first() else {
             if self.interrupted {
@@ -101,7 +92,11 @@ impl SearchReport {
             .dollars_per_step
             .map(|dollars| format!(" and {}", show::dollars(dollars)))
             .unwrap_or_default();
-        format!("{word}: {step}{rent} a step ({})", report.interval_line())
+        let caution = report
+            .close_call_line()
+            .map(|line| format!(". {line}"))
+            .unwrap_or_default();
+        format!("{word}: {step}{rent} a step ({}){caution}", report.interval_line())
     }
 
     /// How the plans were found, by subject.

@@ -57,6 +57,10 @@ records! {
         pub dollars_per_million_output_tokens: Option<f64>,
         /// The rent over the requests.
         pub dollars_per_million_requests: Option<f64>,
+        /// Nine in ten real costs of that work lie from this many times these…
+        pub cost_low_ratio: f64,
+        /// …to this many. At a given rate only a guessed price moves them, and else the speed too.
+        pub cost_high_ratio: f64,
         /// In all pools.
         pub devices: u64,
         /// Copies of the model, in the pool that decodes.

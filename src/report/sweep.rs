@@ -1,6 +1,6 @@
 //! The results of a sweep.
 
-use super::{FormatVersion, Report, records};
+use super::{Evidence, FormatVersion, Report, records};
 use crate::names::distinct;
 use crate::units::show;
 
@@ -110,6 +110,23 @@ impl SweepReport {
         }
     }
 
+    /// The cheapest measured result, where `winner` is not measured and leads it by less than its own interval.
+    fn measured_rival(&self, winner: &SweepResult) -> Option<&SweepResult> {
+        let winner = winner
+            .report
+            .as_ref()
+            .filter(|report| report.evidence != Evidence::Measured)?;
+        let most = winner.dollars_per_million()? * winner.step_high_seconds / winner.step_seconds;
+        let priced = self.results.iter().filter_map(|result| {
+            let report = result
+                .report
+                .as_ref()
+                .filter(|own| own.fits && own.evidence == Evidence::Measured)?;
+            Some((result, report.dollars_per_million().filter(|&dollars| dollars < most)?))
+        });
+        priced.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(result, _)| result)
+    }
+
     /// The two ends of the frontier with their titles, where all results do the same work.
     pub(crate) fn extremes(&self) -> Vec<(String, &SweepResult)> {
         if self.results.iter().any(|result| result.group > 0) {
@@ -137,10 +154,14 @@ impl SweepReport {
             least.and_then(|least| fastest_for(Some(least * (1.0 + NEARLY_AS_CHEAP)))),
         );
         let near = format!("within {:.0}% of the lowest cost", NEARLY_AS_CHEAP * 100.0);
-        let ends = match fastest == cheap {
+        let mut ends = match fastest == cheap {
             true => vec![(format!("Fastest, and {near}"), fastest)],
             false => vec![("Fastest".to_owned(), fastest), (format!("Fastest {near}"), cheap)],
         };
+        ends.push((
+            "Cheapest of those like measured runs".to_owned(),
+            cheap.and_then(|own| self.measured_rival(own)),
+        ));
         ends.into_iter()
             .filter_map(|(title, result)| Some((title, result?)))
             .collect()

@@ -47,7 +47,7 @@ impl Report {
         let device = close.max_by_key(|device| (!device.fits, device.required_bytes))?;
         let [low, high] = [device.required_low_bytes, device.required_high_bytes].map(show::bytes);
         self.close_call
-            .then(|| format!("It is a close call: the need is 90% within {low} to {high}"))
+            .then(|| format!("It is a close call: the memory needed is 90% within {low} to {high}"))
     }
 
     pub(crate) fn evidence_line(&self) -> String {

@@ -13,9 +13,20 @@ pub fn listing(name: &str) -> Result<String> {
         text = text.replace(&format!("{{ fitted = \"{name}\" }}"), &spelled);
     }
     let own: toml::Table = files::from_toml(&text)?;
-    let all = toml::Table::try_from(Runtime::from_spec(name)?).map_err(Error::new)?;
+    let profile = Runtime::from_spec(name)?;
+    let all = toml::Table::try_from(&profile).map_err(Error::new)?;
     let inherited = all.iter().filter(|(key, _)| !own.contains_key(*key));
-    let inherited: String = inherited.map(|(key, value)| format!("{key} = {value}\n")).collect();
+    let line = |(key, value): (&String, &toml::Value)| {
+        let fitted = profile
+            .fitted_values
+            .get(key)
+            .and_then(|name| FittedValues::built_in().0.get(name));
+        let remark = fitted
+            .map(|fitted| format!(" # {}", fitted.remark()))
+            .unwrap_or_default();
+        format!("{key} = {value}{remark}\n")
+    };
+    let inherited: String = inherited.map(line).collect();
     // A key after a table's header would belong to that table.
     let first_table = text
         .find("\n[")
@@ -37,6 +48,9 @@ mod tests {
             let copy = Runtime::from_bytes("copy.toml", listing(name).unwrap().as_bytes()).unwrap();
             let keys = |runtime: &Runtime| serde_json::to_value(runtime).unwrap();
             assert_eq!(keys(&copy), keys(&Runtime::from_spec(name).unwrap()), "{name}");
+            assert_eq!(copy.stack.as_deref(), Some(*name));
         }
+        let edited = Runtime::from_bytes("mine.toml", b"base = 'vllm'\nproduct_speed = 0.2").unwrap();
+        assert_eq!(edited.stack, None);
     }
 }

@@ -8,6 +8,7 @@ mod serving;
 mod training;
 mod versions;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 pub use choices::*;
@@ -91,14 +92,14 @@ fn resolve(mut document: Value, version: Option<&str>, month: Option<Month>) -> 
     Ok(document)
 }
 
-/// Puts a number in the place of each `{ fitted = "NAME" }`, and returns the names.
-fn fill_in(document: &mut Value, values: &FittedValues) -> Result<Vec<String>> {
-    let mut used = Vec::new();
+/// Puts a number in the place of each `{ fitted = "NAME" }`, and returns the names by their keys.
+fn fill_in(document: &mut Value, values: &FittedValues) -> Result<BTreeMap<String, String>> {
+    let mut used = BTreeMap::new();
     for (key, value) in document.as_object_mut().into_iter().flatten() {
         if let Some(name) = value.get("fitted").and_then(Value::as_str).map(str::to_owned) {
             let fitted = values.get(&name).at(|| format!("`{key}`"))?;
             *value = fitted.unit.write(fitted.value);
-            used.push(name);
+            used.insert(key.clone(), name);
         }
     }
     Ok(used)
@@ -141,22 +142,41 @@ impl Runtime {
         let version = versions::split(spec).1;
         let passes_over_release =
             version.is_some_and(|version| !versions::is_month(version)) && document["releases"].is_null();
-        let stack = [Some(spec), document["base"].as_str()]
-            .into_iter()
-            .flatten()
-            .map(|name| names::fold(without_version(name)))
-            .find(|name| built_in(name).is_ok());
         let read = |mut document| {
             let fitted_values = fill_in(&mut document, values)?;
             Self {
                 passes_over_release,
-                stack,
                 fitted_values,
                 ..files::from_json(&document)?
             }
             .checked()
         };
-        resolve(document, version, None).and_then(read).at(|| spec)
+        let mut runtime = resolve(document, version, None).and_then(read).at(|| spec)?;
+        runtime.stack = runtime.find_stack(spec, values);
+        Ok(runtime)
+    }
+
+    /// A file is a built-in stack while it changes none of its keys, or if it was calibrated from it.
+    fn find_stack(&self, spec: &str, values: &FittedValues) -> Option<String> {
+        let name = without_version(spec);
+        if built_in(name).is_ok() {
+            return Some(names::fold(name));
+        }
+        if let Some(setup) = self.calibration.as_ref().and_then(|own| own.setups.first()) {
+            return Some(setup.stack.clone());
+        }
+        let keys = |runtime: &Self| {
+            serde_json::to_value(Self {
+                base: None,
+                ..runtime.clone()
+            })
+            .ok()
+        };
+        let is_same = |name: &&str| Self::with_values(name, values).is_ok_and(|other| keys(&other) == keys(self));
+        let described = BUILT_IN
+            .iter()
+            .filter(|(_, text)| text.contains(&format!("\"{}\"", self.description)));
+        described.map(|&(name, _)| name).find(is_same).map(str::to_owned)
     }
 }
 

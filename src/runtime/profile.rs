@@ -1,5 +1,7 @@
 //! The keys of a runtime profile.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -36,12 +38,12 @@ pub struct Runtime {
     /// It was asked for at a release, and lists none.
     #[serde(skip)]
     pub passes_over_release: bool,
-    /// The built-in profile that it is, or has as its base.
+    /// The built-in profile whose measured runs speak for it.
     #[serde(skip)]
     pub stack: Option<String>,
-    /// The names of those that it uses.
+    /// The names of those that it uses, by key.
     #[serde(skip)]
-    pub fitted_values: Vec<String>,
+    pub fitted_values: BTreeMap<String, String>,
 
     /// Reproduce TensorFlow's VirtualCluster, defects included.
     pub parity: bool,
@@ -274,7 +276,7 @@ impl Default for Runtime {
             description: String::new(),
             passes_over_release: false,
             stack: None,
-            fitted_values: Vec::new(),
+            fitted_values: BTreeMap::new(),
             parity: false,
             estimator: EstimatorKind::Calibrated,
             recover_idioms: false,

@@ -5,11 +5,11 @@ use super::deployment::{Deployment, MOST_ENGINES};
 use super::load::Arrivals;
 use super::log::StepLog;
 use super::measurement::Measurement;
-use super::options::Options;
+use super::options::{Options, Rate};
 use super::pool::Pool;
-use crate::analysis::rent_per_hour;
+use crate::analysis::{price_deviation, rent_per_hour};
 use crate::error::Result;
-use crate::evidence::{Basis, Feature, Quantity, Record, Workload};
+use crate::evidence::{Basis, Feature, Quantity, Ratios, Record, Workload};
 use crate::graph::{Guess, Guesses};
 use crate::names::distinct;
 use crate::report::{Latency, PromptPool, Report, ServingReport};
@@ -213,6 +213,12 @@ impl Deployment<'_> {
             .flat_map(|pool| pool.job.warnings.iter().cloned())
             .chain(self.options.warnings());
         let lacking = self.pools().find(|pool| !pool.fits).unwrap_or(&self.main);
+        let pace = if matches!(self.options.rate, Some(Rate::PerSecond(_))) {
+            Ratios::EXACT
+        } else {
+            step
+        };
+        let cost = pace.widened(price_deviation(&self.main.job.target.cluster));
         let mut report = ServingReport {
             scenario: self.echo(simulator, service, &alone[0])?,
             load: self.load.describe(self.load.arrivals),
@@ -223,6 +229,8 @@ impl Deployment<'_> {
             memory: lacking.memory,
             step_low_ratio: step.low,
             step_high_ratio: step.high,
+            cost_low_ratio: cost.low,
+            cost_high_ratio: cost.high,
             first_token_low_ratio: first.low,
             first_token_high_ratio: first.high,
             close_call: alone.iter().any(|report| report.close_call),

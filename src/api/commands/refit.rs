@@ -6,7 +6,7 @@ use super::Command;
 use super::calibrate::moved_table;
 use crate::api::view::{Align, Page, Table};
 use crate::api::{Call, Parameter, Response};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::files::{FORMAT, Sink};
 use crate::planning::calibration::refit::{Refit, Score, Verdicts, refit};
 use crate::scenario::FlagValue;
@@ -68,6 +68,13 @@ fn act(call: Call<'_>) -> Result<Response> {
         .collect();
     outputs.check(&targets)?;
     let found = refit(&paths, rounds.transpose()?.unwrap_or(DEFAULT_ROUNDS))?;
+    let uninformed = found.uninformed();
+    ensure!(
+        uninformed.is_empty() || !targets.iter().any(|path| path.exists()),
+        "no run moves `{}`, so writing would lose what earlier runs have taught",
+        uninformed.join("`, `"),
+        help("give the tables of all sources, remove those values, or write into an empty folder")
+    );
     for (path, text) in targets.iter().zip(found.texts()?) {
         outputs.write(path, &mut |out| out.write_all(text.as_bytes()))?;
     }

@@ -10,7 +10,7 @@ pub fn search(found: &SearchReport) -> String {
         Some(best) => describe_best(&mut page, best, &found.verdict_line()),
         None => page.headline(BAD, &found.verdict_line()),
     }
-    if let Some(plan) = found.best_measured() {
+    if let Some(plan) = &found.best_measured {
         let behind = show::percent(plan.behind);
         page.fact(
             "Measured",
@@ -32,7 +32,13 @@ pub fn search(found: &SearchReport) -> String {
     } else {
         ""
     };
-    page.note(&format!("{ties}{}", RankedPlan::LEGEND));
+    let has_close_call = found.listed().iter().any(|plan| plan.report.close_call);
+    let close = if has_close_call {
+        "!: a close call, which may not fit; --margin keeps more free. "
+    } else {
+        ""
+    };
+    page.note(&format!("{ties}{close}{}", RankedPlan::LEGEND));
     page.guesses(&best.report.guesses);
     launch::section(&mut page, best.report.launch.as_ref());
     page.finish()
@@ -80,7 +86,13 @@ fn table(plans: &[&RankedPlan]) -> Table {
             Some(show::count(report.rate().0)),
             report.dollars_per_step.map(show::dollars),
             report.utilization.map(show::percent),
-            report.fullest_device().map(|device| show::bytes(device.required_bytes)),
+            report.fullest_device().map(|device| {
+                format!(
+                    "{}{}",
+                    if report.close_call { "!" } else { "" },
+                    show::bytes(device.required_bytes)
+                )
+            }),
             (place > 0).then(|| format!("{}{}", if plan.near_tie { "~" } else { "" }, show::percent(plan.behind))),
             Some(
                 (if report.evidence == Evidence::Measured {

@@ -77,6 +77,18 @@ fn service(page: &mut Page, report: &ServingReport) {
             ),
         );
     }
+    let million = report
+        .dollars_per_million_output_tokens
+        .or(report.dollars_per_million_requests);
+    if let Some(dollars) = million.filter(|_| report.cost_high_ratio > 1.0) {
+        let [low, high] = [report.cost_low_ratio, report.cost_high_ratio].map(|ratio| show::dollars(dollars * ratio));
+        let unit = if report.generates() {
+            "output tokens"
+        } else {
+            "requests"
+        };
+        page.fact("90% within", &format!("{low} to {high} for a million {unit}"));
+    }
     let titles = ["Mean", "p50", "p90", "p99"].map(|title| (title, Align::Right));
     let mut table = Table::new(&[&[("Latency", Align::Left)], &titles[..]].concat());
     for (name, latency) in report.latencies() {

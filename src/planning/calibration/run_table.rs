@@ -129,6 +129,17 @@ pub fn is_run_table(path: &Path) -> bool {
     (is_text && Table::read(path, &columns).is_ok()) || is_benchmark(path)
 }
 
+/// A file takes every row, but for those of a built-in stack other than its base.
+fn is_row_of(name: &str, spec: &str) -> bool {
+    let bare = |spec: &str| names::fold(runtime::without_version(spec));
+    if runtime::file_in(spec).is_none() {
+        return names::fold(name) == names::fold(spec);
+    }
+    let profile = Runtime::from_spec(spec).ok();
+    let base = profile.and_then(|own| own.stack.or(own.base));
+    runtime::file_in(name).is_some() || base.is_none_or(|base| bare(&base) == bare(name))
+}
+
 /// The runs, and any warnings. `common` is for the rows that lack a setting.
 pub fn read_runs(
     paths: &[PathBuf],
@@ -170,10 +181,10 @@ pub fn read_runs(
                 .or_help(help)
                 .at(table.source()));
         }
+        let mut stacks = names::distinct(table.rows().filter_map(|row| row.get("runtime")));
+        stacks.retain(|name| spec.is_none_or(|spec| is_row_of(name, spec)));
+        let is_own = |name: &str| stacks.contains(&name);
         for row in table.rows() {
-            let is_own = |name: &str| {
-                spec.is_none_or(|spec| runtime::file_in(spec).is_some() || names::fold(name) == names::fold(spec))
-            };
             if !row.get("runtime").is_none_or(is_own) {
                 others += 1;
             } else if measures.iter().all(|column| row.get(column).is_none()) {
@@ -207,7 +218,9 @@ fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
             let column = flag.name.replace('-', "_");
             let value = match row.get(&column)? {
                 text if flag.arity == Arity::Many => Ok(text.split_whitespace().collect()),
-                _ if flag.value_name == "N" && (flag.schema)()["type"] != "number" => {
+                _ if (flag.schema)() == <u64 as FlagValue>::schema()
+                    || (flag.value_name == "N" && row.count(&column).is_ok()) =>
+                {
                     row.count(&column).map(Value::from)
                 }
                 text if text.contains(',') && row.number(&column).is_ok() => row.number(&column).map(Value::from),

@@ -180,6 +180,16 @@ impl Problem<'_> {
     }
 }
 
+fn widening_warning(spread: Share, setup: &Setup) -> Option<String> {
+    let usual = [Quantity::Step, Quantity::PerToken]
+        .into_iter()
+        .find_map(|time| Record::built_in().of_kind(setup, time))?;
+    (1.0 + spread.0 > usual.high.max(usual.low.recip())).then(|| {
+        let spread = show::percent(spread.0);
+        format!("the runs disagree so much that their interval of {spread} is wider than the usual; check their flags")
+    })
+}
+
 /// Fits the profile of `--runtime` to tables of runs. Other settings are for the rows that lack them. With `only`, no
 /// other keys move.
 pub fn calibrate_runtime(
@@ -194,7 +204,8 @@ pub fn calibrate_runtime(
             help("name the nearest one with --runtime; `dryfit runtimes` lists them")
         )
     })?;
-    let profile = serde_json::to_value(Runtime::from_spec(spec)?).map_err(Error::new)?;
+    let base = Runtime::from_spec(spec)?;
+    let profile = serde_json::to_value(&base).map_err(Error::new)?;
     let (runs, mut warnings) = read_runs(paths, Purpose::Calibrate(spec), model, settings)?;
     let problem = Problem {
         spec,
@@ -269,16 +280,33 @@ pub fn calibrate_runtime(
     );
     let setups = problem.setups()?;
     match problem.spread(&after, moved.len(), &setups[0]) {
-        Some(spread) => changes.push(("spread", json!(spread))),
+        Some(spread) => {
+            warnings.extend(widening_warning(spread, &setups[0]));
+            changes.push(("spread", json!(spread)));
+        }
         None => warnings.push("first tokens alone tell too little about the errors, so `spread` is unchanged".into()),
     }
+    let earlier = base.calibration.unwrap_or_default();
+    if earlier
+        .setups
+        .iter()
+        .any(|old| !setups.iter().any(|new| new.shares_device_with(old)))
+    {
+        warnings
+            .push("`spread` now holds only for these runs; give the earlier tables too, to keep their setups".into());
+    }
+    let files = paths
+        .iter()
+        .filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
     let calibration = Calibration {
-        files: paths
-            .iter()
-            .filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()))
-            .collect(),
+        files: names::distinct(earlier.files.into_iter().chain(files)),
         runs: problem.runs.len(),
-        fitted: moved.iter().map(|key| key.name.to_owned()).collect(),
+        fitted: names::distinct(
+            earlier
+                .fitted
+                .into_iter()
+                .chain(moved.iter().map(|key| key.name.to_owned())),
+        ),
         setups,
     };
     changes.push(("calibration", json!(calibration)));

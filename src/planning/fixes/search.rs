@@ -40,6 +40,7 @@ impl Found {
             change: words.to_owned(),
             args: scenario.args(),
             launch: None,
+            close_call: report.close_call,
             step_seconds: report.step_seconds,
             samples_per_second: report.samples_per_second,
             tokens_per_second: report.tokens_per_second,

@@ -1,6 +1,7 @@
 //! The search for the best parallel plan.
 
 mod family;
+mod measured;
 mod searcher;
 mod shortlist;
 mod space;
@@ -121,7 +122,9 @@ impl Simulator {
     }
 
     pub(crate) fn search_watched(&self, search: &Search, watch: &Watch<'_>) -> Result<SearchReport> {
-        self.searcher(search)?.run(watch)
+        let mut found = self.searcher(search)?.run(watch)?;
+        found.best_measured = self.best_measured_plan(search, &found);
+        Ok(found)
     }
 
     fn searcher<'a>(&'a self, search: &'a Search) -> Result<Searcher<'a>> {

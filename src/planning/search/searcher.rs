@@ -23,7 +23,7 @@ use crate::simulator::Simulator;
 /// Plans that are simulated between two looks at the bounds. It is fixed, so that threads do not change the count.
 const ROUND: usize = 32;
 /// Plans within this share of the best are closer than the model can tell apart.
-const NEAR_TIE: f64 = 0.03;
+pub(super) const NEAR_TIE: f64 = 0.03;
 
 /// What is known of a plan before its full report.
 #[derive(Debug, Clone, Copy)]
@@ -209,6 +209,7 @@ impl Searcher<'_> {
         let other_clusters = plans.split_off(listed);
         Ok(SearchReport {
             format: FormatVersion::default(),
+            best_measured: None,
             objective: search.objective,
             per_sample: self.is_per_sample(),
             memory_margin: search.margin,

@@ -57,16 +57,18 @@ impl Known {
     }
 }
 
-/// The runs that can be simulated, and a warning for each of the others.
-fn describe(runs: Vec<Run>, simulator: &Simulator) -> (Vec<Known>, Vec<String>) {
+/// The runs that can be simulated, and the error of each of the others.
+fn describe(runs: Vec<Run>, simulator: &Simulator) -> (Vec<Known>, Vec<Error>) {
     let describe = |run: Run| {
         let (basis, report) = run.basis(simulator).at(|| &run.place)?;
         Ok(Known { run, basis, report })
     };
     let results: Vec<Result<Known>> = runs.into_par_iter().map(describe).collect();
-    let failures = results.iter().filter_map(|result| result.as_ref().err());
-    let warnings = failures.map(|error| format!("left out: {error}")).collect();
-    (results.into_iter().flatten().collect(), warnings)
+    let failures = results
+        .iter()
+        .filter_map(|result| result.as_ref().err().cloned())
+        .collect();
+    (results.into_iter().flatten().collect(), failures)
 }
 
 /// The residuals of each group of runs, under values that were fitted to the other groups.
@@ -97,12 +99,15 @@ pub fn refit(paths: &[PathBuf], rounds: u64) -> Result<Refit> {
     let simulator = Simulator::new();
     let (runs, refusals) = describe(runs, &simulator.with_values(FittedValues::built_in().clone()));
     let sources: BTreeSet<&str> = runs.iter().map(|known| known.run.source.as_str()).collect();
+    if let Some(first) = refusals.first().filter(|_| sources.len() < 2) {
+        return Err(first.clone());
+    }
     ensure!(
         sources.len() > 1,
         "the runs that can be simulated come from fewer than two sources",
         help("name each row's in a column `source`; `dryfit calibrate` fits one profile to runs of your own")
     );
-    warnings.extend(refusals);
+    warnings.extend(refusals.iter().map(|error| format!("left out: {error}")));
     let mut surrogate = Surrogate::around(FittedValues::built_in().clone(), &runs, &simulator)?;
     for _ in 1..rounds {
         surrogate = Surrogate::around(surrogate.fit(|_| true)?, &runs, &simulator)?;
@@ -141,6 +146,12 @@ pub fn refit(paths: &[PathBuf], rounds: u64) -> Result<Refit> {
 impl Refit {
     /// In `datasets/evidence`.
     pub const FILES: [&str; 2] = ["values.toml", "record.toml"];
+
+    /// The values that no run moves.
+    pub fn uninformed(&self) -> Vec<&str> {
+        let lacking = self.values.0.iter().filter(|(_, fitted)| fitted.sources.is_empty());
+        lacking.map(|(name, _)| name.as_str()).collect()
+    }
 
     /// Of those files.
     pub fn texts(&self) -> Result<[String; 2]> {

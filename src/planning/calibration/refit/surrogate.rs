@@ -83,7 +83,7 @@ impl<'a> Surrogate<'a> {
     pub fn around(values: FittedValues, runs: &'a [Known], simulator: &Simulator) -> Result<Self> {
         let mut terms = unshared_terms(runs, ratios(runs, &simulator.with_values(values.clone()), |_| true)?);
         let uses = |known: &Known| -> Result<Vec<String>> {
-            let mut names = known.run.profile(simulator)?.fitted_values.clone();
+            let mut names: Vec<String> = known.run.profile(simulator)?.fitted_values.values().cloned().collect();
             names.extend(values.of_device(known.device()).map(|(name, ..)| name.to_owned()));
             Ok(names)
         };
