@@ -218,11 +218,7 @@ fn read_run(row: Row<'_>, folder: &Path, common: &Settings) -> Result<Run> {
             let column = flag.name.replace('-', "_");
             let value = match row.get(&column)? {
                 text if flag.arity == Arity::Many => Ok(text.split_whitespace().collect()),
-                _ if (flag.schema)() == <u64 as FlagValue>::schema()
-                    || (flag.value_name == "N" && row.count(&column).is_ok()) =>
-                {
-                    row.count(&column).map(Value::from)
-                }
+                _ if flag.value_name == "N" && row.count(&column).is_ok() => row.count(&column).map(Value::from),
                 text if text.contains(',') && row.number(&column).is_ok() => row.number(&column).map(Value::from),
                 text => Ok(text.into()),
             };
