@@ -66,7 +66,13 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
         &bytes[..bytes.len().min(MOST_SNIFFED_BYTES)],
         bytes.len() <= MOST_SNIFFED_BYTES,
     );
-    let (text, _, damaged) = detector.guess(Some(WESTERN_DOMAIN), Utf8Detection::Allow).decode(bytes);
+    // Files of format 1 may be UTF-16 with no mark, which the detector does not know.
+    let encoding = match bytes {
+        [1..=0x7F, 0, ..] => encoding_rs::UTF_16LE,
+        [0, 1..=0x7F, ..] => encoding_rs::UTF_16BE,
+        _ => detector.guess(Some(WESTERN_DOMAIN), Utf8Detection::Allow),
+    };
+    let (text, _, damaged) = encoding.decode(bytes);
     ensure!(
         !bytes.starts_with(b"PK\x03\x04"),
         "this is a workbook or an archive, not text",
@@ -124,10 +130,10 @@ mod tests {
     fn every_common_encoding_gives_the_same_text() {
         let wide: Vec<u8> = "2 µs".encode_utf16().flat_map(u16::to_le_bytes).collect();
         let marked = [&[0xFF, 0xFE], &wide[..]].concat();
-        for bytes in ["2 µs".as_bytes(), "\u{feff}2 µs".as_bytes(), b"2 \xB5s", &marked] {
+        for bytes in ["2 µs".as_bytes(), "\u{feff}2 µs".as_bytes(), b"2 \xB5s", &marked, &wide] {
             assert_eq!(decode(bytes).unwrap(), "2 µs");
         }
-        assert_eq!(decode(&wide).unwrap_err().help(), Some("save it as UTF-8 text"));
+        assert_eq!(decode(b"\0\0\0\0").unwrap_err().help(), Some("save it as UTF-8 text"));
     }
 
     #[test]
