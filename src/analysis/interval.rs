@@ -22,6 +22,8 @@ const OTHER_VENDOR: f64 = 0.7;
 const UNMEASURED_KIND: f64 = 1.0;
 /// Assumed: launch costs follow the host's CPU and the framework's version.
 const HOST: f64 = 0.5;
+/// Assumed: on a slow host or under more Python, launches take this many times as long.
+const SLOW_LAUNCHES: f64 = 2.5;
 /// What a network adds whose latency is not that of the measured ones.
 const NETWORK: f64 = 0.4;
 /// Real kernels take up to three times the data sheet's time.
@@ -81,6 +83,8 @@ pub struct Doubts {
     /// From networks and PCIe servers, which differ.
     pub links: f64,
     host: f64,
+    /// From launches that the device may have to wait for. It only makes a step longer.
+    launches: f64,
     /// From a router that the user said nothing about.
     pub routing: f64,
 }
@@ -101,6 +105,7 @@ impl Doubts {
             collectives: communication * link.hypot(borrowed_link),
             links: communication * if_so(tally.crosses_nodes, NETWORK).hypot(if_so(device.has_unmeasured_pcie(), PCIE)),
             host: time.host_seconds / step * deviation(HOST),
+            launches: deviation((SLOW_LAUNCHES * tally.launch_seconds / step - 1.0).max(0.0)),
             routing: if_so(guesses_routing && job.target.mesh.expert > 1, ROUTING),
             ..Self::default()
         };
@@ -141,6 +146,7 @@ impl Doubts {
             has_timed_vendor: device.kind == DeviceKind::Gpu && device.entry.has_measured_vendor(),
             borrowed: self.borrowed,
             guessed: self.links.hypot(self.host).hypot(self.routing),
+            slower: self.launches,
             own,
             memory: match job.training() {
                 _ if runtime.parity || runtime.persistent_arena => MemoryDoubt::None,

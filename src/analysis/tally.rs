@@ -115,6 +115,8 @@ pub struct Tally {
     pub seconds_at_peak: f64,
     /// Some traffic leaves its node.
     pub crosses_nodes: bool,
+    /// What the host spends on launches for a mean stage, whether or not the device waits for them.
+    pub launch_seconds: f64,
     pub has_recurrence: bool,
     /// Some weights are narrower than the arithmetic that reads them.
     pub widens_weights: bool,
@@ -129,6 +131,8 @@ impl Tally {
         };
         for (block, runs) in program.block_counts() {
             let segment = &program.library.segments[block.segment];
+            let launches = segment.blocks[block.index].timeline.summary.host.seconds();
+            tally.launch_seconds += launches * runs as f64 / program.stages.len() as f64;
             tally.add(
                 &segment.graph,
                 &segment.blocks[block.index].timeline,

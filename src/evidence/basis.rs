@@ -96,6 +96,8 @@ pub struct Basis {
     pub borrowed: f64,
     /// That which comes of guesses about links, the host and the router.
     pub guessed: f64,
+    /// That which can only make it slower.
+    pub slower: f64,
     pub own: Option<OwnSpread>,
     pub memory: MemoryDoubt,
 }
@@ -153,21 +155,27 @@ impl Basis {
         let usual = record
             .of_kind(&self.setup, quantity)
             .map_or(by_kernels, |group| group.ratios());
+        let ratios = usual.widened(self.doubt(record));
+        let ratios = Ratios {
+            high: ratios.widened(self.slower).high,
+            ..ratios
+        };
         match record.of_device(&self.setup, quantity) {
-            Some(group) => usual.or(group.ratios()).widened(self.doubt_beside_device(record)),
-            None => usual.widened(self.doubt(record)),
+            Some(group) => ratios.or(group.ratios().widened(self.novelty(record).deviation())),
+            None => ratios,
         }
     }
 
-    fn doubt_beside_device(&self, record: &Record) -> f64 {
-        self.novelty(record).deviation().hypot(self.guessed)
-    }
-
-    /// The deviation that this run has beyond what all runs of its kind have.
+    /// The deviation, to either side, that this run has beyond what all runs of its kind have.
     pub fn doubt(&self, record: &Record) -> f64 {
-        let is_known = self.has_timed_kernels && !self.novelty(record).has_new_device;
-        self.doubt_beside_device(record)
-            .hypot(if is_known { 0.0 } else { self.borrowed })
+        let novelty = self.novelty(record);
+        let has_own_errors = self.has_timed_kernels || record.has_device(&self.setup);
+        let borrowed = if has_own_errors && !novelty.has_new_device {
+            0.0
+        } else {
+            self.borrowed
+        };
+        novelty.deviation().hypot(self.guessed).hypot(borrowed)
     }
 
     /// Training's errors grow with this: all that comes and goes, and half of the weights, gradients and optimizer.

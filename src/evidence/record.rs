@@ -94,6 +94,11 @@ impl Record {
         groups.max_by_key(|group| group.experts.is_some())
     }
 
+    pub fn has_device(&self, run: &Setup) -> bool {
+        let mut groups = self.residuals.iter().filter(|group| group.workload == run.workload);
+        groups.any(|group| group.device.as_ref() == Some(&run.device))
+    }
+
     pub fn of_device(&self, run: &Setup, quantity: Quantity) -> Option<&Residuals> {
         self.of(run.workload, quantity)
             .find(|group| group.device.as_ref() == Some(&run.device))

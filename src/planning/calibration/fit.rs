@@ -39,6 +39,19 @@ pub fn rounded(number: f64) -> f64 {
 /// Finds the values that bring `residuals`, usually `ln(predicted / measured)`, nearest to zero. Scaling a residual
 /// weighs it. The answer is the same at any thread count.
 pub fn fit(parameters: &[Parameter], residuals: impl Fn(&[f64]) -> Result<Vec<f64>> + Sync) -> Result<Fit> {
+    solve(parameters, residuals, true)
+}
+
+/// Likewise, but a parameter that the residuals say little about moves as far as they take it.
+pub fn fit_all(parameters: &[Parameter], residuals: impl Fn(&[f64]) -> Result<Vec<f64>> + Sync) -> Result<Fit> {
+    solve(parameters, residuals, false)
+}
+
+fn solve(
+    parameters: &[Parameter],
+    residuals: impl Fn(&[f64]) -> Result<Vec<f64>> + Sync,
+    is_wary: bool,
+) -> Result<Fit> {
     let start: Vec<f64> = parameters
         .iter()
         .map(|each| each.start.clamp(each.low, each.high).ln())
@@ -59,7 +72,9 @@ pub fn fit(parameters: &[Parameter], residuals: impl Fn(&[f64]) -> Result<Vec<f6
     free.retain(|&index| touched[index] > 0);
     problem.descend(&mut logs, &free)?;
     let tried = free.len();
-    free = problem.informed(&logs, free)?;
+    if is_wary {
+        free = problem.informed(&logs, free)?;
+    }
     if free.len() < tried {
         logs = (0..logs.len())
             .map(|index| {

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 pub use scores::{Point, Score, Verdicts};
 use serde::Serialize;
 
-use self::record::Residual;
+use self::record::{Residual, Trials};
 use self::surrogate::Surrogate;
 use super::Moved;
 use super::run_table::{Purpose, Run, read_runs};
@@ -71,6 +71,24 @@ fn describe(runs: Vec<Run>, simulator: &Simulator) -> (Vec<Known>, Vec<Error>) {
     (results.into_iter().flatten().collect(), failures)
 }
 
+/// Of the runs that are `scored`, under values and a record that come of those which `count`.
+fn trial<'a>(
+    runs: &'a [Known],
+    surrogate: &Surrogate<'_>,
+    simulator: &Simulator,
+    counts: impl Fn(&Known) -> bool,
+    scored: impl Fn(&Known) -> bool + Sync,
+) -> Result<Vec<Residual<'a>>> {
+    let simulator = simulator.with_values(surrogate.fit(&counts)?);
+    let measured = record::setups_alone(runs, counts);
+    let of_run = |known: &'a Known| {
+        let ratios = known.run.ratios(&simulator).at(|| &known.run.place)?;
+        Ok(Residual::all_of(known, ratios, known.basis.doubt(&measured)))
+    };
+    let found: Vec<Result<_>> = runs.par_iter().filter(|known| scored(known)).map(of_run).collect();
+    Ok(found.into_iter().collect::<Result<Vec<_>>>()?.concat())
+}
+
 /// The residuals of each group of runs, under values that were fitted to the other groups.
 fn left_out<'a>(
     runs: &'a [Known],
@@ -80,15 +98,8 @@ fn left_out<'a>(
 ) -> Result<Vec<Residual<'a>>> {
     let mut residuals = Vec::new();
     for group in runs.iter().map(group_of).collect::<BTreeSet<_>>() {
-        let simulator = simulator.with_values(surrogate.fit(|known| group_of(known) != group)?);
-        let own: Vec<&Known> = runs.iter().filter(|known| group_of(known) == group).collect();
-        let others = record::setups_alone(runs, |known| group_of(known) != group);
-        let of_run = |known: &&'a Known| {
-            let ratios = known.run.ratios(&simulator).at(|| &known.run.place)?;
-            Ok(Residual::all_of(known, ratios, known.basis.doubt(&others)))
-        };
-        let found: Vec<Result<_>> = own.par_iter().map(of_run).collect();
-        residuals.extend(found.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten());
+        let is_own = |known: &Known| group_of(known) == group;
+        residuals.extend(trial(runs, surrogate, simulator, |known| !is_own(known), is_own)?);
     }
     Ok(residuals)
 }
@@ -113,10 +124,14 @@ pub fn refit(paths: &[PathBuf], rounds: u64) -> Result<Refit> {
         surrogate = Surrogate::around(surrogate.fit(|_| true)?, &runs, &simulator)?;
     }
     let values = surrogate.with_sources(surrogate.fit(|_| true)?);
-    let by_source = left_out(&runs, &surrogate, &simulator, |known| &known.run.source)?;
-    let mut by_device = left_out(&runs, &surrogate, &simulator, Known::device)?;
-    // A device's own errors take the place of the doubt about it.
-    by_device.iter_mut().for_each(|residual| residual.doubt = 0.0);
+    let mut trials = Trials {
+        runs: &runs,
+        by_source: left_out(&runs, &surrogate, &simulator, |known| &known.run.source)?,
+        by_device: left_out(&runs, &surrogate, &simulator, Known::device)?,
+        fitted: trial(&runs, &surrogate, &simulator, |_| true, |_| true)?,
+    };
+    // A device's own errors take the place of all doubts but its novelty.
+    trials.by_device.iter_mut().for_each(|residual| residual.doubt = 0.0);
     let mut moved = Vec::new();
     for ((name, before), after) in FittedValues::built_in().0.iter().zip(values.0.values()) {
         if after.range.iter().any(|end| (after.value / end - 1.0).abs() < 0.01) {
@@ -130,13 +145,13 @@ pub fn refit(paths: &[PathBuf], rounds: u64) -> Result<Refit> {
             after: after.value,
         });
     }
-    let (points, verdicts) = scores::by_source(&runs, &by_source, &by_device);
+    let (points, verdicts) = scores::by_source(&trials);
     Ok(Refit {
-        record: record::record(&runs, &by_source, &by_device, |_| true),
+        record: trials.record(|_| true),
         values,
         moved,
         sources: scores::summarize(&points, |point| &point.source),
-        devices: scores::summarize(&scores::by_device(&runs, &by_source, &by_device), |point| &point.device),
+        devices: scores::summarize(&scores::by_device(&trials), |point| &point.device),
         verdicts,
         points,
         warnings,

@@ -36,7 +36,11 @@ impl<'a> Residual<'a> {
             measured,
             predicted: measured * ratio,
             scale: measured * ratio,
-            doubt,
+            doubt: if ratio < 1.0 {
+                doubt.hypot(known.basis.slower)
+            } else {
+                doubt
+            },
         };
         let memory = known
             .run
@@ -114,52 +118,71 @@ fn summarize(group: &[&Residual<'_>], least: usize) -> Option<Residuals> {
     })
 }
 
-/// From the runs that `count`. Those on devices whose kernels were never timed speak only for their own device.
-pub(super) fn record(
-    runs: &[Known],
-    by_source: &[Residual<'_>],
-    by_device: &[Residual<'_>],
-    counts: impl Fn(&Known) -> bool,
-) -> Record {
-    let mut residuals = Vec::new();
-    let kinds: BTreeSet<_> = by_source
-        .iter()
-        .map(|own| (own.setup().workload, own.quantity))
-        .collect();
-    for kind in kinds {
-        let is_wanted = |own: &&Residual<'_>| (own.setup().workload, own.quantity) == kind && counts(own.known);
-        let usual = by_source.iter().filter(is_wanted);
-        let usual: Vec<_> = usual.filter(|own| own.known.basis.has_timed_vendor).collect();
-        residuals.extend(summarize(&usual, LEAST_OF_DEVICE));
-        let (with, without): (Vec<_>, Vec<_>) = usual
+/// The residuals of all runs, under three kinds of fit.
+pub(super) struct Trials<'a> {
+    pub runs: &'a [Known],
+    pub by_source: Vec<Residual<'a>>,
+    pub by_device: Vec<Residual<'a>>,
+    /// With nothing left out.
+    pub fitted: Vec<Residual<'a>>,
+}
+
+impl Trials<'_> {
+    /// A left-out run is doubted more than a measured one will be, so its errors alone could leave too little.
+    fn of_kind(&self, least: usize, is_wanted: impl Fn(&Residual<'_>) -> bool) -> Option<Residuals> {
+        let [left_out, fitted] = [&self.by_source, &self.fitted].map(|all| {
+            let wanted = all
+                .iter()
+                .filter(|own| own.known.basis.has_timed_vendor && is_wanted(own));
+            summarize(&wanted.collect::<Vec<_>>(), least)
+        });
+        let (left_out, fitted) = left_out.zip(fitted)?;
+        let Ratios { low, high } = left_out.ratios().or(fitted.ratios());
+        Some(Residuals {
+            low,
+            high,
+            scatter: fitted.scatter,
+            ..left_out
+        })
+    }
+
+    /// From the runs that `count`. Those on other vendors' devices speak only for their own device.
+    pub fn record(&self, counts: impl Fn(&Known) -> bool) -> Record {
+        let mut residuals = Vec::new();
+        let kinds: BTreeSet<_> = self
+            .by_source
             .iter()
-            .partition(|own| own.setup().features.contains(&Feature::Experts));
-        let apart = summarize(&with, LEAST_OF_KIND).zip(summarize(&without, LEAST_OF_KIND));
-        for (experts, group) in apart
-            .into_iter()
-            .flat_map(|(with, without)| [(true, with), (false, without)])
-        {
-            residuals.push(Residuals {
-                experts: Some(experts),
-                ..group
+            .map(|own| (own.setup().workload, own.quantity))
+            .collect();
+        for kind in kinds {
+            let is_wanted = |own: &Residual<'_>| (own.setup().workload, own.quantity) == kind && counts(own.known);
+            residuals.extend(self.of_kind(LEAST_OF_DEVICE, is_wanted));
+            let apart = [true, false].map(|experts| {
+                let is_alike = |own: &Residual<'_>| own.setup().features.contains(&Feature::Experts) == experts;
+                let group = self.of_kind(LEAST_OF_KIND, |own| is_wanted(own) && is_alike(own))?;
+                Some(Residuals {
+                    experts: Some(experts),
+                    ..group
+                })
             });
-        }
-        let mut devices = BTreeMap::<&str, Vec<_>>::new();
-        for residual in by_device.iter().filter(is_wanted) {
-            if !residual.known.basis.has_timed_kernels && residual.quantity != Quantity::Memory {
-                devices.entry(residual.known.device()).or_default().push(residual);
+            if let [Some(with), Some(without)] = apart {
+                residuals.extend([with, without]);
+            }
+            let mut devices = BTreeMap::<&str, Vec<_>>::new();
+            for residual in self.by_device.iter().filter(|own| is_wanted(own)) {
+                if !residual.known.basis.has_timed_kernels && residual.quantity != Quantity::Memory {
+                    devices.entry(residual.known.device()).or_default().push(residual);
+                }
+            }
+            for (device, group) in devices {
+                let device = Some(device.to_owned());
+                residuals.extend(summarize(&group, LEAST_OF_DEVICE).map(|group| Residuals { device, ..group }));
             }
         }
-        for (device, group) in devices {
-            residuals.extend(summarize(&group, LEAST_OF_DEVICE).map(|group| Residuals {
-                device: Some(device.to_owned()),
-                ..group
-            }));
+        Record {
+            residuals,
+            ..setups_alone(self.runs, counts)
         }
-    }
-    Record {
-        residuals,
-        ..setups_alone(runs, counts)
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::Known;
-use super::record::{Residual, record};
+use super::record::{Residual, Trials};
 use crate::cluster::median;
 use crate::evidence::{Quantity, Record, Workload};
 use crate::planning::calibration::Errors;
@@ -71,14 +71,11 @@ fn point(residual: &Residual<'_>, record: &Record) -> Point {
     }
 }
 
-pub(super) fn by_source(
-    runs: &[Known],
-    by_source: &[Residual<'_>],
-    by_device: &[Residual<'_>],
-) -> (Vec<Point>, Verdicts) {
+pub(super) fn by_source(trials: &Trials<'_>) -> (Vec<Point>, Verdicts) {
+    let Trials { runs, by_source, .. } = trials;
     let (mut points, mut verdicts) = (Vec::new(), Verdicts::default());
     for source in runs.iter().map(|known| &known.run.source).collect::<BTreeSet<_>>() {
-        let record = record(runs, by_source, by_device, |known| known.run.source != *source);
+        let record = trials.record(|known| known.run.source != *source);
         let own = by_source.iter().filter(|residual| residual.known.run.source == *source);
         points.extend(own.map(|residual| point(residual, &record)));
         for known in runs.iter().filter(|known| known.run.source == *source) {
@@ -96,10 +93,11 @@ pub(super) fn by_source(
     (points, verdicts)
 }
 
-pub(super) fn by_device(runs: &[Known], by_source: &[Residual<'_>], by_device: &[Residual<'_>]) -> Vec<Point> {
+pub(super) fn by_device(trials: &Trials<'_>) -> Vec<Point> {
+    let Trials { runs, by_device, .. } = trials;
     let mut points = Vec::new();
     for device in runs.iter().map(Known::device).collect::<BTreeSet<_>>() {
-        let record = record(runs, by_source, by_device, |known| known.device() != device);
+        let record = trials.record(|known| known.device() != device);
         let own = by_device.iter().filter(|residual| residual.known.device() == device);
         points.extend(own.map(|residual| point(residual, &record)));
     }

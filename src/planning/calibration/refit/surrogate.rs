@@ -8,13 +8,15 @@ use rayon::prelude::*;
 use super::Known;
 use crate::error::{Located, Result};
 use crate::evidence::{FittedValues, Quantity};
-use crate::planning::calibration::fit::{Parameter, fit, rounded};
+use crate::planning::calibration::fit::{Parameter, fit_all, rounded};
 use crate::simulator::Simulator;
 
 /// A wide step sees over the point at which the host begins to hold the device up.
 const PROBE: f64 = 1.2;
-/// A source counts for no more than so many times of one quantity and stack.
-const MOST_COUNTED: f64 = 25.0;
+/// The times of one source, stack and quantity count as so many together, since they err together.
+const COUNTED: f64 = 25.0;
+/// But none counts more often than this.
+const MOST_WEIGHT: f64 = 3.0;
 /// A value moves a source's runs if it decides this share of one of them.
 const NOTABLE_SHARE: f64 = 0.02;
 
@@ -71,7 +73,7 @@ fn unshared_terms(runs: &[Known], ratios: Vec<Vec<f64>>) -> Vec<Vec<Term<'_>>> {
         let term = |((quantity, _), ratio)| Term {
             known,
             ratio,
-            weight: known.run.weight_of(quantity) * (MOST_COUNTED / counts[&group(known, quantity)]).min(1.0),
+            weight: known.run.weight_of(quantity) * (COUNTED / counts[&group(known, quantity)]).min(MOST_WEIGHT),
             shares: Vec::new(),
         };
         Known::times(known).zip::<Vec<f64>>(ratios).map(term).collect()
@@ -118,7 +120,7 @@ impl<'a> Surrogate<'a> {
             high: fitted.range[1],
         });
         let terms: Vec<&Term<'_>> = self.terms.iter().filter(|term| counts(term.known)).collect();
-        let found = fit(&parameters.collect::<Vec<_>>(), |tried| {
+        let found = fit_all(&parameters.collect::<Vec<_>>(), |tried| {
             let factors: Vec<f64> = tried
                 .iter()
                 .zip(self.values.0.values())
