@@ -149,16 +149,30 @@ fn a_cancelled_sweep_has_the_combinations_that_are_done() {
 
 #[test]
 fn a_cancelled_service_search_rules_out_no_device_that_it_has_not_tried() {
+    // More devices than one round of the search tries.
+    let clusters = [
+        "l4",
+        "t4",
+        "a10g",
+        "a40",
+        "l40s",
+        "a100-sxm-40gb",
+        "a100-sxm-80gb",
+        "h100-pcie",
+        "h100-sxm",
+        "h200-sxm",
+    ];
     let request = Request::new("serving", ["gpt2"])
         .with("cheapest", true)
-        .with("cluster", json!(["1xl4", "1xt4"]))
+        .with("top", clusters.len())
+        .with("cluster", json!(clusters.map(|name| format!("1x{name}"))))
         .with("concurrency", 1)
         .with("prompt", 8)
         .with("output", 2);
     let (response, _) = cancelled_after(1, &request);
     let found = document(&response);
     assert_eq!((&found["interrupted"], &found["rejected"]), (&json!(true), &json!([])));
-    assert_eq!(found["plans"].as_array().unwrap().len(), 1);
+    assert!((1..clusters.len()).contains(&found["plans"].as_array().unwrap().len()));
     assert!(response.text().contains("stopped early"));
 }
 

@@ -204,13 +204,20 @@ fn usual_cpu(device: &Device, devices: u64, guesses: &mut Guesses) -> Device {
     entry.into_device().expect("the entry is complete")
 }
 
+/// macOS gives the GPU two thirds of a machine up to this size, and three quarters of a larger one.
+const SMALL_MAC_BYTES: u64 = 36 << 30;
+
 impl Device {
     /// Puts it in a machine with this much memory. If the two share it, the device keeps its proportion.
     pub(super) fn set_host_memory(&mut self, bytes: u64) {
         let host = self.entry.host.get_or_insert_default();
         let before = host.memory.replace(ByteSize(bytes)).filter(|size| size.0 > 0);
         if let (Some(own), Some(before), true) = (self.memory, before, self.shares_memory()) {
-            let share = (own as f64 / before.0 as f64).min(1.0);
+            let share = match self.entry.is_apple() {
+                true if bytes <= SMALL_MAC_BYTES => 2.0 / 3.0,
+                true => 0.75,
+                false => (own as f64 / before.0 as f64).min(1.0),
+            };
             self.memory = Some((share * bytes as f64) as u64).filter(|&bytes| bytes > 0);
             self.entry.memory = self.memory.map(ByteSize);
         }
@@ -223,6 +230,13 @@ mod tests {
 
     fn host(spec: &str) -> Host {
         Cluster::from_spec(spec).unwrap().host()
+    }
+
+    #[test]
+    fn a_small_mac_gives_its_gpu_two_thirds_whatever_its_chip() {
+        let mut device = Device::clone(&Cluster::from_spec("m2-max").unwrap().main().device);
+        device.set_host_memory(24 << 30);
+        assert_eq!(device.memory, Some(16 << 30));
     }
 
     #[test]

@@ -60,6 +60,10 @@ impl DeviceEntry {
         self.vendor.as_deref().unwrap_or(USUAL_VENDOR)
     }
 
+    pub fn is_apple(&self) -> bool {
+        self.vendor().eq_ignore_ascii_case("apple")
+    }
+
     /// Whole tables of kernels were timed on some GPU of its vendor.
     pub fn has_measured_vendor(&self) -> bool {
         measured().any(|other| other.spread.is_some() && other.vendor().eq_ignore_ascii_case(self.vendor()))

@@ -77,9 +77,10 @@ pub fn explain_absence(spec: &str, error: crate::Error) -> crate::Error {
         .or_else(|| crate::names::nearest(&last, presets()))
     {
         _ if is_file_name => error,
-        Some(name) if is_hub_id => {
-            error.with_help(format!("--download fetches it; or did you mean the built-in `{name}`?"))
-        }
+        // A like name is often another size, a distilled model or a quantized one.
+        Some(name) if is_hub_id => error.with_help(format!(
+            "--download fetches it; the built-in `{name}` has a like name, but may differ in size or precision"
+        )),
         Some(name) => error.with_help(format!("did you mean the built-in `{name}`?")),
         None => error.with_help(
             "`dryfit models` lists the built-in models; for another on the Hugging Face Hub, add --download",

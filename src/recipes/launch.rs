@@ -130,6 +130,7 @@ impl Launcher<'_> {
             output: 1,
         });
         let usual = defaults::runtime(
+            &settings,
             &model,
             &generating,
             &sources.cluster(&mut settings.clone())?.main().device,

@@ -16,9 +16,11 @@ pub const DEFAULT_OUTPUT: u64 = 256;
 /// It is the same for every parallel plan, so that plans can be compared.
 const TRAINING_RUNTIME: &str = "eager";
 
-pub fn runtime(model: &Model, workload: &Workload, device: &Device) -> &'static str {
+pub fn runtime(settings: &Settings, model: &Model, workload: &Workload, device: &Device) -> &'static str {
+    let is_local = settings.weight_precision.is_some_and(DType::is_ggml) || device.entry.is_apple();
     match (workload, model.format) {
         (Workload::Generate(_), Format::Gguf) => "llama-cpp",
+        (Workload::Generate(_), _) if is_local => "llama-cpp",
         (Workload::Generate(_), _) => "vllm",
         (Workload::Train(_), _) => TRAINING_RUNTIME,
         (_, Format::PyTorch | Format::Transformer | Format::Gguf) => "eager",

@@ -171,10 +171,11 @@ pub fn split_by_layers(sources: &Sources, model: &Model, cluster: &Cluster, sett
         prompt: 1,
         output: 1,
     });
-    let spec = settings
-        .runtime
-        .as_deref()
-        .unwrap_or(defaults::runtime(model, &generating, &cluster.main().device));
+    let spec =
+        settings
+            .runtime
+            .as_deref()
+            .unwrap_or(defaults::runtime(settings, model, &generating, &cluster.main().device));
     let devices = cluster.main().count;
     let is_open =
         settings.tp.or(settings.pp).or(settings.ep).is_none() && (2..=architecture.layer_count()).contains(&devices);

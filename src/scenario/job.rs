@@ -106,11 +106,8 @@ impl Job {
         let mesh = layout::mesh(&mut settings, &model, &cluster)?;
         warnings.extend(layout::accumulate(&mut settings, &mesh));
         let communicates = mesh.ranks() > mesh.data || (settings.train && mesh.data > 1);
-        let runtime = sources.runtime(
-            &mut settings,
-            defaults::runtime(&model, &workload, device),
-            communicates,
-        )?;
+        let usual = defaults::runtime(&settings, &model, &workload, device);
+        let runtime = sources.runtime(&mut settings, usual, communicates)?;
         warnings.extend(layout::check_npu(&settings, &model, device, &runtime)?);
         defaults::adapt_types(&mut settings, &scenario.settings, device, &runtime);
         kernels::resolve(&mut settings, &model, &runtime)?;

@@ -62,7 +62,10 @@ impl Sharding {
                 Axis::ExpertWidth => size.div_ceil(self.mesh.expert_tensor()),
                 Axis::Routed => {
                     let mean = size.div_ceil(context * tensor / self.mesh.expert_tensor());
-                    mean.saturating_add((mean as f64 * (self.busiest - 1.0)) as u64)
+                    // Each of the rank's experts gets as many more, so that none is left without rows.
+                    let own_experts = self.labels.experts.div_ceil(expert).max(1);
+                    let more = (mean as f64 * (self.busiest - 1.0)) as u64;
+                    mean.saturating_add(more - more % own_experts)
                 }
             };
         }

@@ -212,3 +212,13 @@ fn a_shifted_copy_makes_fourteen_bytes_for_each_logit() {
     let more = (peak("hf-trainer@4.48") - peak("hf-trainer@4.49")) / (8192.0 * 128_256.0);
     assert!((more - 2.0).abs() < 0.1, "{more}");
 }
+
+#[test]
+fn learned_routing_is_never_faster_than_even_routing() {
+    for seq in [1000, 2048, 3000] {
+        let plan = format!(
+            "run qwen3-30b-a3b --train --seq {seq} --cluster 8xh100-sxm --ep 8 --runtime megatron-core --capacity 0"
+        );
+        assert!(step(&json(&format!("{plan} --routing learned"))) > step(&json(&format!("{plan} --routing even"))));
+    }
+}
