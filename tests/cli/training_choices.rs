@@ -222,3 +222,19 @@ fn learned_routing_is_never_faster_than_even_routing() {
         assert!(step(&json(&format!("{plan} --routing learned"))) > step(&json(&format!("{plan} --routing even"))));
     }
 }
+
+/// IBM's fms-acceleration measured 20.7 GB with PEFT's preparation, and 16.4 GB without it.
+#[test]
+fn preparing_for_four_bits_widens_the_checkpoints() {
+    let peak = |master: &str| {
+        let plan = "--seq 4096 --batch 4 --recompute full --lora 16 --lora-targets q,k,v,o --weight-precision nf4";
+        let stack = "--runtime hf-trainer@2024-11 --cluster a100-sxm-80gb";
+        number(
+            &json(&format!(
+                "run mistral-7b --train {plan} {stack} --master-weights {master}"
+            )),
+            "/devices/0/peak_bytes",
+        )
+    };
+    assert!((peak("fp32") / 20.7e9 - 1.0).abs() < 0.05 && (peak("none") / 16.4e9 - 1.0).abs() < 0.05);
+}

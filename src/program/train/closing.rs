@@ -114,7 +114,6 @@ impl TrainingPlan<'_> {
             .flat_map(|position| self.routines_at(position).backlogs())
         {
             drain.backlog.gradients += backlog.gradients;
-            drain.backlog.contention += backlog.contention;
         }
         drain.drain();
         if context.wiring.schedule.copies() > 1 {

@@ -172,6 +172,11 @@ impl<'a> Context<'a> {
             && self.job.variant.lora_rank.is_some()
     }
 
+    /// Under mixed precision, PEFT prepares a model of bitsandbytes by widening all else to fp32, and so its residuals.
+    fn widens_frozen_rest(&self) -> bool {
+        self.runtime.peft_adapters && self.compiled.is_mixed && self.job.variant.types.weights == Some(DType::Nf4)
+    }
+
     fn traffic(&self) -> TrafficPricer<'_> {
         TrafficPricer::new(self.job, &self.compiled.site)
     }

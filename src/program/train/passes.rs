@@ -37,8 +37,6 @@ pub struct GradientRoutines {
 pub struct Backlog {
     /// Finished gradients that wait for their bucket to fill.
     pub gradients: GroupBytes,
-    /// What kernels have lost to the traffic beside them.
-    pub contention: Picos,
 }
 
 impl GradientRoutines {
@@ -236,8 +234,6 @@ impl<'w, 'a> PassWriter<'w, 'a> {
     /// Reduces what is left, and waits for all traffic.
     pub fn drain(&mut self) {
         self.reduce_backlog();
-        let contention = std::mem::take(&mut self.backlog.contention);
-        self.compute(Work::Contention(contention), None);
         self.compute(Work::Join, [Resource::Network, Resource::ToHost].map(After::Drained));
     }
 
@@ -296,8 +292,13 @@ impl<'w, 'a> PassWriter<'w, 'a> {
     /// What kernels lose to the collectives that they hide within their blocks.
     fn contend(&mut self, segment: &Segment, pass: Pass, trips: u64) {
         let hidden: Picos = segment.blocks_in(pass).map(|(_, block)| block.hidden_traffic).sum();
-        if hidden > Picos::ZERO {
-            let loss = (hidden * trips).scaled(self.context.runtime.overlap_loss.0);
+        self.lose_time_beside(hidden * trips);
+    }
+
+    /// Kernels are slower while so much traffic runs beside them.
+    fn lose_time_beside(&mut self, traffic: Picos) {
+        let loss = traffic.scaled(self.context.runtime.overlap_loss.0);
+        if loss > Picos::ZERO {
             self.compute(Work::Contention(loss), None);
         }
     }
@@ -387,9 +388,6 @@ impl<'w, 'a> PassWriter<'w, 'a> {
         if goes_early && self.backlog.gradients.total() >= context.runtime.bucket_size.0 {
             beside += self.reduce_backlog();
         }
-        self.backlog.contention += beside
-            .min(block.timeline.summary.queued)
-            .scaled(context.runtime.overlap_loss.0);
         awaited.extend(self.departures[0].map(After::End));
         let run = self.compute(
             Work::Run {
@@ -399,6 +397,7 @@ impl<'w, 'a> PassWriter<'w, 'a> {
             awaited,
         );
         self.prefetch = Some(After::Start(run));
+        self.lose_time_beside(beside.min(block.timeline.summary.queued));
         let saved = if block.pass == Pass::Forward {
             block.offloaded_bytes
         } else {

@@ -7,7 +7,7 @@ use crate::graph::{CollectiveKind, DType, Group, MemoryKind, Op, Phase, Value};
 use crate::machine::{BufferSetId, Library, Lot, RoutineId, SegmentId, StateBuffer, Work};
 use crate::memory::Area;
 use crate::runtime::Sharder;
-use crate::scenario::{Offload, Optimizer, Zero};
+use crate::scenario::{Offload, Optimizer, Recompute, Zero};
 use crate::transform::Destination;
 
 /// 8-bit Adam leaves smaller tensors in fp32, and keeps one scale for each block of the others.
@@ -158,10 +158,15 @@ impl Context<'_> {
         let runtime = self.runtime;
         let Some(gradient) = stored.gradient else {
             let sharded_from = (value.kind == Kind::Weights).then_some(Zero::Weights);
+            let is_widened = self.widens_frozen_rest() && value.kind == Kind::Weights && value.dtype.width() == 2.0;
             return visit(Holding {
                 suffix: "",
                 kind: value.kind,
-                bytes: value.bytes(),
+                bytes: if is_widened {
+                    DType::Fp32.bytes(value.elements())
+                } else {
+                    value.bytes()
+                },
                 sharded_from,
                 during: During::Always,
             });
@@ -381,6 +386,14 @@ impl SegmentState {
         if context.holds_input_gradients() && segment.is_layer {
             sets[During::Passes as usize].push(StateBuffer::of_stage(
                 "gradients of the layers' inputs",
+                MemoryKind::Activations,
+                segment.result_bytes,
+            ));
+        }
+        if context.widens_frozen_rest() && segment.is_layer && context.training.recompute == Recompute::Full {
+            let name = "the layers' inputs in fp32, beyond 16 bits";
+            sets[During::Passes as usize].push(StateBuffer::of_stage(
+                name,
                 MemoryKind::Activations,
                 segment.result_bytes,
             ));
