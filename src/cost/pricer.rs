@@ -134,17 +134,20 @@ impl Pricer<'_> {
         let kernel = Kernel::new(graph, node);
         let cost = self.at_speed(&kernel, device, speed);
         let cost = weights::as_runtime_multiplies(cost, &kernel, device, runtime);
-        cost.with_total(cost.total + self.expert_launches(node))
+        cost.with_total(self.beside_expert_launches(cost.total, node))
     }
 
-    fn expert_launches(&self, node: &Node) -> Picos {
-        match (&node.op, node.part) {
-            (Op::Contract(product), Part::Gate(kind) | Part::Up(kind) | Part::Down(kind))
-                if kind == FeedForward::Routed =>
-            {
-                self.runtime.expert_launch_time.0 * product.batch
+    /// The device works on one expert while the host launches the next. As with arithmetic and traffic, the two overlap
+    /// only in part.
+    fn beside_expert_launches(&self, time: Picos, node: &Node) -> Picos {
+        let is_routed =
+            matches!(node.part, Part::Gate(kind) | Part::Up(kind) | Part::Down(kind) if kind == FeedForward::Routed);
+        match node.op {
+            Op::Contract(product) if is_routed && self.runtime.expert_launch_time.0 > Picos::ZERO => {
+                let launches = self.runtime.expert_launch_time.0 * product.batch;
+                Picos::from_seconds(time.seconds().hypot(launches.seconds()))
             }
-            _ => Picos::ZERO,
+            _ => time,
         }
     }
 

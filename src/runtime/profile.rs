@@ -89,7 +89,7 @@ pub struct Runtime {
     pub expert_speed: f64,
     /// Likewise for a training step's products of 8 bits or fewer.
     pub narrow_product_speed: f64,
-    /// The host reads the router's counts, and then launches each expert's product by itself while the device waits.
+    /// The host reads the router's counts, and then launches each expert's product by itself.
     pub expert_launch_time: Duration,
     /// What a kernel takes beyond its arithmetic or its traffic, as a multiple of the calibrated time. It is below 1
     /// where a kernel starts while the last one drains.
