@@ -684,6 +684,12 @@ class ServingFlags(ModuleFlags, total=False):
     """Bind a named dimension"""
     family: Many
     """More families, in the format of the built-in ones"""
+    images: One
+    """Images in each request or sample of a multimodal model"""
+    image_size: One
+    """Their pixels, as in 1024x768"""
+    audio: One
+    """Audio in each request or sample, as in 30s"""
     cluster: Many
     """A device (h100-sxm), several (64xh100-sxm), cloud instances (4xp5.48xlarge), host, or a cluster file
     [default: host]
@@ -794,6 +800,8 @@ class ServingFlags(ModuleFlags, total=False):
     """A small model that drafts"""
     top: One
     """How many plans to list [default: 10]"""
+    exhaustive: bool
+    """Simulate every layout, even those that a bound rules out"""
     html: One
     """Write a page that works offline"""
     trace: One

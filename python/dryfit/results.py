@@ -158,6 +158,8 @@ class Fix(Record):
     """What the fullest device then requires."""
     capacity_bytes: int | None
     """What it has."""
+    close_call: bool
+    """It might still not fit."""
 
 
 class Guess(Record):
@@ -560,6 +562,8 @@ class SearchReport(Result):
     """When no plan has room: the one that comes nearest."""
     plans: list[RankedPlan]
     """Best first."""
+    best_measured: RankedPlan | None
+    """The best that is like measured runs, where the winner is not, and leads it by less than its own interval."""
     other_clusters: list[RankedPlan]
     """The best plan of each cluster that has none among those."""
     rejected: list[RejectedDevice]
@@ -607,6 +611,8 @@ class ServingPlans(Result):
     """The search was stopped, so a cheaper plan may exist."""
     plans: list[ServingPlan]
     """Cheapest first. Each is a layout with the fewest replicas that meet the limits."""
+    best_measured: ServingPlan | None
+    """The cheapest plan like measured runs, where the first is not, and leads it by less than its interval."""
     rejected: list[RejectedDevice]
     """The devices on which no layout does."""
 
@@ -662,6 +668,10 @@ class ServingReport(Result):
     """The rent over the output tokens alone."""
     dollars_per_million_requests: float | None
     """The rent over the requests."""
+    cost_low_ratio: float
+    """Nine in ten real costs of that work lie from this many times these…"""
+    cost_high_ratio: float
+    """…to this many. At a given rate only a guessed price moves them, and else the speed too."""
     devices: int
     """In all pools."""
     replicas: int

@@ -112,7 +112,7 @@ fn an_old_gpu_gets_defaults_that_it_can_run() {
     let trained = json(&format!("{TRAIN} --precision fp16 --cluster v100-sxm-32gb"));
     assert!(trained["scenario"]["attention"] == "unfused" && warns(&trained, "FlashAttention"));
     assert_eq!(
-        json(&format!("{TRAIN} --cluster a10g"))["warnings"],
+        json(&format!("{TRAIN} --cluster 2xa10g"))["warnings"],
         serde_json::json!([])
     );
 }

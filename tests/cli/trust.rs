@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use crate::support::{json, number, run};
 
-const LORA: &str = "run llama-3.2-1b --train --lora 16 --runtime hf-trainer --cluster a100-sxm-80gb";
+const LORA: &str =
+    "run llama-3.2-1b --train --lora 16 --seq 4096 --batch 2 --runtime hf-trainer --cluster a100-sxm-80gb";
 
 fn width(report: &Value, low: &str, high: &str) -> f64 {
     number(report, high) / number(report, low)
@@ -26,7 +27,7 @@ fn a_verdict_is_close_just_while_the_capacity_lies_in_the_interval() {
             (&report["fits"], &report["close_call"]),
             (&fits.into(), &is_close.into())
         );
-        assert_eq!(run(&command).stdout.contains("call"), is_close);
+        assert_eq!(run(&command).stdout.contains(". It is a"), is_close);
     }
 }
 

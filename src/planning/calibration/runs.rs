@@ -19,8 +19,9 @@ use crate::units::{Duration, Picos, Share, show};
 use crate::{files, names};
 
 const LEAST_TIMES: usize = 2;
-/// The scatter of published runs about their own setup's median counts as so many runs, beside the user's.
-const PUBLISHED_WEIGHT: f64 = 4.0;
+/// The scatter of published runs about their own setup's median counts as so many runs, beside the user's. It is few,
+/// since that scatter includes changes of plan, which widen a calibrated interval anyway.
+const PUBLISHED_WEIGHT: f64 = 2.0;
 /// No repeated run is steadier.
 const LEAST_SPREAD: f64 = 0.03;
 
