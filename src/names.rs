@@ -9,6 +9,12 @@ pub fn fold(name: &str) -> String {
     name.trim().to_lowercase().replace('_', "-")
 }
 
+/// Whether `typed` folds to the same as a name in ASCII.
+pub fn is_spelling_of(typed: &str, name: &str) -> bool {
+    let folded = |byte: u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+    typed.trim().bytes().map(folded).eq(name.bytes().map(folded))
+}
+
 /// Each item once, in the order of its first appearance.
 pub fn distinct<T: Clone + Eq + std::hash::Hash>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     let mut seen = rustc_hash::FxHashSet::default();
@@ -85,8 +91,7 @@ macro_rules! choice {
         impl std::str::FromStr for $name {
             type Err = $crate::error::Error;
             fn from_str(typed: &str) -> $crate::error::Result<Self> {
-                let folded = $crate::names::fold(typed);
-                $(if [$text $(, $alias)*].iter().any(|name| $crate::names::fold(name) == folded) {
+                $(if [$text $(, $alias)*].iter().any(|name| $crate::names::is_spelling_of(typed, name)) {
                     return Ok(Self::$variant);
                 })+
                 Err($crate::names::unknown($what, typed, [$($text),+]))

@@ -42,6 +42,8 @@ def meeting(node: Any, rank: int, groups: dict[str, list[int]]) -> tuple[Any, li
     [
         ("llama-3-8b", {**PARALLEL, "zero": 1, "virtual_stages": 2}, 8),
         ("llama-3-8b", {"train": True, "cluster": "4xh100-sxm", "seq": 512, "zero": 3, "cp": 2}, 4),
+        ("llama-3-8b", {"train": True, "cluster": "8xh100-sxm", "seq": 512, "zero": 3, "shard_group": 4}, 8),
+        ("gpt2", {"train": True, "cluster": "4xh100-sxm", "pp": 4, "global_batch": 8, "schedule": "dualpipe"}, 4),
         ("mixtral-8x7b", {"cluster": "4xh100-sxm", "tp": 2, "ep": 2, "pp": 2, "prompt": 64, "output": 2}, 4),
         (FIXTURES / "two_devices.pb", {"cluster": CPU_AND_GPU}, 2),
     ],

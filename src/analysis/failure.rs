@@ -39,8 +39,8 @@ pub fn injected_failure(trace: &Trace, timeline: &Timeline, fault: &Fault) -> Re
         return Ok(None);
     };
     let points = &ledger.footprint(start.block.segment).lifetimes.points;
-    let Some(point) = points.iter().position(|point| point.node.answers_to(&fault.node)) else {
-        let known = points.iter().map(|point| point.node.name.as_str());
+    let Some(point) = points.iter().position(|point| point.node().answers_to(&fault.node)) else {
+        let known = points.iter().map(|point| point.node().name.as_str());
         return Err(names::unknown("node", &fault.node, known).at("--fail-at"));
     };
     let attempt = Attempt {
@@ -73,7 +73,7 @@ fn dump(ledger: &Ledger<'_>, position: &Position, attempt: &Attempt<'_>, cause: 
     let top = so_far
         .iter()
         .rfind(|point| std::ptr::eq(point.graph, graph))
-        .map_or(node, |point| point.node);
+        .map_or(node, |point| point.node());
     let slots = &attempt.timeline.slots;
     let index = slots
         .iter()

@@ -193,7 +193,7 @@ fn largest<T>(items: impl Iterator<Item = T>, bytes_of: impl Fn(&T) -> u64) -> i
 }
 
 fn live_tensor(lifetimes: &Lifetimes<'_>, buffer: &Buffer, trips: u64) -> LiveTensor {
-    let name_at = |point: u32| lifetimes.points[point as usize].node.name.to_string();
+    let name_at = |point: u32| lifetimes.points[point as usize].node().name.to_string();
     LiveTensor {
         name: lifetimes.name_of(buffer),
         bytes: buffer.bytes().saturating_mul(trips),

@@ -8,7 +8,7 @@ use crate::scenario::{Job, Method, Zero};
 pub fn setup_of(job: &Job, tally: &Tally) -> Setup {
     let (mesh, settings, training) = (&job.target.mesh, &job.resolved, job.training());
     let architecture = job.model().architecture.as_ref();
-    let is_narrow = |dtype: DType| dtype.width() < 2.0;
+    let is_narrow = |dtype: DType| dtype.is_narrow();
     let offloads = training.is_some_and(|own| !own.offload.is_empty());
     let features = [
         (Feature::GraphFile, architecture.is_none()),

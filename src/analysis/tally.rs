@@ -163,8 +163,8 @@ impl Tally {
             }
             self.has_recurrence |= matches!(node.op, Op::Recurrence(_) | Op::Recurrent(_));
             let is_narrow =
-                |&input: &ValueId| graph[input].kind == MemoryKind::Weights && graph[input].dtype.width() < 2.0;
-            self.widens_weights |= kernel.dtype().width() >= 2.0 && node.inputs.iter().any(is_narrow);
+                |&input: &ValueId| graph[input].kind == MemoryKind::Weights && graph[input].dtype.is_narrow();
+            self.widens_weights |= !kernel.dtype().is_narrow() && node.inputs.iter().any(is_narrow);
             if kernel.is_matrix() {
                 self.product_types.insert((node.device, kernel.dtype()));
                 // Scores that a mask hides are not computed.

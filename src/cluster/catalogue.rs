@@ -48,10 +48,12 @@ impl Listing {
 
 /// The name and the text of each `[[device]]`.
 fn tables(file: &'static str) -> impl Iterator<Item = (&'static str, &'static str)> {
-    file.split("[[device]]").skip(1).map(|table| {
-        let name = table.lines().find_map(|line| line.strip_prefix("name = "));
-        (name.expect("the catalogue is tested").trim_matches('"'), table)
-    })
+    files::tables_after("[[device]]", file).map(|table| (text_of("name = ", table), table))
+}
+
+fn text_of(key: &str, table: &'static str) -> &'static str {
+    let value = table.lines().find_map(|line| line.strip_prefix(key));
+    value.expect("the catalogue is tested").trim_matches('"')
 }
 
 static LISTINGS: LazyLock<Vec<Listing>> = LazyLock::new(|| {
@@ -86,6 +88,13 @@ pub fn priced() -> impl Iterator<Item = &'static DeviceEntry> {
 pub(super) fn measured() -> impl Iterator<Item = &'static DeviceEntry> {
     let listings = LISTINGS.iter().filter(|listing| listing.constants.is_some());
     listings.map(Listing::entry)
+}
+
+/// Those of one vendor.
+pub(super) fn measured_of(vendor: &str) -> impl Iterator<Item = &'static DeviceEntry> {
+    let listings = LISTINGS.iter().filter(|listing| listing.constants.is_some());
+    let own = listings.filter(move |listing| text_of("vendor = ", listing.data_sheet).eq_ignore_ascii_case(vendor));
+    own.map(Listing::entry)
 }
 
 /// The device whose driver calls it so.

@@ -45,13 +45,16 @@ impl Span {
     }
 }
 
-/// The two groups of hybrid sharding.
+/// The members of a group with which a rank takes part in a collective.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct HybridSpans {
-    /// Neighbouring members, which each hold one shard.
-    pub shards: Span,
-    /// The members that hold the same shard.
-    pub replicas: Span,
+pub enum Peers {
+    All,
+    /// Those that have one copy of a tensor between them, where it has at most so many shards.
+    Shards(u64),
+    /// Those that have the same one of these shards. They exchange only that.
+    Replicas(u64),
+    /// The member at the same distance from the other end.
+    Mirror,
 }
 
 pub fn least_common_multiple(a: u64, b: u64) -> u64 {
@@ -140,13 +143,19 @@ impl Mesh {
         self.span_of(ranks, stride)
     }
 
-    /// A group, split into runs of `shards` members. That must divide its size.
-    pub fn hybrid_spans(&self, group: Group, shards: u64) -> HybridSpans {
+    /// Likewise for some peers in it. The shards of a tensor are neighbours, and their count must divide the group.
+    pub fn span_among(&self, group: Group, peers: Peers) -> Span {
+        let (ranks, stride) = self.size_and_stride_among(group, peers);
+        self.span_of(ranks, stride)
+    }
+
+    /// Mirrored members go by the whole group, which the outermost two span.
+    fn size_and_stride_among(&self, group: Group, peers: Peers) -> (u64, u64) {
         let (ranks, stride) = self.size_and_stride(group);
-        let shards = shards.clamp(1, ranks);
-        HybridSpans {
-            shards: self.span_of(shards, stride),
-            replicas: self.span_of(ranks / shards, stride * shards),
+        match peers {
+            Peers::All | Peers::Mirror => (ranks, stride),
+            Peers::Shards(most) => (most.clamp(1, ranks), stride),
+            Peers::Replicas(most) => (ranks / most.clamp(1, ranks), stride * most.clamp(1, ranks)),
         }
     }
 
@@ -174,11 +183,13 @@ impl Mesh {
         }
     }
 
-    /// The members of the group that `rank` belongs to.
-    pub fn members(&self, group: Group, rank: u64) -> impl Iterator<Item = u64> + use<> {
-        let (size, stride) = self.size_and_stride(group);
-        let first = rank - (rank / stride % size) * stride;
-        (0..size).map(move |index| first + index * stride)
+    /// `rank` and its peers, in order.
+    pub fn members(&self, group: Group, peers: Peers, rank: u64) -> Vec<u64> {
+        let (size, stride) = self.size_and_stride_among(group, peers);
+        let own = rank / stride % size;
+        let takes_part = |&index: &u64| peers != Peers::Mirror || index == own || index == size - 1 - own;
+        let members = (0..size).filter(takes_part);
+        members.map(|index| rank - own * stride + index * stride).collect()
     }
 }
 
@@ -201,7 +212,10 @@ mod tests {
         let mesh = mesh(4, 4, 2, 8);
         assert_eq!(mesh.span(Group::Tensor), Span::new(4, 1));
         assert_eq!(mesh.span(Group::Data), Span::new(4, 2));
-        assert_eq!(mesh.members(Group::Data, 21).collect::<Vec<_>>(), [17, 21, 25, 29]);
+        assert_eq!(mesh.members(Group::Data, Peers::All, 21), [17, 21, 25, 29]);
+        assert_eq!(mesh.members(Group::Data, Peers::Shards(2), 21), [17, 21]);
+        assert_eq!(mesh.members(Group::Data, Peers::Replicas(2), 21), [21, 29]);
+        assert_eq!(mesh.members(Group::Data, Peers::Mirror, 21), [21, 25]);
         assert_eq!(mesh.span_between(0, 1).nodes, 2);
     }
 
@@ -228,8 +242,9 @@ mod tests {
             [2, 3, 4].map(|stage| stages.span_between(stage, stage + 1).racks(4)),
             [1, 2, 1]
         );
-        let spans = mesh(1, 64, 1, 8).hybrid_spans(Group::Data, 32);
-        assert_eq!((spans.shards.nodes, spans.shards.racks(4)), (4, 1));
-        assert_eq!((spans.replicas.nodes, spans.replicas.racks(4)), (2, 2));
+        let [shards, replicas] =
+            [Peers::Shards(32), Peers::Replicas(32)].map(|peers| mesh(1, 64, 1, 8).span_among(Group::Data, peers));
+        assert_eq!((shards.nodes, shards.racks(4)), (4, 1));
+        assert_eq!((replicas.nodes, replicas.racks(4)), (2, 2));
     }
 }

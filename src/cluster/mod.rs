@@ -28,7 +28,7 @@ pub use entry::DeviceEntry;
 pub use file::ClusterFile;
 pub(crate) use host::Host;
 pub use level::{Level, NetworkLevel, Wiring};
-pub use mesh::{Mesh, Span, least_common_multiple};
+pub use mesh::{Mesh, Peers, Span, least_common_multiple};
 pub use network::{Levels, Network};
 pub use overrides::Overrides;
 pub use pool::Pool;

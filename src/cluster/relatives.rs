@@ -1,7 +1,7 @@
 //! Constants for what was not measured on a device, taken from its vendor's GPUs on which it was.
 
 use super::Constant::*;
-use super::catalogue::measured;
+use super::catalogue::{measured, measured_of};
 use super::device::MemoryType;
 use super::{Constant, Constants, DeviceEntry, DeviceKind, Measured};
 use crate::graph::DType;
@@ -66,7 +66,7 @@ impl DeviceEntry {
 
     /// Whole tables of kernels were timed on some GPU of its vendor.
     pub fn has_measured_vendor(&self) -> bool {
-        measured().any(|other| other.spread.is_some() && other.vendor().eq_ignore_ascii_case(self.vendor()))
+        measured_of(self.vendor()).any(|other| other.spread.is_some())
     }
 
     /// An NVIDIA GPU with matrix units but no bf16. FlashAttention does not run on these.
@@ -95,7 +95,7 @@ impl DeviceEntry {
     }
 
     pub fn constants(&self, kind: DeviceKind, evidence: Evidence) -> Constants {
-        let of_vendor = || measured().filter(|other| other.vendor().eq_ignore_ascii_case(self.vendor()));
+        let of_vendor = || measured_of(self.vendor());
         let donors: Vec<&Self> = match (kind, evidence) {
             (DeviceKind::Gpu, Evidence::All) => of_vendor().collect(),
             (DeviceKind::Gpu, Evidence::Strangers) => of_vendor().filter(|other| !self.is_relative_of(other)).collect(),

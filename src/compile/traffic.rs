@@ -77,7 +77,7 @@ pub fn arrange(graph: &mut Graph, labels: Labels, variant: &Variant, target: &Ta
             labels,
             span: mesh.span(Group::Expert),
             by_node: runtime.dispatches_by_node,
-            is_narrow: runtime.narrow_dispatch && variant.types.compute.is_some_and(|dtype| dtype.width() < 2.0),
+            is_narrow: runtime.narrow_dispatch && variant.types.compute.is_some_and(|dtype| dtype.is_narrow()),
             is_hidden: backward.hides_expert_traffic,
         };
         exchange.apply(graph);

@@ -242,7 +242,7 @@ fn choose_recomputation(graph: &mut Graph, mode: Recompute, is_layer: bool) -> U
 fn recipe(key: &Key) -> Option<Recipe> {
     let runtime = &key.target.runtime;
     Some(Recipe {
-        dtype: key.variant.types.compute.filter(|dtype| dtype.width() < 2.0)?,
+        dtype: key.variant.types.compute.filter(|dtype| dtype.is_narrow())?,
         weights: runtime.narrow_weights,
         delays_scaling: runtime.delayed_scaling,
         // Both came with Blackwell.

@@ -87,7 +87,7 @@ impl Kernels {
         });
         self.push(&name("update"), Op::Source(Role::State), &[], &[update]);
         let product = |n, k| {
-            Op::Contract(Product {
+            Op::contract(Product {
                 batch,
                 m: short_side,
                 n,

@@ -143,7 +143,7 @@ impl Pricer<'_> {
         let is_routed =
             matches!(node.part, Part::Gate(kind) | Part::Up(kind) | Part::Down(kind) if kind == FeedForward::Routed);
         match node.op {
-            Op::Contract(product) if is_routed && self.runtime.expert_launch_time.0 > Picos::ZERO => {
+            Op::Contract(ref product) if is_routed && self.runtime.expert_launch_time.0 > Picos::ZERO => {
                 let launches = self.runtime.expert_launch_time.0 * product.batch;
                 Picos::from_seconds(time.seconds().hypot(launches.seconds()))
             }

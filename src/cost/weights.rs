@@ -3,7 +3,7 @@
 use super::{Cost, Kernel};
 use crate::cluster::Constant::{ByteFraction, ByteOperandFraction, HalfFraction, OperandFraction, VectorFraction};
 use crate::cluster::{Constant, Device, DeviceKind};
-use crate::graph::{Axis, DType, MemoryKind, Op, Value};
+use crate::graph::{Axis, DType, MemoryKind, Op};
 use crate::runtime::Runtime;
 use crate::units::Picos;
 
@@ -31,7 +31,7 @@ pub fn as_runtime_multiplies(cost: Cost, kernel: &Kernel<'_>, device: &Device, r
     let floor = cost.total - Picos::from_seconds(compute.hypot(memory));
 
     // The grouped kernels of experts have no faster library to choose.
-    if runtime.tunes_narrow_products && kernel.dtype().width() < 2.0 && weight.axes[0] != Axis::Experts {
+    if runtime.tunes_narrow_products && kernel.dtype().is_narrow() && weight.axes[0] != Axis::Experts {
         memory *= (get(ByteOperandFraction) / get(OperandFraction)).min(1.0);
         compute *= (get(ByteFraction) / get(HalfFraction)).min(1.0);
         let limits = (
@@ -43,10 +43,10 @@ pub fn as_runtime_multiplies(cost: Cost, kernel: &Kernel<'_>, device: &Device, r
     }
 
     // Each expert has only its own rows.
-    let read = matrices().map(Value::touched_elements).sum::<u64>().max(1) as f64;
+    let read = matrices().map(|matrix| matrix.touched_elements()).sum::<u64>().max(1) as f64;
     let rows = (product.flops() / 2.0 / read).max(1.0);
     // A processor unpacks and multiplies in bytes, of which a register holds four for each float.
-    let in_bytes = device.kind == DeviceKind::Cpu && weight.dtype.width() < 2.0;
+    let in_bytes = device.kind == DeviceKind::Cpu && weight.dtype.is_narrow();
     let lanes = device.vector_flops_per_second() * get(VectorFraction) * if in_bytes { 4.0 } else { 1.0 };
     let unpacking = unpacking_flops(weight.dtype, kernel, device, runtime);
     if rows <= runtime.vector_rows as f64 {
@@ -70,7 +70,7 @@ fn unpacking_flops(stored: DType, kernel: &Kernel<'_>, device: &Device, runtime:
         && stored.unscaled() == DType::Fp4
         && device.nearest_type(DType::Fp4) == DType::Fp4;
     match stored.width() {
-        _ if is_native || kernel.dtype().width() < 2.0 => 0.0,
+        _ if is_native || kernel.dtype().is_narrow() => 0.0,
         2.0.. => 0.0,
         1.0.. => runtime.dequantize_flops * BYTE_UNPACKING,
         _ => runtime.dequantize_flops,

@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 
 use super::{Feature, Setup, Workload};
-use crate::files;
 use crate::names::choice;
 
 choice! {
@@ -76,9 +75,21 @@ pub struct Record {
 impl Record {
     pub fn built_in() -> &'static Self {
         static RECORD: LazyLock<Record> = LazyLock::new(|| {
-            files::from_toml(include_str!("../../datasets/evidence/record.toml")).expect("the record is tested")
+            serde_json::from_str(include_str!("../../datasets/evidence/record.json")).expect("the record is tested")
         });
         &RECORD
+    }
+
+    /// JSON, since every answer reads it and TOML takes a millisecond. Each entry has a line, for the sake of diffs.
+    pub fn text(&self) -> serde_json::Result<String> {
+        fn lines<T: Serialize>(entries: &[T]) -> serde_json::Result<String> {
+            let lines: serde_json::Result<Vec<_>> = entries.iter().map(serde_json::to_string).collect();
+            Ok(lines?.join(",\n"))
+        }
+        let (residuals, setups) = (lines(&self.residuals)?, lines(&self.setups)?);
+        Ok(format!(
+            "{{\n\"residuals\": [\n{residuals}\n],\n\"setups\": [\n{setups}\n]\n}}\n"
+        ))
     }
 
     fn of(&self, workload: Workload, quantity: Quantity) -> impl Iterator<Item = &Residuals> {
@@ -102,5 +113,16 @@ impl Record {
     pub fn of_device(&self, run: &Setup, quantity: Quantity) -> Option<&Residuals> {
         self.of(run.workload, quantity)
             .find(|group| group.device.as_ref() == Some(&run.device))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_record_is_written_as_it_is_read() {
+        let text = Record::built_in().text().unwrap();
+        assert_eq!(&serde_json::from_str::<Record>(&text).unwrap(), Record::built_in());
     }
 }

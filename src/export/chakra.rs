@@ -8,7 +8,7 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use super::step::{Activity, Chart, Span, Track};
-use crate::cluster::Mesh;
+use crate::cluster::{Mesh, Peers};
 use crate::error::{Error, Located, Result, ensure};
 use crate::files::Sink;
 use crate::graph::{CollectiveKind, Group};
@@ -153,7 +153,7 @@ impl<'a> Writer<'a> {
     fn is_ring(&self, span: &Span) -> bool {
         matches!(
             self.step.label(span).activity,
-            Activity::Collective(CollectiveKind::SendReceive, _)
+            Activity::Collective(CollectiveKind::SendReceive, ..)
         )
     }
 
@@ -172,7 +172,7 @@ impl<'a> Writer<'a> {
         &mut self,
         rank: u64,
         index: usize,
-        known: &mut FxHashMap<Group, Vec<u64>>,
+        known: &mut FxHashMap<(Group, Peers), Vec<u64>>,
     ) -> Vec<(NodeType, Vec<Attribute>)> {
         let (span, width) = (&self.step.spans[index], self.width);
         let label = self.step.label(span);
@@ -185,7 +185,7 @@ impl<'a> Writer<'a> {
             };
             return vec![(role, point_to_point(from, to, index, label.bytes))];
         }
-        let Activity::Collective(kind, group) = label.activity else {
+        let Activity::Collective(kind, group, peers) = label.activity else {
             let flops = attribute("num_ops", Value::Int64Val(label.flops as i64));
             return vec![(
                 NodeType::Compute,
@@ -193,8 +193,8 @@ impl<'a> Writer<'a> {
             )];
         };
         let members = known
-            .entry(group)
-            .or_insert_with(|| self.mesh.members(group, rank).collect());
+            .entry((group, peers))
+            .or_insert_with(|| self.mesh.members(group, peers, rank));
         let (size, own) = (members.len(), members.partition_point(|&member| member < rank));
         let (number, input_bytes) = match kind {
             CollectiveKind::AllReduce => (0, label.bytes),

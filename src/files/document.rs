@@ -41,6 +41,15 @@ pub fn is_json(text: &str) -> bool {
         .any(|start| text.trim_start().starts_with(start))
 }
 
+/// The text from each `heading` to the next, so that one table of a built-in file can be parsed without the others.
+pub fn tables_after<'a>(heading: &'a str, text: &'a str) -> impl Iterator<Item = &'a str> {
+    let mut starts = memchr::memmem::find_iter(text.as_bytes(), heading).peekable();
+    std::iter::from_fn(move || {
+        let start = starts.next()? + heading.len();
+        Some(&text[start..starts.peek().copied().unwrap_or(text.len())])
+    })
+}
+
 /// Scripts and spreadsheets write a count as `2.0`.
 fn make_whole(value: &mut Value) {
     match value {

@@ -8,7 +8,9 @@ mod text;
 mod write;
 
 pub use destination::resolve;
-pub use document::{FORMAT, JSON_HELP, check_format, from_json, from_toml, is_json, parse_document, read_document};
+pub use document::{
+    FORMAT, JSON_HELP, check_format, from_json, from_toml, is_json, parse_document, read_document, tables_after,
+};
 pub use table::{Row, Table, csv_line};
 pub use text::{LEAST_MAPPED_BYTES, command_line, decode, io_error, map, printable, read_text, shell_line};
 #[cfg(feature = "cli")]

@@ -80,7 +80,7 @@ impl Graph {
         if weight.axes[0] != Axis::Experts {
             // In a grouped projection, each result reads only its group's share of a row.
             let k = k.min(weight.elements() / self[self[id].outputs[0]].last_dim());
-            self[id].op = Op::Contract(Product {
+            self[id].op = Op::contract(Product {
                 batch: 1,
                 m: rows,
                 n,
@@ -89,7 +89,7 @@ impl Graph {
             return;
         }
         let (product, visited) = labels.expert_product(rows, weight.shape[0], n, k, affinity);
-        self[id].op = Op::Contract(product);
+        self[id].op = Op::contract(product);
         for weight in self[id].inputs.clone().into_iter().skip(1) {
             self[weight].touched = Some((self[weight].elements() as f64 * visited) as u64);
         }

@@ -31,7 +31,8 @@ pub use part::{FeedForward, Origin, Part, Tower};
 pub use recurrence::{Recurrence, StateRule};
 pub use rules::Lowered;
 pub use value::{
-    Axis, MOST_AXES, MOST_LITERAL_ELEMENTS, MemoryKind, Shape, Tensor, Value, product, resolve_axis, shape_from,
+    Axis, MOST_AXES, MOST_LITERAL_ELEMENTS, MemoryKind, Shape, Tensor, TypeTable, Value, ValueType, product,
+    resolve_axis, shape_from,
 };
 pub use work::Work;
 
@@ -60,7 +61,7 @@ impl Graph {
             literal: None,
             ..model.tensor.clone()
         };
-        self.add_value(Value {
+        self.add_value(ValueType {
             touched: model.touched,
             axes: model.axes,
             ..tensor.into()
@@ -113,9 +114,14 @@ impl Graph {
     }
 
     /// Rebuilds the node list. `step` gets each old node, and pushes whatever replaces it onto `graph.nodes`.
-    pub fn rewrite(&mut self, mut step: impl FnMut(&mut Self, NodeId, Node)) {
+    pub fn rewrite(&mut self, step: impl FnMut(&mut Self, NodeId, Node)) {
+        self.rewrite_adding(0, step);
+    }
+
+    /// Likewise, with room for so many more nodes.
+    pub fn rewrite_adding(&mut self, more: usize, mut step: impl FnMut(&mut Self, NodeId, Node)) {
         let old = std::mem::take(&mut self.nodes);
-        self.nodes.reserve(old.len());
+        self.nodes.reserve(old.len() + more);
         for (id, node) in old.ids().zip(old) {
             step(self, id, node);
         }

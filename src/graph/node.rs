@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use arcstr::ArcStr;
 use compact_str::CompactString;
 use smallvec::SmallVec;
+use thin_vec::ThinVec;
 
 use super::{Attributes, DType, Op, Origin, Part, Repeat, Role, ValueId};
 use crate::names::choice;
@@ -35,13 +37,14 @@ pub struct Absorbed {
     pub flops: f64,
 }
 
+/// A graph may have millions, and its time goes with their size. So a field that most nodes leave empty is one pointer.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Node {
     pub name: CompactString,
     /// The op as the file names it.
-    pub op_name: CompactString,
+    pub op_name: ArcStr,
     /// The layer that it belongs to, where that is not simply the front of its name.
-    pub module: Option<Arc<str>>,
+    pub module: Option<ArcStr>,
     pub op: Op,
     pub part: Part,
     /// Set on the weights of a model that is built from a config.
@@ -49,10 +52,10 @@ pub struct Node {
     pub inputs: Values,
     pub outputs: Values,
     /// Control edges: the `token`s of nodes that must finish first. Edges are values, so that node ids can change.
-    pub after: Values,
+    pub after: ThinVec<ValueId>,
     pub token: Option<ValueId>,
     /// The device that the file asks for.
-    pub placement: Option<Arc<str>>,
+    pub placement: Option<ArcStr>,
     /// The device that it runs on, as an index into the devices of the run.
     pub device: u16,
     pub phase: Phase,
@@ -72,7 +75,7 @@ pub struct Node {
 
 impl Node {
     /// A node with no edges yet. [`Builder::add`](super::Builder::add) gives it its op and its values.
-    pub fn named(name: impl Into<CompactString>, op_name: impl Into<CompactString>) -> Self {
+    pub fn named(name: impl Into<CompactString>, op_name: impl Into<ArcStr>) -> Self {
         Self {
             name: name.into(),
             op_name: op_name.into(),
@@ -82,7 +85,7 @@ impl Node {
             origin: None,
             inputs: Values::new(),
             outputs: Values::new(),
-            after: Values::new(),
+            after: ThinVec::new(),
             token: None,
             placement: None,
             device: 0,
@@ -98,19 +101,29 @@ impl Node {
     }
 
     /// A node that a pass derives from this one: in the same module, phase and place, with a longer name.
-    pub fn derive(&self, suffix: &str, op_name: &str, op: Op, inputs: &[ValueId], outputs: &[ValueId]) -> Self {
+    pub fn derive(
+        &self,
+        suffix: &str,
+        op_name: impl Into<ArcStr>,
+        op: Op,
+        inputs: &[ValueId],
+        outputs: &[ValueId],
+    ) -> Self {
+        let mut name = CompactString::with_capacity(self.name.len() + suffix.len());
+        name.push_str(&self.name);
+        name.push_str(suffix);
         Self {
             module: self.module.clone().or_else(|| Some(self.module().into())),
             op,
             part: self.part,
-            inputs: inputs.into(),
-            outputs: outputs.into(),
+            inputs: Values::from_slice(inputs),
+            outputs: Values::from_slice(outputs),
             placement: self.placement.clone(),
             device: self.device,
             phase: self.phase,
             compute_type: self.compute_type,
             region: self.region,
-            ..Self::named(compact_str::format_compact!("{}{suffix}", self.name), op_name)
+            ..Self::named(name, op_name)
         }
     }
 

@@ -18,7 +18,7 @@ pub enum Op {
     /// A running sum or product.
     Scan,
     /// A matrix product or einsum. Inputs 0 and 1 are the operands; any others are biases and scales.
-    Contract(Product),
+    Contract(Box<Product>),
     /// Inputs are the data and the filter, then any bias.
     Conv(Box<Conv>),
     Pool(Pool),
@@ -31,7 +31,7 @@ pub enum Op {
     /// Inputs are queries, keys and values, then any mask.
     Attention(Box<Attention>),
     /// A whole LSTM, GRU or plain recurrent layer.
-    Recurrent(Recurrent),
+    Recurrent(Box<Recurrent>),
     /// Linear attention or a state-space layer. Input 0 has the values.
     Recurrence(Box<Recurrence>),
     /// Reads only as much of input 0 as it writes.
@@ -52,6 +52,22 @@ pub enum Op {
 }
 
 impl Op {
+    pub fn contract(product: Product) -> Self {
+        Self::Contract(Box::new(product))
+    }
+
+    pub fn recurrent(layer: Recurrent) -> Self {
+        Self::Recurrent(Box::new(layer))
+    }
+
+    /// The sizes of a matrix product.
+    pub fn product(&self) -> Option<Product> {
+        match self {
+            Self::Contract(product) => Some(**product),
+            _ => None,
+        }
+    }
+
     /// Its arithmetic can run on matrix units.
     pub fn is_matrix(&self) -> bool {
         match self {

@@ -1,9 +1,12 @@
 //! Tensors: what is known about one, and its life as a value in a graph.
 
+use std::collections::hash_map::Entry;
+use std::hash::BuildHasher;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use compact_str::CompactString;
+use arcstr::ArcStr;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use super::{DType, ValueId};
@@ -233,9 +236,16 @@ pub enum Axis {
 /// A tensor in a graph.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Value {
-    pub tensor: Tensor,
     /// The file's name for it. When empty, it is named after its producer.
-    pub name: CompactString,
+    pub name: ArcStr,
+    /// A graph has far fewer types than values, so they share them, and a change makes a copy.
+    shared: Arc<ValueType>,
+}
+
+/// All of a value but its name.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ValueType {
+    pub tensor: Tensor,
     pub kind: MemoryKind,
     /// Elements that a kernel really moves, where that is fewer than the shape holds: the expected size of a dynamic
     /// tensor, the source of a broadcast view, the experts that a batch visits.
@@ -250,7 +260,14 @@ pub struct Value {
     pub packing: Option<f64>,
 }
 
-impl Value {
+impl ValueType {
+    pub fn named(self, name: impl Into<ArcStr>) -> Value {
+        Value {
+            name: name.into(),
+            shared: Arc::new(self),
+        }
+    }
+
     pub fn bytes(&self) -> u64 {
         self.bytes_of(self.elements())
     }
@@ -271,12 +288,11 @@ impl Value {
     }
 }
 
-impl From<Tensor> for Value {
+impl From<Tensor> for ValueType {
     fn from(tensor: Tensor) -> Self {
-        let (name, kind, axes) = Default::default();
+        let (kind, axes) = Default::default();
         Self {
             tensor,
-            name,
             kind,
             touched: None,
             companion: None,
@@ -287,14 +303,83 @@ impl From<Tensor> for Value {
     }
 }
 
+impl From<ValueType> for Value {
+    fn from(own: ValueType) -> Self {
+        own.named(ArcStr::default())
+    }
+}
+
+impl From<Tensor> for Value {
+    fn from(tensor: Tensor) -> Self {
+        ValueType::from(tensor).into()
+    }
+}
+
 impl Deref for Value {
+    type Target = ValueType;
+    fn deref(&self) -> &ValueType {
+        &self.shared
+    }
+}
+
+impl DerefMut for Value {
+    fn deref_mut(&mut self) -> &mut ValueType {
+        Arc::make_mut(&mut self.shared)
+    }
+}
+
+/// Gives equal types one copy.
+#[derive(Debug, Default)]
+pub struct TypeTable {
+    by_hash: FxHashMap<u64, Arc<ValueType>>,
+    asked: usize,
+}
+
+impl TypeTable {
+    /// A small graph has nothing to gain.
+    const FIRST_SHARED: usize = 1000;
+
+    /// An unnamed value.
+    pub fn value_of(&mut self, own: ValueType) -> Value {
+        Value {
+            name: ArcStr::default(),
+            shared: self.share(own),
+        }
+    }
+
+    /// Changes the element of a value, where a plain change would give each value a copy.
+    pub fn convert(&mut self, value: &mut Value, dtype: DType) {
+        if value.dtype != dtype {
+            let mut own = ValueType::clone(value);
+            own.dtype = dtype;
+            value.shared = self.share(own);
+        }
+    }
+
+    /// Of types that differ in more than their kind, element and shape, only the latest is kept.
+    fn share(&mut self, own: ValueType) -> Arc<ValueType> {
+        self.asked += 1;
+        if self.asked < Self::FIRST_SHARED || own.literal.is_some() {
+            return Arc::new(own);
+        }
+        match self
+            .by_hash
+            .entry(FxBuildHasher.hash_one((own.kind, own.dtype, &own.shape[..])))
+        {
+            Entry::Occupied(known) if **known.get() == own => known.get().clone(),
+            entry => entry.insert_entry(Arc::new(own)).get().clone(),
+        }
+    }
+}
+
+impl Deref for ValueType {
     type Target = Tensor;
     fn deref(&self) -> &Tensor {
         &self.tensor
     }
 }
 
-impl DerefMut for Value {
+impl DerefMut for ValueType {
     fn deref_mut(&mut self) -> &mut Tensor {
         &mut self.tensor
     }

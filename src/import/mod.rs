@@ -278,7 +278,7 @@ impl Bound {
                 let own = self
                     .facts
                     .unusual_weights
-                    .get(&value.name)
+                    .get(value.name.as_str())
                     .copied()
                     .unwrap_or((value.elements(), 0));
                 (parameters, idle) = (parameters.saturating_add(own.0), idle.saturating_add(own.1));

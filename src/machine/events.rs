@@ -6,6 +6,7 @@ use super::lanes::TaskRun;
 use super::ledger::Ledger;
 use super::scheduler::{Machine, Watcher};
 use super::{BlockId, Call, CallPosition, Channel, Lot, Numbering, Resource, SegmentId, Series, Trace, Transfer, Work};
+use crate::cluster::Peers;
 use crate::error::Result;
 use crate::graph::{CollectiveKind, Group, Node};
 use crate::memory::packing::Strategy;
@@ -77,6 +78,7 @@ pub struct Traffic {
     pub name: &'static str,
     pub kind: CollectiveKind,
     pub group: Group,
+    pub peers: Peers,
     /// The place that receives a send.
     pub peer: Option<usize>,
     /// The larger of a rank's input and output.
@@ -216,6 +218,7 @@ impl<'a, 'v> Unroller<'a, 'v> {
             name: transfer.name,
             kind: transfer.kind,
             group: transfer.group,
+            peers: transfer.peers,
             peer: peer.map(|stage| stage * self.devices),
             bytes: transfer.bytes,
             start,
@@ -291,8 +294,8 @@ impl Curves {
         let mut at_node = FxHashMap::default();
         for area in areas() {
             let points = footprint.lifetimes.points.iter().zip(footprint.lifetimes.curve(area));
-            let own = points.filter(|(point, _)| homes[usize::from(point.node.device)].0 == area.device);
-            at_node.extend(own.map(|(point, bytes)| (std::ptr::from_ref(point.node), bytes)));
+            let own = points.filter(|(point, _)| homes[usize::from(point.node().device)].0 == area.device);
+            at_node.extend(own.map(|(point, bytes)| (std::ptr::from_ref(point.node()), bytes)));
         }
         let held = |block| {
             areas()

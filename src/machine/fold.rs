@@ -70,12 +70,7 @@ impl State {
             };
             then.progress.section == section && now.progress == expected && now.next_call == then.next_call
         };
-        self.stages.iter().zip(&earlier.stages).all(stage_is)
-            && self
-                .messages
-                .iter()
-                .zip(earlier.messages.iter())
-                .all(|(now, then)| now.len() == then.len())
+        self.stages.iter().zip(&earlier.stages).all(stage_is) && self.mail.channels().eq(earlier.mail.channels())
     }
 
     /// Every time is later than it was, by the same amount.
@@ -84,8 +79,8 @@ impl State {
         let stage_does = |(&(mut now), &(mut then)): (&StageState, &StageState)| {
             now.clocks().zip(then.clocks()).all(|(now, then)| *now == *then + shift)
         };
-        let mut arrivals = self.messages.iter().flatten().zip(earlier.messages.iter().flatten());
-        self.stages.iter().zip(&earlier.stages).all(stage_does) && arrivals.all(|(&now, &then)| now == then + shift)
+        let mut arrivals = self.mail.arrivals().zip(earlier.mail.arrivals());
+        self.stages.iter().zip(&earlier.stages).all(stage_does) && arrivals.all(|(now, then)| now == then + shift)
     }
 
     /// Adds what has changed since `earlier`, which was `period` iterations ago, `times` over.
@@ -98,11 +93,6 @@ impl State {
                 .zip(then.clocks())
                 .for_each(|(now, then)| carry_on(now, *then));
         }
-        let arrivals = self
-            .messages
-            .iter_mut()
-            .flatten()
-            .zip(earlier.messages.iter().flatten());
-        arrivals.for_each(|(now, &then)| carry_on(now, then));
+        self.mail.update(&earlier.mail, carry_on);
     }
 }

@@ -9,6 +9,7 @@ mod events;
 mod fold;
 mod lanes;
 pub mod ledger;
+mod mail;
 mod program;
 mod scheduler;
 #[cfg(test)]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::cluster::Peers;
 use crate::compile::{Block, Pass, Segment};
 use crate::graph::{Arena, CollectiveKind, Group, MemoryKind, NodeId, id};
 use crate::memory::Area;
@@ -50,8 +51,18 @@ pub struct Stage {
 /// Calls that are made again and again. One that repeats must leave memory as it found it.
 #[derive(Debug, Clone)]
 pub struct Section {
-    pub calls: Vec<Call>,
+    pub calls: Calls,
     pub repeats: u64,
+}
+
+#[derive(Debug, Clone)]
+pub enum Calls {
+    Listed(Vec<Call>),
+    /// A deep pipeline makes the same few calls thousands of times, in an order that many plans share.
+    Ordered {
+        kinds: Arc<[Call]>,
+        order: Arc<[u32]>,
+    },
 }
 
 /// A stage waits for a message, runs a routine, and sends a message. Each part may be missing.
@@ -156,6 +167,7 @@ pub struct Transfer {
     pub name: &'static str,
     pub kind: CollectiveKind,
     pub group: Group,
+    pub peers: Peers,
     /// The larger of a rank's input and output.
     pub bytes: u64,
     pub time: Picos,
@@ -305,9 +317,39 @@ impl Call {
     }
 }
 
+impl Calls {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Listed(calls) => calls.len(),
+            Self::Ordered { order, .. } => order.len(),
+        }
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> Option<&Call> {
+        match self {
+            Self::Listed(calls) => calls.get(index),
+            Self::Ordered { kinds, order } => Some(&kinds[*order.get(index)? as usize]),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Call> {
+        (0..).map_while(|index| self.get(index))
+    }
+}
+
+impl FromIterator<Call> for Calls {
+    fn from_iter<I: IntoIterator<Item = Call>>(calls: I) -> Self {
+        Self::Listed(calls.into_iter().collect())
+    }
+}
+
 impl Section {
     pub fn once(calls: Vec<Call>) -> Self {
-        Self { calls, repeats: 1 }
+        Self {
+            calls: Calls::Listed(calls),
+            repeats: 1,
+        }
     }
 }
 

@@ -1,10 +1,9 @@
 //! The task scheduler. A stage's order is fixed, so it needs no ready queue: each stage goes on until it lacks a
 //! message, and the stages take turns.
 
-use std::collections::VecDeque;
-
 use super::lanes::{Lanes, Split, TaskRun};
-use super::{Call, CallPosition, Channel, ChannelId, Program, RoutineId};
+use super::mail::Mail;
+use super::{Call, CallPosition, Calls, Channel, Library, Program, Routine, RoutineId, Section};
 use crate::error::{Result, ensure};
 use crate::graph::Arena;
 use crate::units::Picos;
@@ -45,8 +44,7 @@ pub struct StageState {
 #[derive(Debug, Clone)]
 pub struct State {
     pub stages: Vec<StageState>,
-    /// The arrivals of the messages that were sent and not yet received.
-    pub messages: Arena<ChannelId, VecDeque<Picos>>,
+    pub mail: Mail,
 }
 
 /// What a routine does whenever it starts level with a quiet stage, and leaves it quiet.
@@ -76,7 +74,7 @@ impl<'a, W: Watcher<'a>> Machine<'a, W> {
             program,
             state: State {
                 stages: vec![StageState::default(); program.stages.len()],
-                messages: Arena::filled(library.channels.len(), VecDeque::new()),
+                mail: Mail::new(library.channels.len()),
             },
             section_ends: vec![Picos::ZERO; program.stages[0].sections.len()],
             calls_made: 0,
@@ -118,42 +116,39 @@ impl<'a, W: Watcher<'a>> Machine<'a, W> {
     }
 
     fn advance(&mut self, stage: usize, limit: Progress) {
-        let sections = &self.program.stages[stage].sections;
         loop {
-            let state = &mut self.state.stages[stage];
-            if state.progress >= limit {
+            let progress @ Progress { section, .. } = self.state.stages[stage].progress;
+            if progress >= limit {
                 return;
             }
-            let section = state.progress.section;
-            let Some(call) = sections[section].calls.get(state.next_call) else {
-                state.next_call = 0;
-                state.progress.iteration += 1;
-                if state.progress.iteration >= sections[section].repeats {
-                    self.section_ends[section] = self.section_ends[section].max(state.lanes.device());
-                    state.progress = Progress {
-                        section: section + 1,
-                        iteration: 0,
-                    };
-                }
-                continue;
-            };
-            if let Some(channel) = call.receives {
-                let Some(arrival) = self.state.messages[channel].pop_front() else {
-                    return;
+            let Section { calls, repeats } = &self.program.stages[stage].sections[section];
+            if !self.make_calls(stage, section, calls) {
+                return;
+            }
+            let state = &mut self.state.stages[stage];
+            state.next_call = 0;
+            state.progress.iteration += 1;
+            if state.progress.iteration >= *repeats {
+                self.section_ends[section] = self.section_ends[section].max(state.lanes.device());
+                state.progress = Progress {
+                    section: section + 1,
+                    iteration: 0,
                 };
-                let waited = state.lanes.wait_until(arrival);
-                state.lead.get_or_insert(if state.lanes.split.compute == Picos::ZERO {
-                    waited
-                } else {
-                    Picos::ZERO
-                });
-                let split = &mut state.lanes.split;
-                let is_collective = self.program.library.channels[channel].is_collective;
-                *if is_collective {
-                    &mut split.communication
-                } else {
-                    &mut split.bubble
-                } += waited;
+            }
+        }
+    }
+
+    /// Goes on with a stage's section. Returns whether it has come to the end, and does not lack a message.
+    #[inline]
+    fn make_calls(&mut self, stage: usize, section: usize, calls: &Calls) -> bool {
+        let library = &self.program.library;
+        let (state, mail) = (&mut self.state.stages[stage], &mut self.state.mail);
+        while let Some(call) = calls.get(state.next_call) {
+            if let Some(channel) = call.receives {
+                let Some(arrival) = mail.receive(channel) else {
+                    return false;
+                };
+                state.receive(&library.channels[channel], arrival);
             }
             let position = CallPosition {
                 stage,
@@ -163,59 +158,91 @@ impl<'a, W: Watcher<'a>> Machine<'a, W> {
             state.next_call += 1;
             self.calls_made += 1;
             let is_watched = self.watcher.watches(position, call);
-            if let Some(routine) = call.routine {
-                self.execute(position, routine, is_watched);
+            if let Some(id) = call.routine {
+                match &self.shortcuts[id] {
+                    Some(shortcut) if state.lanes.is_quiet() && !is_watched => shortcut.apply(&mut state.lanes),
+                    _ => {
+                        let shortcut = state.execute(&library.routines[id], library, &mut self.runs);
+                        self.shortcuts[id] = shortcut.or(self.shortcuts[id]);
+                        if is_watched {
+                            self.runs.iter().for_each(|run| self.watcher.task(position, run));
+                        }
+                    }
+                }
             }
-            if let Some(channel) = call.sends {
-                self.send(position, channel, is_watched);
+            if let Some(id) = call.sends {
+                let (start, arrival) = state.send(&library.channels[id]);
+                mail.send(id, arrival);
+                if is_watched {
+                    self.watcher.send(position, &library.channels[id], start, arrival);
+                }
             }
         }
+        true
     }
+}
 
-    fn execute(&mut self, position: CallPosition, id: RoutineId, is_watched: bool) {
-        let lanes = &mut self.state.stages[position.stage].lanes;
+impl Shortcut {
+    fn apply(&self, lanes: &mut Lanes) {
         let start = lanes.device();
-        let is_quiet = lanes.is_quiet();
-        if let Some(shortcut) = self.shortcuts[id].as_ref().filter(|_| is_quiet && !is_watched) {
-            lanes.host = start + shortcut.host;
-            lanes.set_device(start + shortcut.device);
-            lanes.split = lanes.split + shortcut.split;
-            return;
-        }
-        let library = &self.program.library;
-        let routine = &library.routines[id];
-        let split_before = lanes.split;
-        lanes.execute(routine, library, &mut self.runs);
-        if routine.waits_for_device && is_quiet && lanes.is_quiet() && lanes.device() < Picos::MAX {
-            self.shortcuts[id] = Some(Shortcut {
-                host: lanes.host - start,
-                device: lanes.device() - start,
-                split: lanes.split - split_before,
+        lanes.host = start + self.host;
+        lanes.set_device(start + self.device);
+        lanes.split = lanes.split + self.split;
+    }
+}
+
+impl StageState {
+    #[inline]
+    fn receive(&mut self, channel: &Channel, arrival: Picos) {
+        let waited = self.lanes.wait_until(arrival);
+        let split = &mut self.lanes.split;
+        if self.lead.is_none() {
+            self.lead = Some(if split.compute == Picos::ZERO {
+                waited
+            } else {
+                Picos::ZERO
             });
         }
-        if is_watched {
-            self.runs.iter().for_each(|run| self.watcher.task(position, run));
+        match channel.is_collective {
+            true => split.communication += waited,
+            false => split.bubble += waited,
         }
     }
 
-    fn send(&mut self, position: CallPosition, id: ChannelId, is_watched: bool) {
-        let channel = &self.program.library.channels[id];
-        let state = &mut self.state.stages[position.stage];
-        let mut start = state.lanes.device();
+    /// Runs a routine task by task, and returns its shortcut if this run shows one.
+    #[inline(never)]
+    fn execute<'a>(
+        &mut self,
+        routine: &'a Routine,
+        library: &Library,
+        runs: &mut Vec<TaskRun<'a>>,
+    ) -> Option<Shortcut> {
+        let before = self.lanes;
+        self.lanes.execute(routine, library, runs);
+        let after = &self.lanes;
+        let is_repeatable = routine.waits_for_device && before.is_quiet() && after.is_quiet();
+        (is_repeatable && after.device() < Picos::MAX).then(|| Shortcut {
+            host: after.host - before.device(),
+            device: after.device() - before.device(),
+            split: after.split - before.split,
+        })
+    }
+
+    /// Returns when the message leaves, and when it arrives.
+    #[inline]
+    fn send(&mut self, channel: &Channel) -> (Picos, Picos) {
+        let mut start = self.lanes.device();
         let mut arrival = start;
         if let Some(transfer) = &channel.transfer {
-            let link = &mut state.links_free_at[channel.way as usize];
+            let link = &mut self.links_free_at[channel.way as usize];
             start = start.max(*link);
             arrival = start + transfer.time;
             *link = arrival;
         }
         if channel.blocks {
-            let waited = state.lanes.wait_until(arrival);
-            state.lanes.split.communication += waited;
+            let waited = self.lanes.wait_until(arrival);
+            self.lanes.split.communication += waited;
         }
-        self.state.messages[id].push_back(arrival);
-        if is_watched {
-            self.watcher.send(position, channel, start, arrival);
-        }
+        (start, arrival)
     }
 }

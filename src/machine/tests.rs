@@ -12,6 +12,7 @@ fn transfer(time: u64) -> Transfer {
         name: "",
         kind,
         group: Group::Pipeline,
+        peers: crate::cluster::Peers::All,
         bytes: 1,
         time: Picos(time),
         crosses_nodes: false,

@@ -48,7 +48,7 @@ impl<'a> Footprint<'a> {
     /// The last point at which a buffer is alive, which may be the end of the step.
     fn last(&self, buffer: &Buffer) -> u32 {
         let points = &self.lifetimes.points;
-        let is_input = || points[buffer.origin as usize].node.role() == Some(Role::Input);
+        let is_input = || points[buffer.origin as usize].node().role() == Some(Role::Input);
         let is_kept = self.keeps_gradients
             && buffer.last as usize + 1 == points.len()
             && (buffer.kind == MemoryKind::Gradients || is_input());

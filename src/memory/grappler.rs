@@ -18,16 +18,16 @@ impl Node {
 pub fn lifetimes<'a>(graph: &'a Graph, timeline: &'a Timeline) -> Lifetimes<'a> {
     let point = |slot: &crate::schedule::Slot| Point {
         graph,
-        node: &graph[slot.node],
+        id: slot.node,
         lane: slot.lane,
     };
     let points: Vec<Point<'a>> = timeline.slots.iter().map(point).collect();
     let mut last_readers = Arena::<ValueId, Option<u32>>::filled(graph.values.len(), None);
     for (at, point) in (0..).zip(&points) {
-        point.node.awaited().for_each(|value| last_readers[value] = Some(at));
+        point.node().awaited().for_each(|value| last_readers[value] = Some(at));
     }
     let mut buffers = Vec::with_capacity(graph.values.len());
-    for (at, Point { node, .. }) in (0..).zip(&points) {
+    for (at, node) in (0..).zip(points.iter().map(Point::node)) {
         // What a send holds is in the channel, which has no capacity.
         if node.is_persistent_to_grappler() || matches!(node.op, Op::Transfer(Transfer::Send { .. })) {
             continue;

@@ -3,7 +3,7 @@
 //! The levels of a timeline are flattened into one list of points, in which a few trips of a `Repeat` stand for all.
 
 use super::{Merge, grappler, tracker};
-use crate::graph::{Graph, MemoryKind, Node, ValueId};
+use crate::graph::{Graph, MemoryKind, Node, NodeId, ValueId};
 use crate::runtime::Runtime;
 use crate::schedule::{Lane, Timeline};
 
@@ -34,8 +34,14 @@ impl Area {
 #[derive(Debug, Clone, Copy)]
 pub struct Point<'a> {
     pub graph: &'a Graph,
-    pub node: &'a Node,
+    pub id: NodeId,
     pub lane: Lane,
+}
+
+impl<'a> Point<'a> {
+    pub fn node(&self) -> &'a Node {
+        &self.graph[self.id]
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -94,7 +100,8 @@ impl<'a> Lifetimes<'a> {
 
     /// The name that a user knows a buffer by.
     pub fn name_of(&self, buffer: &Buffer) -> String {
-        let Point { graph, node, .. } = self.points[buffer.origin as usize];
+        let point = self.points[buffer.origin as usize];
+        let (graph, node) = (point.graph, point.node());
         let port = node.outputs.iter().position(|&output| Some(output) == buffer.value);
         match (buffer.value, port) {
             (_, Some(port)) => graph.output_name(node, port).into_owned(),

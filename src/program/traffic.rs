@@ -1,6 +1,8 @@
 //! Prices the traffic between blocks. A plan sends the same few sizes again and again, so each is priced once.
 
-use crate::cluster::Span;
+use rustc_hash::FxHashMap;
+
+use crate::cluster::{Peers, Span};
 use crate::compile::Site;
 use crate::cost::Pricer;
 use crate::graph::{CollectiveKind, Group};
@@ -8,32 +10,12 @@ use crate::machine::{Channel, Transfer, Way};
 use crate::scenario::{Job, Overlap};
 use crate::units::Picos;
 
-const MOST_REMEMBERED: usize = 16;
-
-#[derive(Clone, Copy, PartialEq)]
-struct Query {
-    kind: CollectiveKind,
-    bytes: u64,
-    span: Span,
-}
-
-/// The ranks of a data-parallel group that take part in a collective.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Peers {
-    All,
-    /// Those that have one copy of a sharded tensor between them.
-    Shards,
-    /// Those that have the same shard. They exchange only that.
-    Replicas,
-}
-
 pub struct TrafficPricer<'a> {
     pricer: Pricer<'a>,
     /// The ranks of a stage that hold the same activations.
     activation_copies: u64,
-    shard_group: u64,
-    remembered: Vec<(Query, Picos)>,
-    spans: Vec<((Group, Peers), Span)>,
+    times: FxHashMap<(CollectiveKind, u64, Span), Picos>,
+    spans: FxHashMap<(Group, Peers), Span>,
     blocks_on_sends: bool,
 }
 
@@ -46,12 +28,8 @@ impl<'a> TrafficPricer<'a> {
             } else {
                 job.target.mesh.tensor
             },
-            shard_group: job
-                .training()
-                .and_then(|training| training.shard_group)
-                .unwrap_or(u64::MAX),
-            remembered: Vec::new(),
-            spans: Vec::new(),
+            times: FxHashMap::default(),
+            spans: FxHashMap::default(),
             blocks_on_sends: !job.training().map_or(job.target.runtime.overlaps_sends, |training| {
                 training.overlap.has(Overlap::Pipeline)
             }),
@@ -59,28 +37,13 @@ impl<'a> TrafficPricer<'a> {
     }
 
     fn time(&mut self, kind: CollectiveKind, bytes: u64, span: Span) -> Picos {
-        let query = Query { kind, bytes, span };
-        if let Some(&(_, time)) = self.remembered.iter().rfind(|(known, _)| *known == query) {
-            return time;
-        }
-        let time = self.pricer.collective(kind, bytes, span);
-        self.remembered.truncate(MOST_REMEMBERED - 1);
-        self.remembered.push((query, time));
-        time
+        let known = self.times.entry((kind, bytes, span));
+        *known.or_insert_with(|| self.pricer.collective(kind, bytes, span))
     }
 
     fn span(&mut self, group: Group, peers: Peers) -> Span {
-        if let Some(&(_, span)) = self.spans.iter().find(|(known, _)| *known == (group, peers)) {
-            return span;
-        }
-        let mesh = self.pricer.mesh;
-        let span = match peers {
-            Peers::All => mesh.span(group),
-            Peers::Shards => mesh.hybrid_spans(group, self.shard_group).shards,
-            Peers::Replicas => mesh.hybrid_spans(group, self.shard_group).replicas,
-        };
-        self.spans.push(((group, peers), span));
-        span
+        let known = self.spans.entry((group, peers));
+        *known.or_insert_with(|| self.pricer.mesh.span_among(group, peers))
     }
 
     /// `None` in a group of one.
@@ -93,8 +56,8 @@ impl<'a> TrafficPricer<'a> {
     ) -> Option<Transfer> {
         let span = self.span(group, peers);
         let bytes = match peers {
-            Peers::All | Peers::Shards => bytes,
-            Peers::Replicas => bytes.div_ceil(self.span(group, Peers::Shards).ranks),
+            Peers::Replicas(most) => bytes.div_ceil(self.span(group, Peers::Shards(most)).ranks),
+            _ => bytes,
         };
         if span.ranks == 1 {
             return None;
@@ -104,6 +67,7 @@ impl<'a> TrafficPricer<'a> {
             name,
             kind,
             group,
+            peers,
             bytes,
             time,
             crosses_nodes: span.nodes > 1,
@@ -124,6 +88,7 @@ impl<'a> TrafficPricer<'a> {
             name,
             kind: CollectiveKind::SendReceive,
             group: Group::Pipeline,
+            peers: Peers::All,
             bytes,
             time: self.time(kind, bytes, span),
             crosses_nodes: span.nodes > 1,

@@ -16,8 +16,8 @@ pub use listing::listing;
 pub use profile::{Calibration, Runtime};
 pub use rules::{Rule, Sharder};
 use serde_json::Value;
-pub use serving::{MemoryRule, StepBudget};
-pub use training::{Logits, LossKind, NarrowWeights};
+pub use serving::{CacheCells, MemoryRule, StepBudget};
+pub use training::{Logits, LossKind, NarrowWeights, Offload};
 
 use self::versions::Month;
 use crate::error::{Located, Result};

@@ -5,13 +5,11 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Allocator, Balance, EstimatorKind, Executor, Fusion, Logits, LossKind, MemoryRule, NarrowWeights, Order, Rule,
-    Sharder, StepBudget, VelaStrategy, Views,
+    Allocator, Balance, CacheCells, EstimatorKind, Executor, Fusion, Logits, LossKind, MemoryRule, NarrowWeights,
+    Offload, Order, Rule, Sharder, StepBudget, VelaStrategy, Views,
 };
 use crate::error::{Result, ensure};
 use crate::evidence::Setup;
-use crate::import::transformer::CacheCells;
-use crate::scenario::Offload;
 use crate::units::{ByteSize, Duration, Picos, Share};
 
 pub const MOST_LANES: u64 = 256;

@@ -17,6 +17,21 @@ choice! {
     }
 }
 
+/// How a runtime that sizes its cache ahead rounds it up, in tokens.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct CacheCells {
+    pub multiple: u64,
+    /// A layer with a window holds this many more.
+    pub beyond_window: u64,
+}
+
+impl CacheCells {
+    pub fn held(self, tokens: u64, window: Option<u64>) -> u64 {
+        let most = window.map_or(u64::MAX, |window| window.saturating_add(self.beyond_window));
+        tokens.min(most).next_multiple_of(self.multiple.max(1))
+    }
+}
+
 /// An engine's default limits for a step, on some devices.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -4,6 +4,16 @@ use super::{Fusion, Runtime};
 use crate::names::choice;
 
 choice! {
+    /// What lives in the host's memory.
+    pub enum Offload as "thing to offload" {
+        Weights = "weights" | "parameters" | "params",
+        Gradients = "gradients",
+        Optimizer = "optimizer",
+        Activations = "activations",
+    }
+}
+
+choice! {
     /// How cross-entropy is computed.
     pub enum LossKind as "loss" {
         /// Op by op, on a copy of all the logits in fp32.

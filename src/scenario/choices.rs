@@ -20,16 +20,6 @@ choice! {
     }
 }
 
-choice! {
-    /// What lives in the host's memory.
-    pub enum Offload as "thing to offload" {
-        Weights = "weights" | "parameters" | "params",
-        Gradients = "gradients",
-        Optimizer = "optimizer",
-        Activations = "activations",
-    }
-}
-
 /// A set of choices, written `a,b` or `none`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct List<T>(u32, PhantomData<T>);

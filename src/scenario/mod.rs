@@ -18,7 +18,8 @@ mod training;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-pub use choices::{List, Offload, Overlap};
+pub use crate::runtime::Offload;
+pub use choices::{List, Overlap};
 pub use engine::{Footprint, MOST_STEP_TOKENS, split_by_layers};
 pub use file::flag_texts;
 pub(crate) use flag::settings;

@@ -236,7 +236,7 @@ fn usual_overlap(runtime: &Runtime, schedule: Schedule) -> List<Overlap> {
 /// The job of the engine that generates GRPO's samples, split over as few devices as hold its weights.
 pub(super) fn rollouts(sources: &Sources, job: &Job) -> Result<Job> {
     let trained = &job.resolved;
-    let bound = crate::compile::passes::bind(&job.variant)?;
+    let bound = job.model().bind(&job.variant.binding)?;
     let length = bound.facts.inputs.seq.unwrap_or(2);
     let prompt = trained.prompt.unwrap_or(length / 2);
     ensure!(

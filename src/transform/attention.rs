@@ -28,7 +28,7 @@ fn spell(graph: &mut Graph, node: &Node, attention: &Attention, fused_softmax: b
         .iter()
         .partition(|&&input| graph[input].kind == MemoryKind::KvCache);
     let product = |n, k| {
-        Op::Contract(Product {
+        Op::contract(Product {
             batch: count.saturating_mul(attention.heads),
             m: queries,
             n,

@@ -157,7 +157,7 @@ impl Finder<'_> {
                 .filter(|_| nodes.len() < LONGEST)?;
             nodes.push(id);
             match graph[id].op {
-                Op::Contract(sizes) => break (id, sizes),
+                Op::Contract(ref sizes) => break (id, **sizes),
                 Op::View | Op::Map(Func::Add | Func::Sub | Func::Mul | Func::Div | Func::Select | Func::Cast) => {
                     scores = *graph[id].inputs.iter().find(|&&input| {
                         graph[input].elements() == elements && graph[input].dtype.is_float() && !self.is_constant[input]
@@ -180,7 +180,7 @@ impl Finder<'_> {
             };
             nodes.push(Some(*id).filter(|&id| !self.is_taken[id] && nodes.len() < 2 * LONGEST)?);
             match graph[*id].op {
-                Op::Contract(sizes) if graph[*id].inputs[0] == weights => break (*id, sizes),
+                Op::Contract(ref sizes) if graph[*id].inputs[0] == weights => break (*id, **sizes),
                 Op::View | Op::Map(Func::Cast | Func::Select) => weights = graph[*id].outputs[0],
                 _ => return None,
             }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::side_kernels::scratch_like;
 use crate::graph::{
     Axis, DType, FeedForward, Func, Graph, Labels, MemoryKind, Node, Op, Part, Product, Role, Tensor, Value, ValueId,
+    ValueType,
 };
 use crate::names::choice;
 
@@ -213,7 +214,7 @@ impl Adapter<'_> {
         let sides: Vec<(u64, Axis)> = experts.into_iter().chain(sides).collect();
         let is_wide = self.style.is_peft && !self.style.has_master_weights && dtype.width() < 4.0;
         let shape: Vec<u64> = sides.iter().map(|side| side.0).collect();
-        let stored = graph.add_value(Value {
+        let stored = graph.add_value(ValueType {
             kind: MemoryKind::Weights,
             axes: std::array::from_fn(|axis| sides.get(axis).map_or(Axis::Whole, |side| side.1)),
             ..Tensor::new(if is_wide { DType::Fp32 } else { dtype }, shape).into()
@@ -248,7 +249,7 @@ impl Adapter<'_> {
             n: graph[result].last_dim(),
             k,
         };
-        self.push(graph, suffix, "Adapter", Op::Contract(product), operands, result);
+        self.push(graph, suffix, "Adapter", Op::contract(product), operands, result);
         let by_expert = self
             .style
             .labels

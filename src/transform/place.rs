@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use compact_str::{CompactString, format_compact};
+use arcstr::ArcStr;
+use compact_str::format_compact;
 use rustc_hash::FxHashMap;
 
 use crate::cluster::{Cluster, Constant, Device, DeviceKind, DeviceName};
@@ -130,9 +131,9 @@ fn assign(
     guesses: &mut Guesses,
 ) -> Result<Placement> {
     let main = &cluster.main().device;
-    let mut found = FxHashMap::<Arc<str>, u16>::default();
+    let mut found = FxHashMap::<ArcStr, u16>::default();
     let mut fallback = None;
-    let mut refused = BTreeMap::<u16, BTreeSet<CompactString>>::new();
+    let mut refused = BTreeMap::<u16, BTreeSet<ArcStr>>::new();
     let mut assign_level = |graph: &mut Graph| {
         for node in graph.nodes.iter_mut() {
             if let Some(wanted) = node.placement.as_ref().filter(|_| placement.names.len() < MOST_PLACES) {
@@ -176,12 +177,12 @@ fn assign(
 }
 
 /// Names the ops that `device` passes on. An unused entry of its list that is close to one may be a slip.
-fn list_fallbacks(graphs: &[&mut Graph], device: &Device, refused: &BTreeSet<CompactString>, guesses: &mut Guesses) {
+fn list_fallbacks(graphs: &[&mut Graph], device: &Device, refused: &BTreeSet<ArcStr>, guesses: &mut Guesses) {
     let mut in_use = BTreeSet::new();
     for graph in graphs {
         graph.visit(&mut |_, node, _| _ = in_use.insert(node.op_name.as_str()));
     }
-    let refused: Vec<&str> = refused.iter().map(CompactString::as_str).collect();
+    let refused: Vec<&str> = refused.iter().map(ArcStr::as_str).collect();
     let mut message = format!(
         "these ops are not listed, and fall back to the CPU: {}",
         refused.join(", ")

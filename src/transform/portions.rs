@@ -29,11 +29,9 @@ impl Graph {
     fn stand_in(&mut self, value: ValueId, factor: f64) -> Option<ValueId> {
         let touched = (self[value].touched_elements() as f64 * factor).round() as u64;
         (factor != 1.0).then(|| {
-            self.add_value(Value {
-                touched: Some(touched),
-                companion: None,
-                ..self[value].clone()
-            })
+            let mut scaled = self[value].clone();
+            (scaled.touched, scaled.companion) = (Some(touched), None);
+            self.add_value(scaled)
         })
     }
 }

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::error::{Result, ensure};
-use crate::graph::{Arena, DType, Func, Graph, Guesses, MemoryKind, Node, Op, Part, Role, ValueId};
+use crate::graph::{Arena, DType, Func, Graph, Guesses, MemoryKind, Node, Op, Part, Role, TypeTable, ValueId};
 use crate::quantization::{Quantization, Stored, WeightTypes, weights_of};
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -87,9 +87,10 @@ pub fn apply_precision(
         );
     }
     let mut quantized = 0;
+    let mut table = TypeTable::default();
     graph.at_every_level(&mut |graph| {
         for value in graph.values.iter_mut().filter(|value| Some(value.dtype) == native) {
-            value.dtype = stored_as.unwrap_or(value.dtype);
+            table.convert(value, stored_as.unwrap_or(value.dtype));
         }
         if let Some(dtype) = precision.cache {
             convert_cache(graph, dtype);

@@ -19,11 +19,11 @@ pub struct Recipe {
 }
 
 fn is_narrow_product(node: &Node) -> bool {
-    matches!(node.op, Op::Contract(_)) && node.compute_type.is_some_and(|dtype| dtype.width() < 2.0)
+    matches!(node.op, Op::Contract(_)) && node.compute_type.is_some_and(|dtype| dtype.is_narrow())
 }
 
 fn narrows(graph: &Graph, node: &Node) -> bool {
-    let is_narrow = |values: &[ValueId]| values.first().is_some_and(|&value| graph[value].dtype.width() < 2.0);
+    let is_narrow = |values: &[ValueId]| values.first().is_some_and(|&value| graph[value].dtype.is_narrow());
     node.op == Op::Map(Func::Cast) && is_narrow(&node.outputs) && !is_narrow(&node.inputs)
 }
 
@@ -61,7 +61,7 @@ impl Recipe {
         };
         let products = graph.nodes.iter().filter(|node| is_weight_gradient(graph, node));
         let operands = products.flat_map(|node| node.inputs.iter().copied());
-        let is_wanted = graph.marking(operands.filter(|&operand| graph[operand].dtype.width() < 2.0));
+        let is_wanted = graph.marking(operands.filter(|&operand| graph[operand].dtype.is_narrow()));
         let is_wanted = |value: &ValueId| is_wanted[*value];
         let mut transposed = FxHashMap::<ValueId, ValueId>::default();
         graph.rewrite(|graph, _, mut node| {

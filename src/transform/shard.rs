@@ -50,7 +50,8 @@ impl Sharding {
             },
             before,
         ) = (self.mesh, value.elements());
-        for (size, axis) in value.tensor.shape.iter_mut().zip(value.axes) {
+        let axes = value.axes;
+        for (size, axis) in value.shape.iter_mut().zip(axes) {
             *size = match axis {
                 Axis::Whole => *size,
                 Axis::Sequence => size.div_ceil(context * if splits_sequence { tensor } else { 1 }),
@@ -77,12 +78,11 @@ impl Sharding {
     /// A new value like `model`, with one labelled axis `factor` times as long.
     fn gathered(graph: &mut Graph, model: ValueId, along: Axis, factor: u64) -> ValueId {
         let whole = graph.add_value_like(model);
-        let value = &mut graph[whole];
-        value
-            .tensor
+        let axes = graph[whole].axes;
+        graph[whole]
             .shape
             .iter_mut()
-            .zip(value.axes)
+            .zip(axes)
             .filter(|(_, axis)| *axis == along)
             .for_each(|(size, _)| *size *= factor);
         whole

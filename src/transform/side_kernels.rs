@@ -1,6 +1,6 @@
 //! Work that some stacks do in a kernel of its own, beside a product or a convolution.
 
-use crate::graph::{DType, Func, Graph, MemoryKind, Node, Op, Value};
+use crate::graph::{DType, Func, Graph, MemoryKind, Node, Op, Value, ValueType};
 
 /// Quantized weights are widened into a buffer before each product of more than one row, as in bitsandbytes.
 pub fn widen_apart(graph: &mut Graph, applies: &dyn Fn(&Node) -> bool) {
@@ -9,7 +9,7 @@ pub fn widen_apart(graph: &mut Graph, applies: &dyn Fn(&Node) -> bool) {
         let wide = (has_rows && !node.folded && applies(&node)).then(|| graph.work(&node).dtype);
         for index in 0..node.inputs.len() {
             let weight = node.inputs[index];
-            let is_narrow = graph[weight].kind == MemoryKind::Weights && graph[weight].dtype.width() < 2.0;
+            let is_narrow = graph[weight].kind == MemoryKind::Weights && graph[weight].dtype.is_narrow();
             if let Some(wide) = wide.filter(|wide| is_narrow && wide.width() >= 2.0) {
                 node.inputs[index] = graph.add_value(scratch_like(&graph[weight], wide));
                 let widened = &node.inputs[index..=index];
@@ -23,8 +23,8 @@ pub fn widen_apart(graph: &mut Graph, applies: &dyn Fn(&Node) -> bool) {
 }
 
 /// A passing copy of a weight, in another type.
-pub(super) fn scratch_like(weight: &Value, dtype: DType) -> Value {
-    Value {
+pub(super) fn scratch_like(weight: &Value, dtype: DType) -> ValueType {
+    ValueType {
         kind: MemoryKind::Other,
         touched: weight.touched,
         axes: weight.axes,

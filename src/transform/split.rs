@@ -105,12 +105,14 @@ impl<'a> Splitter<'a> {
             for value in node.produced() {
                 ids.insert(value, part.add_value(self.graph[value].clone()));
             }
-            let own = |values: &[ValueId]| values.iter().filter_map(|value| ids.get(value).copied()).collect();
+            let own = |values: &[ValueId]| -> crate::graph::Values {
+                values.iter().filter_map(|value| ids.get(value).copied()).collect()
+            };
             let token = node.token.and_then(|token| ids.get(&token).copied());
             part.nodes.push(Node {
                 inputs: own(&node.inputs),
                 outputs: own(&node.outputs),
-                after: own(&node.after),
+                after: own(&node.after)[..].into(),
                 token,
                 ..node.clone()
             });

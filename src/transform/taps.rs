@@ -4,7 +4,7 @@ use compact_str::format_compact;
 
 use super::prune::values_named;
 use crate::error::{Located, Result};
-use crate::graph::{Arena, DType, Graph, MemoryKind, Movement, Node, Op, Tensor, Value, ValueId};
+use crate::graph::{Arena, DType, Graph, MemoryKind, Movement, Node, Op, Tensor, Value, ValueId, ValueType};
 
 const TAP_COPY: &str = "TapCopy";
 const DATA_COPY: Op = Op::Copy(Movement::Plain);
@@ -41,11 +41,11 @@ pub fn mark_taps(graph: &mut Graph, names: &[String]) -> Result<Vec<ValueId>> {
 
 fn shape_vector(graph: &Graph, of: ValueId, suffix: &str, name: &str) -> Value {
     let vector = Tensor::new(DType::Int32, [graph[of].rank() as u64]);
-    Value {
-        name: format_compact!("{name}{suffix}"),
+    let own = ValueType {
         kind: MemoryKind::Other,
         ..vector.into()
-    }
+    };
+    own.named(format!("{name}{suffix}"))
 }
 
 /// Gives each dynamic tensor a companion: that of an input with the same shape, or else a new one.
@@ -100,7 +100,7 @@ pub fn copy_taps(graph: &mut Graph, taps: &[ValueId]) {
             }
             if is_read[value] && taps.contains(&value) {
                 let output = graph.add_value_like(value);
-                (graph[output].name, graph[value].name) = (name.as_str().into(), format_compact!("{name}@twin"));
+                (graph[output].name, graph[value].name) = (name.as_str().into(), format!("{name}@twin").into());
                 copies.push(copy("@copy", DATA_COPY, output));
                 graph
                     .outputs

@@ -113,7 +113,7 @@ fn inline(graph: &mut Graph, mut node: Node, repeat: &Repeat) {
         let copy = copier.node(
             graph,
             &Node {
-                after: Values::new(),
+                after: Default::default(),
                 ..stored.clone()
             },
         );

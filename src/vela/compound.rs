@@ -246,7 +246,7 @@ impl Lowering<'_> {
                         n: cells.depth,
                         k: input.extent.depth,
                     };
-                    this.part(&node, &format!("/{name}_from_{source}"), Op::Contract(product), job)
+                    this.part(&node, &format!("/{name}_from_{source}"), Op::contract(product), job)
                 });
             map(this, &format!("/{name}"), &|output| Job {
                 has_table: true,

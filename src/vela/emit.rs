@@ -1,11 +1,9 @@
 //! From a plan back to a graph, in which every buffer is a value that the tracker counts like any other.
 
-use compact_str::format_compact;
-
 use super::compiled;
 use super::job::BRICK;
 use super::plan::Plan;
-use crate::graph::{DType, Graph, MemoryKind, Node, Op, Role, Tensor, Value, ValueId, Values};
+use crate::graph::{DType, Graph, MemoryKind, Node, Op, Role, Tensor, ValueId, ValueType, Values};
 
 /// A look-up table for 16-bit inputs has 512 bases and slopes.
 const WIDE_TABLE_BYTES: u64 = 2048;
@@ -74,13 +72,15 @@ impl Emitter<'_> {
         let mut held: Values = node.inputs.iter().chain(&node.outputs).copied().collect();
         if let Some(buffers) = plan.choice(step).and_then(|choice| choice.buffers.as_ref()) {
             for (index, &bytes) in buffers.sizes.iter().enumerate() {
-                let buffer = self.graph.add_value(Value {
-                    name: format_compact!("{}/weights_{index}", node.name),
+                let weights = ValueType {
                     kind: MemoryKind::Weights,
                     // The weights themselves stand for the traffic.
                     touched: Some(0),
                     ..Tensor::new(DType::Int8, [bytes]).into()
-                });
+                };
+                let buffer = self
+                    .graph
+                    .add_value(weights.named(format!("{}/weights_{index}", node.name)));
                 if index == 0 && buffers.is_prefetched {
                     self.push_in_order(node.derive("/prefetch", "DMA", Op::Control, &self.held, &[buffer]));
                     node.inputs.push(buffer);
@@ -167,7 +167,7 @@ fn encode_weights(plan: &Plan<'_>, graph: &mut Graph) {
         }
     }
     if added_bytes > 0 {
-        let tables = graph.add_value(Value {
+        let tables = graph.add_value(ValueType {
             kind: MemoryKind::Weights,
             ..Tensor::new(DType::Int8, [added_bytes]).into()
         });

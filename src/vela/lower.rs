@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use compact_str::CompactString;
+use arcstr::ArcStr;
 use rustc_hash::FxHashMap;
 
 use super::job::{Extent, Job, Kind, Layout, Port};
@@ -32,7 +32,7 @@ const TABLES: [&str; 9] = [
 pub struct Tally {
     pub npu_ops: u64,
     /// By cause, the count of each type.
-    pub cpu_ops: BTreeMap<Refusal, BTreeMap<CompactString, u64>>,
+    pub cpu_ops: BTreeMap<Refusal, BTreeMap<ArcStr, u64>>,
     /// Some weights are not in the file, so their compression is unknown.
     pub lacks_values: bool,
 }
@@ -113,12 +113,12 @@ impl Lowering<'_> {
         match (&node.op, node.op_name.as_str()) {
             (Op::View, _) => self.reshape(node),
             (Op::Conv(_) | Op::Pool(_), _) => self.window(node),
-            (&Op::Contract(product), "FULLY_CONNECTED") if self.is_constant(node.inputs[1]) => {
-                self.dense(node, product)
+            (Op::Contract(product), "FULLY_CONNECTED") if self.is_constant(node.inputs[1]) => {
+                self.dense(node, **product)
             }
-            (&Op::Contract(product), _) => self.matrix_product(node, product),
+            (Op::Contract(product), _) => self.matrix_product(node, **product),
             (Op::Softmax { .. }, _) => self.softmax(node),
-            (&Op::Recurrent(layer), _) => self.lstm(node, layer),
+            (Op::Recurrent(layer), _) => self.lstm(node, **layer),
             (Op::Reduce(Reduction::Mean), _) => self.mean(node),
             (Op::Reduce(_), _) => self.reduce(node),
             (Op::Copy(Movement::Resize { .. }), _) => self.resize(node),

@@ -78,6 +78,18 @@ fn chakra_has_a_file_for_each_rank_and_their_groups() {
 }
 
 #[test]
+fn chakra_gathers_hybrid_shards_among_neighbours_and_reduces_them_across() {
+    let folder = Folder::new();
+    let plan = "run gpt2 --train --seq 64 --cluster 4xh100-sxm --zero 3 --shard-group 2";
+    json(&format!("{plan} --chakra {}", folder.path("run").display()));
+    let groups: BTreeMap<u64, Vec<u64>> =
+        serde_json::from_slice(&fs::read(folder.path("run.groups.json")).unwrap()).unwrap();
+    for pair in [[0, 1], [2, 3], [0, 2], [1, 3]] {
+        assert!(groups.values().any(|group| *group == pair), "{pair:?} in {groups:?}");
+    }
+}
+
+#[test]
 fn chakra_warns_of_the_ranks_that_an_earlier_trace_left() {
     let folder = Folder::new();
     let warnings = |line: &str| run(&format!("{line} --chakra {}", folder.path("run").display())).stderr;

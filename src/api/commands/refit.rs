@@ -40,7 +40,7 @@ fn parameters() -> Vec<Parameter> {
         Parameter::option(
             "into",
             "FOLDER",
-            "Write values.toml and record.toml there, for the next build",
+            "Write values.toml and record.json there, for the next build",
         )
         .under("Output"),
     ]

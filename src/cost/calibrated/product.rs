@@ -97,7 +97,7 @@ impl Job<'_> {
 
     /// Kernels of 8 bits or fewer also apply scales, and are less tuned.
     fn is_narrow(&self) -> bool {
-        self.kernel.work.dtype.width() < 2.0
+        self.kernel.work.dtype.is_narrow()
     }
 
     /// One product and one element-wise kernel for each step, with the weights read again unless the cache holds them.

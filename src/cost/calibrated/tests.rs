@@ -52,7 +52,7 @@ fn assert_near(actual: f64, expected: f64) {
 }
 
 fn product(m: u64, n: u64, k: u64) -> Case {
-    (Op::Contract(Product { batch: 1, m, n, k }), vec![m * k, k * n, m * n])
+    (Op::contract(Product { batch: 1, m, n, k }), vec![m * k, k * n, m * n])
 }
 
 fn conv(channels: u64, groups: u64, taps: u64, channels_last: bool) -> Case {

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use compact_str::CompactString;
 use smallvec::SmallVec;
 
+use crate::cluster::Peers;
 use crate::cost::KernelClass;
 use crate::graph::{CollectiveKind, DType, Group, Phase};
 use crate::machine::PassLabel;
@@ -61,7 +62,7 @@ pub enum Activity {
         matrix_type: Option<DType>,
         output: String,
     },
-    Collective(CollectiveKind, Group),
+    Collective(CollectiveKind, Group, Peers),
     Transfer,
     /// Work of the host alone, or a bracket around a pass.
     Other,

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Activity, Label, Part, Span, Track};
 use crate::cluster::Device;
+use crate::cluster::Peers;
 use crate::cost::{Kernel, KernelClass};
 use crate::graph::{Node, Op, Phase, Transfer};
 use crate::machine::{Event, PassLabel, Resource, ServedSteps, Traffic};
@@ -101,9 +102,9 @@ fn activity_of(run: &NodeRun<'_>, device: &Device) -> Activity {
                     .unwrap_or_default(),
             }
         }
-        (None, Op::Collective(collective)) => collective
-            .forward
-            .map_or(Activity::Other, |kind| Activity::Collective(kind, collective.group)),
+        (None, Op::Collective(collective)) => collective.forward.map_or(Activity::Other, |kind| {
+            Activity::Collective(kind, collective.group, Peers::All)
+        }),
         (None, _) => Activity::Transfer,
     }
 }
@@ -244,7 +245,7 @@ impl<'a> Reader<'a> {
             Some(to) => (Track::Send { to }, Activity::Transfer),
             None => (
                 Track::Network(traffic.group),
-                Activity::Collective(traffic.kind, traffic.group),
+                Activity::Collective(traffic.kind, traffic.group, traffic.peers),
             ),
         };
         let op = format_compact!("{} ({})", traffic.kind, super::group_name(traffic.group));

@@ -60,7 +60,7 @@ fn reader(step: &Chart, kernels: &[Vec<usize>], updates: &[Vec<usize>], traffic:
     let is_exposed = next == 0 || step.spans[own[next - 1]].end < traffic.end;
     let is_gather = matches!(
         step.label(traffic).activity,
-        Activity::Collective(CollectiveKind::AllGather, _)
+        Activity::Collective(CollectiveKind::AllGather, ..)
     );
     // Gradients that are reduced behind the kernels are not needed until the update.
     if is_exposed || is_gather {

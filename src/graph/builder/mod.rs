@@ -10,7 +10,8 @@ pub use control::{Loop, Trip};
 use data_sizes::OpenSize;
 
 use super::{
-    DType, Graph, Guesses, Lowered, MOST_AXES, MemoryKind, Node, NodeId, Op, Role, Tensor, Value, ValueId, Values,
+    DType, Graph, Guesses, Lowered, MOST_AXES, MemoryKind, Node, NodeId, Op, Role, Tensor, TypeTable, ValueId,
+    ValueType, Values,
 };
 use crate::error::{Error, Result, ensure};
 use crate::units::show;
@@ -67,6 +68,7 @@ pub struct Builder {
     has_decided: bool,
     assumptions: Rc<Assumptions>,
     lowered: Rc<Cell<usize>>,
+    types: TypeTable,
     depth: usize,
     bytes: u64,
 }
@@ -144,7 +146,7 @@ impl Builder {
         node.folded = !is_source && !lowered.outputs.is_empty() && lowered.outputs.iter().all(is_known);
         node.folded &= !matches!(lowered.op, Op::Repeat(_));
         node.in_place |= lowered.in_place;
-        node.inputs = inputs.into();
+        node.inputs = Values::from_slice(inputs);
         let kind = match lowered.op {
             Op::Source(Role::Weight | Role::Constant) => MemoryKind::Weights,
             Op::Source(Role::State) => MemoryKind::Other,
@@ -170,7 +172,8 @@ impl Builder {
             tensor.dynamic |= reads_dynamic;
             tensor.guessed |= reads_guess;
             let kind = node.shared_input(port).map_or(kind, |input| self.graph[input].kind);
-            node.outputs.push(self.graph.add_value(Value { kind, ..tensor.into() }));
+            let value = self.types.value_of(ValueType { kind, ..tensor.into() });
+            node.outputs.push(self.graph.add_value(value));
         }
         let outputs = node.outputs.clone();
         self.graph.nodes.push(node);

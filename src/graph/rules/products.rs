@@ -38,7 +38,7 @@ pub fn matmul(a: &Tensor, b: &Tensor, swap_a: bool, swap_b: bool) -> Result<Lowe
         };
     }
     shape.extend(m.into_iter().chain(n));
-    Ok(Lowered::new(Op::Contract(sizes), a.with_shape(shape)))
+    Ok(Lowered::new(Op::contract(sizes), a.with_shape(shape)))
 }
 
 /// A dense layer from the last axis of `x` to `features`, however its weights are stored.
@@ -54,7 +54,7 @@ pub fn linear(x: &Tensor, features: u64) -> Result<Lowered> {
         k,
     };
     shape.push(features);
-    Ok(Lowered::new(Op::Contract(sizes), x.with_shape(shape)))
+    Ok(Lowered::new(Op::contract(sizes), x.with_shape(shape)))
 }
 
 /// Letters are their code points; the axes of an ellipsis count down from -1, from the right.
@@ -124,10 +124,10 @@ pub fn einsum(equation: &str, operands: &[&Tensor]) -> Result<Lowered> {
         [] => Op::Copy(Movement::Transpose {
             innermost: kept.last() != terms[0].last(),
         }),
-        [only] => Op::Contract(only),
+        [only] => Op::contract(only),
         [ref earlier @ .., last] => {
             let more = earlier.iter().map(Product::flops).sum::<f64>() / Product { k: 1, ..last }.flops().max(1.0);
-            Op::Contract(Product {
+            Op::contract(Product {
                 k: last.k.saturating_add(more.round() as u64),
                 ..last
             })

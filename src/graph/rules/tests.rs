@@ -71,7 +71,7 @@ fn products_broadcast_and_count() {
     let lowered = matmul(&floats(&[8, 1, 5, 7]), &floats(&[3, 9, 7]), false, true).unwrap();
     assert_eq!(
         lowered.op,
-        Op::Contract(Product {
+        Op::contract(Product {
             batch: 24,
             m: 5,
             n: 9,
@@ -89,7 +89,7 @@ fn products_broadcast_and_count() {
     .unwrap();
     assert_eq!(
         lowered.op,
-        Op::Contract(Product {
+        Op::contract(Product {
             batch: 8,
             m: 10,
             n: 12,

@@ -108,7 +108,7 @@ impl<'a> Scope<'a> {
                     .tensor()
                     .filter(|&value| crate::graph::Id::index(value) >= first_new)
                 {
-                    builder.graph[value].name = self.qualified(&body.names[name]);
+                    builder.graph[value].name = self.qualified(&body.names[name]).as_str().into();
                 }
                 slots[name] = result;
             }
@@ -122,7 +122,7 @@ impl<'a> Scope<'a> {
             let (name, role) = (self.qualified(&body.names[*id]), body.uses[*id].role(tensor));
             let value = builder.source(Node::named(name.clone(), "Initializer"), role, tensor.clone());
             let value = value.at(|| format!("initializer `{name}`"))?;
-            builder.graph[value].name = name;
+            builder.graph[value].name = name.as_str().into();
             Ok((*id, value))
         };
         body.initializers.iter().map(store).collect()

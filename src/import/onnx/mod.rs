@@ -84,7 +84,7 @@ impl Importer for Onnx {
                 Role::Input,
                 Tensor::new(dtype, shape),
             )?;
-            builder.graph[value].name = name.clone();
+            builder.graph[value].name = name.as_str().into();
             arguments.push(Slot::Tensor(value));
         }
         let context = Context {

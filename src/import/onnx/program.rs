@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arcstr::ArcStr;
 use bytes::Bytes;
 use compact_str::{CompactString, format_compact};
 use rustc_hash::FxHashMap;
@@ -64,12 +65,12 @@ pub enum Kind {
 
 pub struct OnnxNode {
     pub name: CompactString,
-    pub op: CompactString,
+    pub op: ArcStr,
     /// The op as the tables of rules spell it, with a prefix for its domain.
     pub key: CompactString,
     pub kind: Kind,
     pub opset: i64,
-    pub module: Option<Arc<str>>,
+    pub module: Option<ArcStr>,
     pub inputs: Ports,
     pub outputs: Ports,
     pub attributes: Arc<Attributes>,
@@ -244,7 +245,7 @@ fn attributes(protos: impl IntoIterator<Item = AttributeProto>) -> Result<Attrib
 }
 
 /// The dynamo exporter lists a node's modules from the outside in, and then the node: `['', 'fc', 'linear']`.
-fn module(metadata: &[Metadata]) -> Option<Arc<str>> {
+fn module(metadata: &[Metadata]) -> Option<ArcStr> {
     let scopes = metadata
         .iter()
         .find(|entry| entry.key == "pkg.torch.onnx.name_scopes")?;

@@ -106,7 +106,7 @@ impl<'a> Scope<'a, '_> {
             .first()
             .map_or(self.number(predicate), |&value| builder.decided(&name, value));
         let node = Node {
-            after: selector,
+            after: selector[..].into(),
             ..self.origin(source)
         };
         let arm = match known {

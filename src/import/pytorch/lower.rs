@@ -101,7 +101,7 @@ impl<'a, 's> Scope<'a, 's> {
         let meta = self.graph.tensor(name)?;
         self.state.symbols.learn(&meta.sizes, builder.tensor(value));
         if builder.graph[value].name.is_empty() {
-            builder.graph[value].name = format_compact!("{}{name}", self.mode.prefix);
+            builder.graph[value].name = format!("{}{name}", self.mode.prefix).into();
         }
         let earlier = self.slots.insert(
             name,

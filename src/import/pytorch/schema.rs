@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
 
+use arcstr::ArcStr;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde::de::{self, DeserializeOwned, Deserializer, IgnoredAny, MapAccess, Visitor};
@@ -268,16 +268,16 @@ impl FxNode {
 #[derive(Debug, Default, Deserialize)]
 pub struct Metadata {
     #[serde(default, rename = "nn_module_stack", deserialize_with = "innermost_module")]
-    pub module: Arc<str>,
+    pub module: ArcStr,
 }
 
 /// The stack is `key,path,class` triples joined by `;`. A path with commas has as many in its key.
-fn innermost_module<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<str>, D::Error> {
+fn innermost_module<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ArcStr, D::Error> {
     let stack = String::deserialize(deserializer)?;
     let parts: Vec<&str> = stack.rsplit(';').next().unwrap_or_default().split(',').collect();
     let path = parts[parts.len() / 2..parts.len() - 1].join(",");
     Ok(if path.starts_with("_empty_nn_module_stack") {
-        Arc::default()
+        ArcStr::new()
     } else {
         path.into()
     })

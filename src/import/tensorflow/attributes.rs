@@ -1,4 +1,4 @@
-//! Decoding attributes. Most nodes repeat those of another, so each distinct set is decoded once.
+//! Decoding attributes. Most nodes repeat the op, device and attributes of another, so each kind is decoded once.
 
 use std::sync::Arc;
 
@@ -6,43 +6,52 @@ use bytes::Bytes;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
+use super::body::NodeKind;
 use crate::error::{Result, error};
 use crate::graph::{Attribute, Attributes, DType, Tensor, shape_from};
 use crate::protobuf::tensorflow::attr_value::{ListValue, Value};
 use crate::protobuf::tensorflow::{AttrEntry, LazyTensorAttr, TensorProto, TensorShapeProto};
-use crate::protobuf::{damaged, dtype_from_tensorflow};
+use crate::protobuf::{NodeView, damaged, dtype_from_tensorflow};
 
 /// A longer entry holds weights, whose values no shape depends on.
 const MOST_DECODED_BYTES: usize = 16 << 10;
 const MOST_SHARED_BYTES: usize = 512;
+/// No UTF-8 has this byte.
+const END_OF_TEXT: u8 = 0xff;
 
 #[derive(Default)]
-pub struct AttributeReader {
-    shared: FxHashMap<Vec<u8>, Arc<Attributes>>,
+pub struct KindReader {
+    shared: FxHashMap<Vec<u8>, Arc<NodeKind>>,
     key: Vec<u8>,
 }
 
-impl AttributeReader {
-    pub fn read(&mut self, entries: &[&[u8]]) -> Result<Arc<Attributes>> {
+impl KindReader {
+    pub fn read(&mut self, node: &NodeView<'_>) -> Result<Arc<NodeKind>> {
         let decode = || {
-            Ok(Arc::new(Attributes(
-                entries
-                    .iter()
-                    .filter_map(|entry| decode(entry).transpose())
-                    .collect::<Result<_>>()?,
-            )))
+            let attributes = node.attributes.iter().filter_map(|entry| decode(entry).transpose());
+            Ok(Arc::new(NodeKind {
+                op: node.op.into(),
+                device: (!node.device.is_empty()).then(|| node.device.into()),
+                attributes: Arc::new(Attributes(attributes.collect::<Result<_>>()?)),
+            }))
         };
-        if entries.iter().map(|entry| entry.len()).sum::<usize>() > MOST_SHARED_BYTES {
+        if node.attributes.iter().map(|entry| entry.len()).sum::<usize>() > MOST_SHARED_BYTES {
             return decode();
         }
         self.key.clear();
-        entries.iter().for_each(|entry| self.key.extend_from_slice(entry));
+        for text in [node.op, node.device] {
+            self.key.extend_from_slice(text.as_bytes());
+            self.key.push(END_OF_TEXT);
+        }
+        node.attributes
+            .iter()
+            .for_each(|entry| self.key.extend_from_slice(entry));
         if let Some(known) = self.shared.get(&self.key) {
             return Ok(known.clone());
         }
-        let attributes = decode()?;
-        self.shared.insert(self.key.clone(), attributes.clone());
-        Ok(attributes)
+        let kind = decode()?;
+        self.shared.insert(self.key.clone(), kind.clone());
+        Ok(kind)
     }
 }
 

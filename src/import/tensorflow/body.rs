@@ -1,13 +1,15 @@
 //! The nodes of a graph or a function, with their edges resolved and ordered.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
+use arcstr::ArcStr;
 use bytes::Bytes;
 use compact_str::CompactString;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::attributes::AttributeReader;
+use super::attributes::KindReader;
 use super::ops::output_position;
 use crate::error::{Error, Located, Result, ensure, error};
 use crate::graph::{Attributes, DType, MOST_NODES, rules::MOST_OUTPUTS};
@@ -44,18 +46,48 @@ impl Edge {
     }
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub struct TfNode {
     pub name: CompactString,
-    pub op: CompactString,
+    pub kind: Arc<NodeKind>,
     pub inputs: SmallVec<[Edge; 2]>,
-    pub device: Option<Arc<str>>,
-    pub attributes: Arc<Attributes>,
     /// One more than the highest port that is read.
     pub ports_used: u32,
 }
 
+/// What most nodes have in common with many others.
+#[derive(Debug, Clone, Default)]
+pub struct NodeKind {
+    pub op: ArcStr,
+    pub device: Option<ArcStr>,
+    pub attributes: Arc<Attributes>,
+}
+
+impl Deref for TfNode {
+    type Target = NodeKind;
+    fn deref(&self) -> &NodeKind {
+        &self.kind
+    }
+}
+
 impl TfNode {
+    pub fn new(name: impl Into<CompactString>, op: &str, device: Option<ArcStr>, attributes: Attributes) -> Self {
+        Self {
+            name: name.into(),
+            kind: Arc::new(NodeKind {
+                op: op.into(),
+                device,
+                attributes: attributes.into(),
+            }),
+            inputs: SmallVec::new(),
+            ports_used: 0,
+        }
+    }
+
+    pub fn set_op(&mut self, op: &str) {
+        Arc::make_mut(&mut self.kind).op = op.into();
+    }
+
     pub fn is_input(&self) -> bool {
         self.op == "Placeholder" || self.op == "PlaceholderV2"
     }
@@ -93,7 +125,7 @@ impl Body {
     pub fn decode<'a>(
         arguments: &[&'a str],
         encoded: &'a [Bytes],
-        reader: &mut AttributeReader,
+        reader: &mut KindReader,
         result_names: &FxHashMap<&str, Vec<&str>>,
     ) -> Result<(Self, Index<'a>)> {
         ensure!(
@@ -110,16 +142,12 @@ impl Body {
             Index::with_capacity_and_hasher(count, Default::default()),
         );
         index.extend(arguments.iter().copied().zip(0..));
-        body.nodes.extend(arguments.iter().map(|&name| TfNode {
-            name: name.into(),
-            op: ARGUMENT.into(),
-            ..TfNode::default()
-        }));
-        let (mut view, mut devices, mut postponed) =
-            (NodeView::default(), FxHashMap::<&str, Arc<str>>::default(), Vec::new());
+        let argument = |&name: &&str| TfNode::new(name, ARGUMENT, None, Attributes::default());
+        body.nodes.extend(arguments.iter().map(argument));
+        let (mut view, mut postponed) = (NodeView::default(), Vec::new());
         for (position, bytes) in encoded.iter().enumerate() {
             view.read(bytes).at(|| format!("node {position}"))?;
-            let (NodeView { name, op, device, .. }, own) = (&view, body.nodes.len());
+            let (NodeView { name, op, .. }, own) = (&view, body.nodes.len());
             ensure!(
                 !name.is_empty() && !op.is_empty(),
                 "node {position} has no name or no op",
@@ -136,10 +164,8 @@ impl Body {
             );
             body.nodes.push(TfNode {
                 name: (*name).into(),
-                op: (*op).into(),
+                kind: reader.read(&view).at(|| format!("node `{name}`"))?,
                 inputs: SmallVec::new(),
-                device: (!device.is_empty()).then(|| devices.entry(device).or_insert_with(|| (*device).into()).clone()),
-                attributes: reader.read(&view.attributes).at(|| format!("node `{name}`"))?,
                 ports_used: 0,
             });
             for (slot, &input) in view.inputs.iter().enumerate() {

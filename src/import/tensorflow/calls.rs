@@ -13,7 +13,7 @@ const LOOPS: [&str; 2] = ["While", "StatelessWhile"];
 /// Control edges belong to the graph around a body, so the body's nodes must not inherit them.
 fn detached(node: &Node) -> Node {
     Node {
-        after: Values::new(),
+        after: Default::default(),
         ..node.clone()
     }
 }

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -181,11 +180,8 @@ impl Frame<'_> {
         for (new, &old) in inside.iter().enumerate() {
             let mut node = body.nodes[old].clone();
             if new < self.enters.len() {
-                node = TfNode {
-                    op: ARGUMENT.into(),
-                    inputs: Default::default(),
-                    ..node
-                };
+                node.set_op(ARGUMENT);
+                node.inputs.clear();
             } else {
                 // A control edge from outside holds for the loop as a whole.
                 let edges = body
@@ -199,20 +195,15 @@ impl Frame<'_> {
             let (enter, longer) = (inward(Edge::data(enter, 0))?, inward(longer)?);
             let pusher = &mut nodes[longer.node as usize];
             if pusher.op != LOOP {
-                pusher.op = "TensorListPushBack".into();
+                pusher.set_op("TensorListPushBack");
             }
             // A push on an arm that is not taken leaves the stack as it was.
-            let (name, device) = (
-                format!("{}/{}", pusher.name, results.len()).into(),
-                pusher.device.clone(),
-            );
+            let name = format!("{}/{}", pusher.name, results.len());
+            let merge = TfNode::new(name, "Merge", pusher.device.clone(), Attributes::default());
             results.push(Edge::data(nodes.len(), 0));
             nodes.push(TfNode {
-                name,
-                op: "Merge".into(),
                 inputs: [longer, enter].into(),
-                device,
-                ..TfNode::default()
+                ..merge
             });
         }
 
@@ -243,18 +234,11 @@ impl Frame<'_> {
             Attributes(vec![("loop".into(), Attribute::Int(loops.len() as i64))]),
         );
         body.nodes.push(TfNode {
-            name: self.name.into(),
-            op: LOOP.into(),
             inputs,
-            device,
-            attributes: Arc::new(attributes),
-            ports_used: 0,
+            ..TfNode::new(self.name, LOOP, device, attributes)
         });
         for &old in &inside {
-            body.nodes[old] = TfNode {
-                name: body.nodes[old].name.clone(),
-                ..TfNode::default()
-            };
+            body.nodes[old] = TfNode::new(body.nodes[old].name.clone(), "", None, Attributes::default());
         }
         let carried = results.len();
         let function = Function {

@@ -1,7 +1,6 @@
 //! Walks the nodes of one graph or function, and adds each to the builder.
 
 use std::cell::Cell;
-use std::sync::Arc;
 
 use compact_str::format_compact;
 use rustc_hash::FxHashMap;
@@ -147,15 +146,14 @@ impl<'a> Scope<'a> {
             Some(caller) => format_compact!("{}/{}", caller.name, source.name),
             None => source.name.clone(),
         };
-        let placement: Option<Arc<str>> = source.device.clone().or_else(|| self.caller?.placement.clone());
+        let placement = source.device.clone().or_else(|| self.caller?.placement.clone());
         let mut node = Node {
-            after,
             placement,
             attributes: Some(source.attributes.clone()),
             ..Node::named(name, source.op.clone())
         };
-        node.after
-            .extend(self.caller.iter().flat_map(|caller| caller.after.iter().copied()));
+        let inherited = self.caller.map_or(&[][..], |caller| &caller.after);
+        node.after.extend(after.iter().chain(inherited).copied());
         node.no_gradient = matches!(source.op.as_str(), "StopGradient" | "PreventGradient");
         node
     }

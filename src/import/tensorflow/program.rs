@@ -4,7 +4,7 @@ use bytes::Bytes;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::attributes::AttributeReader;
+use super::attributes::KindReader;
 use super::body::{Body, Edge};
 use crate::error::{Located, Result, ensure, error};
 use crate::protobuf::damaged;
@@ -76,7 +76,7 @@ impl Program {
             help("check that it is the model's graph, and whole")
         );
 
-        let mut reader = AttributeReader::default();
+        let mut reader = KindReader::default();
         let library = graph.library.unwrap_or_default().function;
         let mut result_names = FxHashMap::default();
         for signature in library.iter().filter_map(|function| function.signature.as_ref()) {
@@ -157,7 +157,7 @@ impl Program {
 
 fn decode_function(
     function: &LazyFunction,
-    reader: &mut AttributeReader,
+    reader: &mut KindReader,
     result_names: &FxHashMap<&str, Vec<&str>>,
 ) -> Result<Function> {
     let signature = function.signature.clone().unwrap_or_default();

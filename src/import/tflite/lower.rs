@@ -103,7 +103,8 @@ impl<'a> Scope<'a> {
 
     fn define(&mut self, builder: &mut Builder, index: usize, value: ValueId) -> Result<()> {
         if builder.graph[value].name.is_empty() {
-            (builder.graph[value].name, builder.graph[value].file_index) = (self.name_of(index), Some(index as u32));
+            builder.graph[value].name = self.name_of(index).as_str().into();
+            builder.graph[value].file_index = Some(index as u32);
         }
         let earlier = self.values.insert(index, value);
         ensure!(
@@ -127,7 +128,7 @@ impl<'a> Scope<'a> {
         let read = |input: &Option<usize>| input.map(|index| self.read(builder, index, Some(operator))).transpose();
         let operands = operator.inputs.iter().map(read).collect::<Result<Vec<_>>>()?;
         let inputs: Values = operands.iter().flatten().copied().collect();
-        let mut node = Node::named(self.node_name(position), operator.op.clone());
+        let mut node = Node::named(self.node_name(position), operator.op.as_str());
         let file = FlatBuffer::new(&self.context.model.bytes);
         let options = Options::of(operator, &file)?;
         let values = match (

@@ -40,13 +40,13 @@ struct Section {
 
 static BUILT_IN: LazyLock<Vec<Section>> = LazyLock::new(|| {
     let section = |text: &'static str| {
-        let (name, text) = text.split_once("]\n").expect("the families are tested");
+        let (name, text) = text.split_once(']').expect("the families are tested");
         let row = OnceLock::new();
         Section { name, text, row }
     };
     FILES
         .iter()
-        .flat_map(|file| file.split("\n[").skip(1))
+        .flat_map(|file| files::tables_after("\n[", file))
         .map(section)
         .collect()
 });

@@ -21,6 +21,7 @@ use smallvec::SmallVec;
 use super::{Binding, DeclaredInput, Dim, Facts, Importer};
 use crate::error::{Result, ensure};
 use crate::graph::{Builder, Sequences};
+use crate::runtime::CacheCells;
 
 /// One step of generation.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -38,21 +39,6 @@ pub struct Media {
     /// Height and width, in pixels.
     pub image_size: Option<[u64; 2]>,
     pub audio_milliseconds: u64,
-}
-
-/// How a runtime that sizes its cache ahead rounds it up, in tokens.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct CacheCells {
-    pub multiple: u64,
-    /// A layer with a window holds this many more.
-    pub beyond_window: u64,
-}
-
-impl CacheCells {
-    pub fn held(self, tokens: u64, window: Option<u64>) -> u64 {
-        let most = window.map_or(u64::MAX, |window| window.saturating_add(self.beyond_window));
-        tokens.min(most).next_multiple_of(self.multiple.max(1))
-    }
 }
 
 /// How a transformer is to be built.

@@ -21,9 +21,9 @@ struct Listing {
 
 fn listing(name: &str) -> Option<&'static Listing> {
     static LISTINGS: LazyLock<Vec<Listing>> = LazyLock::new(|| {
-        let tables = MODELS.split("\n[\"").filter_map(|table| table.split_once("\"]"));
-        let listing = |(name, table)| Listing {
-            name,
+        let tables = files::tables_after("\n[\"", MODELS).filter_map(|table| table.split_once(']'));
+        let listing = |(name, table): (&'static str, _)| Listing {
+            name: name.trim_end_matches('"'),
             table,
             config: OnceLock::new(),
         };

@@ -71,10 +71,13 @@ impl<'a> Ledger<'a> {
     pub fn node_at(&self, position: &Position) -> Option<&'a Node> {
         let library = &self.program.library;
         let points = &self.footprint(position.block.segment).lifetimes.points;
-        points.get(position.point as usize).map(|point| point.node).or_else(|| {
-            let slots = library.block(position.block).timeline.slots.iter();
-            let longest = slots.max_by_key(|slot| slot.cost.total)?;
-            Some(&library.segments[position.block.segment].graph[longest.node])
-        })
+        points
+            .get(position.point as usize)
+            .map(|point| point.node())
+            .or_else(|| {
+                let slots = library.block(position.block).timeline.slots.iter();
+                let longest = slots.max_by_key(|slot| slot.cost.total)?;
+                Some(&library.segments[position.block.segment].graph[longest.node])
+            })
     }
 }

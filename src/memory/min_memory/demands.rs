@@ -38,7 +38,7 @@ impl Demands {
         let owners: Vec<NodeId> = (tracked.points.iter())
             .map(|step| {
                 current = nodes
-                    .next_if(|&next| std::ptr::eq(&graph[next], step.node))
+                    .next_if(|&next| std::ptr::eq(&graph[next], step.node()))
                     .unwrap_or(current);
                 current
             })

@@ -8,7 +8,6 @@ use rustc_hash::FxHashMap;
 
 use super::{Homes, Tracker};
 use crate::graph::{Arena, Graph, Node, NodeId, Op, Role, ValueId};
-use crate::memory::Point;
 
 /// An element-wise node, and the input that it overwrites or the first reason why it may not.
 #[derive(Debug, Clone)]
@@ -23,7 +22,6 @@ pub struct Merge<'a> {
 /// Facts about one buffer, which all its views share.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Storage {
-    bytes: u64,
     device: u16,
     /// Meaningless until it `is_read`.
     last_reader: u32,
@@ -37,11 +35,10 @@ pub struct Storage {
 }
 
 impl Storage {
-    pub fn made_by(node: &Node, bytes: u64) -> Self {
+    pub fn made_by(node: &Node) -> Self {
         let is_callers = matches!(node.role(), Some(Role::Input | Role::Argument));
         let crosses_devices = matches!(node.op, Op::Transfer(_));
         Self {
-            bytes,
             device: node.device,
             is_callers,
             crosses_devices,
@@ -117,7 +114,8 @@ impl Tracker<'_, '_> {
                 (merged.size, merged.last) = (merged.size.max(result.size), merged.last.max(result.last));
                 merged.last_reader = merged.last_reader.max(result.last_reader);
             }
-            let Point { graph, node, .. } = self.found.points[candidate.at as usize];
+            let point = self.found.points[candidate.at as usize];
+            let (graph, node) = (point.graph, point.node());
             let merge = candidates.producers.get(&candidate.at).map(|producers| Merge {
                 graph,
                 node,
@@ -134,7 +132,8 @@ impl Tracker<'_, '_> {
     }
 
     fn refusal(&self, candidate: &Candidate, buffers: &[Option<u32>], position: usize) -> Option<&'static str> {
-        let Point { graph, node, .. } = self.found.points[candidate.at as usize];
+        let point = self.found.points[candidate.at as usize];
+        let (graph, node) = (point.graph, point.node());
         let Some(buffer) = buffers[position].filter(|&buffer| !self.found.buffers[buffer as usize].is_stored) else {
             return Some("the input is a constant or a variable");
         };
@@ -144,6 +143,10 @@ impl Tracker<'_, '_> {
         );
         let (input, output) = (&graph[node.inputs[position]], &graph[node.outputs[0]]);
         let is_broadcast = input.touched.is_some() && !input.dynamic;
+        let made = &self.found.buffers[buffer as usize];
+        let made_bytes = made
+            .value
+            .map(|value| self.found.points[made.origin as usize].graph[value].bytes());
         let tests = [
             (read.is_callers, "the input belongs to the caller"),
             (read.is_output, "the input is an output of the graph"),
@@ -160,7 +163,7 @@ impl Tracker<'_, '_> {
             (input.dtype != output.dtype, "the types differ"),
             (input.shape != output.shape, "the shapes differ"),
             (
-                read.bytes != input.bytes() || is_broadcast,
+                made_bytes != Some(input.bytes()) || is_broadcast,
                 "the input is a view of a tensor of another size",
             ),
         ];

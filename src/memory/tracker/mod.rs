@@ -94,6 +94,7 @@ fn track<'a>(
             .into_iter()
             .for_each(|buffer| tracker.storages[buffer as usize].is_output = true);
     }
+    drop(homes);
     tracker.merge_in_place();
     (tracker.found, tracker.uses.unwrap_or_default())
 }
@@ -114,12 +115,12 @@ impl<'a> Level<'a> {
         let Self { graph, entry, .. } = self;
         let unscheduled = graph
             .nodes
-            .iter()
+            .ids()
             .take(if self.timeline.is_some() { 0 } else { usize::MAX });
-        let unscheduled = unscheduled.map(move |node| Task {
+        let unscheduled = unscheduled.map(move |id| Task {
             point: Point {
                 graph,
-                node,
+                id,
                 lane: Lane::Compute(0),
             },
             start: Picos::ZERO,
@@ -131,7 +132,7 @@ impl<'a> Level<'a> {
         unscheduled.chain(slots.map(move |(slot, body)| Task {
             point: Point {
                 graph,
-                node: &graph[slot.node],
+                id: slot.node,
                 lane: slot.lane,
             },
             start: entry.at(slot.start),
@@ -152,7 +153,7 @@ impl<'a> Tracker<'a, '_> {
     fn walk(&mut self, level: Level<'a>, homes: &mut Homes) {
         let explains = self.rules.explains && self.rules.runtime.in_place && level.copies > 0;
         let producers = explains.then(|| level.graph.producers());
-        let mut walk_task = |tracker: &mut Self, task: Task<'a>| match task.point.node.repeat() {
+        let mut walk_task = |tracker: &mut Self, task: Task<'a>| match task.point.node().repeat() {
             Some(repeat) => tracker.walk_repeat(task, repeat, level.copies, homes),
             None => tracker.walk_node(task.point, level.copies, producers.as_ref(), homes),
         };
@@ -197,13 +198,14 @@ impl<'a> Tracker<'a, '_> {
         if let Some(buffer) = homes[input] {
             self.found.buffers[buffer as usize].last_reader = Some(at);
             if needs_data {
-                self.storages[buffer as usize].note_reader(self.found.points[at as usize].node, at);
+                self.storages[buffer as usize].note_reader(self.found.points[at as usize].node(), at);
             }
         }
     }
 
     fn allocate(&mut self, at: u32, bytes: u64, value: Option<ValueId>) -> u32 {
-        let Point { graph, node, .. } = self.found.points[at as usize];
+        let point = self.found.points[at as usize];
+        let (graph, node) = (point.graph, point.node());
         let kind = value.map_or(MemoryKind::Other, |value| graph[value].kind);
         let (device, has_weight_area) = self.rules.homes[usize::from(node.device)];
         let (is_stored, is_input) = (node.is_stored(), node.role() == Some(Role::Input));
@@ -222,7 +224,7 @@ impl<'a> Tracker<'a, '_> {
             },
             is_stored,
         });
-        self.storages.push(Storage::made_by(node, bytes));
+        self.storages.push(Storage::made_by(node));
         let buffer = self.found.buffers.len() as u32 - 1;
         self.keep_buffer(
             buffer,
@@ -261,7 +263,7 @@ impl<'a> Tracker<'a, '_> {
         producers: Option<&Arena<ValueId, Option<NodeId>>>,
         homes: &mut Homes,
     ) {
-        let (Point { graph, node, .. }, at) = (point, self.begin(point));
+        let (graph, node, at) = (point.graph, point.node(), self.begin(point));
         let is_bound = node.role() == Some(Role::Argument) && !std::ptr::eq(graph, self.found.points[0].graph);
         if is_bound || (node.is_stored() && copies == 0) {
             return;

@@ -55,14 +55,14 @@ impl Tracker<'_, '_> {
             let reach = starts.partition_point(|&start| start < *end);
             let ((first_step, first_buffer), (_, next_buffer), (end_step, end_buffer)) =
                 (marks[index], marks[index + 1], marks[reach]);
-            if point.node.repeat().is_some() {
+            if point.node().repeat().is_some() {
                 // A loop's own buffers come and go, so what runs beside it is alive during all of it instead.
                 let beside = &mut self.found.buffers[next_buffer as usize..end_buffer as usize];
                 beside
                     .iter_mut()
                     .for_each(|buffer| buffer.first = buffer.first.min(first_step));
             } else {
-                let values = point.node.inputs.iter().chain(&point.node.outputs);
+                let values = point.node().inputs.iter().chain(&point.node().outputs);
                 values.for_each(|&value| self.keep(point.graph, homes, value, end_step - 1));
                 (first_buffer..next_buffer).for_each(|buffer| self.keep_buffer(buffer, end_step - 1));
             }

@@ -44,7 +44,8 @@ fn special_trips(repeat: &Repeat) -> u64 {
 
 impl<'a> Tracker<'a, '_> {
     pub(super) fn walk_repeat(&mut self, task: Task<'a>, repeat: &'a Repeat, copies: u64, homes: &mut Homes) {
-        let (point @ Point { graph, node, .. }, body) = (task.point, &repeat.body);
+        let (point, body) = (task.point, &repeat.body);
+        let (graph, node) = (point.graph, point.node());
         let entry = self.begin(point);
         node.inputs
             .iter()
@@ -116,18 +117,15 @@ impl<'a> Tracker<'a, '_> {
     }
 
     /// A loop that never runs still has its weights.
-    fn walk_stored(&mut self, body: &'a Graph, outer: Point<'a>, copies: u64) {
-        body.visit(&mut |graph, node, times| {
-            if node.is_stored() {
-                let mut homes = Homes::filled(graph.values.len(), None);
-                self.walk_node(
-                    Point { graph, node, ..outer },
-                    copies.saturating_mul(times.copies),
-                    None,
-                    &mut homes,
-                );
+    fn walk_stored(&mut self, graph: &'a Graph, outer: Point<'a>, copies: u64) {
+        let mut homes = Homes::filled(graph.values.len(), None);
+        for (id, node) in graph.nodes.entries() {
+            if let Some(repeat) = node.repeat() {
+                self.walk_stored(&repeat.body, outer, copies.saturating_mul(repeat.copies()));
+            } else if node.is_stored() {
+                self.walk_node(Point { graph, id, ..outer }, copies, None, &mut homes);
             }
-        });
+        }
     }
 
     /// Joins the slices of each stacked result, as ONNX Runtime does when a loop ends. Those of the `skipped` trips are
@@ -141,7 +139,7 @@ impl<'a> Tracker<'a, '_> {
         homes: &mut Homes,
     ) {
         let mut lumps = rustc_hash::FxHashMap::default();
-        for (stack, &output) in exit.node.outputs[repeat.carried..].iter().enumerate() {
+        for (stack, &output) in exit.node().outputs[repeat.carried..].iter().enumerate() {
             let at = self.begin(exit);
             for &(data, shape) in slices.iter().map(|trip| &trip[stack]) {
                 [data, shape]
@@ -149,7 +147,7 @@ impl<'a> Tracker<'a, '_> {
                     .flatten()
                     .for_each(|buffer| self.keep_buffer(buffer, at));
                 data.into_iter()
-                    .for_each(|buffer| self.storages[buffer as usize].note_reader(exit.node, at));
+                    .for_each(|buffer| self.storages[buffer as usize].note_reader(exit.node(), at));
             }
             let last = slices.last().map_or([None; 2], |trip| trip[stack].into());
             for buffer in last.into_iter().flatten().filter(|_| skipped > 0) {

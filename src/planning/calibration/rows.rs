@@ -203,7 +203,7 @@ fn matmul(row: Row<'_>) -> Result<Call> {
     let cast = (outer != dtype).then(|| cast_to_fp8(Tensor::new(outer, [batch, m, k])));
     let operands = [Tensor::new(dtype, [batch, m, k]), weights];
     let product = SampledKernel::new(
-        Op::Contract(Product { batch, m, n, k }),
+        Op::contract(Product { batch, m, n, k }),
         operands,
         Tensor::new(outer, [batch, m, n]),
     );

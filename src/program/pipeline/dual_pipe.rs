@@ -113,6 +113,7 @@ impl PipelineSchedule for DualPipe {
 mod tests {
     use super::*;
     use crate::program::pipeline::testing::slots;
+    use crate::scenario::Schedule;
 
     /// Table 2 of the DeepSeek-V3 report: the bubble is (stages / 2 - 1) x (F&B + B - 3W), which here is 2 slots each.
     #[test]
@@ -123,7 +124,7 @@ mod tests {
                 chunks: 2,
                 micro_batches,
             };
-            let bubble = slots(&DualPipe, pipeline) - 3 * micro_batches;
+            let bubble = slots(Schedule::DualPipe, pipeline) - 3 * micro_batches;
             let waits = stages as u64 / 2 - 1;
             assert!((waits..=2 * waits).contains(&bubble), "{pipeline:?}: {bubble}");
         }

@@ -17,7 +17,7 @@ use self::zero_bubble::ZeroBubble;
 use crate::compile::Pass;
 use crate::scenario::Schedule;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Pipeline {
     pub stages: usize,
     /// Each stage holds this many chunks of the model.

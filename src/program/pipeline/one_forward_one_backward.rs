@@ -52,6 +52,7 @@ impl PipelineSchedule for OneForwardOneBackward {
 mod tests {
     use super::*;
     use crate::program::pipeline::testing::slots;
+    use crate::scenario::Schedule;
 
     /// Narayanan et al. 2021, section 2.2: the bubble is `stages - 1` passes of one chunk.
     #[test]
@@ -70,7 +71,7 @@ mod tests {
                 micro_batches,
             };
             let passes = micro_batches * chunks as u64 + stages as u64 - 1;
-            assert_eq!(slots(&OneForwardOneBackward, pipeline), 3 * passes, "{pipeline:?}");
+            assert_eq!(slots(Schedule::Interleaved, pipeline), 3 * passes, "{pipeline:?}");
         }
     }
 }

@@ -1,14 +1,16 @@
 //! Runs a schedule on chunks of known length.
 
-use super::{FoldedOrder, Pipeline, PipelineSchedule, Wiring};
+use super::{FoldedOrder, Pipeline, Wiring, order_of};
 use crate::compile::Pass;
 use crate::machine::{Channel, Library, Program, Routine, Stage, Trace, Work, checker};
+use crate::scenario::Schedule;
 use crate::units::Picos;
 
 /// The step's length where a forward pass takes one slot of time, each half of a backward pass one, and a send none. A
 /// short step is also audited.
-pub fn slots(schedule: &'static dyn PipelineSchedule, pipeline: Pipeline) -> u64 {
-    let wiring = Wiring { schedule, pipeline };
+pub fn slots(name: Schedule, pipeline: Pipeline) -> u64 {
+    let schedule = order_of(name);
+    let wiring = Wiring::new(schedule, pipeline);
     let mut library = Library {
         channels: wiring.channels(|hop| Channel::signal(hop.to)),
         ..Library::default()
@@ -28,8 +30,9 @@ pub fn slots(schedule: &'static dyn PipelineSchedule, pipeline: Pipeline) -> u64
         routine.push(Work::Host(Picos(slots)));
         library.routines.push(routine)
     });
+    let order = FoldedOrder::of(name, pipeline).unwrap();
     let stage = |stage| {
-        let sections = FoldedOrder::of(schedule, pipeline, stage).sections(|turn| {
+        let sections = order.sections(stage, |turn| {
             let routine = if turn.action.pass == Pass::Backward && !is_split {
                 long
             } else {

@@ -10,6 +10,7 @@ use crate::machine::{Call, Channel, ChannelId, RoutineId, Series, Way};
 pub struct Wiring {
     pub schedule: &'static dyn PipelineSchedule,
     pub pipeline: Pipeline,
+    chunk_count: usize,
 }
 
 /// From one chunk to the next in the model, or back.
@@ -23,14 +24,22 @@ pub struct Hop {
 }
 
 impl Wiring {
+    pub fn new(schedule: &'static dyn PipelineSchedule, pipeline: Pipeline) -> Self {
+        Self {
+            schedule,
+            pipeline,
+            chunk_count: pipeline.stages * pipeline.chunks / schedule.copies(),
+        }
+    }
+
     /// In one copy of the model.
     pub fn chunk_count(&self) -> usize {
-        self.pipeline.stages * self.pipeline.chunks / self.schedule.copies()
+        self.chunk_count
     }
 
     /// The places in the model of a stage's chunks.
     pub fn positions(&self, stage: usize) -> impl Iterator<Item = usize> + use<> {
-        let Self { schedule, pipeline } = *self;
+        let Self { schedule, pipeline, .. } = *self;
         (0..pipeline.chunks).map(move |chunk| schedule.position(pipeline, stage, chunk))
     }
 

@@ -37,6 +37,7 @@ impl PipelineSchedule for ZeroBubble {
 mod tests {
     use super::*;
     use crate::program::pipeline::testing::slots;
+    use crate::scenario::Schedule;
 
     /// Table 2 of the paper, with three passes of one slot: a bubble of `stages - 1` slots, and none.
     #[test]
@@ -49,11 +50,11 @@ mod tests {
             };
             let work = 3 * micro_batches;
             assert_eq!(
-                slots(&ZeroBubble { memory: 1 }, pipeline),
+                slots(Schedule::ZeroBubble, pipeline),
                 work + stages as u64 - 1,
                 "{pipeline:?}"
             );
-            assert_eq!(slots(&ZeroBubble { memory: 2 }, pipeline), work, "{pipeline:?}");
+            assert_eq!(slots(Schedule::ZeroBubbleDouble, pipeline), work, "{pipeline:?}");
         }
     }
 }

@@ -3,14 +3,19 @@
 use super::TrainingPlan;
 use super::passes::PassWriter;
 use super::state::StageBuffers;
-use crate::cluster::{Constant, Host};
+use crate::cluster::{Constant, Host, Peers};
 use crate::compile::{Compiler, GroupBytes, Matrices, Pass, UpdateKey};
 use crate::error::Result;
 use crate::graph::{CollectiveKind, DType};
-use crate::machine::{After, BlockId, Call, Channel, Resource, RoutineId, Section, SegmentId, Stage, Way, Work};
+use crate::machine::{
+    After, BlockId, Call, Channel, Resource, RoutineId, Section, SegmentId, Stage, Transfer, Way, Work,
+};
 use crate::scenario::{Offload, Zero};
 use crate::transform::Destination;
 use crate::units::Picos;
+
+/// The drain, five signals, and the update with its buffers.
+const USUAL_CLOSING_CALLS: usize = 9;
 
 /// The routines that end a step on one kind of stage.
 #[derive(Clone, Copy)]
@@ -61,13 +66,14 @@ impl PassWriter<'_, '_> {
     fn sum_with_mirror(&mut self, stage: usize, elements: u64, narrow: DType) {
         let bytes = self.context.gradient_type.unwrap_or(narrow).bytes(elements);
         let mirror = self.context.wiring.pipeline.stages - 1 - stage;
-        let transfer = self.traffic.between(
-            "gradients of the other copy",
-            CollectiveKind::AllReduce,
-            bytes,
-            stage,
-            mirror,
-        );
+        let kind = CollectiveKind::AllReduce;
+        let transfer = Transfer {
+            kind,
+            peers: Peers::Mirror,
+            ..self
+                .traffic
+                .between("gradients of the other copy", kind, bytes, stage, mirror)
+        };
         self.routine
             .push_on(Resource::Network, Work::Transfer(transfer), self.latest.map(After::End));
         self.compute(Work::Join, Some(After::Drained(Resource::Network)));
@@ -113,7 +119,7 @@ impl TrainingPlan<'_> {
             .positions(stage)
             .flat_map(|position| self.routines_at(position).backlogs())
         {
-            drain.backlog.gradients += backlog.gradients;
+            drain.backlog += backlog;
         }
         drain.drain();
         if context.wiring.schedule.copies() > 1 {
@@ -172,7 +178,12 @@ impl TrainingPlan<'_> {
 
     /// Appends the last section to each stage.
     pub(super) fn close(&mut self, stages: &mut [Stage], closings: Vec<ClosingCalls>) {
-        let mut calls: Vec<Vec<Call>> = closings.iter().map(|closing| vec![closing.before]).collect();
+        let starting_with = |closing: &ClosingCalls| {
+            let mut calls = Vec::with_capacity(USUAL_CLOSING_CALLS);
+            calls.push(closing.before);
+            calls
+        };
+        let mut calls: Vec<Vec<Call>> = closings.iter().map(starting_with).collect();
         if self.context.wiring.schedule.is_staggered() {
             self.sum_tied_gradients(&mut calls);
         } else {

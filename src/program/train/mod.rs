@@ -39,6 +39,7 @@ struct Context<'a> {
     /// `Off` where there is nothing to shard over.
     sharding: Zero,
     wiring: Wiring,
+    order: FoldedOrder,
     /// Where anything is offloaded.
     host: Option<Host>,
     /// `None` is each weight's own.
@@ -151,7 +152,8 @@ impl<'a> Context<'a> {
             } else {
                 Zero::Off
             },
-            wiring: Wiring { schedule, pipeline },
+            wiring: Wiring::new(schedule, pipeline),
+            order: FoldedOrder::of(training.schedule, pipeline)?,
         })
     }
 
@@ -175,6 +177,10 @@ impl<'a> Context<'a> {
     /// Under mixed precision, PEFT prepares a model of bitsandbytes by widening all else to fp32, and so its residuals.
     fn widens_frozen_rest(&self) -> bool {
         self.runtime.peft_adapters && self.compiled.is_mixed && self.job.variant.types.weights == Some(DType::Nf4)
+    }
+
+    fn shard_group(&self) -> u64 {
+        self.training.shard_group.unwrap_or(u64::MAX)
     }
 
     fn traffic(&self) -> TrafficPricer<'_> {
@@ -238,16 +244,21 @@ impl<'a> TrainingPlan<'a> {
     /// Between neighbouring chunks.
     fn channels(&self) -> Arena<ChannelId, Channel> {
         let mut traffic = self.context.traffic();
+        // The chunks of an interleaved stage mostly send the same to the same neighbour.
+        let mut latest: Vec<[Option<(u64, Channel)>; 2]> = vec![[None; 2]; self.context.wiring.pipeline.stages];
         self.context.wiring.channels(|hop| {
             let bytes = self.library.segments[self.chunks.last_segment_until(hop.position)].result_bytes;
-            traffic.activations(bytes, hop.from, hop.to, hop.way)
+            let latest = &mut latest[hop.from][hop.way as usize];
+            latest.take_if(|(sent, channel)| (*sent, channel.to) != (bytes, hop.to));
+            let priced = || (bytes, traffic.activations(bytes, hop.from, hop.to, hop.way));
+            latest.get_or_insert_with(priced).1
         })
     }
 
     /// A stage up to the end of its passes.
     fn stage_of_passes(&self, stage: usize, buffers: &state::StageBuffers) -> Stage {
         let wiring = &self.context.wiring;
-        let passes = FoldedOrder::of(wiring.schedule, wiring.pipeline, stage).sections(|turn| {
+        let passes = self.context.order.sections(stage, |turn| {
             let position = wiring.position_of(stage, turn.action);
             let routines = self.routines_at(position);
             let routine = match (turn.action.pass, routines.weight_gradients) {
@@ -258,9 +269,12 @@ impl<'a> TrainingPlan<'a> {
             wiring.call(position, turn.action, routine)
         });
         let opening = Section::once(vec![Call::of(buffers.before_passes)]);
+        // The closing follows.
+        let mut sections = Vec::with_capacity(passes.len() + 2);
+        sections.extend(std::iter::once(opening).chain(passes));
         Stage {
             resident: buffers.resident.clone(),
-            sections: std::iter::once(opening).chain(passes).collect(),
+            sections,
             deferred_bytes: buffers.deferred_bytes,
         }
     }

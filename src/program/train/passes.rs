@@ -5,13 +5,14 @@ use smallvec::SmallVec;
 use super::Context;
 use super::chunks::{Chunk, Portion};
 use super::state::{During, SegmentState};
+use crate::cluster::Peers;
 use crate::compile::{Block, GroupBytes, Pass, Segment};
 use crate::graph::{Arena, CollectiveKind, Id, MemoryKind};
 use crate::machine::{
     After, BlockId, HostCopy, Library, Lot, Resource, Routine, RoutineId, SegmentId, StateBuffer, TaskId, Work,
 };
 use crate::memory::Area;
-use crate::program::traffic::{Peers, TrafficPricer};
+use crate::program::traffic::TrafficPricer;
 use crate::runtime::Sharder;
 use crate::scenario::{Method, Offload, Overlap, Zero};
 use crate::units::Picos;
@@ -29,14 +30,8 @@ pub struct GradientRoutines {
     pub usual: RoutineId,
     /// Gradients that are not sharded are reduced only in the step's last pass.
     last: RoutineId,
-    /// What that one leaves for the end of the step.
-    backlog: Backlog,
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Backlog {
-    /// Finished gradients that wait for their bucket to fill.
-    pub gradients: GroupBytes,
+    /// The finished gradients that it leaves for the end of the step.
+    backlog: GroupBytes,
 }
 
 impl GradientRoutines {
@@ -87,7 +82,7 @@ impl ChunkRoutines {
         }
     }
 
-    pub fn backlogs(&self) -> impl Iterator<Item = Backlog> + use<> {
+    pub fn backlogs(&self) -> impl Iterator<Item = GroupBytes> + use<> {
         std::iter::once(self.backward)
             .chain(self.weight_gradients)
             .map(|own| own.backlog)
@@ -118,7 +113,8 @@ pub struct PassWriter<'w, 'a> {
     pub(super) context: &'w Context<'w>,
     pub traffic: &'w mut TrafficPricer<'a>,
     pub routine: Routine,
-    pub backlog: Backlog,
+    /// Finished gradients that wait for their bucket to fill.
+    pub backlog: GroupBytes,
     /// The device's latest task.
     pub latest: Option<TaskId>,
     /// What a block needs is fetched one block ahead, from here on.
@@ -133,7 +129,7 @@ impl<'w, 'a> PassWriter<'w, 'a> {
             context,
             traffic,
             routine: Routine::default(),
-            backlog: Backlog::default(),
+            backlog: GroupBytes::default(),
             latest: None,
             prefetch: None,
             departures: [None; 2],
@@ -186,7 +182,7 @@ impl<'w, 'a> PassWriter<'w, 'a> {
     pub fn gather_weights(&mut self, bytes: GroupBytes) {
         self.communicate(
             "weights",
-            (CollectiveKind::AllGather, Peers::Shards),
+            (CollectiveKind::AllGather, Peers::Shards(self.context.shard_group())),
             bytes,
             self.latest.map(After::End),
         );
@@ -202,7 +198,7 @@ impl<'w, 'a> PassWriter<'w, 'a> {
 
     fn reduce_backlog(&mut self) -> Picos {
         let context = self.context;
-        let gradients = std::mem::take(&mut self.backlog.gradients);
+        let gradients = std::mem::take(&mut self.backlog);
         let after = self.latest.map(After::End);
         // PyTorch's sharded optimizer alone leaves the reduction to plain data parallelism.
         let is_pytorch = matches!(context.runtime.sharder, Sharder::Fsdp1 | Sharder::Fsdp2);
@@ -215,8 +211,17 @@ impl<'w, 'a> PassWriter<'w, 'a> {
             } else {
                 gradients
             };
-            self.communicate("gradients", (CollectiveKind::ReduceScatter, Peers::Shards), sent, after)
-                + self.communicate("gradients", (CollectiveKind::AllReduce, Peers::Replicas), sent, after)
+            self.communicate(
+                "gradients",
+                (CollectiveKind::ReduceScatter, Peers::Shards(self.context.shard_group())),
+                sent,
+                after,
+            ) + self.communicate(
+                "gradients",
+                (CollectiveKind::AllReduce, Peers::Replicas(self.context.shard_group())),
+                sent,
+                after,
+            )
         };
         if context.offloads(Offload::Gradients) {
             let reduced = after.into_iter().chain([After::Drained(Resource::Network)]);
@@ -327,6 +332,8 @@ impl<'w, 'a> PassWriter<'w, 'a> {
             }
             return;
         }
+        // A block has its run, and mostly a collective and what that costs the kernels.
+        self.routine.tasks.reserve(3 * blocks().count() * trips as usize + 4);
         for trip in 0..trips {
             let (before, after) = changes.split_at(if pass == Pass::Forward { changes.len() } else { 0 });
             before
@@ -355,7 +362,7 @@ impl<'w, 'a> PassWriter<'w, 'a> {
         if context.gathers_in(block.pass) {
             on_network = self.communicate(
                 "weights",
-                (CollectiveKind::AllGather, Peers::Shards),
+                (CollectiveKind::AllGather, Peers::Shards(self.context.shard_group())),
                 block.weights,
                 weights.or(self.prefetch),
             );
@@ -385,7 +392,7 @@ impl<'w, 'a> PassWriter<'w, 'a> {
         let goes_early = context.training.overlap.has(Overlap::Data)
             || context.offloads(Offload::Gradients)
             || context.frees_gradients;
-        if goes_early && self.backlog.gradients.total() >= context.runtime.bucket_size.0 {
+        if goes_early && self.backlog.total() >= context.runtime.bucket_size.0 {
             beside += self.reduce_backlog();
         }
         awaited.extend(self.departures[0].map(After::End));
@@ -408,10 +415,10 @@ impl<'w, 'a> PassWriter<'w, 'a> {
             self.copy("activations", Resource::ToHost, saved, [After::End(run)]),
         ];
         if reduces {
-            self.backlog.gradients += block.gradients;
+            self.backlog += block.gradients;
             // On one stage a tied weight is one tensor, whose gradient is finished where it is first used.
             if context.mesh.pipeline > 1 {
-                self.backlog.gradients += block.tied_gradients;
+                self.backlog += block.tied_gradients;
             }
         }
     }

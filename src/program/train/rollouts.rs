@@ -117,9 +117,9 @@ impl TrainingPlan<'_> {
             .library
             .routines
             .push(routine_of([Work::Take(lot), marker, rollouts, Work::Free(lot)]));
-        stages
-            .iter_mut()
-            .for_each(|stage| stage.sections[0].calls.insert(0, Call::of(routine)));
+        for opening in stages.iter_mut().map(|stage| &mut stage.sections[0].calls) {
+            *opening = [Call::of(routine)].iter().chain(opening.iter()).copied().collect();
+        }
         Ok(())
     }
 }

@@ -107,11 +107,7 @@ impl Context<'_> {
     }
 
     pub(super) fn shards_in(&self, group: Group, from: Zero) -> u64 {
-        let most = if self.sharding >= from {
-            self.training.shard_group.unwrap_or(u64::MAX)
-        } else {
-            1
-        };
+        let most = if self.sharding >= from { self.shard_group() } else { 1 };
         self.mesh.size_and_stride(group).0.min(most)
     }
 
@@ -306,6 +302,8 @@ impl SegmentState {
     pub(super) fn add(context: &Context<'_>, id: SegmentId, library: &mut Library) -> Self {
         let segment = &library.segments[id];
         let mut sets: [Vec<StateBuffer>; 5] = Default::default();
+        // A weight, its master copy, its gradient and two moments.
+        sets[During::Always as usize].reserve(5 * segment.stored.len());
         let mut state = Self {
             buffers: [None; 5],
             fetched: None,

@@ -2,7 +2,7 @@
 
 use crate::error::{Result, error};
 use crate::graph::{
-    Axis, DType, Func, Graph, MemoryKind, Movement, Node, NodeId, Op, Part, Phase, Role, Tensor, Value, ValueId,
+    Axis, DType, Func, Graph, MemoryKind, Movement, Node, NodeId, Op, Part, Phase, Role, Tensor, ValueId, ValueType,
 };
 use crate::runtime::{Logits, LossKind};
 
@@ -77,7 +77,7 @@ pub fn add_loss(graph: &mut Graph, kind: LossKind, form: Logits) -> Result<Optio
     }))
 }
 
-fn is_by_word(value: &Value) -> bool {
+fn is_by_word(value: &ValueType) -> bool {
     value.axes.contains(&Axis::Vocabulary)
 }
 
@@ -96,7 +96,7 @@ fn mark_output_layer(graph: &mut Graph, logits: ValueId) -> Option<u64> {
         let id: NodeId = producers[value]?;
         graph[id].part = Part::Head;
         match graph[id].op {
-            Op::Contract(product) => features = features.max(Some(product.k)),
+            Op::Contract(ref product) => features = features.max(Some(product.k)),
             Op::View | Op::Map(_) | Op::Copy(_) => {
                 pending.extend(
                     graph[id]
@@ -132,12 +132,12 @@ fn cross_entropy(graph: &mut Graph, name: &str, mut logits: ValueId, kind: LossK
         region: if kind == LossKind::Chunked { CHUNKED_REGION } else { 0 },
         ..Node::named(name, "")
     };
-    let like_logits = Value {
+    let like_logits = ValueType {
         axes: graph[logits].axes,
         ..graph[logits].with_dtype(wide).into()
     };
     let columns = like_logits.last_dim();
-    let mut add = |name: &str, op: Op, inputs: &[ValueId], output: Value| {
+    let mut add = |name: &str, op: Op, inputs: &[ValueId], output: ValueType| {
         let output = graph.add_value(output);
         graph
             .nodes
@@ -175,7 +175,7 @@ impl Chunking {
         let elements = self.rows * self.columns;
         let chunks = self.rows.div_ceil(self.rows_at_once) as f64;
         let mut whole = Vec::new();
-        let is_like_logits = |value: &Value| {
+        let is_like_logits = |value: &ValueType| {
             value.kind == MemoryKind::Activations && is_by_word(value) && value.touched_elements() == elements
         };
         let is_product = |graph: &Graph, node: &Node| {

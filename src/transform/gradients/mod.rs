@@ -3,13 +3,12 @@
 mod loss;
 mod rules;
 
-use compact_str::format_compact;
+use arcstr::ArcStr;
 pub use loss::add_loss;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::graph::{
-    Arena, CollectiveKind, DType, Func, Graph, MemoryKind, Movement, Node, NodeId, Op, Phase, Role, Value, ValueId,
-    Values,
+    Arena, CollectiveKind, DType, Func, Graph, MemoryKind, Movement, Node, NodeId, Op, Phase, Role, ValueId, Values,
 };
 
 /// What becomes of a parameter's gradient.
@@ -68,7 +67,8 @@ struct Backward<'g> {
     shared: FxHashSet<ValueId>,
     /// The forward node being differentiated.
     origin: Node,
-    nodes: Vec<Node>,
+    /// Of the nodes that differentiate it.
+    op_name: ArcStr,
     keeps_projections: bool,
     follows_autograd: bool,
     weighs_activations: bool,
@@ -85,15 +85,18 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
         ..Node::named("results", "HandOver")
     };
     graph.nodes.push(origin.clone());
-    let (gradients, shared, nodes) = Default::default();
+    // Most nodes have one or two gradients.
+    graph.nodes.reserve(2 * forward.len());
+    graph.values.reserve(2 * forward.len());
+    let (gradients, shared) = Default::default();
     let mut backward = Backward {
         graph,
         needs,
         producers,
         gradients,
         shared,
+        op_name: backward_name(&origin),
         origin,
-        nodes,
         keeps_projections: rules.keeps_projections,
         follows_autograd: rules.follows_autograd,
         weighs_activations: rules.weighs_activations,
@@ -112,7 +115,8 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
             .filter_map(|output| backward.gradients.get(output).copied())
             .collect();
         if !incoming.is_empty() && node.role().is_none() {
-            backward.origin = node.clone();
+            let node = node.clone();
+            backward.turn_to(node);
             backward.differentiate(id, &incoming);
         }
     }
@@ -133,14 +137,21 @@ pub fn add_gradients(graph: &mut Graph, rules: &GradientRules<'_>) -> Vec<(Value
             _ => {}
         }
     }
-    let Backward {
-        graph, shared, nodes, ..
-    } = backward;
-    nodes.into_iter().for_each(|node| _ = graph.nodes.push(node));
+    let Backward { graph, shared, .. } = backward;
     deliver(graph, trained, &shared, rules)
 }
 
+fn backward_name(node: &Node) -> ArcStr {
+    [&node.op_name, "Backward"].concat().into()
+}
+
 impl Backward<'_> {
+    /// Makes `node` the origin, and returns the one before.
+    fn turn_to(&mut self, node: Node) -> Node {
+        self.op_name = backward_name(&node);
+        std::mem::replace(&mut self.origin, node)
+    }
+
     /// Appends a node with one result shaped like each of `models`.
     fn emit(&mut self, suffix: &str, op: Op, inputs: &[ValueId], models: &[ValueId]) -> Values {
         let wide = inputs.first().map(|&gradient| self.graph[gradient].dtype);
@@ -150,17 +161,17 @@ impl Backward<'_> {
             // A broadcast view is small, but its gradient is not; and no gradient is as narrow as a quantized input.
             value.touched = value.touched.filter(|_| value.dynamic);
             value.dynamic = false;
-            value.dtype = wide.filter(|_| value.dtype.width() < 2.0).unwrap_or(value.dtype);
+            value.dtype = wide.filter(|_| value.dtype.is_narrow()).unwrap_or(value.dtype);
             id
         };
         let outputs: Values = models.iter().map(gradient_of).collect();
-        let op_name = match &op {
+        let op_name: ArcStr = match &op {
             Op::Collective(collective) => collective.forward.map_or("Identity", CollectiveKind::name).into(),
-            _ => format_compact!("{}Backward", self.origin.op_name),
+            _ => self.op_name.clone(),
         };
-        self.nodes.push(Node {
+        self.graph.nodes.push(Node {
             phase: Phase::Backward,
-            ..self.origin.derive(suffix, &op_name, op, inputs, &outputs)
+            ..self.origin.derive(suffix, op_name, op, inputs, &outputs)
         });
         outputs
     }
@@ -225,7 +236,8 @@ fn deliver(
     trained
         .into_iter()
         .for_each(|(source, weight, gradient)| waiting.entry(gradient).or_default().push((source, weight)));
-    graph.rewrite(|graph, _, mut node| {
+    // A weight adds a buffer and a sum, at the most.
+    graph.rewrite_adding(2 * waiting.len(), |graph, _, mut node| {
         let mut after = Vec::new();
         for gradient in node.outputs.clone() {
             for (source, weight) in waiting.remove(&gradient).into_iter().flatten() {
@@ -234,13 +246,10 @@ fn deliver(
                 } else {
                     weight
                 });
-                graph[finished] = Value {
-                    kind: MemoryKind::Gradients,
-                    name: format_compact!("{}.grad", source.name),
-                    touched: None,
-                    ..graph[finished].clone()
-                };
-                graph[finished].dtype = rules.dtype.unwrap_or(graph[finished].dtype);
+                let value = &mut graph[finished];
+                value.name = format!("{}.grad", source.name).into();
+                (value.kind, value.touched) = (MemoryKind::Gradients, None);
+                value.dtype = rules.dtype.unwrap_or(value.dtype);
                 let is_own =
                     !shared.contains(&roots[gradient]) && graph[roots[gradient]].bytes() == graph[gradient].bytes();
                 let follow = |suffix: &str, op_name: &str, op: Op, inputs: &[ValueId], outputs: &[ValueId]| Node {

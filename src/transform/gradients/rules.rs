@@ -48,7 +48,7 @@ impl Backward<'_> {
             }
             Op::Reduce(_) => self.kernel("/gradient", Op::Map(Func::Gradient), &and(&[x, y]), &[x]),
             Op::Softmax { .. } => self.kernel("/gradient", op, &and(&[y]), &[x]),
-            Op::Contract(product) => self.product(id, product, incoming),
+            Op::Contract(product) => self.product(id, *product, incoming),
             Op::Conv(conv) => {
                 let reversed = if conv.result == ConvResult::Output {
                     ConvResult::Input
@@ -98,9 +98,9 @@ impl Backward<'_> {
                     id,
                     self.graph[y].with_shape([self.graph[y].elements(), RECURRENT_SAVES]),
                 );
-                let op = Op::Recurrent(Recurrent {
+                let op = Op::recurrent(Recurrent {
                     weights: layer.weights.saturating_mul(2),
-                    ..layer
+                    ..*layer
                 });
                 self.kernel("/gradient", op, &[&and(&[gates])[..], &inputs].concat(), &inputs);
             }
@@ -174,7 +174,7 @@ impl Backward<'_> {
         let (x, y) = (inputs[0], outputs[0]);
         match func {
             Add | Sub => return inputs.iter().for_each(|&input| self.pass_on(input, incoming[0])),
-            Cast if self.graph[y].dtype.width() < 2.0 => return self.pass_on(x, incoming[0]),
+            Cast if self.graph[y].dtype.is_narrow() => return self.pass_on(x, incoming[0]),
             Gate | Convolve | Mix => {
                 return self.kernel("/gradient", Op::Map(func), &[incoming, &inputs].concat(), &inputs);
             }
@@ -240,7 +240,7 @@ impl Backward<'_> {
         } = self.origin.clone();
         let (left, (right, biases)) = (inputs[0], inputs[1..].split_at(outputs.len().min(inputs.len() - 1)));
         let mut operands = Values::from_slice(incoming);
-        if let Some(narrow) = compute_type.filter(|dtype| dtype.width() < 2.0) {
+        if let Some(narrow) = compute_type.filter(|dtype| dtype.is_narrow()) {
             operands = self.emit("/quantize_gradient", Op::Map(Func::Cast), incoming, incoming);
             operands.iter().for_each(|&operand| self.graph[operand].dtype = narrow);
         }
@@ -256,21 +256,17 @@ impl Backward<'_> {
         let wide = self.graph[incoming[0]].dtype;
         self.kernel(
             "/input_gradient",
-            Op::Contract(Product { batch, m, n: k, k: n }),
+            Op::contract(Product { batch, m, n: k, k: n }),
             &[&operands[..], &saved_right].concat(),
             &[left],
         );
-        if let Some(&gradient) = self
-            .gradients
-            .get(&left)
-            .filter(|_| self.graph[left].dtype.width() < 2.0)
-        {
+        if let Some(&gradient) = self.gradients.get(&left).filter(|_| self.graph[left].dtype.is_narrow()) {
             self.graph[gradient].dtype = wide;
         }
         self.communicate_early(id, left);
         self.kernel(
             "/weight_gradient",
-            Op::Contract(Product { batch, m: k, n, k: m }),
+            Op::contract(Product { batch, m: k, n, k: m }),
             &[&operands[..], &[saved_left]].concat(),
             right,
         );
@@ -295,9 +291,9 @@ impl Backward<'_> {
             collective.group == Group::Tensor && matches!(collective.forward, None | Some(CollectiveKind::AllGather));
         let is_due = enters_split && first_reader.is_some_and(|(first, _)| first == reader);
         if let Some(gradient) = is_due.then(|| self.gradients.remove(&input)).flatten() {
-            let (x, origin) = (producer.inputs[0], std::mem::replace(&mut self.origin, producer));
+            let (x, origin) = (producer.inputs[0], self.turn_to(producer));
             self.collective(collective, x, &[gradient]);
-            self.origin = origin;
+            self.turn_to(origin);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Ring attention: each rank attends to the keys that it holds while the next ones arrive.
 
-use crate::graph::{Attention, Collective, CollectiveKind, Func, Graph, Group, Node, Op, Tensor, Value};
+use crate::graph::{Attention, Collective, CollectiveKind, Func, Graph, Group, Node, Op, Tensor, ValueType};
 
 /// Merging a partial result reads it and the sum so far, and writes the sum.
 const MERGE_PASSES: u64 = 3;
@@ -20,7 +20,7 @@ fn ring(graph: &mut Graph, node: &Node, attention: &Attention, ranks: u64) {
     let width =
         attention.kv_heads * (attention.key_size + attention.value_size) * if attention.backward { 2 } else { 1 };
     let block = Tensor::new(graph[node.inputs[0]].dtype, [rows, width]);
-    let arrived = graph.add_value(Value {
+    let arrived = graph.add_value(ValueType {
         touched: Some(block.elements().saturating_mul(sends)),
         ..block.into()
     });
@@ -31,7 +31,7 @@ fn ring(graph: &mut Graph, node: &Node, attention: &Attention, ranks: u64) {
         group: Group::Context,
     });
     graph.nodes.push(Node {
-        after: node.inputs.clone(),
+        after: node.inputs[..].into(),
         ..node.derive("/ring", kind.name(), op, &[], &[arrived])
     });
 

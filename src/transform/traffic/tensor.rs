@@ -21,7 +21,7 @@ pub fn overlap_tensor_traffic(graph: &mut Graph, ranks: u64) {
         if is_collective(&node, AllGather, Group::Tensor) {
             arriving.insert(node.outputs[0], node.inputs[0]);
         }
-        let Op::Contract(product) = node.op else {
+        let Some(product) = node.op.product() else {
             let starts_reduction = is_reduction(&&node);
             graph.nodes.push(node);
             rest.take_if(|_| starts_reduction)
@@ -56,7 +56,7 @@ struct Piece {
 impl Piece {
     /// The first piece makes the results, and the second fills in the rest of them.
     fn split(node: Node, product: Product, rows: u64) -> [Self; 2] {
-        let of_rows = |m| Op::Contract(Product { m, ..product });
+        let of_rows = |m| Op::contract(Product { m, ..product });
         let operands: Values = node.inputs.iter().chain(&node.outputs).copied().collect();
         let second = Node {
             token: node.token,

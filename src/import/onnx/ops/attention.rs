@@ -368,5 +368,5 @@ fn linear(call: &mut Call<'_>) -> Result<Lowered> {
         state.with_shape([batch, value_heads, key_size, value_size]),
         state.with_shape([batch, length, value_heads, key_size, value_size]),
     ];
-    Ok(Lowered::many(Op::Contract(sizes), outputs))
+    Ok(Lowered::many(Op::contract(sizes), outputs))
 }

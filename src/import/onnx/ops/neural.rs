@@ -233,7 +233,7 @@ fn recurrent(call: &mut Call<'_>) -> Result<Lowered> {
     };
     let weights = input_weights.elements().saturating_add(state_weights.elements());
     Ok(Lowered::many(
-        Op::Recurrent(Recurrent { steps, batch, weights }),
+        Op::recurrent(Recurrent { steps, batch, weights }),
         [all, last.clone(), last],
     ))
 }

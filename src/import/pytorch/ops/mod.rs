@@ -141,7 +141,7 @@ impl<'a, 'c> Call<'a, 'c> {
         self.output()?;
         self.node.in_place &= !self.operands.is_empty();
         if !self.node.in_place {
-            self.node.after = std::mem::take(&mut self.node.inputs);
+            self.node.after = self.node.inputs.drain(..).collect();
         }
         let number = match self.target.name.trim_start_matches("new_").trim_end_matches("_like") {
             "zeros" | "zero" => Some(0.0),

@@ -111,7 +111,7 @@ fn linear(call: &mut Call<'_, '_>) -> Result<Op> {
 fn summed_over(call: &Call<'_, '_>, k: u64) -> Result<Op> {
     call.input(1)?;
     let y = call.output()?;
-    Ok(Op::Contract(Product {
+    Ok(Op::contract(Product {
         batch: 1,
         m: y.elements() / y.last_dim().max(1),
         n: y.last_dim(),
@@ -124,7 +124,7 @@ fn einsum(call: &Call<'_, '_>, equation: &str, operands: usize) -> Result<Op> {
     Ok(
         match call.agreed(rules::einsum(equation, &call.inputs()[..operands])?)? {
             // With nothing to sum, PyTorch multiplies element by element.
-            Op::Contract(Product { k: 1, .. }) => Op::Map(Func::Mul),
+            Op::Contract(product) if product.k == 1 => Op::Map(Func::Mul),
             op => op,
         },
     )
@@ -140,7 +140,7 @@ fn tensordot(call: &mut Call<'_, '_>) -> Result<Op> {
             .collect::<Result<Vec<_>>>()?,
     );
     let kept = |x: &Tensor| x.elements() / k.max(1);
-    Ok(Op::Contract(Product {
+    Ok(Op::contract(Product {
         batch: 1,
         m: kept(a),
         n: kept(call.input(1)?),
@@ -158,7 +158,7 @@ fn bilinear(call: &mut Call<'_, '_>) -> Result<Op> {
 /// Each group of rows has a matrix of its own, as the experts of a mixture do.
 fn grouped(call: &mut Call<'_, '_>) -> Result<Op> {
     let (a, b) = (call.input(0)?, call.input(1)?);
-    Ok(Op::Contract(match (&a.shape[..], &b.shape[..]) {
+    Ok(Op::contract(match (&a.shape[..], &b.shape[..]) {
         (&[rows, k], &[groups, _, n]) => {
             // Equal groups, as many as divide the rows, so that the work is exact.
             let batch = (1..=groups.min(rows).min(1 << 16))
@@ -231,14 +231,14 @@ fn recurrent(call: &mut Call<'_, '_>) -> Result<Op> {
             (steps, call.input(0)?.dim(0)?.div_ceil(steps.max(1)))
         }
     };
-    Ok(Op::Recurrent(Recurrent { steps, batch, weights }))
+    Ok(Op::recurrent(Recurrent { steps, batch, weights }))
 }
 
 fn cell(call: &mut Call<'_, '_>) -> Result<Op> {
     let states = call.source.argument("hx").map_or(0, |list| list.tensors().count());
     let x = call.input(0)?;
     let weights = matrix_elements(call, call.operands.len().saturating_sub(1 + states));
-    Ok(Op::Recurrent(Recurrent {
+    Ok(Op::recurrent(Recurrent {
         steps: 1,
         batch: x.elements() / x.last_dim().max(1),
         weights,

@@ -58,11 +58,7 @@ pub fn infer(
     inputs: &[ValueId],
     lacks_value: &Cell<bool>,
 ) -> Result<Lowered> {
-    let source = &TfNode {
-        op: op.into(),
-        attributes: attributes.into(),
-        ..TfNode::default()
-    };
+    let source = &TfNode::new("", op, None, attributes);
     let mut call = Call {
         builder,
         source,

@@ -330,7 +330,7 @@ fn recurrent(call: &mut Call<'_>) -> Result<Lowered> {
     } else {
         1
     };
-    let op = Op::Recurrent(Recurrent {
+    let op = Op::recurrent(Recurrent {
         steps,
         batch,
         weights: call.input(3)?.elements(),

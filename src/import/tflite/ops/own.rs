@@ -203,7 +203,7 @@ fn svdf(call: &mut Call<'_>) -> Result<Lowered> {
         k: features + memory,
     };
     Ok(Lowered::new(
-        Op::Contract(product),
+        Op::contract(product),
         x.with_shape([batch, filters / rank as u64]),
     ))
 }
@@ -235,7 +235,7 @@ fn recurrent(call: &Call<'_>, time_major: Option<bool>, places: &Places) -> Resu
     let result = |declared: &&Tensor| x.with_shape([&x.shape[..x.rank() - 1], &[declared.last_dim()]].concat());
     call.declared()?;
     Ok(Lowered::many(
-        Op::Recurrent(Recurrent { steps, batch, weights }),
+        Op::recurrent(Recurrent { steps, batch, weights }),
         call.declared.iter().map(result),
     ))
 }

@@ -50,7 +50,7 @@ impl Emitter<'_> {
             n: 1,
             k: 1,
         };
-        let results = self.add(&name, "Linear", Op::Contract(unsized_product), inputs, &outputs)?;
+        let results = self.add(&name, "Linear", Op::contract(unsized_product), inputs, &outputs)?;
         if let Some(id) = self.builder.last() {
             self.builder.graph.fit_product(id, &self.architecture.labels);
         }

@@ -128,7 +128,7 @@ fn from_shapes(op_name: &str, inputs: Vec<Tensor>, output: Tensor) -> Option<Sam
                 k,
             };
             Some(SampledKernel::new(
-                Op::Contract(sizes),
+                Op::contract(sizes),
                 [x.clone(), x.with_shape([sizes.batch, k, n])],
                 output,
             ))

@@ -160,7 +160,7 @@ pub fn refit(paths: &[PathBuf], rounds: u64) -> Result<Refit> {
 
 impl Refit {
     /// In `datasets/evidence`.
-    pub const FILES: [&str; 2] = ["values.toml", "record.toml"];
+    pub const FILES: [&str; 2] = ["values.toml", "record.json"];
 
     /// The values that no run moves.
     pub fn uninformed(&self) -> Vec<&str> {
@@ -171,10 +171,9 @@ impl Refit {
     /// Of those files.
     pub fn texts(&self) -> Result<[String; 2]> {
         let values = toml::to_string(&self.values).map_err(Error::new)?;
-        let record = toml::to_string(&self.record).map_err(Error::new)?;
         Ok([
             format!("# `dryfit refit` rewrites each `value` and its `sources`.\n\n{values}"),
-            format!("# Written by `dryfit refit`. docs/accuracy.md explains it.\n\n{record}"),
+            self.record.text().map_err(Error::new)?,
         ])
     }
 }
