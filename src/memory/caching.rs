@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::free_list::{FreeBlock, FreeList};
+use super::free_list::FreeList;
 use crate::units::MIB;
 
 const GRANULE: u64 = 512;
@@ -16,43 +16,20 @@ const MOST_PASSES: usize = 4;
 /// Enough copies of the smallest block to fill a segment.
 const SAMPLED_COPIES: u64 = SMALL_SEGMENT / GRANULE;
 
-/// A stream, and whether the blocks are small. Blocks never change pool.
-type Pool = (u16, bool);
+/// Each stream has one for small blocks and one for large. Blocks never change pool.
+fn pool_of(stream: u16, size: u64) -> u32 {
+    u32::from(stream) << 1 | u32::from(size <= LARGEST_SMALL)
+}
 
 #[derive(Debug, Clone, Copy)]
 struct Block {
     address: u64,
     size: u64,
-    pool: Pool,
+    pool: u32,
     is_free: bool,
     /// Its neighbours within its segment.
     before: Option<u32>,
     after: Option<u32>,
-}
-
-/// Orders blocks by pool, size and address. The last two are whole granules, which leaves room for all three.
-fn key((stream, is_small): Pool, size: u64, address: u64) -> u128 {
-    const BITS: u32 = u64::BITS - GRANULE.ilog2();
-    let pool = u128::from(stream) << 1 | u128::from(is_small);
-    (pool << BITS | u128::from(size / GRANULE)) << BITS | u128::from(address / GRANULE)
-}
-
-impl Block {
-    fn key(&self) -> u128 {
-        key(self.pool, self.size, self.address)
-    }
-
-    /// Whether a request of `size` may have it, given that it is large enough.
-    fn suits(&self, size: u64, pool: Pool, max_split_size: Option<u64>) -> bool {
-        let is_near = |most| {
-            if size < most {
-                self.size < most
-            } else {
-                self.size < size + SHARED_SEGMENT
-            }
-        };
-        self.pool == pool && max_split_size.is_none_or(is_near)
-    }
 }
 
 /// A block that was handed out.
@@ -131,7 +108,10 @@ impl CachingAllocator {
 
     /// Allocates `copies` blocks that are never freed.
     pub fn pin(&mut self, size: u64, copies: u64) {
-        if size >= LEAST_OWN_SEGMENT && size.is_multiple_of(SMALL_SEGMENT) && !self.has_cached(size, (0, false)) {
+        if size >= LEAST_OWN_SEGMENT
+            && size.is_multiple_of(SMALL_SEGMENT)
+            && self.cached_for(size, pool_of(0, size)).is_none()
+        {
             // Each fills a segment exactly, so there is nothing to keep track of.
             let bytes = size.saturating_mul(copies);
             return self.account(bytes, bytes);
@@ -157,13 +137,15 @@ impl CachingAllocator {
         let (mut exhausted_at, was_over) = (None, self.is_over_limit());
         for event in tape.events[first..].iter().take_while(|event| event.point < points.end) {
             let handle = &mut handles[event.buffer as usize];
-            let TapeEntry { size, stream, .. } = tape.entries[event.buffer as usize];
             if event.is_free {
-                self.free(*handle)
-            } else {
-                *handle = self.allocate(size, stream)
+                self.free(*handle);
+                continue;
             }
-            exhausted_at = exhausted_at.or((!was_over && self.is_over_limit()).then_some(event.point));
+            let TapeEntry { size, stream, .. } = tape.entries[event.buffer as usize];
+            *handle = self.allocate(size, stream);
+            if self.is_over_limit() && !was_over {
+                exhausted_at.get_or_insert(event.point);
+            }
         }
         exhausted_at
     }
@@ -195,9 +177,10 @@ impl CachingAllocator {
         self.most_reserved = self.most_reserved.max(self.reserved);
     }
 
+    #[inline]
     fn cache(&mut self, id: u32) {
-        let key = self.blocks[id as usize].key();
-        self.cached.insert(FreeBlock { key, id });
+        let block = &self.blocks[id as usize];
+        self.cached.insert(id, block.pool as usize, block.size, block.address);
     }
 
     fn add_block(&mut self, block: Block) -> u32 {
@@ -210,50 +193,55 @@ impl CachingAllocator {
         id
     }
 
-    fn has_cached(&self, size: u64, pool: Pool) -> bool {
-        let smallest = self.cached.first_from(key(pool, size, 0));
-        smallest.is_some_and(|free| self.blocks[free.id as usize].suits(size, pool, self.max_split_size))
+    /// The best fit, unless it is too large to be split and too large to be given whole.
+    #[inline]
+    fn cached_for(&self, size: u64, pool: u32) -> Option<u32> {
+        let id = self.cached.best_fit(pool as usize, size)?;
+        let is_near = |most| self.blocks[id as usize].size < if size < most { most } else { size + SHARED_SEGMENT };
+        self.max_split_size.is_none_or(is_near).then_some(id)
     }
 
     /// Never fails: past the limit it goes on, so that the report can say how much would have been needed.
     pub fn allocate(&mut self, request: u64, stream: u16) -> Handle {
         let size = request.max(1).next_multiple_of(GRANULE);
-        let is_small = size <= LARGEST_SMALL;
-        let pool = (stream, is_small);
-        let suits = |id: u32| self.blocks[id as usize].suits(size, pool, self.max_split_size);
-        let cached = self.cached.take_first_from(key(pool, size, 0), suits);
+        let pool = pool_of(stream, size);
+        let cached = self.cached_for(size, pool).inspect(|&id| self.cached.remove(id));
         let id = cached.unwrap_or_else(|| self.new_segment(size, pool));
-        let block = self.blocks[id as usize];
+        let block = &mut self.blocks[id as usize];
+        block.is_free = false;
         let rest = block.size - size;
-        let may_split = self.max_split_size.is_none_or(|most| size < most);
-        if if is_small {
-            rest >= GRANULE
-        } else {
-            rest > LARGEST_SMALL && may_split
-        } {
-            let remainder = self.add_block(Block {
-                address: block.address + size,
-                size: rest,
-                is_free: true,
-                before: Some(id),
-                ..block
-            });
-            if let Some(next) = block.after {
-                self.blocks[next as usize].before = Some(remainder);
-            }
-            self.blocks[id as usize] = Block {
-                size,
-                after: Some(remainder),
-                ..block
-            };
-            self.cache(remainder);
+        let splits = match size {
+            ..=LARGEST_SMALL => rest >= GRANULE,
+            _ => rest > LARGEST_SMALL && self.max_split_size.is_none_or(|most| size < most),
+        };
+        if splits {
+            self.split(id, size);
         }
-        self.blocks[id as usize].is_free = false;
-        self.account(self.blocks[id as usize].size, 0);
+        self.allocated = self.allocated.saturating_add(if splits { size } else { size + rest });
+        self.most_allocated = self.most_allocated.max(self.allocated);
         Handle(id)
     }
 
-    fn new_segment(&mut self, request: u64, pool: Pool) -> u32 {
+    /// Cuts a block down to `size`, and caches the rest.
+    fn split(&mut self, id: u32, size: u64) {
+        let block = self.blocks[id as usize];
+        let rest = self.add_block(Block {
+            address: block.address + size,
+            size: block.size - size,
+            is_free: true,
+            before: Some(id),
+            ..block
+        });
+        if let Some(next) = block.after {
+            self.blocks[next as usize].before = Some(rest);
+        }
+        let block = &mut self.blocks[id as usize];
+        (block.size, block.after) = (size, Some(rest));
+        self.cache(rest);
+    }
+
+    #[cold]
+    fn new_segment(&mut self, request: u64, pool: u32) -> u32 {
         let size = match request {
             ..=LARGEST_SMALL => SMALL_SEGMENT,
             _ if request < LEAST_OWN_SEGMENT => SHARED_SEGMENT,
@@ -286,47 +274,43 @@ impl CachingAllocator {
 
     /// Returns to the driver every wholly free segment of at least this size.
     fn release_segments(&mut self, least: u64) {
-        let (blocks, reserved, spare_ids) = (&self.blocks, &mut self.reserved, &mut self.spare_ids);
-        self.cached.retain(|id| {
-            let size = blocks[id as usize].size;
-            let is_released =
-                size >= least && blocks[id as usize].before.is_none() && blocks[id as usize].after.is_none();
-            if is_released {
-                *reserved = reserved.saturating_sub(size);
-                spare_ids.push(id);
+        for id in self.cached.ids() {
+            let block = self.blocks[id as usize];
+            if block.size >= least && block.before.is_none() && block.after.is_none() {
+                self.reserved = self.reserved.saturating_sub(block.size);
+                self.cached.remove(id);
+                self.spare_ids.push(id);
             }
-            !is_released
-        });
+        }
     }
 
     pub fn free(&mut self, Handle(id): Handle) {
-        let mut block = Block {
-            is_free: true,
-            ..self.blocks[id as usize]
-        };
+        let block = &mut self.blocks[id as usize];
+        block.is_free = true;
         self.allocated = self.allocated.saturating_sub(block.size);
-        for (neighbour, is_before) in [(block.before, true), (block.after, false)] {
-            let Some(other_id) = neighbour.filter(|&other| self.blocks[other as usize].is_free) else {
-                continue;
-            };
-            let other = self.blocks[other_id as usize];
-            self.cached.take_first_from(other.key(), |_| true);
-            self.spare_ids.push(other_id);
-            block.size += other.size;
-            if is_before {
-                (block.address, block.before) = (other.address, other.before)
-            } else {
-                block.after = other.after
-            }
+        let (before, after) = (block.before, block.after);
+        if let Some(after) = after.filter(|&other| self.blocks[other as usize].is_free) {
+            self.cached.remove(after);
+            self.merge(id, after);
         }
-        if let Some(before) = block.before {
-            self.blocks[before as usize].after = Some(id);
+        let before = before.filter(|&other| self.blocks[other as usize].is_free);
+        if let Some(before) = before {
+            self.cached.remove(before);
+            self.merge(before, id);
         }
-        if let Some(after) = block.after {
-            self.blocks[after as usize].before = Some(id);
+        self.cache(before.unwrap_or(id));
+    }
+
+    /// Adds a block to the one just before it.
+    #[inline]
+    fn merge(&mut self, first: u32, second: u32) {
+        let Block { size, after, .. } = self.blocks[second as usize];
+        let block = &mut self.blocks[first as usize];
+        (block.size, block.after) = (block.size + size, after);
+        if let Some(after) = after {
+            self.blocks[after as usize].before = Some(first);
         }
-        self.blocks[id as usize] = block;
-        self.cache(id);
+        self.spare_ids.push(second);
     }
 }
 

@@ -1,65 +1,168 @@
-//! The free blocks of a caching allocator, in the order of their keys.
+//! The free blocks of a caching allocator, for finding the smallest that is large enough, and of those the lowest.
 //!
-//! One answer makes some 100,000 changes to a list of a few dozen, for which a sorted vector is several times as fast as
-//! a B-tree. It is kept in pages, so that a list of a million is not slow either.
+//! One answer makes some 200,000 changes to a few dozen blocks, for which one ordered map is slow. So blocks lie in bins
+//! by pool and size, which mostly hold one. A bin is a treap, so that a million blocks of one size are not slow either.
 
-const MOST_IN_PAGE: usize = 128;
+/// Each doubling of the size has `1 << FINE_BITS` bins.
+const FINE_BITS: u32 = 3;
+const BINS_IN_POOL: usize = (u64::BITS as usize) << FINE_BITS;
+const WORD: usize = u64::BITS as usize;
+const NONE: u32 = u32::MAX;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct FreeBlock {
-    pub key: u128,
-    pub id: u32,
+#[derive(Debug, Clone, Copy, Default)]
+struct Entry {
+    /// The size and the address.
+    key: (u64, u64),
+    bin: u32,
+    /// The subtrees of smaller and of larger keys.
+    children: [u32; 2],
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct FreeList {
-    /// Only a sole page may be empty.
-    pages: Vec<Vec<FreeBlock>>,
+    /// By a block's id. Only those in some bin mean anything.
+    entries: Vec<Entry>,
+    /// Of each bin.
+    roots: Vec<u32>,
+    /// A bit for each bin.
+    filled: Vec<u64>,
+}
+
+/// A larger size never has an earlier bin.
+fn bin_of(pool: usize, size: u64) -> usize {
+    let shift = (size | 1 << FINE_BITS).ilog2() - FINE_BITS;
+    pool * BINS_IN_POOL + ((shift as usize) << FINE_BITS) + (size >> shift) as usize
+}
+
+/// Scrambled, so that it owes nothing to the key. No block has a higher one than its parent.
+fn priority(id: u32) -> u32 {
+    id.wrapping_mul(0x9e37_79b9)
 }
 
 impl FreeList {
-    /// The page and the place in it of the first block whose key is at least `key`, or else the end of the last page.
-    fn position(&self, key: u128) -> Option<(usize, usize)> {
-        let (_, earlier) = self.pages.split_last()?;
-        let page = earlier.partition_point(|page| page[page.len() - 1].key < key);
-        Some((page, self.pages[page].partition_point(|block| block.key < key)))
+    #[inline]
+    pub fn best_fit(&self, pool: usize, size: u64) -> Option<u32> {
+        let bin = bin_of(pool, size);
+        let own = self.least_from(*self.roots.get(bin)?, size);
+        own.or_else(|| self.least_from(self.roots[self.next_filled(bin)?], size))
     }
 
-    pub fn first_from(&self, key: u128) -> Option<FreeBlock> {
-        let (page, place) = self.position(key)?;
-        self.pages[page].get(place).copied()
+    fn least_from(&self, mut root: u32, size: u64) -> Option<u32> {
+        let mut least = None;
+        while let Some(entry) = self.entries.get(root as usize) {
+            let is_too_small = entry.key.0 < size;
+            least = if is_too_small { least } else { Some(root) };
+            root = entry.children[usize::from(is_too_small)];
+        }
+        least
     }
 
-    pub fn insert(&mut self, block: FreeBlock) {
-        let Some((page, place)) = self.position(block.key) else {
-            return self.pages.push(vec![block]);
+    /// Within the same pool.
+    fn next_filled(&self, bin: usize) -> Option<usize> {
+        let mut word = bin / WORD;
+        let mut bits = self.filled[word] & (!1 << (bin % WORD));
+        while bits == 0 {
+            word += 1;
+            if word.is_multiple_of(BINS_IN_POOL / WORD) {
+                return None;
+            }
+            bits = self.filled[word];
+        }
+        Some(word * WORD + bits.trailing_zeros() as usize)
+    }
+
+    #[inline]
+    pub fn insert(&mut self, id: u32, pool: usize, size: u64, address: u64) {
+        let bin = bin_of(pool, size);
+        if id as usize >= self.entries.len() || bin >= self.roots.len() {
+            self.make_room(id, pool);
+        }
+        self.entries[id as usize] = Entry {
+            key: (size, address),
+            bin: bin as u32,
+            children: [NONE; 2],
         };
-        self.pages[page].insert(place, block);
-        if self.pages[page].len() > MOST_IN_PAGE {
-            let upper = self.pages[page].split_off(MOST_IN_PAGE / 2);
-            self.pages.insert(page + 1, upper);
+        self.roots[bin] = match self.roots[bin] {
+            NONE => id,
+            root => self.insert_under(root, id),
+        };
+        self.filled[bin / WORD] |= 1 << (bin % WORD);
+    }
+
+    #[cold]
+    fn make_room(&mut self, id: u32, pool: usize) {
+        let (ids, bins) = ((id as usize + 1).next_power_of_two(), (pool + 1) * BINS_IN_POOL);
+        self.entries.resize(ids.max(self.entries.len()), Entry::default());
+        self.roots.resize(bins.max(self.roots.len()), NONE);
+        self.filled.resize(self.roots.len() / WORD, 0);
+    }
+
+    /// The block must be in the list.
+    #[inline]
+    pub fn remove(&mut self, id: u32) {
+        let Entry { bin, children, .. } = self.entries[id as usize];
+        let bin = bin as usize;
+        if self.roots[bin] == id && children == [NONE; 2] {
+            self.roots[bin] = NONE;
+            self.filled[bin / WORD] &= !(1 << (bin % WORD));
+        } else {
+            self.roots[bin] = self.remove_under(self.roots[bin], id);
         }
     }
 
-    /// Takes out the first block whose key is at least `key`, if it `suits`.
-    pub fn take_first_from(&mut self, key: u128, suits: impl FnOnce(u32) -> bool) -> Option<u32> {
-        let (page, place) = self.position(key)?;
-        let id = self.pages[page]
-            .get(place)
-            .map(|block| block.id)
-            .filter(|&id| suits(id))?;
-        self.pages[page].remove(place);
-        if self.pages[page].is_empty() && self.pages.len() > 1 {
-            self.pages.remove(page);
+    pub fn ids(&self) -> Vec<u32> {
+        let mut ids: Vec<u32> = self.roots.iter().copied().filter(|&id| id != NONE).collect();
+        let mut visited = 0;
+        while let Some(&id) = ids.get(visited) {
+            ids.extend(self.entries[id as usize].children.into_iter().filter(|&id| id != NONE));
+            visited += 1;
         }
-        Some(id)
+        ids
     }
 
-    pub fn retain(&mut self, mut keep: impl FnMut(u32) -> bool) {
-        self.pages
-            .iter_mut()
-            .for_each(|page| page.retain(|block| keep(block.id)));
-        self.pages.retain(|page| !page.is_empty());
+    /// The child of `root` under which `id` belongs, and its side.
+    fn toward(&self, root: u32, id: u32) -> (u32, usize) {
+        let entry = &self.entries[root as usize];
+        let side = usize::from(self.entries[id as usize].key > entry.key);
+        (entry.children[side], side)
+    }
+
+    /// This and the two below return the new root.
+    fn insert_under(&mut self, root: u32, id: u32) -> u32 {
+        let (child, side) = self.toward(root, id);
+        let child = if child == NONE {
+            id
+        } else {
+            self.insert_under(child, id)
+        };
+        if priority(child) < priority(root) {
+            self.entries[root as usize].children[side] = child;
+            return root;
+        }
+        let inner = std::mem::replace(&mut self.entries[child as usize].children[1 - side], root);
+        self.entries[root as usize].children[side] = inner;
+        child
+    }
+
+    fn remove_under(&mut self, root: u32, id: u32) -> u32 {
+        if root == id {
+            return self.join(self.entries[id as usize].children);
+        }
+        let (child, side) = self.toward(root, id);
+        self.entries[root as usize].children[side] = self.remove_under(child, id);
+        root
+    }
+
+    /// Every key of the first tree is smaller than those of the second.
+    fn join(&mut self, mut trees: [u32; 2]) -> u32 {
+        if trees.contains(&NONE) {
+            return trees[0].min(trees[1]);
+        }
+        let top = usize::from(priority(trees[1]) > priority(trees[0]));
+        let root = trees[top];
+        trees[top] = self.entries[root as usize].children[1 - top];
+        self.entries[root as usize].children[1 - top] = self.join(trees);
+        root
     }
 }
 
@@ -77,18 +180,24 @@ mod tests {
         let mut random = SplitMix64::seed_from_u64(0);
         let mut list = FreeList::default();
         let mut tree = BTreeSet::new();
-        for turn in 0..20_000 {
-            let id = random.next_u32() % 4096;
-            let expected = tree.range(id..).next().copied();
-            assert_eq!(list.first_from(id.into()).map(|block| block.id), expected);
-            if turn % 10_000 < 2000 && tree.insert(id) {
-                list.insert(FreeBlock { key: id.into(), id });
-            } else if turn == 2500 {
-                list.retain(|id| id > 3000);
-                tree.retain(|&id| id > 3000);
-            } else {
-                assert_eq!(list.take_first_from(id.into(), |_| true), expected);
-                expected.inspect(|id| _ = tree.remove(id));
+        for id in 0..20_000 {
+            let pool = random.next_u32() as usize % 3;
+            // Many sizes are equal, many are near, and all magnitudes occur.
+            let size = (random.next_u64() % 64) << [0, 20, random.next_u32() % 59][id as usize % 3];
+            let mut larger = tree.range((pool, size, 0, 0)..(pool + 1, 0, 0, 0));
+            let expected = larger.next().copied();
+            assert_eq!(list.best_fit(pool, size), expected.map(|(.., id)| id));
+            if id % 10_000 < 4000 {
+                let address = random.next_u64();
+                tree.insert((pool, size, address, id));
+                list.insert(id, pool, size, address);
+            } else if let Some(block @ (.., id)) = expected {
+                tree.remove(&block);
+                list.remove(id);
+            }
+            if id % 1000 == 0 {
+                let listed: BTreeSet<u32> = list.ids().into_iter().collect();
+                assert_eq!(listed, tree.iter().map(|&(.., id)| id).collect());
             }
         }
     }
