@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use super::searcher::Searcher;
 use super::space::Candidate;
 use crate::program::train::{Totals, TrainingPlan};
+use crate::scenario::Recompute;
 
 /// A smaller batch may fill a device's cores or its cache a little better than the largest.
 const TIME_SLACK: f64 = 0.95;
@@ -20,6 +21,8 @@ pub struct Family {
     pub members: Vec<usize>,
     /// No member has a lower one.
     pub least_score: f64,
+    /// Of its least recomputation.
+    passes: Scout,
 }
 
 /// No less than this is scored and needed by the candidate at `index`.
@@ -32,8 +35,10 @@ pub struct RoughBound {
 }
 
 /// A plan that was compiled in order to bound others.
+#[derive(Clone, Copy)]
 struct Scout {
     batch: u64,
+    recompute: Option<Recompute>,
     totals: Totals,
     capacity_bytes: Option<u64>,
 }
@@ -53,6 +58,7 @@ impl Searcher<'_> {
             let plan = TrainingPlan::new(&self.simulator.compiler, &job, job.training()?).ok()?;
             Some(Scout {
                 batch: self.candidates[index].batch?,
+                recompute: self.candidates[index].recompute,
                 totals: plan.totals(),
                 capacity_bytes: job.device().memory,
             })
@@ -74,6 +80,13 @@ impl Searcher<'_> {
         let settings = &self.search.base.settings;
         let in_global_batch = settings.global_batch.map(|global| (global / in_one_pass).max(1));
         in_global_batch.or(settings.accumulate).unwrap_or(1)
+    }
+
+    /// Plans of one kind differ only in their micro-batch. A step of one pass is a kind of its own, since stacks have
+    /// other rules for it, and keep its gradients in another way.
+    pub fn kind_of(&self, index: usize) -> (Candidate, bool) {
+        let candidate = &self.candidates[index];
+        (candidate.without_batch(), self.micro_batches(candidate) == 1)
     }
 
     fn least_score(&self, index: usize, passes: &Scout) -> f64 {
@@ -102,17 +115,14 @@ impl Searcher<'_> {
 
     /// Those of some related candidates that their stack would start. `None` if none can be built.
     pub fn family(&self, related: Range<usize>) -> Option<Family> {
-        // A stack's rules ask of the batch only whether a step is one pass.
         let mut verdicts = FxHashMap::default();
         let is_launchable = |&index: &usize| {
-            let candidate = &self.candidates[index];
-            let key = (candidate.without_batch(), self.micro_batches(candidate) == 1);
             let ask = || {
                 self.simulator
                     .job(&self.scenario(index))
                     .is_ok_and(|job| job.is_launchable())
             };
-            *verdicts.entry(key).or_insert_with(ask)
+            *verdicts.entry(self.kind_of(index)).or_insert_with(ask)
         };
         let members: Vec<usize> = related.filter(is_launchable).collect();
         let passes = self.scout_passes(members.iter().copied())?;
@@ -120,23 +130,26 @@ impl Searcher<'_> {
         Some(Family {
             least_score: scores.fold(f64::INFINITY, f64::min),
             members,
+            passes,
         })
     }
 
     /// Leaves out some of the members that cannot be built.
     pub fn rough_bounds(&self, family: &Family) -> Vec<RoughBound> {
         let members = || family.members.iter().map(|&index| (index, &self.candidates[index]));
-        let mut by_recomputation = FxHashMap::default();
+        let mut by_recomputation = FxHashMap::from_iter([(family.passes.recompute, Some(family.passes))]);
         let mut by_state = FxHashMap::default();
         let bound = |(index, candidate): (usize, &Candidate)| {
             let passes = by_recomputation.entry(candidate.recompute).or_insert_with(|| {
                 let alike = members().filter(|(_, other)| other.recompute == candidate.recompute);
                 self.scout_passes(alike.map(|(index, _)| index))
             });
-            // The lasting state is the same for every batch, so the smallest stands for all.
+            // The lasting state is the same for every batch, so the leanest plan stands for all.
             let state = by_state.entry(candidate.state()).or_insert_with(|| {
                 let alike = members().filter(|(_, other)| other.state() == candidate.state());
-                self.scout(alike.map(|(index, _)| index))
+                let mut alike: Vec<_> = alike.collect();
+                alike.sort_by_key(|(_, other)| std::cmp::Reverse(other.recompute));
+                self.scout(alike.into_iter().map(|(index, _)| index))
             });
             let (passes, state) = passes.as_ref().zip(state.as_ref())?;
             Some(RoughBound {

@@ -5,10 +5,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use super::space::Candidate;
 use super::{Search, Watch};
@@ -56,8 +56,8 @@ pub struct Searcher<'a> {
     pub weights: Vec<f64>,
     pub candidates: Vec<Candidate>,
     pub makes_shortlist: bool,
-    /// The candidates whose step has been simulated.
-    pub simulated: Mutex<FxHashSet<usize>>,
+    /// The candidates whose step has been simulated, with what that gave where there is no report.
+    pub simulated: Mutex<FxHashMap<usize, Option<Prospect>>>,
     /// Of those that have led.
     pub reports: Cache<usize, Report>,
 }
@@ -93,22 +93,22 @@ impl Searcher<'_> {
         capacity_bytes.is_none_or(|capacity| required_bytes as f64 <= capacity as f64 * (1.0 - self.search.margin))
     }
 
-    fn note_simulated(&self, index: usize) {
-        self.simulated
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert(index);
+    fn simulated(&self) -> MutexGuard<'_, FxHashMap<usize, Option<Prospect>>> {
+        self.simulated.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn report(&self, index: usize) -> Result<Arc<Report>> {
         self.reports.get(&index, |&index| {
             let simulation = self.simulator.evaluate(&self.scenario(index))?;
-            self.note_simulated(index);
+            self.simulated().entry(index).or_default();
             Ok(simulation.report)
         })
     }
 
     pub fn prospect(&self, index: usize, simulates: bool) -> Result<Prospect> {
+        if let Some(&Some(known)) = self.simulated().get(&index) {
+            return Ok(known);
+        }
         let scenario = self.scenario(index);
         let job = self.simulator.job(&scenario)?.launchable()?;
         let Some(training) = job.training() else {
@@ -129,20 +129,20 @@ impl Searcher<'_> {
         let capacity_bytes = job.device().memory;
         let required_bytes = plan.least_required_bytes(capacity_bytes.unwrap_or(u64::MAX));
         let time = match simulates {
-            true => {
-                let trace = Trace::of(plan.into_step(compiler)?.program)?;
-                self.note_simulated(index);
-                trace.duration.seconds()
-            }
+            true => Trace::of(plan.into_step(compiler)?.program)?.duration.seconds(),
             false if self.leaves_margin(required_bytes, capacity_bytes) => plan.least_time().seconds(),
             false => f64::INFINITY,
         };
-        Ok(Prospect {
+        let prospect = Prospect {
             score: self.score(index, time, samples),
             is_simulated: simulates,
             required_bytes,
             capacity_bytes,
-        })
+        };
+        if simulates {
+            self.simulated().insert(index, Some(prospect));
+        }
+        Ok(prospect)
     }
 
     /// `None` once the search is stopped.
@@ -150,6 +150,11 @@ impl Searcher<'_> {
         let prospect = (!watch.is_stopped()).then(|| self.prospect(index, self.search.is_exhaustive))?;
         (watch.advance)(self.candidates.len());
         Some(Looked { index, prospect })
+    }
+
+    pub fn lacks_room(&self, looked: &Looked) -> bool {
+        let prospect = looked.prospect.as_ref();
+        prospect.is_ok_and(|own| !self.leaves_margin(own.required_bytes, own.capacity_bytes))
     }
 
     pub fn with_room(&self, looked: &[Looked]) -> impl Iterator<Item = (usize, Prospect)> {
@@ -214,7 +219,7 @@ impl Searcher<'_> {
             per_sample: self.is_per_sample(),
             memory_margin: search.margin,
             candidates: (count - looked.len() + buildable().count()) as u64,
-            evaluated: self.simulated.lock().unwrap_or_else(PoisonError::into_inner).len() as u64,
+            evaluated: self.simulated().len() as u64,
             interrupted: watch.is_stopped(),
             nearest: nearest.map(
                 |(

@@ -1,6 +1,7 @@
 //! Which plans of a large search are worth compiling: those whose rough bounds beat the best plans so far.
 
 use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 
 use super::family::Family;
 use super::searcher::{Looked, Searcher};
@@ -47,10 +48,8 @@ impl Searcher<'_> {
         let mut count = FIRST_FAMILIES;
         while !families.is_empty() && !watch.is_stopped() {
             let (round, rest) = families.split_at(count.min(families.len()));
-            looked.par_extend(round.par_iter().filter(|_| !watch.is_stopped()).flat_map(|family| {
-                let shortlist = self.shortlist(family, to_beat).into_par_iter();
-                shortlist.filter_map(|index| self.look(index, watch))
-            }));
+            let round = round.par_iter().filter(|_| !watch.is_stopped());
+            looked.par_extend(round.flat_map(|family| self.look_by_batch(&self.shortlist(family, to_beat), watch)));
             let best = self.best(self.with_room(&looked), self.search.top, watch)?;
             if best.len() == self.search.top {
                 let scores = best.iter().map(|(index, report)| self.score_of(*index, report));
@@ -60,6 +59,28 @@ impl Searcher<'_> {
             count *= 2;
         }
         Ok(looked)
+    }
+
+    /// Goes from the smallest micro-batch up, and gives up on a plan once it lacks room: a larger one needs no less.
+    fn look_by_batch(&self, shortlist: &[usize], watch: &Watch<'_>) -> Vec<Looked> {
+        let batch_of = |&index: &usize| self.candidates[index].batch;
+        let mut shortlist = shortlist.to_vec();
+        shortlist.sort_by_key(batch_of);
+        let mut too_large = FxHashSet::default();
+        let mut looked = Vec::new();
+        for of_batch in shortlist.chunk_by(|a, b| batch_of(a) == batch_of(b)) {
+            let hopeful = of_batch
+                .par_iter()
+                .filter(|&&index| !too_large.contains(&self.kind_of(index)));
+            let own: Vec<Looked> = hopeful.filter_map(|&index| self.look(index, watch)).collect();
+            too_large.extend(
+                own.iter()
+                    .filter(|own| self.lacks_room(own))
+                    .map(|own| self.kind_of(own.index)),
+            );
+            looked.extend(own);
+        }
+        looked
     }
 
     fn shortlist(&self, family: &Family, to_beat: f64) -> Vec<usize> {

@@ -47,6 +47,27 @@ fn no_plan_beats_its_rough_bounds() {
 }
 
 #[test]
+fn a_larger_micro_batch_needs_no_less_memory() {
+    let mut compared = 0;
+    for search in searches() {
+        let simulator = Simulator::new();
+        let searcher = simulator.searcher(&search).unwrap();
+        let mut needs = rustc_hash::FxHashMap::default();
+        // Plans of one kind are listed from the smallest micro-batch up.
+        for index in 0..searcher.candidates.len() {
+            let Ok(own) = searcher.prospect(index, false) else {
+                continue;
+            };
+            if let Some(smaller) = needs.insert(searcher.kind_of(index), own.required_bytes) {
+                assert!(smaller <= own.required_bytes, "{:?}", searcher.scenario(index).args());
+                compared += 1;
+            }
+        }
+    }
+    assert!(compared > 100, "{compared}");
+}
+
+#[test]
 fn a_shortlist_has_the_best_plans() {
     for search in searches() {
         let simulator = Simulator::new();
