@@ -55,3 +55,15 @@ fn no_runtime_reads_the_weights_faster_than_the_memory_can() {
     let least = 2.0 * (number(&report, "/parameters") - 128_256.0 * 4096.0) / 3.35e12;
     assert!((least..1.2 * least).contains(&number(&report, "/per_token_seconds")));
 }
+
+#[test]
+fn a_batch_that_the_engine_would_queue_is_pointed_out() {
+    let is_noted = |most: u64| {
+        let report = json(&format!(
+            "run gpt2 --runtime vllm --batch 8 --output 4 --step-sequences {most}"
+        ));
+        let mut guesses = report["guesses"].as_array().unwrap().iter();
+        guesses.any(|guess| guess["subject"] == "step-sequences")
+    };
+    assert_eq!([7, 8].map(is_noted), [true, false]);
+}
