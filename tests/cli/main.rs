@@ -10,6 +10,7 @@ mod generation;
 mod guides;
 mod hardware;
 mod help;
+mod layers;
 mod memory;
 mod outputs;
 mod recipes;
