@@ -60,6 +60,10 @@ impl DeviceEntry {
         self.vendor.as_deref().unwrap_or(USUAL_VENDOR)
     }
 
+    pub fn is_amd(&self) -> bool {
+        self.vendor().eq_ignore_ascii_case("amd")
+    }
+
     pub fn is_apple(&self) -> bool {
         self.vendor().eq_ignore_ascii_case("apple")
     }

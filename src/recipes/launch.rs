@@ -13,7 +13,7 @@ use super::{edits, models};
 use crate::error::{Result, bail, error};
 use crate::graph::DType;
 use crate::report::{Edit, Launch};
-use crate::scenario::{Arity, Extent, Flag, Generation, Optimizer, Recompute, Scenario, Settings, Workload, defaults};
+use crate::scenario::{Arity, Extent, Flag, Optimizer, Recompute, Scenario, Settings, defaults};
 use crate::serving::{Options, Service};
 use crate::simulator::Simulator;
 
@@ -124,17 +124,8 @@ impl Launcher<'_> {
         }
         let sources = &self.simulator.sources;
         let model = sources.model_of(scenario)?;
-        let generating = Workload::Generate(Generation {
-            batch: 1,
-            prompt: 1,
-            output: 1,
-        });
-        let usual = defaults::runtime(
-            &settings,
-            &model,
-            &generating,
-            &sources.cluster(&mut settings.clone())?.main().device,
-        );
+        let cluster = sources.cluster(&mut settings.clone())?;
+        let usual = defaults::generating_runtime(&settings, &model, &cluster.main().device);
         settings.runtime.get_or_insert_with(|| usual.to_owned());
         if !self.serves {
             let resolved = self.simulator.evaluate_sized(scenario)?.1.resolved;

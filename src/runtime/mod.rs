@@ -16,7 +16,7 @@ pub use listing::listing;
 pub use profile::{Calibration, Runtime};
 pub use rules::{Rule, Sharder};
 use serde_json::Value;
-pub use serving::{MemoryRule, StepBudget};
+pub use serving::{MemoryRule, StaticReserve, StepBudget};
 pub use training::{Logits, LossKind, NarrowWeights};
 
 use self::versions::Month;
@@ -149,6 +149,7 @@ impl Runtime {
                 fitted_values,
                 ..files::from_json(&document)?
             }
+            .with_implied_keys()?
             .checked()
         };
         let mut runtime = resolve(document, version, None).and_then(read).at(|| spec)?;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Allocator, Balance, EstimatorKind, Executor, Fusion, Logits, LossKind, MemoryRule, NarrowWeights, Order, Rule,
-    Sharder, StepBudget, VelaStrategy, Views,
+    Sharder, StaticReserve, StepBudget, VelaStrategy, Views,
 };
 use crate::error::{Result, ensure};
 use crate::evidence::Setup;
@@ -236,12 +236,14 @@ pub struct Runtime {
     /// The default of a server's own option. Absent: what its rule works out, or else 90%.
     pub memory_fraction: Option<Share>,
     pub memory_rule: MemoryRule,
+    pub static_reserve: Option<StaticReserve>,
     /// It leaves this much of a device free, or this share of its largest step's activations if that is more.
     pub memory_margin: ByteSize,
     pub transient_margin: Share,
-    /// On an AMD GPU: that margin, and the share of its fraction that it takes for a model with a long context.
+    /// On an AMD GPU: that margin, and the share of its fraction that it takes for a context beyond so many tokens.
     pub rocm_memory_margin: ByteSize,
     pub rocm_memory_share: Share,
+    pub rocm_share_context: Option<u64>,
     /// What sampling holds at its peak, for each logit.
     pub sampler_bytes: u64,
     /// Layers with a sliding window get cache for this share of the other layers' tokens. Absent: for their window.
@@ -381,10 +383,12 @@ impl Default for Runtime {
             ggml: false,
             memory_fraction: None,
             memory_rule: MemoryRule::Total,
+            static_reserve: None,
             memory_margin: ByteSize(0),
             transient_margin: Share(0.0),
             rocm_memory_margin: ByteSize(0),
             rocm_memory_share: Share(1.0),
+            rocm_share_context: None,
             sampler_bytes: 0,
             window_share: None,
             needs_whole_context: false,

@@ -17,16 +17,22 @@ pub const DEFAULT_OUTPUT: u64 = 256;
 const TRAINING_RUNTIME: &str = "eager";
 
 pub fn runtime(settings: &Settings, model: &Model, workload: &Workload, device: &Device) -> &'static str {
-    let is_local = settings.weight_precision.is_some_and(DType::is_ggml) || device.entry.is_apple();
     match (workload, model.format) {
-        (Workload::Generate(_), Format::Gguf) => "llama-cpp",
-        (Workload::Generate(_), _) if is_local => "llama-cpp",
-        (Workload::Generate(_), _) => "vllm",
+        (Workload::Generate(_), _) => generating_runtime(settings, model, device),
         (Workload::Train(_), _) => TRAINING_RUNTIME,
         (_, Format::PyTorch | Format::Transformer | Format::Gguf) => "eager",
         (_, Format::TfLite) if Npu::of(device).is_some() => "vela",
         (_, Format::TfLite) => "tflite-micro",
         (_, Format::TensorFlow | Format::Onnx) => "graph",
+    }
+}
+
+pub fn generating_runtime(settings: &Settings, model: &Model, device: &Device) -> &'static str {
+    let has_ggml_types = model.format == Format::Gguf || settings.weight_precision.is_some_and(DType::is_ggml);
+    if has_ggml_types || device.entry.is_apple() {
+        "llama-cpp"
+    } else {
+        "vllm"
     }
 }
 

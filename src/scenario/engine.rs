@@ -1,7 +1,7 @@
 //! What an inference engine makes of its options on one device: the limits of a step, and its share of the memory.
 
 use super::defaults::refuse_given;
-use super::{Extent, Generation, Settings, Sources, Workload, defaults};
+use super::{Extent, Settings, Sources, Workload, defaults};
 use crate::cluster::{Cluster, Mesh};
 use crate::error::{Result, ensure};
 use crate::import::Model;
@@ -11,9 +11,6 @@ use crate::units::{Share, show};
 pub const MOST_STEP_TOKENS: u64 = 1 << 20;
 const USUAL_STEP_SEQUENCES: u64 = 256;
 const USUAL_FRACTION: f64 = 0.9;
-const MIB: f64 = (1 << 20) as f64;
-/// SGLang's AMD kernels keep a workspace for contexts beyond this.
-const ROCM_WORKSPACE_CONTEXT: u64 = 8192;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Engine {
@@ -51,15 +48,6 @@ impl Footprint {
     }
 }
 
-/// SGLang's default: it keeps back room for a step's activations, for its ranks' buffers and for its graphs.
-fn static_fraction(memory: u64, step_tokens: u64, mesh: &Mesh) -> f64 {
-    let (memory, tokens) = (memory as f64 / MIB, step_tokens.clamp(2048, MOST_STEP_TOKENS) as f64);
-    let graphs = 512.0 + tokens.min(16_384.0) / 16.0;
-    let reserved = 512.0 + 1.5 * tokens + 128.0 * (mesh.tensor.max(mesh.expert) * mesh.pipeline) as f64 + graphs;
-    let least = if memory > 60.0 * 1024.0 { 10.0 * 1024.0 } else { 0.0 };
-    ((1.0 - reserved.max(least) / memory).max(0.001) * 1000.0).round() / 1000.0
-}
-
 impl Engine {
     /// Fills in the settings that a server decides.
     pub(super) fn resolve(
@@ -87,15 +75,18 @@ impl Engine {
             .step_sequences
             .or(runtime.step_sequences)
             .or(budget.map(|budget| budget.sequences));
-        let usual_fraction = match (runtime.memory_rule, device.memory) {
-            (MemoryRule::Static, Some(memory)) => static_fraction(memory, step_tokens, mesh),
+        let usual_fraction = match (runtime.memory_rule, &runtime.static_reserve, device.memory) {
+            (MemoryRule::Static, Some(reserve), Some(memory)) => {
+                let ranks = mesh.tensor.max(mesh.expert) * mesh.pipeline;
+                reserve.fraction(memory, step_tokens.min(MOST_STEP_TOKENS), ranks)
+            }
             _ => USUAL_FRACTION,
         };
-        let is_rocm = device.entry.vendor() == "amd";
+        let is_rocm = device.entry.is_amd();
         let context = settings
             .max_model_len
             .or(model.architecture.as_ref().and_then(|own| own.position_limit));
-        let has_workspace = is_rocm && context.is_some_and(|tokens| tokens > ROCM_WORKSPACE_CONTEXT);
+        let has_workspace = is_rocm && context > runtime.rocm_share_context;
         let engine = Self {
             step_tokens,
             step_sequences: step_sequences.unwrap_or(USUAL_STEP_SEQUENCES),
@@ -157,6 +148,14 @@ impl Engine {
     }
 }
 
+/// Whether the runtime that would generate with this model splits it by layers.
+pub fn splits_layers(sources: &Sources, model: &Model, cluster: &Cluster, settings: &Settings) -> Result<bool> {
+    let usual = defaults::generating_runtime(settings, model, &cluster.main().device);
+    Ok(sources
+        .profile(settings.runtime.as_deref().unwrap_or(usual))?
+        .splits_layers)
+}
+
 /// Under a runtime that splits a model by layers, all devices are one pipeline unless a plan is given.
 pub fn split_by_layers(sources: &Sources, model: &Model, cluster: &Cluster, settings: &mut Settings) -> Result<()> {
     let Some(architecture) = model
@@ -166,20 +165,10 @@ pub fn split_by_layers(sources: &Sources, model: &Model, cluster: &Cluster, sett
     else {
         return Ok(());
     };
-    let generating = Workload::Generate(Generation {
-        batch: 1,
-        prompt: 1,
-        output: 1,
-    });
-    let spec =
-        settings
-            .runtime
-            .as_deref()
-            .unwrap_or(defaults::runtime(settings, model, &generating, &cluster.main().device));
     let devices = cluster.main().count;
     let is_open =
         settings.tp.or(settings.pp).or(settings.ep).is_none() && (2..=architecture.layer_count()).contains(&devices);
-    if is_open && sources.profile(spec)?.splits_layers {
+    if is_open && splits_layers(sources, model, cluster, settings)? {
         settings.pp = Some(devices);
     }
     Ok(())
@@ -294,11 +283,5 @@ mod tests {
             assert_eq!(engine.room(&MODEL, 1000), room);
             assert!(engine.least_capacity(&MODEL, room as u64).abs_diff(1000) <= 1, "{rule}");
         }
-    }
-
-    /// SGLang's own formula gives 0.83 on an H100.
-    #[test]
-    fn the_static_fraction_keeps_back_room_for_a_step() {
-        assert_eq!(static_fraction(81_559 << 20, 8192, &Mesh::SINGLE), 0.829);
     }
 }

@@ -19,7 +19,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 pub use choices::{List, Offload, Overlap};
-pub use engine::{Footprint, MOST_STEP_TOKENS, split_by_layers};
+pub use engine::{Footprint, MOST_STEP_TOKENS, split_by_layers, splits_layers};
 pub use file::flag_texts;
 pub(crate) use flag::settings;
 pub use flag::{Arity, Extent, Field, Flag, FlagValue, Spelled};
