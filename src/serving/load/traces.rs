@@ -1,5 +1,7 @@
 //! Logs of requests: a table of our own, and the Azure, BurstGPT and Mooncake traces as they are published.
 
+use jiff::fmt::strtime;
+use jiff::tz::Offset;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
@@ -29,7 +31,15 @@ const OUTPUT: &[&str] = &[
     "generatedtokens",
     BURST_GPT_OUTPUT,
 ];
-const ARRIVAL: &[&str] = &["arrival_seconds", "arrival", "arrived_at", "timestamp"];
+const ARRIVAL: &[&str] = &[
+    ARRIVAL_SECONDS,
+    ARRIVAL_MILLISECONDS,
+    "arrival",
+    "arrived_at",
+    "timestamp",
+];
+const ARRIVAL_SECONDS: &str = "arrival_seconds";
+const ARRIVAL_MILLISECONDS: &str = "arrival_ms";
 /// It is 0 for a request that failed.
 const BURST_GPT_OUTPUT: &str = "response_tokens";
 /// Columns that say nothing about the work.
@@ -38,6 +48,11 @@ const IDLE_COLUMNS: &[&str] = &["", "id", "model", "total_tokens", "log_type", "
 const HASHED_TOKENS: u64 = 512;
 const MOST_HASHES: usize = 1 << 24;
 const MOST_SECONDS: f64 = 1e9;
+/// From 1970 that is the year 5138, so a later time is in a smaller unit.
+const LATEST_SECONDS: f64 = 1e11;
+
+/// The subject of a guess.
+const TIME_UNIT: &str = "arrivals";
 
 #[derive(Default)]
 pub struct Trace {
@@ -107,6 +122,13 @@ fn table(text: &str, name: &str) -> Result<Trace> {
         check_lengths(&request).map_err(|error| row.blame(error))?;
         trace.requests.push(request);
     }
+    let has_unit = [ARRIVAL_SECONDS, ARRIVAL_MILLISECONDS].contains(&arrival) || output == BURST_GPT_OUTPUT;
+    if trace.has_times && !has_unit && !table.rows().all(|row| has_date(row, arrival)) {
+        let advice = format!("name the column `{ARRIVAL_SECONDS}` or `{ARRIVAL_MILLISECONDS}`");
+        trace
+            .guesses
+            .add(TIME_UNIT, format!("`{arrival}` is taken as seconds; {advice}"));
+    }
     if failed > 0 {
         let message = format!(
             "{} with no response are taken to have failed, and are left out",
@@ -128,37 +150,38 @@ fn table(text: &str, name: &str) -> Result<Trace> {
     Ok(trace)
 }
 
+fn has_date(row: Row<'_>, column: &str) -> bool {
+    row.get(column).is_some_and(|cell| cell.contains(':'))
+}
+
 fn arrival_seconds(row: Row<'_>, column: &str) -> Result<f64> {
-    match row.get(column).is_some_and(|cell| cell.contains(':')) {
-        true => row.parse(column, date_seconds),
-        false => row.number(column),
+    if has_date(row, column) {
+        return row.parse(column, date_seconds);
     }
+    let seconds = row.number(column)? / if column == ARRIVAL_MILLISECONDS { 1e3 } else { 1.0 };
+    if seconds > LATEST_SECONDS {
+        return Err(row.blame(error!(
+            "`{column}` lies thousands of years ahead, so its unit must be a smaller one",
+            help("give seconds, or milliseconds in a column `{ARRIVAL_MILLISECONDS}`")
+        )));
+    }
+    Ok(seconds)
 }
 
 /// Seconds from 1970 to a time such as `2023-11-16 18:15:46.68`, which may end in `Z` or an offset.
 fn date_seconds(text: &str) -> Result<f64> {
     let parse = || {
         let (date, time) = text.split_once([' ', 'T'])?;
-        let (time, zone) = time.split_at(time.find(['Z', '+', '-']).unwrap_or(time.len()));
-        let [year, month, day] = fields::<u16, 3>(date, '-')?.map(i64::from);
-        let [hour, minute, second] = fields::<f64, 3>(time.trim(), ':')?;
-        let offset = match zone.split_at_checked(1) {
-            None | Some(("Z", "")) => 0.0,
-            Some((sign, rest)) => {
-                let [hours, minutes] = fields::<u8, 2>(rest, ':')?.map(f64::from);
-                (hours * 3600.0 + minutes * 60.0) * if sign == "-" { -1.0 } else { 1.0 }
-            }
-        };
-        let is_date = year >= 1900 && (1..=12).contains(&month) && (1..=31).contains(&day);
-        let is_time = (0.0..24.0).contains(&hour) && (0.0..60.0).contains(&minute) && (0.0..61.0).contains(&second);
-        // Years that start in March end with their leap day.
-        let (year, month) = if month > 2 {
-            (year, month - 3)
+        let time = time.trim().trim_end_matches('Z').trim_end();
+        let format = if time.contains(['+', '-']) {
+            "%T%.f %:z"
         } else {
-            (year - 1, month + 9)
+            "%T%.f"
         };
-        let days = 365 * year + year / 4 - year / 100 + year / 400 + (153 * month + 2) / 5 + day - 719_469;
-        (is_date && is_time).then_some(days as f64 * 86_400.0 + hour * 3600.0 + minute * 60.0 + second - offset)
+        let (date, time) = (strtime::parse("%F", date).ok()?, strtime::parse(format, time).ok()?);
+        let local = date.to_date().ok()?.to_datetime(time.to_time().ok()?);
+        let instant = time.offset().unwrap_or(Offset::UTC).to_timestamp(local).ok()?;
+        Some(instant.as_duration().as_secs_f64())
     };
     parse().ok_or_else(|| {
         error!(
@@ -166,11 +189,6 @@ fn date_seconds(text: &str) -> Result<f64> {
             help("give seconds, or a date as in 2024-01-31 18:15:46.5")
         )
     })
-}
-
-fn fields<T: std::str::FromStr, const N: usize>(text: &str, separator: char) -> Option<[T; N]> {
-    let parsed: Option<Vec<T>> = text.split(separator).map(|field| field.parse().ok()).collect();
-    parsed?.try_into().ok()
 }
 
 #[derive(Deserialize)]
@@ -205,6 +223,11 @@ fn json_lines(text: &str, name: &str) -> Result<Trace> {
         );
         check_lengths(&request)?;
         ensure!(
+            request.sent <= LATEST_SECONDS,
+            "`timestamp` lies thousands of years ahead, so its unit must be a smaller one",
+            help("give milliseconds")
+        );
+        ensure!(
             line.hash_ids.len() as u64 <= request.prompt.div_ceil(HASHED_TOKENS),
             "{} hashes are too many for {} tokens",
             line.hash_ids.len(),
@@ -228,6 +251,13 @@ fn json_lines(text: &str, name: &str) -> Result<Trace> {
     for (number, line) in (1u64..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
         read(line).at(|| format!("{name}, line {number}"))?;
     }
+    // With hashes it is one of Mooncake's own.
+    if trace.has_times && trace.blocks.is_empty() {
+        trace.guesses.add(
+            TIME_UNIT,
+            "`timestamp` is taken as milliseconds, as in Mooncake's traces",
+        );
+    }
     Ok(trace)
 }
 
@@ -243,14 +273,38 @@ mod tests {
             ("2000-03-01T00:00:00Z", 951_868_800.0),
             ("2024-02-29 12:00:00.5", 1_709_208_000.5),
             ("2024-05-10 02:00:00+02:00", 1_715_299_200.0),
+            ("2024-5-9 23:00:00 -01:00", 1_715_299_200.0),
+            ("2024-05-10 0:00:00.0000000", 1_715_299_200.0),
         ] {
             assert_eq!(date_seconds(text), Ok(seconds), "{text}");
         }
         assert!(
-            ["10:00:00", "2024-13-01 00:00:00", "2024-01-01 00:nan:00"]
-                .iter()
-                .all(|text| date_seconds(text).is_err())
+            [
+                "10:00:00",
+                "2024-13-01 00:00:00",
+                "2024-02-31 00:00:00",
+                "2023-02-29 00:00:00",
+                "2024-01-01 00:nan:00"
+            ]
+            .iter()
+            .all(|text| date_seconds(text).is_err())
         );
+    }
+
+    #[test]
+    fn a_unit_of_time_is_named_or_guessed_aloud() {
+        let read = |text: &str| {
+            let trace = Trace::parse(text, "t").ok()?;
+            Some((trace.requests[1].sent, trace.guesses.into_vec().len()))
+        };
+        let table = |column: &str, start: u64| format!("{column},prompt,output\n{start},5,1\n{},5,1", start + 500);
+        assert_eq!(read(&table("timestamp", 0)), Some((500.0, 1)));
+        assert_eq!(read(&table("arrival_seconds", 0)), Some((500.0, 0)));
+        assert_eq!(read(&table("arrival_ms", 1_700_000_000_000)), Some((0.5, 0)));
+        assert_eq!(read(&table("timestamp", 1_700_000_000_000)), None);
+        let line = |time: u64| format!(r#"{{"timestamp": {time}, "input_length": 5, "output_length": 1}}"#);
+        assert_eq!(read(&[0, 500].map(line).join("\n")), Some((0.5, 1)));
+        assert_eq!(read(&[1_700_000_000_000_000; 2].map(line).join("\n")), None);
     }
 
     #[test]
