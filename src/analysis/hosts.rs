@@ -53,6 +53,7 @@ pub fn verdicts(job: &Job, ledger: &Ledger<'_>, devices: &[DeviceReport]) -> Vec
             allocated_bytes: held,
             reserved_bytes: held,
             required_bytes,
+            engine_bytes: 0,
             required_low_bytes: required_bytes,
             required_high_bytes: required_bytes,
             excess_bytes: capacity.map_or(0, |capacity| required_bytes.saturating_sub(capacity)),

@@ -75,6 +75,7 @@ impl MemoryVerdict {
             allocated_bytes: usage.allocated,
             reserved_bytes: usage.reserved,
             required_bytes,
+            engine_bytes: 0,
             required_low_bytes: required_bytes,
             required_high_bytes: required_bytes,
             excess_bytes: device

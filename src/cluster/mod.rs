@@ -31,7 +31,7 @@ pub use level::{Level, NetworkLevel, Wiring};
 pub use mesh::{Mesh, Span, least_common_multiple};
 pub use network::{Levels, Network};
 pub use overrides::Overrides;
-pub use pool::Pool;
+pub use pool::{Pool, Route};
 pub use prices::Prices;
 pub use relatives::{Evidence, median, usual_spread};
 pub use spec::{resized, split_count, unknown_hardware};

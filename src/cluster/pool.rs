@@ -13,18 +13,28 @@ pub struct Pool<'a> {
     pub ranks: u64,
 }
 
+/// The way from one pool to another: the latency and the bytes a second at each end.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Route([(f64, f64); 2]);
+
+impl Route {
+    /// The time to move `bytes` in all. The slower end sets it.
+    pub fn time(&self, bytes: u64) -> Picos {
+        let [from, to] = self.0.map(|(latency, rate)| latency + bytes as f64 / rate);
+        Picos::from_seconds(from.max(to))
+    }
+}
+
 impl Pool<'_> {
-    /// The time to move `bytes` in all to another pool. The slower end sets the rate.
-    pub fn transfer_time(self, to: Self, bytes: u64) -> Picos {
+    pub fn route(self, to: Self) -> Route {
         // Only devices of one kind share a node.
         let is_alike = self.cluster.main().device.name == to.cluster.main().device.name;
         let together = is_alike.then_some(self.devices + to.devices);
-        let seconds = self.seconds(bytes, together).max(to.seconds(bytes, together));
-        Picos::from_seconds(seconds)
+        Route([self.end(together), to.end(together)])
     }
 
-    /// The time at this end. `together` is the size of both pools, if they can lie in one network.
-    fn seconds(self, bytes: u64, together: Option<u64>) -> f64 {
+    /// `together` is the size of both pools, if they can lie in one network.
+    fn end(self, together: Option<u64>) -> (f64, f64) {
         let levels = self.cluster.levels();
         let get = |constant| self.cluster.main().device.constants.get(constant);
         let holds = |level: &Level| together.unwrap_or(Level::UNBOUNDED) <= level.size;
@@ -36,7 +46,7 @@ impl Pool<'_> {
             _ => (get(Constant::NetworkLatency), get(Constant::NetworkFraction)),
         };
         let rate = slowest * levels[joining].wiring.link_share() * fraction * self.ranks.max(1) as f64;
-        get(Constant::LinkLatency) + latency + bytes as f64 / rate
+        (get(Constant::LinkLatency) + latency, rate)
     }
 }
 
@@ -52,7 +62,7 @@ mod tests {
             devices,
             ranks: 2,
         });
-        1000.0 / from.transfer_time(to, 1_000_000_000_000).seconds()
+        1000.0 / from.route(to).time(1_000_000_000_000).seconds()
     }
 
     #[test]

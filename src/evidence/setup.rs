@@ -55,7 +55,7 @@ choice! {
         Offload = "offloading",
         Preferences = "DPO or GRPO",
         Speculation = "speculation",
-        SplitPools = "a pool for prompts",
+        SplitPools = "disaggregated prefill" | "a pool for prompts",
         AttentionReplicas = "attention replicas",
     }
 }

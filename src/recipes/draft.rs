@@ -7,7 +7,7 @@ use super::tools::Tool;
 use crate::import::Model;
 use crate::import::transformer::Architecture;
 use crate::scenario::{Extent, Offload, Overlap, Settings};
-use crate::serving::Options;
+use crate::serving::{Layout, Options};
 
 #[derive(Clone, Copy)]
 pub struct Plan<'a> {
@@ -59,12 +59,12 @@ impl Plan<'_> {
     }
 
     pub fn attention_dp(&self) -> u64 {
-        self.options.attention_dp.unwrap_or((self.ep() / self.tp()).max(1))
+        Layout::of(self.settings, self.options).attention
     }
 
     /// The devices of one server.
     pub fn replica_devices(&self) -> u64 {
-        self.tp().saturating_mul(self.attention_dp()).saturating_mul(self.pp())
+        Layout::of(self.settings, self.options).devices()
     }
 
     /// The data-parallel replicas of a training run.

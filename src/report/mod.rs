@@ -24,8 +24,8 @@ pub use parts::{
     AreaReport, Bound, Budget, ChainReport, DeviceReport, Failure, FailureCause, Fix, Iteration, Largest, LiveTensor,
     MemorySplit, MergeReport, NodeReport, OpTime, TensorReport, TimeSplit,
 };
-pub(crate) use phrases::known_figures;
 pub use search::{NearestPlan, Objective, RankedPlan, SearchReport};
+pub(crate) use serving::LatencyKind;
 pub use serving::{
     Latency, Limit, PromptPool, RejectedDevice, ServingMemory, ServingPlan, ServingPlans, ServingReport, ServingSweep,
     ServingSweepResult,

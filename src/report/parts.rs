@@ -69,6 +69,9 @@ records! {
         pub reserved_bytes: u64,
         /// That, plus the driver's and the runtime's own. This is held against the capacity.
         pub required_bytes: u64,
+        /// The part of that which a paged engine keeps free, for its largest step and as a margin.
+        #[serde(skip)]
+        pub(crate) engine_bytes: u64,
         /// The lower end of a 90% interval on that.
         pub required_low_bytes: u64,
         /// Its upper end.

@@ -4,9 +4,9 @@ use super::{AreaReport, DeviceReport, Failure, FailureCause, Fix, Report};
 use crate::units::show;
 
 /// Each figure with its unit.
-type Figures = Vec<(String, &'static str)>;
+pub(super) type Figures = Vec<(String, &'static str)>;
 
-pub fn known_figures<const N: usize>(figures: [(Option<String>, &'static str); N]) -> Figures {
+pub(super) fn known_figures<const N: usize>(figures: [(Option<String>, &'static str); N]) -> Figures {
     figures
         .into_iter()
         .filter_map(|(value, unit)| Some((value?, unit)))
@@ -178,8 +178,9 @@ impl DeviceReport {
             (
                 "driver",
                 "driver and runtime".to_owned(),
-                self.required_bytes - self.reserved_bytes,
+                self.required_bytes - self.reserved_bytes - self.engine_bytes,
             ),
+            ("engine", "largest step and margin".to_owned(), self.engine_bytes),
         ];
         tensors.chain(overheads).collect()
     }

@@ -149,6 +149,8 @@ records! {
     pub struct Limit {
         /// `first_token` or `per_token`.
         pub latency: String,
+        #[serde(skip)]
+        pub(crate) kind: LatencyKind,
         /// The percentage of requests that must meet it.
         pub percentile: f64,
         /// As given.
@@ -168,6 +170,9 @@ records! {
         pub required_bytes: u64,
         /// The weights among that.
         pub weights_bytes: u64,
+        /// The driver's and the runtime's own among it.
+        #[serde(skip)]
+        pub(crate) overhead_bytes: u64,
         /// What is left for keys and values.
         pub cache_bytes: Option<u64>,
         /// The most of it that the load used.
@@ -214,10 +219,46 @@ records! {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LatencyKind {
+    FirstToken,
+    PerToken,
+    WholeRequest,
+}
+
+impl LatencyKind {
+    pub const ALL: [Self; 3] = [Self::FirstToken, Self::PerToken, Self::WholeRequest];
+
+    /// In JSON.
+    fn key(self) -> &'static str {
+        match self {
+            Self::FirstToken => "first_token",
+            Self::PerToken => "per_token",
+            Self::WholeRequest => "whole_request",
+        }
+    }
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::FirstToken => "First token",
+            Self::PerToken => "Per token",
+            Self::WholeRequest => "Whole request",
+        }
+    }
+
+    pub fn acronym(self) -> Option<&'static str> {
+        match self {
+            Self::FirstToken => Some("TTFT"),
+            Self::PerToken => Some("TPOT"),
+            Self::WholeRequest => None,
+        }
+    }
+}
+
 impl Latency {
     /// From seconds with their weights. Also returns the latency at `percentile`.
     pub(crate) fn of(mut samples: Vec<(f64, f64)>, percentile: f64) -> Option<(Self, f64)> {
-        samples.sort_by(|a, b| a.0.total_cmp(&b.0));
+        samples.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
         let add = |sum: &mut f64, (_, weight): &(f64, f64)| {
             *sum += weight;
             Some(*sum)
@@ -242,9 +283,10 @@ impl Latency {
 }
 
 impl Limit {
-    pub(crate) fn new(latency: &str, percentile: f64, limit_seconds: f64, seconds: f64) -> Self {
+    pub(crate) fn new(kind: LatencyKind, percentile: f64, limit_seconds: f64, seconds: f64) -> Self {
         Self {
-            latency: latency.to_owned(),
+            latency: kind.key().to_owned(),
+            kind,
             percentile,
             limit_seconds,
             seconds,
@@ -256,7 +298,7 @@ impl Limit {
     pub(crate) fn describe(&self) -> String {
         let [seconds, limit] = [self.seconds, self.limit_seconds].map(show::seconds);
         let (latency, side) = (
-            self.latency.replace('_', " "),
+            self.kind.title().to_lowercase(),
             if self.is_met { "within" } else { "over" },
         );
         format!(
@@ -279,7 +321,7 @@ impl ServingReport {
         let (capacity, memory) = (show::rounded(self.capacity_requests_per_second), &self.memory);
         if !self.fits {
             let [needed, allowed] = [memory.required_bytes, memory.allowed_bytes.unwrap_or(0)].map(show::bytes);
-            format!("Does not fit: each device needs {needed} before any cache, and the engine may take {allowed}")
+            format!("Does not fit: each device needs {needed} before any KV cache, and the engine may take {allowed}")
         } else if self.overloaded {
             format!("Overloaded: it serves at most {capacity} requests a second, so the queue grows without end")
         } else if !self.meets_limits {

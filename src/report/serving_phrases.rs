@@ -1,7 +1,8 @@
 //! The answers about a server in words, for the terminal and the page alike.
 
+use super::phrases::{Figures, known_figures};
 use super::summary::setting_text;
-use super::{Latency, ServingMemory, ServingPlans, ServingReport};
+use super::{Latency, LatencyKind, Limit, ServingMemory, ServingPlans, ServingReport};
 use crate::units::show;
 
 const TELLING: [&str; 10] = [
@@ -42,7 +43,8 @@ impl ServingReport {
         self.settings(&TELLING, "")
     }
 
-    pub(crate) fn layout(&self) -> String {
+    /// Each pool, with its number of replicas as `counted` words it.
+    fn pools(&self, counted: fn(u64) -> String) -> String {
         let sizes = |flags: &[&str]| {
             let given = self
                 .settings(flags, "1")
@@ -50,11 +52,58 @@ impl ServingReport {
                 .replace("attention-", "");
             if given.is_empty() { "tp=1".to_owned() } else { given }
         };
-        let prompts = self.prefill.as_ref().map(|pool| {
-            let own = sizes(&["prefill-tp", "prefill-attention-dp", "prefill-ep"]);
-            format!(" + {} x {own} for prompts", show::grouped(pool.replicas))
+        let main = format!(
+            "{} {}",
+            counted(self.replicas),
+            sizes(&["tp", "attention-dp", "pp", "ep"])
+        );
+        let Some(pool) = &self.prefill else {
+            return main;
+        };
+        let own = sizes(&["prefill-tp", "prefill-attention-dp", "pp", "prefill-ep"]);
+        format!("{} {own} prefill + {main} decode", counted(pool.replicas))
+    }
+
+    /// As in `6 x tp=2 prefill + 1 x tp=4 decode`.
+    pub(crate) fn layout(&self) -> String {
+        self.pools(|count| format!("{} x", show::grouped(count)))
+    }
+
+    /// The cost of a million output tokens, or of as many requests to a model that generates none.
+    pub(crate) fn dollars_per_million(&self) -> (Option<f64>, &'static str) {
+        match self.generates() {
+            true => (self.dollars_per_million_output_tokens, "a million output tokens"),
+            false => (self.dollars_per_million_requests, "a million requests"),
+        }
+    }
+
+    /// The headline figures besides the latencies, by subject.
+    pub(crate) fn figures(&self) -> [(&'static str, Figures); 3] {
+        let (rate, capacity) = (self.requests_per_second, self.capacity_requests_per_second);
+        let tokens = self.generates().then(|| show::count(self.output_tokens_per_second));
+        let rates = known_figures([
+            (Some(show::rounded(rate)), "requests/s"),
+            (Some(format!("{:.0}%", 100.0 * rate / capacity)), "of capacity"),
+            (tokens, "output tokens/s"),
+        ]);
+        let (million, unit) = self.dollars_per_million();
+        let cost = known_figures([
+            (self.dollars_per_hour.map(show::dollars), "an hour"),
+            (million.map(show::dollars), unit),
+            (
+                self.dollars_per_million_tokens.map(show::dollars),
+                "counting prompt tokens too",
+            ),
+        ]);
+        let interval = million.filter(|_| self.cost_high_ratio > 1.0).map(|dollars| {
+            let ends = [self.cost_low_ratio, self.cost_high_ratio].map(|ratio| show::dollars(dollars * ratio));
+            ends.join(" to ")
         });
-        sizes(&["tp", "attention-dp", "pp", "ep"]) + &prompts.unwrap_or_default()
+        [
+            ("Rate", rates),
+            ("Cost", cost),
+            ("90% within", known_figures([(interval, unit)])),
+        ]
     }
 
     /// Further facts about the fleet, each under its name.
@@ -78,14 +127,14 @@ impl ServingReport {
             let transfer = show::seconds(pool.transfer_seconds);
             (
                 "Pools",
-                format!("prompts can take {prompts} requests/s, and decoding {decoding}; a cache moves in {transfer}"),
+                format!("prefill can take {prompts} requests/s, and decode {decoding}; a KV cache moves in {transfer}"),
             )
         });
         let preempted = (self.preemptions_per_request > 0.0).then(|| {
             (
                 "Preempted",
                 format!(
-                    "{} times for each request, as the cache ran out",
+                    "{} times for each request, as the KV cache ran out",
                     show::rounded(self.preemptions_per_request)
                 ),
             )
@@ -99,24 +148,43 @@ impl ServingReport {
     }
 
     pub(crate) fn layout_line(&self) -> String {
-        let plural = if self.replicas == 1 { "" } else { "s" };
         let batch = self
             .fits
             .then(|| format!(", with {} sequences in a mean step", show::rounded(self.mean_batch)));
-        format!(
-            "{} replica{plural} of {}{}",
-            show::grouped(self.replicas),
-            self.layout(),
-            batch.unwrap_or_default()
-        )
+        let counted = |count| {
+            format!(
+                "{} replica{} of",
+                show::grouped(count),
+                if count == 1 { "" } else { "s" }
+            )
+        };
+        self.pools(counted) + &batch.unwrap_or_default()
     }
 
-    pub(crate) fn latencies(&self) -> [(&'static str, Option<&Latency>); 3] {
-        [
-            ("First token", self.first_token.as_ref().filter(|_| self.generates())),
-            ("Per token", self.per_token.as_ref()),
-            ("Whole request", self.whole_request.as_ref()),
-        ]
+    fn latency(&self, kind: LatencyKind) -> Option<&Latency> {
+        match kind {
+            LatencyKind::FirstToken => self.first_token.as_ref(),
+            LatencyKind::PerToken => self.per_token.as_ref(),
+            LatencyKind::WholeRequest => self.whole_request.as_ref(),
+        }
+    }
+
+    /// The latencies that this model has. In an overload those that include queueing are `None`: they only tell how long
+    /// the simulation ran.
+    pub(crate) fn settled_latencies(&self) -> impl Iterator<Item = (LatencyKind, Option<&Latency>)> {
+        let kinds = LatencyKind::ALL.into_iter();
+        kinds
+            .filter(|&kind| self.generates() || kind == LatencyKind::WholeRequest)
+            .filter_map(|kind| {
+                let is_settled = !self.overloaded || kind == LatencyKind::PerToken;
+                Some((kind, is_settled.then_some(self.latency(kind)?)))
+            })
+    }
+
+    /// Where a request is one pass, the limit on its first token is one on all of it.
+    pub(crate) fn limit_on(&self, kind: LatencyKind) -> Option<&Limit> {
+        let is_whole = kind == LatencyKind::WholeRequest && !self.generates();
+        self.limits.iter().find(|limit| limit.kind == kind || is_whole)
     }
 
     /// The percentile that the limits apply to.
@@ -126,14 +194,9 @@ impl ServingReport {
 
     /// The first token and each further one, at that percentile.
     pub(crate) fn limited_latencies(&self) -> [Option<f64>; 2] {
-        [("first_token", &self.first_token), ("per_token", &self.per_token)].map(|(name, latency)| {
-            let limited = self
-                .limits
-                .iter()
-                .find(|limit| limit.latency == name)
-                .map(|limit| limit.seconds);
-            limited.or(latency
-                .as_ref()
+        [LatencyKind::FirstToken, LatencyKind::PerToken].map(|kind| {
+            self.limit_on(kind).map(|limit| limit.seconds).or(self
+                .latency(kind)
                 .map(|latency| latency.percentiles_seconds[self.limited_percentile().ceil() as usize]))
         })
     }
@@ -163,15 +226,18 @@ impl ServingReport {
 }
 
 impl ServingMemory {
-    pub(crate) fn parts(&self) -> [(&'static str, u64); 4] {
+    /// Each with a key and its name.
+    pub(crate) fn parts(&self) -> [(&'static str, &'static str, u64); 5] {
+        let step = self
+            .required_bytes
+            .saturating_sub(self.weights_bytes + self.overhead_bytes);
+        let spare = self.cache_bytes.unwrap_or(0).saturating_sub(self.peak_cache_bytes);
         [
-            ("weights", self.weights_bytes),
-            ("steps and runtime", self.required_bytes - self.weights_bytes),
-            ("cache in use", self.peak_cache_bytes),
-            (
-                "spare cache",
-                self.cache_bytes.unwrap_or(0).saturating_sub(self.peak_cache_bytes),
-            ),
+            ("weights", "weights", self.weights_bytes),
+            ("activations", "largest step", step),
+            ("allocator", "driver and runtime", self.overhead_bytes),
+            ("kv_cache", "KV cache in use", self.peak_cache_bytes),
+            ("mist", "spare KV cache", spare),
         ]
     }
 }
@@ -180,9 +246,8 @@ impl ServingPlans {
     pub(crate) fn measured_line(&self) -> Option<String> {
         let report = &self.best_measured.as_ref()?.report;
         Some(format!(
-            "the cheapest plan like measured runs is {} as {} x {}, for {} an hour, which is within the winner's interval",
+            "the cheapest plan like measured runs is {} as {}, for {} an hour, which is within the winner's interval",
             report.setting("cluster"),
-            report.replicas,
             report.layout(),
             show::dollars(report.dollars_per_hour?)
         ))
@@ -202,9 +267,8 @@ impl ServingPlans {
             ""
         };
         format!(
-            "{} as {} x {}, for {rent} an hour{end}",
+            "{} as {}, for {rent} an hour{end}",
             report.setting("cluster"),
-            report.replicas,
             report.layout()
         )
     }

@@ -1,14 +1,25 @@
 //! What a deployment with one pool cannot do, told from the times of a few steps. A search skips by these.
 
+use super::capacity::places;
 use super::deployment::Deployment;
-use super::measurement::Measurement;
+use super::load::Arrivals;
+use super::measurement::Miss;
 use super::steps::{Batch, SequenceGroup};
 use crate::error::Result;
-use crate::report::Limit;
+use crate::report::{LatencyKind, Limit};
 
 /// A simulated engine's steps vary, and on average may take as little as this share of the mean batch's time.
 const SLACK: f64 = 0.9;
 const LEAST_STEADY_OUTPUT: u64 = 8;
+/// An engine with this many clients for each of its places is always full.
+const CROWD: u64 = 2;
+
+/// Clients with whom an engine is always full. More of them only lengthen its queue.
+pub struct Crowd {
+    pub each: u64,
+    /// Up to this many times the deployment, every engine has at least so many.
+    pub units: u64,
+}
 
 impl Deployment<'_> {
     /// A step of a scheduler. `mean_prompt` is what its engine's schedulers have of prompts on average.
@@ -52,13 +63,18 @@ impl Deployment<'_> {
             ..Batch::default()
         };
         let seconds = self.main.timer.seconds(&lone)? / rules.accepted;
-        let limit = Limit::new("per_token", self.options.percentile(), limit.0.seconds(), seconds);
+        let limit = Limit::new(
+            LatencyKind::PerToken,
+            self.options.percentile(),
+            limit.0.seconds(),
+            seconds,
+        );
         Ok((SLACK * seconds > limit.limit_seconds).then_some(limit))
     }
 
     /// The requests a second for each device, if each scheduler decodes so many sequences in steps of so many seconds.
     fn rate_of(&self, sequences: f64, seconds: f64) -> f64 {
-        let steps = self.load.mean_request().output as f64 / self.main.rules.accepted;
+        let steps = self.load.mean_lengths()[1] / self.main.rules.accepted;
         sequences / (steps * seconds) / self.main.layout.tensor as f64
     }
 
@@ -78,7 +94,7 @@ impl Deployment<'_> {
             return Ok(f64::INFINITY);
         }
         let full = self.main.rules.step_tokens as f64;
-        let tokens = (self.load.least_new_tokens() + self.load.mean_request().output - 1) as f64;
+        let tokens = self.load.least_new_tokens() as f64 + self.load.mean_lengths()[1] - 1.0;
         Ok(full / tokens / self.step_seconds(0.0, full, full)? / self.main.layout.tensor as f64)
     }
 
@@ -149,18 +165,29 @@ impl Deployment<'_> {
         Ok(self.saturation(self.size())?.sequences < places || self.load.shares_text())
     }
 
-    /// More cache might have changed this simulation.
-    pub fn is_cramped(&self, measured: &Measurement) -> bool {
-        let longest = self.load.longest().length();
-        let roomy = self
-            .main
-            .rules
-            .room
-            .saturating_sub(2 * self.main.rules.cache.bytes(longest, longest));
-        self.load.shares_text()
-            || measured
-                .histories
-                .iter()
-                .any(|(_, history)| history.usage.most_bytes > roomy)
+    /// In a closed loop, where simulating it would save time.
+    pub fn crowd(&self) -> Option<Crowd> {
+        let Arrivals::Clients(clients) = self.load.arrivals else {
+            return None;
+        };
+        let shortest = self.load.least_prompt();
+        let each = CROWD * places(&self.main, shortest, shortest);
+        let units = clients / (each * self.engines(self.size()));
+        // Fewer engines may find more of a shared text in their caches.
+        let is_plain = !self.load.shares_text() && self.options.count.is_none();
+        let saves = units > 1 && each <= Self::MOST_CLIENTS && self.options.limits().next().is_some();
+        (is_plain && saves).then_some(Crowd { each, units })
+    }
+
+    /// A limit that engines with so many clients each clearly miss, once they have filled.
+    pub fn missed_by(&self, crowd: u64) -> Result<Option<Miss>> {
+        let arrivals = Arrivals::Clients(crowd * self.engines(self.size()));
+        Ok(self.histories_within_limits(self.size(), arrivals, true, SLACK)?.err())
+    }
+
+    /// More cache might have changed a simulation in which the fullest held so much.
+    pub fn is_cramped(&self, most_bytes: u64) -> bool {
+        let (rules, longest) = (&self.main.rules, self.load.longest().length());
+        self.load.shares_text() || most_bytes > rules.room.saturating_sub(2 * rules.cache.bytes(longest, longest))
     }
 }

@@ -1,6 +1,5 @@
 //! The most that a deployment can serve: whatever the latency, and within the limits.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use super::deployment::{Deployment, LEAST_REQUESTS, Part, Size};
@@ -38,11 +37,10 @@ pub struct Saturation {
 }
 
 /// By whether they are of the pool for prompts, and by the engines that share the load's text.
-#[derive(Default)]
-pub struct Saturations(RefCell<BTreeMap<(bool, u64), Saturation>>);
+pub type Saturations = BTreeMap<(bool, u64), Saturation>;
 
 /// The requests that one engine can hold, if it holds each prefix only once.
-fn places(pool: &Pool, prompt: u64, length: u64) -> u64 {
+pub(super) fn places(pool: &Pool, prompt: u64, length: u64) -> u64 {
     let held = pool.rules.room / pool.rules.cache.bytes(prompt + 1, length).max(1);
     (held.min(pool.rules.places()).max(1) * pool.layout.attention).min(MOST_REQUESTS / 16)
 }
@@ -81,11 +79,11 @@ impl Deployment<'_> {
             1
         };
         let key = (pool.rules.hands_over, engines);
-        if let Some(&known) = self.saturations.0.borrow().get(&key) {
+        if let Some(&known) = self.saturations.borrow().get(&key) {
             return Ok(known);
         }
         let found = self.saturate(pool, engines, shares)?;
-        self.saturations.0.borrow_mut().insert(key, found);
+        self.saturations.borrow_mut().insert(key, found);
         Ok(found)
     }
 
@@ -106,6 +104,7 @@ impl Deployment<'_> {
             main: engines,
             prompts: engines,
             copies: 1.0,
+            size: self.size(),
         };
         self.with_fleet(part, false, |whole| {
             let mut stream = if shares {
@@ -119,11 +118,7 @@ impl Deployment<'_> {
                     .iter_mut()
                     .for_each(|request| request.is_follow_up = false);
             }
-            let alone = Fleet {
-                prompts: None,
-                think_seconds: 0.0,
-                ..whole
-            };
+            let alone = Fleet { prompts: None, ..whole };
             let instant = |_: &Batch| Ok(0.0);
             let fleet = match whole.prompts {
                 None => Fleet {
@@ -152,7 +147,7 @@ impl Deployment<'_> {
                     }
                 }
             };
-            let (queued, sequences) = time_waves(fleet, stream.clone(), wave, shares.then_some(2 * places))?;
+            let (mut queued, sequences) = time_waves(fleet, stream.clone(), wave, shares.then_some(2 * places))?;
             let mut best = queued;
             for quarters in (1..=3).filter(|_| shares) {
                 best = best.max(
@@ -164,6 +159,14 @@ impl Deployment<'_> {
                     )?
                     .0,
                 );
+            }
+            let pause = self.options.think_seconds();
+            if shares && reuse.turns > 1 && pause > 0.0 {
+                // A history outlasts its pause only while the cache holds all the requests that come meanwhile.
+                let remembering = self.cached_requests() as f64 * pool.layout.attention as f64 / pause;
+                let stream = whole.first_share(self.draw(part, count * engines).without_histories());
+                let (forgetting, _) = time_waves(fleet, stream, wave, Some(2 * places))?;
+                (queued, best) = (queued.min(forgetting), best.min(remembering).max(forgetting));
             }
             Ok(Saturation {
                 queued,
@@ -179,7 +182,8 @@ impl Deployment<'_> {
         let Some(pool) = &self.prompts else {
             return Ok([main, f64::INFINITY]);
         };
-        let links = pool.layout.attention as f64 / self.transfer_seconds(self.load.mean_request().prompt);
+        let links =
+            pool.layout.attention as f64 / self.transfer_seconds(self.route(size), self.load.mean_request().prompt);
         let each = of(self.saturation_of(pool, size.prompts)?).min(links);
         Ok([main, (size.prompts * pool.engines_per_replica) as f64 * each])
     }
@@ -209,7 +213,12 @@ impl Deployment<'_> {
             .pool_rates(size, |saturation| saturation.queued)?
             .iter()
             .any(|&most| rate > most);
-        Ok(rate > self.capacity(size)? || (could_fall_behind && measured.falls_behind()))
+        Ok(rate > self.capacity(size)? || (could_fall_behind && measured.falls_behind))
+    }
+
+    fn meets_limits_at(&self, size: Size, rate: f64, pattern: Pattern) -> Result<bool> {
+        let measured = self.attempt(size, Arrivals::Rate(rate, pattern))?;
+        Ok(measured.is_ok_and(|measured| measured.meets_limits()))
     }
 
     /// A lower rate at which the limits are missed. Where prompts go first, many small steps of them may stall decoding
@@ -221,7 +230,7 @@ impl Deployment<'_> {
             return Ok(None);
         };
         for lower in LOWER_SHARES.map(|share| share * rate) {
-            if !self.simulate(size, Arrivals::Rate(lower, pattern))?.meets_limits() {
+            if !self.meets_limits_at(size, lower, pattern)? {
                 return Ok(Some(lower));
             }
         }
@@ -230,7 +239,7 @@ impl Deployment<'_> {
 
     /// The highest rate that meets the limits, to three digits; or the lowest that was tried, if none does.
     pub(super) fn highest_rate(&self, size: Size, pattern: Pattern) -> Result<f64> {
-        let meets = |rate: f64| Ok(self.simulate(size, Arrivals::Rate(rate, pattern))?.meets_limits());
+        let meets = |rate: f64| self.meets_limits_at(size, rate, pattern);
         let rounded = |rate: f64| format!("{rate:.2e}").parse().unwrap_or(rate);
         let capacity = self.capacity(size)?;
         let (mut low, mut high) = (rounded(capacity * MOST_UTILIZATION), None);

@@ -1,17 +1,21 @@
 //! Pools of replicas under a load: which fleet is simulated for them, and with which requests.
 
+use std::cell::RefCell;
+
 use super::Service;
 use super::capacity::Saturations;
 use super::fleet::{ClosedLoop, Fleet, History, PromptPool};
-use super::layout;
+use super::layout::{self, Layout};
 use super::load::{Arrivals, Load, MOST_REQUESTS};
-use super::measurement::Measurement;
-use super::options::Options;
+use super::measurement::{Measurement, Miss, Tally};
+use super::options::{Options, Pattern};
 use super::pool::{Pool, Role};
 use super::request::Stream;
 use super::router::Routing;
+use super::scheduler::Rules;
 use super::steps::{Batch, SequenceGroup};
-use crate::cluster;
+use super::timer::Timer;
+use crate::cluster::{self, Route};
 use crate::error::{Result, ensure};
 use crate::simulator::Simulator;
 use crate::units::show;
@@ -32,6 +36,8 @@ pub const MOST_ENGINES: u64 = 256;
 /// Caches are warm once each scheduler has had this many chances to see each text, or has been filled twice.
 const WARMING_ROUNDS: u64 = 8;
 const MOST_WARMING_REQUESTS: u64 = 200_000;
+/// However unevenly they are filled, caches have forgotten a text after this many times their size.
+const FLUSHING_FILLS: u64 = 4;
 
 /// The replicas of each pool.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,7 +51,7 @@ pub struct Deployment<'a> {
     pub(super) options: Options,
     pub(super) main: Pool,
     pub(super) prompts: Option<Pool>,
-    pub(super) saturations: Saturations,
+    pub(super) saturations: RefCell<Saturations>,
 }
 
 /// The engines that are simulated, and the number of such fleets that the deployment is.
@@ -54,6 +60,32 @@ pub(super) struct Part {
     pub main: u64,
     pub prompts: u64,
     pub copies: f64,
+    /// Of the whole deployment.
+    pub size: Size,
+}
+
+/// A fleet with its requests, ready to be simulated.
+struct Run {
+    part: Part,
+    stream: Stream,
+    closed: Option<ClosedLoop>,
+    think_seconds: f64,
+}
+
+/// All that a simulation depends on, beside the load and its options.
+#[derive(PartialEq)]
+struct Conditions {
+    size: Size,
+    /// With the engines of each replica.
+    pools: Vec<(Layout, u64, Rules, Timer)>,
+    route: Option<Route>,
+}
+
+/// What a search has simulated of a size that meets the limits, so that its report need not do so again.
+pub struct Findings {
+    conditions: Conditions,
+    saturations: Saturations,
+    measured: Measurement,
 }
 
 impl<'a> Deployment<'a> {
@@ -81,7 +113,7 @@ impl<'a> Deployment<'a> {
             prompts: prompts
                 .map(|plan| Pool::new(simulator, plan, Role::Prompts, options, load))
                 .transpose()?,
-            saturations: Saturations::default(),
+            saturations: RefCell::default(),
         })
     }
 
@@ -145,6 +177,7 @@ impl<'a> Deployment<'a> {
             main: own,
             prompts,
             copies: main as f64 / own as f64,
+            size,
         }
     }
 
@@ -152,7 +185,8 @@ impl<'a> Deployment<'a> {
         let (main, entrance) = (&self.main, self.entrance());
         let main_seconds = |batch: &Batch| main.timer.seconds(batch);
         let prompt_seconds = |batch: &Batch| entrance.timer.seconds(batch);
-        let transfer_seconds = |tokens| self.transfer_seconds(tokens);
+        let route = self.route(part.size);
+        let transfer_seconds = |tokens| self.transfer_seconds(route, tokens);
         act(Fleet {
             main: main.engines(part.main, &main_seconds),
             prompts: self.prompts.as_ref().map(|pool| PromptPool {
@@ -162,38 +196,101 @@ impl<'a> Deployment<'a> {
             }),
             routing: self.options.routing(),
             seed: self.load.seed,
-            think_seconds: self.options.think_time.map_or(0.0, |time| time.0.seconds()),
+            think_seconds: 0.0,
             logs,
         })
     }
 
-    /// Each device that decodes gets its own part of the cache, which may be a copy.
-    pub(super) fn transfer_seconds(&self, tokens: u64) -> f64 {
-        let [from, to] = [self.entrance(), &self.main].map(|pool| cluster::Pool {
+    /// Between the pools, if there are two. Larger ones may meet at a slower level of the network.
+    pub(super) fn route(&self, size: Size) -> Option<Route> {
+        let ends = [(self.prompts.as_ref()?, size.prompts), (&self.main, size.main)];
+        let [from, to] = ends.map(|(pool, replicas)| cluster::Pool {
             cluster: &pool.job.target.cluster,
-            devices: pool.job.target.cluster.main().count,
+            devices: replicas * pool.layout.devices(),
             ranks: pool.layout.tensor * pool.layout.pipeline,
         });
-        from.transfer_time(to, self.main.rules.cache.bytes(tokens, tokens).saturating_mul(to.ranks))
-            .seconds()
+        Some(from.route(to))
+    }
+
+    /// Each device that decodes gets its own part of the cache, which may be a copy.
+    pub(super) fn transfer_seconds(&self, route: Option<Route>, tokens: u64) -> f64 {
+        let (each, layout) = (self.main.rules.cache.bytes(tokens, tokens), self.main.layout);
+        route.map_or(0.0, |route| {
+            route
+                .time(each.saturating_mul(layout.tensor * layout.pipeline))
+                .seconds()
+        })
+    }
+
+    /// The mean requests that one scheduler's cache holds beside their prefixes.
+    pub(super) fn cached_requests(&self) -> u64 {
+        let (rules, length) = (&self.entrance().rules, self.load.mean_request().length());
+        rules.room / rules.cache.bytes(length - self.load.reuse.prefix, length).max(1)
+    }
+
+    /// Those that read prompts.
+    fn schedulers(&self, part: Part) -> u64 {
+        let engines = if self.prompts.is_some() {
+            part.prompts
+        } else {
+            part.main
+        };
+        engines * self.entrance().layout.attention
     }
 
     /// `count` requests for a fleet, whose caches have seen this load before.
     pub(super) fn draw(&self, part: Part, count: u64) -> Stream {
-        let (pool, mean) = (self.entrance(), self.load.mean_request());
-        let schedulers = if self.prompts.is_some() {
-            part.prompts
-        } else {
-            part.main
-        } * pool.layout.attention;
-        let new_bytes = pool
-            .rules
-            .cache
-            .bytes(mean.length() - self.load.reuse.prefix, mean.length());
-        let to_fill = pool.rules.room / new_bytes.max(1) * 2;
-        let earlier = schedulers.saturating_mul(to_fill.min(WARMING_ROUNDS * self.load.recurring_texts()));
+        let each = (2 * self.cached_requests()).min(WARMING_ROUNDS * self.load.recurring_texts());
+        let earlier = self.schedulers(part).saturating_mul(each);
         self.load
             .draw(earlier.min(MOST_WARMING_REQUESTS) as usize, count as usize)
+    }
+
+    /// The requests after which no conversation's history is left in a fleet's caches.
+    fn flushing_requests(&self, part: Part) -> u64 {
+        (self.cached_requests() + 1).saturating_mul(FLUSHING_FILLS * self.schedulers(part))
+    }
+
+    /// The most requests that can be drawn for each pause of a conversation.
+    fn most_pause_requests(&self) -> u64 {
+        MOST_REQUESTS.checked_div(self.load.reuse.turns - 1).unwrap_or(0)
+    }
+
+    /// The pause that is simulated at a rate, if it is so much shorter than the real one that the caches could tell.
+    pub(super) fn shortened_pause(&self, size: Size, rate: f64) -> Option<f64> {
+        let part = self.simulated_part(size);
+        let (rate, most) = (rate / part.copies, self.most_pause_requests());
+        let is_cut = most < self.flushing_requests(part) && (most as f64) < rate * self.options.think_seconds();
+        (most > 0 && is_cut).then(|| most as f64 / rate)
+    }
+
+    /// Requests at a `rate` for the whole deployment.
+    fn open_loop(&self, part: Part, rate: f64, pattern: Pattern) -> Result<Run> {
+        let count = self.count(part, self.steady_count(part.size, part.main, rate)?)?;
+        let (rate, turns, flushing) = (rate / part.copies, self.load.reuse.turns, self.flushing_requests(part));
+        // A pause that outlasts both the caches and the simulation is like any longer one.
+        let longest = flushing.max(count).min(self.most_pause_requests()) as f64 / rate;
+        let pause = self.options.think_seconds().min(longest);
+        let opening = (rate * pause * (turns - 1) as f64).ceil() as u64;
+        let mut stream = self.draw(part, opening + count);
+        let dealt_to = if self.is_symmetric() {
+            self.engines(part.size)
+        } else {
+            1
+        };
+        self.load.spread(&mut stream.requests, pattern, rate, dealt_to);
+        if opening > 0 {
+            stream = stream.in_full_flow(
+                turns,
+                pause,
+                count as usize,
+                flushing.min(MOST_WARMING_REQUESTS) as usize,
+            );
+        }
+        Ok(Run {
+            think_seconds: pause,
+            ..self.run(part, stream)
+        })
     }
 
     /// The requests of a fleet in which each replica has `--count`, or else each engine has `usual`.
@@ -244,7 +341,7 @@ impl<'a> Deployment<'a> {
         })? / starting.tokens())
     }
 
-    fn closed_loop(&self, part: Part, clients: u64, logs: bool) -> Result<History> {
+    fn closed_loop(&self, part: Part, clients: u64) -> Result<Run> {
         let usual = clients * REQUESTS_PER_CLIENT.next_multiple_of(self.load.reuse.turns);
         ensure!(
             usual <= MOST_REQUESTS || self.options.count.is_some(),
@@ -267,69 +364,144 @@ impl<'a> Deployment<'a> {
             clients: clients as usize,
             pace: self.pace()?,
         };
-        self.with_fleet(part, logs, |fleet| fleet.serve(self.draw(part, count), Some(closed)))
+        Ok(Run {
+            closed: Some(closed),
+            ..self.run(part, self.draw(part, count))
+        })
     }
 
-    /// What each kind of fleet did, with how many there are like it.
-    pub(super) fn histories(&self, size: Size, arrivals: Arrivals, logs: bool) -> Result<Vec<(f64, History)>> {
-        let (engines, is_symmetric) = (self.engines(size), self.is_symmetric());
-        let part = self.part(size, if is_symmetric { 1 } else { MOST_ENGINES });
-        let serve = |part: Part, stream| {
-            Ok(vec![(
-                part.copies,
-                self.with_fleet(part, logs, |fleet| fleet.serve(stream, None))?,
-            )])
-        };
-        match arrivals {
-            Arrivals::Clients(clients) if is_symmetric => {
+    fn run(&self, part: Part, stream: Stream) -> Run {
+        Run {
+            part,
+            stream,
+            closed: None,
+            think_seconds: self.options.think_seconds(),
+        }
+    }
+
+    fn simulated_part(&self, size: Size) -> Part {
+        self.part(size, if self.is_symmetric() { 1 } else { MOST_ENGINES })
+    }
+
+    /// One for each kind of fleet.
+    fn runs(&self, size: Size, arrivals: Arrivals) -> Result<Vec<Run>> {
+        let (engines, part) = (self.engines(size), self.simulated_part(size));
+        let run = match arrivals {
+            Arrivals::Clients(clients) if self.is_symmetric() => {
                 let (each, more) = (clients / engines, clients % engines);
                 let kinds = [(engines - more, each), (more, each + 1)].into_iter();
                 let kinds = kinds.filter(|&(copies, clients)| copies > 0 && clients > 0);
-                kinds
-                    .map(|(copies, clients)| Ok((copies as f64, self.closed_loop(part, clients, logs)?)))
-                    .collect()
+                return kinds
+                    .map(|(copies, clients)| {
+                        self.closed_loop(
+                            Part {
+                                copies: copies as f64,
+                                ..part
+                            },
+                            clients,
+                        )
+                    })
+                    .collect();
             }
             Arrivals::Clients(clients) => {
                 let own = (clients as f64 / part.copies).ceil();
-                Ok(vec![(clients as f64 / own, self.closed_loop(part, own as u64, logs)?)])
+                self.closed_loop(
+                    Part {
+                        copies: clients as f64 / own,
+                        ..part
+                    },
+                    own as u64,
+                )?
             }
-            Arrivals::Rate(rate, pattern) => {
-                let mut stream = self.draw(part, self.count(part, self.steady_count(size, part.main, rate)?)?);
-                let dealt_to = if is_symmetric { engines } else { 1 };
-                self.load
-                    .spread(&mut stream.requests, pattern, rate / part.copies, dealt_to);
-                serve(part, stream)
-            }
-            Arrivals::Highest(pattern) => {
-                self.histories(size, Arrivals::Rate(self.highest_rate(size, pattern)?, pattern), logs)
-            }
-            Arrivals::Burst(_) => serve(part, self.draw(part, self.count(part, 0)?)),
+            Arrivals::Rate(rate, pattern) => self.open_loop(part, rate, pattern)?,
+            Arrivals::Highest(pattern) => self.open_loop(part, self.highest_rate(size, pattern)?, pattern)?,
+            Arrivals::Burst(_) => self.run(part, self.draw(part, self.count(part, 0)?)),
             Arrivals::Replay => {
                 // More engines than requests would stand idle.
                 let part = Part {
                     copies: 1.0,
                     ..self.part(size, self.load.rows.len() as u64)
                 };
-                serve(
-                    part,
-                    Stream {
-                        blocks: self.load.blocks.clone(),
-                        earlier: Vec::new(),
-                        requests: self.load.rows.clone(),
-                    },
-                )
+                let stream = Stream {
+                    blocks: self.load.blocks.clone(),
+                    earlier: Vec::new(),
+                    requests: self.load.rows.clone(),
+                };
+                self.run(part, stream)
+            }
+        };
+        Ok(vec![run])
+    }
+
+    /// What each fleet did, with how many there are like it. It all stops once the `tally` has a limit missed.
+    fn serve(&self, runs: Vec<Run>, logs: bool, mut tally: Option<&mut Tally>) -> Result<Vec<(f64, History)>> {
+        let mut histories = Vec::new();
+        for Run {
+            part,
+            stream,
+            closed,
+            think_seconds,
+        } in runs
+        {
+            let all = stream.requests.len();
+            let history = self.with_fleet(part, logs, |fleet| {
+                Fleet { think_seconds, ..fleet }.serve_until(stream, closed, &mut |place, served| {
+                    tally
+                        .as_mut()
+                        .is_some_and(|tally| tally.add(served, place, all, part.copies))
+                })
+            })?;
+            histories.push((part.copies, history));
+            if tally.as_ref().is_some_and(|tally| tally.missed.is_some()) {
+                break;
             }
         }
+        Ok(histories)
+    }
+
+    pub(super) fn histories(&self, size: Size, arrivals: Arrivals, logs: bool) -> Result<Vec<(f64, History)>> {
+        self.serve(self.runs(size, arrivals)?, logs, None)
+    }
+
+    /// Likewise, until a limit is missed by the rule of [`Tally::new`].
+    pub(super) fn histories_within_limits(
+        &self,
+        size: Size,
+        arrivals: Arrivals,
+        is_steady: bool,
+        share: f64,
+    ) -> Result<Result<Vec<(f64, History)>, Miss>> {
+        let runs = self.runs(size, arrivals)?;
+        let fleets: Vec<_> = runs
+            .iter()
+            .map(|run| (run.part.copies, &run.stream.requests[..]))
+            .collect();
+        let mut tally = Tally::new(&self.options, &fleets, is_steady, share);
+        let histories = self.serve(runs, false, Some(&mut tally))?;
+        let most_bytes = histories
+            .iter()
+            .map(|(_, history)| history.usage.most_bytes)
+            .max()
+            .unwrap_or(0);
+        Ok(tally
+            .missed
+            .map_or(Ok(histories), |latency| Err(Miss { latency, most_bytes })))
     }
 
     /// Without the verdict on overload, which costs more than a short run does.
     pub fn latencies(&self) -> Result<Measurement> {
         let arrivals = self.load.arrivals;
         Ok(Measurement::of(
-            self.histories(self.size(), arrivals, false)?,
+            &self.histories(self.size(), arrivals, false)?,
             arrivals,
             &self.options,
         ))
+    }
+
+    fn measure(&self, size: Size, arrivals: Arrivals, histories: &[(f64, History)]) -> Result<Measurement> {
+        let mut measured = Measurement::of(histories, arrivals, &self.options);
+        measured.is_overloaded = self.is_overloaded(size, &measured)?;
+        Ok(measured)
     }
 
     pub fn simulate(&self, size: Size, arrivals: Arrivals) -> Result<Measurement> {
@@ -337,8 +509,42 @@ impl<'a> Deployment<'a> {
             Arrivals::Highest(pattern) => Arrivals::Rate(self.highest_rate(size, pattern)?, pattern),
             given => given,
         };
-        let mut measured = Measurement::of(self.histories(size, arrivals, false)?, arrivals, &self.options);
-        measured.is_overloaded = self.is_overloaded(size, &measured)?;
-        Ok(measured)
+        self.measure(size, arrivals, &self.histories(size, arrivals, false)?)
+    }
+
+    /// Likewise for a fixed load, but it stops as soon as a limit cannot be met any more.
+    pub fn attempt(&self, size: Size, arrivals: Arrivals) -> Result<Result<Measurement, Miss>> {
+        Ok(
+            match self.histories_within_limits(size, arrivals, arrivals.is_steady(), 1.0)? {
+                Ok(histories) => Ok(self.measure(size, arrivals, &histories)?),
+                Err(miss) => Err(miss),
+            },
+        )
+    }
+
+    fn conditions(&self, size: Size) -> Conditions {
+        let of_pool = |pool: &Pool| (pool.layout, pool.engines_per_replica, pool.rules, pool.timer.clone());
+        Conditions {
+            size,
+            pools: self.pools().map(of_pool).collect(),
+            route: self.route(size),
+        }
+    }
+
+    /// Of a size that meets the limits, at lower rates too.
+    pub fn findings(&self, size: Size, measured: Measurement) -> Findings {
+        Findings {
+            conditions: self.conditions(size),
+            saturations: self.saturations.borrow().clone(),
+            measured,
+        }
+    }
+
+    /// Takes over the findings of another deployment, if its own simulations would give the same.
+    pub(super) fn adopt(&self, findings: &Findings) -> Option<Measurement> {
+        (findings.conditions == self.conditions(self.size())).then(|| {
+            self.saturations.borrow_mut().extend(&findings.saturations);
+            findings.measured.clone()
+        })
     }
 }

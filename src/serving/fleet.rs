@@ -76,9 +76,16 @@ struct Session<'a> {
     unsent: Option<usize>,
 }
 
+type Enough<'a> = &'a mut dyn FnMut(usize, &Served) -> bool;
+
 impl Fleet<'_> {
     /// Serves all the requests. In a closed loop their times of sending are ignored.
     pub fn serve(self, stream: Stream, closed: Option<ClosedLoop>) -> Result<History> {
+        self.serve_until(stream, closed, &mut |_, _| false)
+    }
+
+    /// Likewise, but stops once a request that has ended, given with its place in the stream, is `enough`.
+    pub fn serve_until(self, stream: Stream, closed: Option<ClosedLoop>, enough: Enough<'_>) -> Result<History> {
         let mut session = Session::new(self, stream.blocks);
         session.warm(&stream.earlier, |_| {});
         let served = stream.requests.into_iter().map(|request| Served {
@@ -87,7 +94,7 @@ impl Fleet<'_> {
         });
         session.book.served = served.collect();
         session.open(closed)?;
-        session.run()?;
+        session.run(enough)?;
         let mut history = History {
             served: session.book.served,
             preemptions: session.book.preemptions,
@@ -263,7 +270,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    fn run(&mut self) -> Result<()> {
+    fn run(&mut self, enough: Enough<'_>) -> Result<()> {
         let mut leaving = Vec::new();
         while let Some(Reverse((time, event))) = self.events.pop() {
             let now = f64::from_bits(time);
@@ -279,7 +286,9 @@ impl<'a> Session<'a> {
                 Event::Wake(engine) if self.wakes[engine] == Some(now) => {
                     self.engines[engine].finish(now, &mut self.book, &mut leaving);
                     for id in leaving.drain(..) {
-                        self.pass_on(now, engine, id)?;
+                        if self.pass_on(now, engine, id)? && enough(id, &self.book.served[id]) {
+                            return Ok(());
+                        }
                     }
                     self.engines[engine].start(now, &mut self.book)?;
                     self.wakes[engine] = None;
@@ -291,8 +300,8 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// A request leaves an engine: for the pool that decodes, or for good.
-    fn pass_on(&mut self, now: f64, engine: usize, id: usize) -> Result<()> {
+    /// A request leaves an engine: for the pool that decodes, or for good. Returns whether it has ended.
+    fn pass_on(&mut self, now: f64, engine: usize, id: usize) -> Result<bool> {
         let request = self.book.served[id].request;
         if let Some(prompts) = self
             .fleet
@@ -306,7 +315,7 @@ impl<'a> Session<'a> {
             *link = link.max(now) + (prompts.transfer_seconds)(request.prompt);
             let arrival = *link + prompts.handover_seconds;
             self.schedule(arrival, Event::HandOver(id));
-            return Ok(());
+            return Ok(false);
         }
         self.book.served[id].ended = now;
         match self
@@ -319,9 +328,9 @@ impl<'a> Session<'a> {
                 let sent = now + self.fleet.think_seconds;
                 next.request.sent = sent;
                 self.schedule(sent, Event::Send(id + 1));
-                Ok(())
             }
-            None => self.start_conversation(now, 0.0),
+            None => self.start_conversation(now, 0.0)?,
         }
+        Ok(true)
     }
 }

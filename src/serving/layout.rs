@@ -1,6 +1,6 @@
-//! How a cluster is divided into replicas, and those into a pool for prompts and one that decodes.
+//! How a cluster is divided into replicas, and those into a prefill and a decode pool.
 
-use super::Service;
+use super::{Options, Service};
 use crate::error::{Located, Result, bail, ensure};
 use crate::scenario::layout::{divisors, listed};
 use crate::scenario::{Scenario, Settings, split_by_layers};
@@ -8,22 +8,29 @@ use crate::simulator::Simulator;
 use crate::units::show;
 
 /// The replicas of one pool.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Layout {
     pub tensor: u64,
     pub attention: u64,
-    pub expert: u64,
     pub pipeline: u64,
+    pub expert: u64,
 }
 
 impl Layout {
-    fn new(tensor: u64, attention: Option<u64>, expert: Option<u64>, pipeline: u64) -> Self {
+    /// Of the pool that decodes.
+    pub fn of(settings: &Settings, options: &Options) -> Self {
+        let [tensor, pipeline] = [settings.tp, settings.pp].map(|size| size.unwrap_or(1));
+        Self::new(tensor, options.attention_dp, settings.ep, pipeline)
+    }
+
+    /// By default there are as many attention groups as the experts' ranks hold.
+    pub fn new(tensor: u64, attention: Option<u64>, expert: Option<u64>, pipeline: u64) -> Self {
         let expert = expert.unwrap_or(1);
         Self {
             tensor,
             attention: attention.unwrap_or((expert / tensor).max(1)),
-            expert,
             pipeline,
+            expert,
         }
     }
 
@@ -80,8 +87,7 @@ pub fn pools(simulator: &Simulator, service: &Service) -> Result<(PoolPlan, Opti
         &cluster,
         &mut settings,
     )?;
-    let tensor = settings.tp.unwrap_or(1);
-    let layout = Layout::new(tensor, options.attention_dp, settings.ep, settings.pp.unwrap_or(1));
+    let layout = Layout::of(&settings, options);
     layout.check("")?;
     let whole = || {
         check_fills(&settings, layout, devices)?;
@@ -96,7 +102,7 @@ pub fn pools(simulator: &Simulator, service: &Service) -> Result<(PoolPlan, Opti
         return Ok((whole()?, None));
     }
     let prompts = Layout::new(
-        options.prefill_tp.unwrap_or(tensor),
+        options.prefill_tp.unwrap_or(layout.tensor),
         options.prefill_attention_dp,
         options.prefill_ep,
         layout.pipeline,
@@ -140,7 +146,7 @@ pub fn pools(simulator: &Simulator, service: &Service) -> Result<(PoolPlan, Opti
         let taken = taken.unwrap_or(0);
         let enough = taken.saturating_add(layout.devices() * (devices.saturating_sub(taken) / layout.devices()).max(1));
         bail!(
-            "the prompts take {} of {} devices, which leaves no whole replicas of {} to decode",
+            "prefill takes {} of {} devices, which leaves no whole replicas of {} to decode",
             show::grouped(taken),
             show::grouped(devices),
             layout.devices(),

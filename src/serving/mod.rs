@@ -28,7 +28,8 @@ mod timer;
 use std::fmt::Display;
 
 pub use self::capacity::MOST_UTILIZATION;
-pub use self::deployment::{Deployment, Size};
+pub use self::deployment::{Deployment, Findings, Size};
+pub use self::layout::Layout;
 pub use self::load::{Arrivals, Load};
 pub use self::options::Options;
 pub use self::steps::StepTable;
@@ -155,7 +156,7 @@ impl Simulator {
     /// than the whole cache is an error.
     pub fn serve(&self, service: &Service) -> Result<ServingReport> {
         let load = self.load(service)?;
-        Deployment::new(self, service, &load)?.report(self, service)
+        Deployment::new(self, service, &load)?.report(self, service, None)
     }
 
     /// The steps of one engine of the server, for a trace.

@@ -4,6 +4,7 @@ use super::load::MOST_REQUESTS;
 use super::router::Routing;
 use crate::error::{Result, ensure};
 use crate::names::choice;
+use crate::report::LatencyKind;
 use crate::scenario::{FlagValue, Spelled, settings};
 use crate::units::{Duration, Share, show};
 
@@ -101,7 +102,7 @@ settings! {
             router = "router" "NAME": Option<Routing>,
             /// Groups of --tp devices that step together as one replica [default: --ep over --tp, or 1]
             attention_dp = "attention-dp" "N": Option<u64>,
-            /// Replicas that only read prompts. The other devices decode
+            /// Replicas that only do prefill. The other devices decode
             prefill_replicas = "prefill-replicas" "N": Option<u64>,
             /// Their tensor parallelism [default: --tp]
             prefill_tp = "prefill-tp" "N": Option<u64>,
@@ -139,6 +140,21 @@ impl Options {
 
     pub fn percentile(&self) -> f64 {
         self.percentile.unwrap_or(DEFAULT_PERCENTILE)
+    }
+
+    /// Those that are given, in seconds.
+    pub fn limits(&self) -> impl Iterator<Item = (LatencyKind, f64)> {
+        let limits = [
+            (LatencyKind::FirstToken, self.first_token_limit),
+            (LatencyKind::PerToken, self.per_token_limit),
+        ];
+        limits
+            .into_iter()
+            .filter_map(|(kind, limit)| Some((kind, limit?.0.seconds())))
+    }
+
+    pub fn think_seconds(&self) -> f64 {
+        self.think_time.map_or(0.0, |time| time.0.seconds())
     }
 
     pub fn routing(&self) -> Routing {
@@ -182,7 +198,7 @@ impl Options {
         let prefill_layout = self.prefill_tp.or(self.prefill_attention_dp).or(self.prefill_ep);
         ensure!(
             prefill_layout.is_none() || self.splits_pools(),
-            "there is no pool for prompts to lay out",
+            "there is no prefill pool to lay out",
             help("add --prefill-replicas N or --prefill-cluster SPEC")
         );
         let Some(drafts) = self.speculate else {
@@ -203,8 +219,8 @@ impl Options {
         Ok(())
     }
 
-    /// About the flags that have no effect.
-    pub fn warnings(&self) -> impl Iterator<Item = String> {
+    /// About the flags that have no effect. `decodes` says that some request has a second token.
+    pub fn warnings(&self, decodes: bool) -> impl Iterator<Item = String> {
         let idle = [
             (
                 "prefix-groups",
@@ -220,6 +236,11 @@ impl Options {
                 "rate",
                 self.rate.is_some() && self.arrivals == Some(Pattern::Burst),
                 "on a burst",
+            ),
+            (
+                "per-token-limit",
+                self.per_token_limit.is_some() && !decodes,
+                "on outputs of one token; use --first-token-limit",
             ),
         ];
         idle.into_iter()

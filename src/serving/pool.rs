@@ -1,7 +1,5 @@
 //! One layout of a model on one kind of device: its cache, the rules of its schedulers, and the times of its steps.
 
-use std::sync::Arc;
-
 use super::engine::{Engines, StepSeconds};
 use super::layout::{Layout, PoolPlan};
 use super::load::Load;
@@ -10,6 +8,7 @@ use super::request::Request;
 use super::scheduler::Rules;
 use super::steps::{StepTable, batch_key};
 use super::timer::{Drafter, Timer, usual_yield};
+use crate::cache::Shared;
 use crate::compile::Key;
 use crate::error::{Located, Result, bail, error};
 use crate::graph::Guesses;
@@ -71,13 +70,14 @@ fn replica_of(simulator: &Simulator, job: &Job) -> Result<Job> {
 }
 
 /// Jobs that differ only in their lengths or their number of replicas share a table.
-fn step_table(simulator: &Simulator, replica: &Job) -> Result<Arc<StepTable>> {
+fn step_table(simulator: &Simulator, replica: &Job) -> Result<Shared<StepTable>> {
     simulator
         .step_tables
         .get(&Key::forward(replica), |_| StepTable::new(replica.clone()))
+        .map(Shared)
 }
 
-/// A draft model keeps its own types, and takes as much tensor parallelism as its heads allow.
+/// A draft model keeps its own types, lies wholly on the GPUs, and takes as much tensor parallelism as its heads allow.
 fn draft_job(simulator: &Simulator, name: &str, target: &Job) -> Result<Job> {
     let mut scenario = Scenario {
         model: name.to_owned(),
@@ -99,6 +99,7 @@ fn draft_job(simulator: &Simulator, name: &str, target: &Job) -> Result<Job> {
     settings.tp = sizes.rev().find(|&size| target.target.mesh.tensor.is_multiple_of(size));
     (settings.pp, settings.ep) = (Some(1), None);
     (settings.precision, settings.weight_precision) = (None, None);
+    (settings.gpu_layers, settings.cpu_experts) = (None, None);
     (settings.images, settings.image_size, settings.audio) = (None, None, None);
     settings.runtime = target.resolved.runtime.clone();
     replica_of(simulator, &simulator.job(&scenario)?)
@@ -217,6 +218,11 @@ impl Pool {
                 tightest.step_sequences
             },
             step_sequences: tightest.step_sequences,
+            step_encodings: if load.generates {
+                job.step_encodings()?
+            } else {
+                u64::MAX
+            },
             page_tokens: runtime.page_tokens,
             mixes_prefill: runtime.mixes_prefill,
             preempts: runtime.preempts,
@@ -232,7 +238,7 @@ impl Pool {
             room: tightest.room / engines_per_replica,
         };
         let timer = Timer {
-            runtime: runtime.clone(),
+            runtime: replica.target.runtime.clone(),
             model: step_table(simulator, &replica)?,
             drafter,
             drafts,
@@ -269,7 +275,7 @@ impl Pool {
         };
         if let Some(most) = self.rules.cache.longest(self.rules.room).filter(|&most| most < length) {
             bail!(
-                "a request of {} tokens does not fit the cache; the longest that fits has {}",
+                "a request of {} tokens does not fit the KV cache; the longest that fits has {}",
                 show::grouped(length),
                 show::grouped(most),
                 help(
@@ -334,6 +340,7 @@ fn measure_cache(simulator: &Simulator, job: &Job, draft: Option<&Job>, length: 
             allowed_bytes: room_of(&model).map(|room| (model.bytes() as f64 + room) as u64),
             required_bytes: model.bytes(),
             weights_bytes: model.weights,
+            overhead_bytes: model.driver + model.libraries,
             cache_bytes: room,
             peak_cache_bytes: 0,
             longest_request_tokens: room.and_then(|room| cache.longest(room)),
@@ -371,6 +378,7 @@ fn measure_batch(simulator: &Simulator, job: &Job, given: Option<u64>, guesses: 
             allowed_bytes: device.capacity_bytes,
             required_bytes: device.required_bytes,
             weights_bytes: device.memory.weights_bytes,
+            overhead_bytes: device.required_bytes - device.reserved_bytes,
             ..ServingMemory::default()
         },
         fits: device.fits,

@@ -1,7 +1,7 @@
 //! The report of a deployment, and its trace.
 
 use super::Service;
-use super::deployment::{Deployment, MOST_ENGINES};
+use super::deployment::{Deployment, Findings, MOST_ENGINES};
 use super::load::Arrivals;
 use super::log::StepLog;
 use super::measurement::Measurement;
@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::evidence::{Basis, Feature, Quantity, Ratios, Record, Workload};
 use crate::graph::{Guess, Guesses};
 use crate::names::distinct;
-use crate::report::{Latency, PromptPool, Report, ServingReport};
+use crate::report::{PromptPool, Report, ServingReport};
 use crate::simulator::{Simulation, Simulator};
 use crate::units::{Share, show};
 
@@ -60,6 +60,12 @@ impl Deployment<'_> {
                 "the caches have seen this load before, and all shared texts are equally common",
             );
         }
+        if !self.load.blocks.is_empty() {
+            guesses.add(
+                "caching",
+                "where more requests are simulated than the trace has, as for the capacity, each pass through it is new text",
+            );
+        }
         let shape = main.rules.cache;
         if self.load.shares_text() && shape.window_bytes + shape.state_bytes > 0 {
             guesses.add(
@@ -89,11 +95,11 @@ impl Deployment<'_> {
         if self.prompts.is_some() {
             guesses.add(
                 "pools",
-                "a prompt's whole cache is sent once it is computed, and the pool that decodes gives the first token",
+                "a prompt's whole KV cache is sent once it is computed, and the decode pool gives the first token",
             );
         }
         if main.engines_per_replica > 1 {
-            let rule = "have equal parts of the cache, and never wait for each other";
+            let rule = "have equal parts of the KV cache, and never wait for each other";
             guesses.add(
                 "pp",
                 format!(
@@ -185,8 +191,13 @@ impl Deployment<'_> {
         basis
     }
 
-    /// The report of `service`, which has this layout.
-    pub fn report(&self, simulator: &Simulator, service: &Service) -> Result<ServingReport> {
+    /// The report of `service`, which has this layout. A search may have `findings` about it already.
+    pub fn report(
+        &self,
+        simulator: &Simulator,
+        service: &Service,
+        findings: Option<&Findings>,
+    ) -> Result<ServingReport> {
         let (size, mut guesses) = (self.size(), self.guesses());
         let alone = self
             .pools()
@@ -211,7 +222,7 @@ impl Deployment<'_> {
         let warnings = self
             .pools()
             .flat_map(|pool| pool.job.warnings.iter().cloned())
-            .chain(self.options.warnings());
+            .chain(self.options.warnings(self.load.decodes()));
         let lacking = self.pools().find(|pool| !pool.fits).unwrap_or(&self.main);
         let pace = if matches!(self.options.rate, Some(Rate::PerSecond(_))) {
             Ratios::EXACT
@@ -243,20 +254,27 @@ impl Deployment<'_> {
         };
         if report.fits {
             self.check_lengths()?;
-            let measured = self.simulate(size, self.load.arrivals)?;
+            let known = findings.and_then(|findings| self.adopt(findings));
+            let is_known = known.is_some();
+            let measured = known.map_or_else(|| self.simulate(size, self.load.arrivals), Ok)?;
+            let slower_at = match measured.meets_limits() && !is_known {
+                true => self.slower_at(size, measured.arrivals)?,
+                false => None,
+            };
             self.fill_in(&mut report, &measured)?;
-            self.warn(&mut report, &measured)?;
+            self.warn(&mut report, &measured, slower_at)?;
             (report.first_token, report.per_token) = (measured.first_token, measured.per_token);
+            report.whole_request = measured.whole_request;
             report.limits = measured.limits;
         }
         Ok(report)
     }
 
     fn fill_in(&self, report: &mut ServingReport, measured: &Measurement) -> Result<()> {
-        let (capacity, mean) = (self.capacity(self.size())?, self.load.mean_request());
+        let (capacity, [prompt, output]) = (self.capacity(self.size())?, self.load.mean_lengths());
         let rate = match measured.arrivals {
             Arrivals::Rate(rate, _) => rate.min(capacity),
-            _ => measured.throughput(),
+            _ => measured.throughput,
         };
         report.load = self.load.describe(measured.arrivals);
         report.requests_per_second = rate;
@@ -265,47 +283,46 @@ impl Deployment<'_> {
         let dollars_per_request = report.dollars_per_hour.map(|dollars| dollars / 3600.0 / rate);
         report.dollars_per_million_requests = dollars_per_request.map(|dollars| dollars * 1e6);
         if self.load.generates {
-            let per_million = |tokens: u64| dollars_per_request.map(|dollars| dollars / tokens as f64 * 1e6);
-            report.dollars_per_million_output_tokens = per_million(mean.output);
-            report.dollars_per_million_tokens = per_million(mean.length());
-            report.output_tokens_per_second = rate * mean.output as f64;
+            let per_million = |tokens: f64| dollars_per_request.map(|dollars| dollars / tokens * 1e6);
+            report.dollars_per_million_output_tokens = per_million(output);
+            report.dollars_per_million_tokens = per_million(prompt + output);
+            report.output_tokens_per_second = rate * output;
         }
-        report.cache_hit_rate = self.load.shares_text().then(|| measured.hit_rate());
-        report.mean_batch = measured.total(|history| history.usage.sequence_seconds)
-            / measured
-                .total(|history| history.usage.busy_seconds)
-                .max(f64::MIN_POSITIVE);
-        report.preemptions_per_request = measured.total(|history| history.preemptions as f64)
-            / measured.total(|history| history.served.len() as f64);
-        let histories = || measured.histories.iter().map(|(_, history)| history);
-        report.simulated_requests = histories().map(|history| history.served.len() as u64).sum();
-        let peak = |pool: &Pool, most: Option<u64>| most.unwrap_or(0).saturating_mul(pool.engines_per_replica);
-        report.memory.peak_cache_bytes = peak(&self.main, histories().map(|history| history.usage.most_bytes).max());
+        report.cache_hit_rate = self.load.shares_text().then_some(measured.hit_rate);
+        report.mean_batch = measured.mean_batch;
+        report.preemptions_per_request = measured.preemptions_per_request;
+        report.simulated_requests = measured.simulated_requests;
+        report.memory.peak_cache_bytes = measured.most_bytes.saturating_mul(self.main.engines_per_replica);
         if let Some(pool) = &self.prompts {
             let mut memory = pool.memory;
-            memory.peak_cache_bytes = peak(pool, histories().map(|history| history.prompt_usage.most_bytes).max());
+            memory.peak_cache_bytes = measured.most_prompt_bytes.saturating_mul(pool.engines_per_replica);
             let [decoding, prompts] = self.pool_capacities(self.size())?;
             report.prefill = Some(PromptPool {
                 replicas: pool.replicas,
                 capacity_requests_per_second: prompts,
                 decoding_capacity_requests_per_second: decoding,
-                transfer_seconds: self.transfer_seconds(mean.prompt),
+                transfer_seconds: self.transfer_seconds(self.route(self.size()), self.load.mean_request().prompt),
                 memory,
             });
         }
-        let whole = measured.samples(|served| Some(served.ended - served.request.sent));
-        report.whole_request = Latency::of(whole, 100.0).map(|(latency, _)| latency);
         (report.meets_limits, report.overloaded) = (measured.meets_limits(), measured.is_overloaded);
         Ok(())
     }
 
-    fn warn(&self, report: &mut ServingReport, measured: &Measurement) -> Result<()> {
+    /// `slower_at` is a lower rate at which the limits are missed.
+    fn warn(&self, report: &mut ServingReport, measured: &Measurement, slower_at: Option<f64>) -> Result<()> {
         let utilization = report.requests_per_second / report.capacity_requests_per_second;
         if let Arrivals::Rate(rate, _) = measured.arrivals {
             if utilization * report.step_high_ratio > 1.0 && !measured.is_overloaded {
                 report.warnings.push(format!(
                     "the load is {} of the capacity; an engine within the error of this prediction would be overloaded",
                     show::percent(utilization)
+                ));
+            }
+            if let Some(pause) = self.shortened_pause(self.size(), rate) {
+                report.warnings.push(format!(
+                    "too many conversations are open to simulate, so each pauses for only {}, and more may be cached",
+                    show::seconds(pause)
                 ));
             }
             let steady = self.steady_count(self.size(), 1, rate)?;
@@ -316,22 +333,19 @@ impl Deployment<'_> {
                 ));
             }
         }
-        if measured.meets_limits()
-            && let Some(rate) = self.slower_at(self.size(), measured.arrivals)?
-        {
+        if let Some(rate) = slower_at {
             let cause = "since prompts go first, and many small steps of them stall decoding";
             report.warnings.push(format!(
                 "the limits are missed at only {} requests a second, {cause}",
                 show::rounded(rate)
             ));
         }
-        let mean_of = |latency: &Option<Latency>| latency.as_ref().map_or(0.0, |latency| latency.mean_seconds);
-        let queued = measured.samples(|served| Some(served.admitted - served.request.sent));
-        let queued = mean_of(&Latency::of(queued, 100.0).map(|(latency, _)| latency));
-        if matches!(measured.arrivals, Arrivals::Clients(_))
-            && queued > mean_of(&report.whole_request) / 3.0
-            && self.load.generates
-        {
+        let whole = measured
+            .whole_request
+            .as_ref()
+            .map_or(0.0, |latency| latency.mean_seconds);
+        let queued = measured.queued_seconds;
+        if matches!(measured.arrivals, Arrivals::Clients(_)) && queued > whole / 3.0 && self.load.generates {
             let message = format!(
                 "more clients ask than the engines hold, so each request first waits {}",
                 show::seconds(queued)

@@ -23,7 +23,7 @@ impl Block {
 /// The blocks from the start of a prompt on.
 pub type BlockPath = SmallVec<[Block; 4]>;
 
-/// The tree of all text that occurs more than once in a load.
+/// The tree of all text that occurs more than once in a load. Ids beyond its own name the blocks of copies of it.
 #[derive(Debug, Clone, Default)]
 pub struct Blocks(Vec<Block>);
 
@@ -43,15 +43,33 @@ impl Blocks {
     }
 
     pub fn get(&self, id: BlockId) -> Block {
-        self.0[id as usize]
+        let own = id % self.0.len() as BlockId;
+        let block = self.0[own as usize];
+        Block {
+            id,
+            parent: block.parent.map(|parent| parent + (id - own)),
+            ..block
+        }
+    }
+
+    /// The same block in a copy of the tree, which shares no text with the others. Ids wrap around after 2^32 blocks,
+    /// which no cache holds.
+    pub fn in_copy(&self, id: BlockId, copy: usize) -> BlockId {
+        let size = self.0.len() as BlockId;
+        id + (copy % (BlockId::MAX / size) as usize) as BlockId * size
     }
 
     pub fn end_of(&self, last: Option<BlockId>) -> u64 {
         last.map_or(0, |id| self.get(id).end)
     }
 
+    #[inline]
     pub fn path(&self, last: Option<BlockId>) -> BlockPath {
-        let upward = std::iter::successors(last.map(|id| self.get(id)), |block| Some(self.get(block.parent?)));
+        last.map_or_else(BlockPath::new, |last| self.path_to(last))
+    }
+
+    fn path_to(&self, last: BlockId) -> BlockPath {
+        let upward = std::iter::successors(Some(self.get(last)), |block| Some(self.get(block.parent?)));
         let mut path: BlockPath = upward.collect();
         path.reverse();
         path
@@ -105,4 +123,55 @@ pub struct Stream {
     /// What was served before the clock starts. It only fills the caches.
     pub earlier: Vec<Request>,
     pub requests: Vec<Request>,
+}
+
+impl Stream {
+    /// As if every conversation's history were evicted before its next turn.
+    pub fn without_histories(mut self) -> Self {
+        let mut opening = None;
+        for request in self.earlier.iter_mut().chain(&mut self.requests) {
+            if !request.is_follow_up {
+                opening = request.shared;
+            }
+            (request.shared, request.answer) = (opening, None);
+        }
+        self
+    }
+
+    /// Cuts out `count` requests from the time when the first conversation reaches its last turn, so that all turns are
+    /// in flow throughout. Turns are taken to be `pause` apart. Up to `warming` requests before those fill the caches.
+    pub fn in_full_flow(mut self, turns: u64, pause: f64, count: usize, warming: usize) -> Self {
+        let mut all = std::mem::take(&mut self.requests);
+        for index in 1..all.len() {
+            if all[index].is_follow_up {
+                all[index].sent = all[index - 1].sent + pause;
+            }
+        }
+        let mut order: Vec<usize> = (0..all.len()).collect();
+        order.sort_by(|&a, &b| all[a].sent.total_cmp(&all[b].sent));
+        let opening = order.partition_point(|&index| all[index].sent < (turns - 1) as f64 * pause);
+        let first = opening.min(all.len() - count);
+        let earlier = &order[first.saturating_sub(warming)..first];
+        self.earlier.extend(earlier.iter().map(|&index| Request {
+            is_follow_up: false,
+            ..all[index]
+        }));
+        let (start, kept) = (all[order[first]].sent, &order[first..first + count]);
+        let mut is_waiting = vec![false; all.len() + 1];
+        kept.iter().for_each(|&index| is_waiting[index] = true);
+        for &entry in kept {
+            // A conversation enters at its first turn that is kept, and its later ones follow that.
+            let mut index = entry;
+            while is_waiting[index] && (index == entry || all[index].is_follow_up) {
+                is_waiting[index] = false;
+                self.requests.push(Request {
+                    sent: all[index].sent - start,
+                    is_follow_up: index != entry,
+                    ..all[index]
+                });
+                index += 1;
+            }
+        }
+        self
+    }
 }

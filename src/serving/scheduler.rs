@@ -1,6 +1,6 @@
 //! One scheduler, with one cache: it admits requests, forms a batch for each step, and preempts when the cache runs out.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
 use super::prefixes::PrefixCache;
 use super::request::{Block, BlockPath, Blocks, Request, Served};
@@ -8,10 +8,12 @@ use super::steps::{Batch, SequenceGroup};
 use crate::simulator::CacheShape;
 
 /// How the schedulers of a pool behave.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Rules {
     pub step_tokens: u64,
     pub step_sequences: u64,
+    /// The most requests whose images or audio are encoded in one step.
+    pub step_encodings: u64,
     pub page_tokens: u64,
     pub mixes_prefill: bool,
     pub preempts: bool,
@@ -88,6 +90,8 @@ struct Decoding {
     start: Pending,
     since: u64,
     last: u64,
+    /// Tickets are in the order of admission.
+    ticket: u64,
 }
 
 #[derive(Clone)]
@@ -103,10 +107,8 @@ pub struct Scheduler {
     completing: Vec<Pending>,
     /// The requests from another pool that get their first token in it.
     joining: Vec<usize>,
-    /// By their tickets, which are in the order of admission.
-    decoding: BTreeMap<u64, Decoding>,
-    /// The last step and the ticket of each of those.
-    endings: BTreeSet<(u64, u64)>,
+    /// By their last steps, and then by their tickets.
+    decoding: VecDeque<Decoding>,
     tickets: u64,
     /// The number of steps so far in which sequences decoded.
     step: u64,
@@ -130,8 +132,7 @@ impl Scheduler {
             unfinished: None,
             completing: Vec::new(),
             joining: Vec::new(),
-            decoding: BTreeMap::new(),
-            endings: BTreeSet::new(),
+            decoding: VecDeque::new(),
             tickets: 0,
             step: 0,
             contexts: 0.0,
@@ -259,7 +260,7 @@ impl Scheduler {
         if self.prompts.has_prompts() || !self.joining.is_empty() {
             return 1;
         }
-        let Some((last, _)) = self.endings.first() else {
+        let Some(Decoding { last, .. }) = self.decoding.front() else {
             return u64::MAX;
         };
         let until_full = self
@@ -288,6 +289,9 @@ impl Scheduler {
         while budget > 0 {
             let is_joining = self.unfinished.is_none() && self.waiting.front().is_some_and(|next| next.is_handed_over);
             if is_joining && budget < self.rules.queries && self.running() > 0 {
+                break;
+            }
+            if self.unfinished.is_none() && self.has_prompt() && encoded >= self.rules.step_encodings as f64 {
                 break;
             }
             let Some(mut pending) = self.unfinished.take().or_else(|| self.admit(now, book)) else {
@@ -384,7 +388,8 @@ impl Scheduler {
     pub fn settle(&mut self, now: f64, book: &mut Book, leaving: &mut Vec<usize>) {
         let before = leaving.len();
         self.joining.drain(..).for_each(|id| book.served[id].first_token = now);
-        for pending in std::mem::take(&mut self.completing) {
+        for index in 0..self.completing.len() {
+            let pending = self.completing[index];
             // A prompt's last chunk gives a token.
             if pending.generated == 0 {
                 book.served[pending.id].first_token = now;
@@ -402,8 +407,9 @@ impl Scheduler {
                 );
             }
         }
-        while let Some(&(_, ticket)) = self.endings.first().filter(|(last, _)| *last == self.step) {
-            leaving.push(self.stop_decoding(ticket, book).id);
+        self.completing.clear();
+        while let Some(ended) = self.decoding.pop_front_if(|next| next.last == self.step) {
+            leaving.push(self.stop_decoding(ended, book).id);
         }
         self.load -= leaving.len() - before;
         debug_assert!(self.load > 0 || self.used_bytes() == 0, "cache is held by no request");
@@ -414,26 +420,24 @@ impl Scheduler {
         let further = (request.output - start.generated.max(1)) as f64 / self.rules.accepted;
         let last = self.step + further.ceil() as u64 + u64::from(start.generated == 0);
         self.tickets += 1;
-        self.decoding.insert(
-            self.tickets,
-            Decoding {
-                start,
-                since: self.step,
-                last,
-            },
-        );
-        self.endings.insert((last, self.tickets));
+        let decoding = Decoding {
+            start,
+            since: self.step,
+            last,
+            ticket: self.tickets,
+        };
+        if self.decoding.back().is_none_or(|other| other.last <= last) {
+            self.decoding.push_back(decoding);
+        } else {
+            let place = self.decoding.partition_point(|other| other.last <= last);
+            self.decoding.insert(place, decoding);
+        }
         self.contexts += (request.prompt + start.generated) as f64;
     }
 
-    fn stop_decoding(&mut self, ticket: u64, book: &Book) -> Pending {
-        let Decoding { start, since, last } = self
-            .decoding
-            .remove(&ticket)
-            .expect("the ticket is of a decoding request");
+    fn stop_decoding(&mut self, Decoding { start, since, last, .. }: Decoding, book: &Book) -> Pending {
         let (request, steps) = (&book.served[start.id].request, self.step - since);
         let gained = steps as f64 * self.rules.accepted;
-        self.endings.remove(&(last, ticket));
         self.contexts -= (request.prompt + start.generated) as f64 + gained;
         let generated = (start.generated + gained as u64).min(request.output - u64::from(last > self.step));
         let bytes = start.bytes + steps * self.rules.step_bytes();
@@ -462,10 +466,17 @@ impl Scheduler {
 
     /// The youngest request gives up its cache, and will compute it again.
     fn preempt(&mut self, book: &mut Book) {
-        let victim = match (self.unfinished.take(), self.decoding.last_key_value()) {
-            (Some(pending), _) => self.give_up(pending, book),
-            (None, Some((&ticket, _))) => self.stop_decoding(ticket, book),
-            (None, None) => return,
+        let victim = if let Some(pending) = self.unfinished.take() {
+            self.give_up(pending, book)
+        } else {
+            let youngest = (0..)
+                .zip(&self.decoding)
+                .max_by_key(|(_, own)| own.ticket)
+                .map(|(place, _)| place);
+            let Some(decoding) = youngest.and_then(|place| self.decoding.remove(place)) else {
+                return;
+            };
+            self.stop_decoding(decoding, book)
         };
         self.waiting.push_front(victim);
         book.preemptions += 1;

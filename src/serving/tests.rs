@@ -16,6 +16,7 @@ use crate::simulator::CacheShape;
 const RULES: Rules = Rules {
     step_tokens: 1 << 20,
     step_sequences: 256,
+    step_encodings: u64::MAX,
     page_tokens: 1,
     mixes_prefill: true,
     preempts: true,

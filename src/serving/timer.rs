@@ -1,7 +1,5 @@
 //! The whole time of a step: the model, the engine's own work, and the drafts of speculative decoding.
 
-use std::sync::Arc;
-
 use super::steps::{Batch, SequenceGroup, StepTable};
 use crate::cache::Shared;
 use crate::error::Result;
@@ -21,19 +19,21 @@ pub fn usual_yield(drafts: u64) -> f64 {
     (tokens * 100.0).round() / 100.0
 }
 
+#[derive(Clone, PartialEq)]
 pub enum Drafter {
     /// Drafts are looked up in the text, or there are none.
     Free,
     /// The model's table has one pass through its prediction layers. This one lacks them.
     Layers {
-        without: Arc<StepTable>,
+        without: Shared<StepTable>,
     },
-    Model(Arc<StepTable>),
+    Model(Shared<StepTable>),
 }
 
+#[derive(Clone, PartialEq)]
 pub struct Timer {
     pub runtime: Shared<Runtime>,
-    pub model: Arc<StepTable>,
+    pub model: Shared<StepTable>,
     pub drafter: Drafter,
     pub drafts: u64,
 }

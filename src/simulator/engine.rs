@@ -65,6 +65,17 @@ impl Job {
         architecture.map_or(Ok(false), |own| own.reads_signal(self.variant.binding.build.media))
     }
 
+    /// The most requests whose encoder runs in one step, where the prompts' tokens do not limit them. vLLM gives its
+    /// encoders a budget as large as the step's, and always room for one input.
+    pub(crate) fn step_encodings(&self) -> Result<u64> {
+        let architecture = self.model().architecture.as_ref();
+        let each = match architecture {
+            Some(own) if self.reads_signal()? => own.encoder_tokens(self.variant.binding.build.media),
+            _ => 0,
+        };
+        Ok(self.served_step_tokens().checked_div(each).unwrap_or(u64::MAX).max(1))
+    }
+
     /// The most tokens in a step of serving.
     pub(crate) fn served_step_tokens(&self) -> u64 {
         match self.engine.step_tokens {
@@ -111,7 +122,8 @@ impl Simulator {
         let most = job.engine.step_sequences.min(tokens);
         let mut stages = self.footprints_in(job, step(most, reads_signal.into()))?;
         if let Some(generation) = job.generation().filter(|_| reads_signal) {
-            let starting = self.footprints_in(job, step((tokens / generation.prompt).clamp(1, most), 0))?;
+            let count = (tokens / generation.prompt).clamp(1, most).min(job.step_encodings()?);
+            let starting = self.footprints_in(job, step(count, 0))?;
             for (stage, starting) in stages.iter_mut().zip(starting) {
                 stage.transient = stage.transient.max(starting.transient);
             }
@@ -208,7 +220,11 @@ impl Simulator {
             let cache = each.map_or(device.memory.kv_cache_bytes, |bytes| {
                 bytes.saturating_mul(generation.batch)
             });
-            device.required_bytes = device.required_bytes.max(job.engine.least_capacity(&model, cache));
+            device.engine_bytes = job
+                .engine
+                .least_capacity(&model, cache)
+                .saturating_sub(device.required_bytes);
+            device.required_bytes += device.engine_bytes;
             let Some(capacity) = device.capacity_bytes else {
                 continue;
             };
@@ -230,7 +246,7 @@ impl Simulator {
 pub fn context_refusal(context: Option<u64>, longest: Option<u64>) -> Option<String> {
     let (context, longest) = context.zip(longest).filter(|(context, longest)| longest < context)?;
     Some(format!(
-        "the engine refuses to start, since its cache holds {} of the {} tokens that a request may have; launch it with \
+        "the engine refuses to start, since its KV cache holds {} of the {} tokens that a request may have; launch it with \
         --max-model-len {longest} or less",
         show::grouped(longest),
         show::grouped(context)

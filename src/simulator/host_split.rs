@@ -33,6 +33,7 @@ pub(super) fn add_host(job: &Job, share: HostShare, report: &mut Report) {
         allocated_bytes: required_bytes,
         reserved_bytes: required_bytes,
         required_bytes,
+        engine_bytes: 0,
         required_low_bytes: required_bytes,
         required_high_bytes: required_bytes,
         excess_bytes,

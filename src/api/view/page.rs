@@ -11,9 +11,9 @@ const LISTED_GUESSES: usize = 24;
 const BAR_WIDTH: usize = 50;
 /// Each part of a bar has a fill of its own, so that it reads without colour.
 const FILLS: [char; 8] = ['█', '▓', '▒', '░', '#', '=', '+', '~'];
-const COLOURS: [AnsiColor; 8] = {
+const COLOURS: [AnsiColor; 9] = {
     use AnsiColor::*;
-    [Blue, Magenta, Yellow, Cyan, Green, Red, White, White]
+    [Blue, Magenta, Yellow, Cyan, Green, Red, White, White, Red]
 };
 
 #[derive(Debug, Default)]

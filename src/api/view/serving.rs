@@ -1,7 +1,7 @@
 //! A server under load, and the cheapest ones.
 
 use super::{Align, BAD, GOOD, Page, Table, command_line, launch};
-use crate::report::{Evidence, Latency, ServingPlans, ServingReport, ServingSweep};
+use crate::report::{Evidence, ServingPlans, ServingReport, ServingSweep};
 use crate::units::show;
 
 pub fn report(report: &ServingReport) -> String {
@@ -16,13 +16,13 @@ pub fn report(report: &ServingReport) -> String {
     let longest = memory
         .longest_request_tokens
         .filter(|_| report.fits)
-        .map(|tokens| format!("; the cache holds {} tokens", show::grouped(tokens)));
+        .map(|tokens| format!("; the KV cache holds {} tokens", show::grouped(tokens)));
     page.fact(
         "Memory",
         &format!("of each device, at the peak{}", longest.unwrap_or_default()),
     );
     page.bar(
-        &parts.map(|(name, bytes)| (format!("{name} {}", show::bytes(bytes)), bytes as f64)),
+        &parts.map(|(_, name, bytes)| (format!("{name} {}", show::bytes(bytes)), bytes as f64)),
         memory.allowed_bytes.map(|bytes| bytes as f64),
     );
     if report.fits {
@@ -41,82 +41,21 @@ fn service(page: &mut Page, report: &ServingReport) {
         .fleet_facts()
         .iter()
         .for_each(|(name, fact)| page.fact(name, fact));
-    let tokens = report.generates().then(|| {
-        format!(
-            ", {} output tokens/s",
-            show::count(report.output_tokens_per_second.round())
-        )
-    });
-    let (rate, capacity) = (report.requests_per_second, report.capacity_requests_per_second);
-    page.fact(
-        "Rate",
-        &format!(
-            "{} requests/s ({:.0}% of capacity){}",
-            show::rounded(rate),
-            100.0 * rate / capacity,
-            tokens.unwrap_or_default()
-        ),
-    );
-    if let (Some(hour), Some(output), Some(all)) = (
-        report.dollars_per_hour,
-        report.dollars_per_million_output_tokens,
-        report.dollars_per_million_tokens,
-    ) {
-        let [hour, output, all] = [hour, output, all].map(show::dollars);
-        page.fact(
-            "Cost",
-            &format!("{hour} an hour; {output} for a million output tokens, or {all} counting prompt tokens too"),
-        );
-    } else if let Some((hour, million)) = report.dollars_per_hour.zip(report.dollars_per_million_requests) {
-        page.fact(
-            "Cost",
-            &format!(
-                "{} an hour; {} for a million requests",
-                show::dollars(hour),
-                show::dollars(million)
-            ),
-        );
-    }
-    let million = report
-        .dollars_per_million_output_tokens
-        .or(report.dollars_per_million_requests);
-    if let Some(dollars) = million.filter(|_| report.cost_high_ratio > 1.0) {
-        let [low, high] = [report.cost_low_ratio, report.cost_high_ratio].map(|ratio| show::dollars(dollars * ratio));
-        let unit = if report.generates() {
-            "output tokens"
-        } else {
-            "requests"
-        };
-        page.fact("90% within", &format!("{low} to {high} for a million {unit}"));
+    for (label, figures) in report.figures() {
+        let figures: Vec<_> = figures.iter().map(|(value, unit)| format!("{value} {unit}")).collect();
+        page.fact(label, &figures.join(", "));
     }
     let titles = ["Mean", "p50", "p90", "p99"].map(|title| (title, Align::Right));
     let mut table = Table::new(&[&[("Latency", Align::Left)], &titles[..]].concat());
-    for (name, latency) in report.latencies() {
-        let Some(Latency {
-            mean_seconds,
-            p50_seconds,
-            p90_seconds,
-            p99_seconds,
-            ..
-        }) = latency.cloned()
-        else {
-            continue;
+    for (kind, latency) in report.settled_latencies() {
+        let name = kind
+            .acronym()
+            .map_or(kind.title().to_owned(), |short| format!("{} ({short})", kind.title()));
+        let cells = match latency {
+            Some(own) => [own.mean_seconds, own.p50_seconds, own.p90_seconds, own.p99_seconds].map(show::seconds),
+            None => ["unbounded"; 4].map(str::to_owned),
         };
-        // In an overload, waiting times only tell how long the simulation ran.
-        let cell = |seconds| {
-            if report.overloaded && name != "Per token" {
-                "unbounded".to_owned()
-            } else {
-                show::seconds(seconds)
-            }
-        };
-        table.row(
-            [name
-                .replace("First token", "First token (TTFT)")
-                .replace("Per token", "Per token (TPOT)")]
-            .into_iter()
-            .chain([mean_seconds, p50_seconds, p90_seconds, p99_seconds].map(cell)),
-        );
+        table.row([name].into_iter().chain(cells));
     }
     page.table(table);
     page.note(&report.latency_note());
@@ -147,7 +86,11 @@ pub fn plans(answer: &ServingPlans) -> String {
                 .join("; "),
         );
         page.fact("Assuming", &report.settings_line());
-        let figures = ["$/hour", "$/M out", "TTFT", "TPOT", "Load"].map(|title| (title, Align::Right));
+        let (million, unit) = (
+            if report.generates() { "$/M out" } else { "$/M req" },
+            report.dollars_per_million().1,
+        );
+        let figures = ["$/hour", million, "TTFT", "TPOT", "Load"].map(|title| (title, Align::Right));
         let names = [("Cluster", Align::Name), ("Layout", Align::Left)];
         let mut table = Table::new(&[&names[..], &figures, &[("Measured", Align::Left)]].concat());
         let percentile = report.limited_percentile();
@@ -155,7 +98,7 @@ pub fn plans(answer: &ServingPlans) -> String {
             let [first, further] = report
                 .limited_latencies()
                 .map(|seconds| seconds.map_or_else(String::new, show::seconds));
-            let [hour, million] = [report.dollars_per_hour, report.dollars_per_million_output_tokens]
+            let [hour, million] = [report.dollars_per_hour, report.dollars_per_million().0]
                 .map(|dollars| dollars.map_or_else(String::new, show::dollars));
             let load = format!(
                 "{:.0}%",
@@ -179,8 +122,7 @@ pub fn plans(answer: &ServingPlans) -> String {
         }
         page.table(table);
         page.note(&format!(
-            "Latencies are at p{percentile}; Load is the share of capacity; $/M out is for a million output tokens. {} \
-             The cheapest in full:",
+            "Latencies are at p{percentile}; Load is the share of capacity; {million} is for {unit}. {} The cheapest in full:",
             report.uncertainty()
         ));
         page.command(&command_line("serving", &plan.args));

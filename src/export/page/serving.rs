@@ -12,9 +12,7 @@ use super::sweep::{TABLE_LEAD, coloured_flag, is_shared, named};
 use super::widgets::{Column, Series, Table, command_of, tables, widget};
 use crate::cluster::split_count;
 use crate::names::distinct;
-use crate::report::{
-    Latency, ServingPlan, ServingPlans, ServingReport, ServingSweep, ServingSweepResult, known_figures,
-};
+use crate::report::{Latency, LatencyKind, ServingPlan, ServingPlans, ServingReport, ServingSweep, ServingSweepResult};
 use crate::units::show;
 
 pub fn serving(report: &ServingReport) -> Page {
@@ -33,67 +31,42 @@ pub fn serving(report: &ServingReport) -> Page {
     }
 }
 
-/// In an overload, waiting times only tell how long the simulation ran.
-fn settled(report: &ServingReport) -> impl Iterator<Item = (&'static str, &Latency)> {
-    let latencies = report
-        .latencies()
-        .into_iter()
-        .filter_map(|(name, latency)| Some((name, latency?)));
-    latencies.filter(|&(name, _)| !report.overloaded || name == "Per token")
+fn settled(report: &ServingReport) -> impl Iterator<Item = (LatencyKind, &Latency)> {
+    report
+        .settled_latencies()
+        .filter_map(|(kind, latency)| Some((kind, latency?)))
 }
 
 fn headline(report: &ServingReport) -> Markup {
-    let latency = |(name, latency): (&'static str, &Latency)| -> Tile {
+    let latency = |(kind, latency): (LatencyKind, &Latency)| -> Tile {
         let figures = [
             (latency.p90_seconds, "at p90"),
             (latency.p50_seconds, "at p50"),
             (latency.p99_seconds, "at p99"),
         ];
         (
-            name,
+            kind.title(),
             figures.map(|(seconds, unit)| (show::seconds(seconds), unit)).into(),
         )
     };
-    let rate = vec![
-        (show::rounded(report.requests_per_second), "requests/s"),
-        (show::rounded(report.capacity_requests_per_second), "at the most"),
-        (show::count(report.output_tokens_per_second), "output tokens/s"),
-    ];
-    let cost = known_figures([
-        (report.dollars_per_hour.map(show::dollars), "an hour"),
-        (
-            report.dollars_per_million_output_tokens.map(show::dollars),
-            "a million output tokens",
-        ),
-        (
-            report.dollars_per_million_tokens.map(show::dollars),
-            "counting prompts too",
-        ),
-    ]);
-    tiles(
-        settled(report)
-            .take(2)
-            .map(latency)
-            .chain([("Rate", rate), ("Cost", cost)]),
-    )
+    tiles(settled(report).take(2).map(latency).chain(report.figures()))
 }
 
 fn details(report: &ServingReport) -> Markup {
-    let parts = report
-        .memory
-        .parts()
-        .into_iter()
-        .zip(["weights", "activations", "kv_cache", "mist"]);
-    let segments = parts.map(|((name, bytes), colour)| Segment::bytes(colour, name, bytes));
+    let parts = report.memory.parts().into_iter();
+    let segments = parts.map(|(key, name, bytes)| Segment::bytes(key, name, bytes));
     let memory = bar(segments, report.memory.allowed_bytes.map(|bytes| bytes as f64), None);
     let service = html! {
         (fact("Load", &report.load))
         (fact("Layout", &report.layout_line()))
+        @if report.fits {
+            (fact("Capacity", &format!("{} requests/s at most", show::rounded(report.capacity_requests_per_second))))
+        }
         @for (name, text) in report.fleet_facts() { (fact(name, &text)) }
     };
     let distributions = html! {
         div.columns.thirds {
-            @for (name, latency) in settled(report) { (widget("plot", &distribution(report, name, latency))) }
+            @for (kind, latency) in settled(report) { (widget("plot", &distribution(report, kind, latency))) }
         }
     };
     html! {
@@ -110,11 +83,8 @@ fn details(report: &ServingReport) -> Markup {
 }
 
 /// The share of requests that are at least as fast as each time.
-fn distribution(report: &ServingReport, name: &str, latency: &Latency) -> Value {
-    let limit = report
-        .limits
-        .iter()
-        .find(|limit| limit.latency.replace('_', " ").eq_ignore_ascii_case(name));
+fn distribution(report: &ServingReport, kind: LatencyKind, latency: &Latency) -> Value {
+    let limit = report.limit_on(kind);
     let curve: Vec<[f64; 2]> = (0..)
         .zip(&latency.percentiles_seconds)
         .map(|(at, &seconds)| [seconds, f64::from(at) / 100.0])
@@ -126,7 +96,7 @@ fn distribution(report: &ServingReport, name: &str, latency: &Latency) -> Value 
         Some(json!({ "x": x, "y": y, "size": 4, "colour": "blue", "label": label, "title": title }))
     };
     json!({
-        "x": { "title": name, "format": "seconds" },
+        "x": { "title": kind.title(), "format": "seconds" },
         "y": { "title": "Requests", "format": "percent", "most": 1 },
         "points": ([50, 90, 99].into_iter().filter_map(mark).collect::<Vec<_>>()),
         "lines": [{ "colour": "blue", "points": curve }],
@@ -201,12 +171,19 @@ fn cost_plot(plans: &[ServingPlan]) -> Value {
 }
 
 fn plan_table(plans: &[ServingPlan]) -> Table {
+    let generates = plans.iter().all(|plan| plan.report.generates());
     let columns = [
         ("Cluster", "text"),
         ("Layout", "text"),
-        ("Replicas", "count"),
         ("An hour", "dollars"),
-        ("A million output tokens", "dollars"),
+        (
+            if generates {
+                "A million output tokens"
+            } else {
+                "A million requests"
+            },
+            "dollars",
+        ),
         ("First token", "seconds"),
         ("Per token", "seconds"),
         ("Of capacity", "percent"),
@@ -218,11 +195,10 @@ fn plan_table(plans: &[ServingPlan]) -> Table {
             report.limited_latencies(),
             report.requests_per_second / report.capacity_requests_per_second,
         );
-        let (hour, million) = (report.dollars_per_hour, report.dollars_per_million_output_tokens);
+        let (hour, million) = (report.dollars_per_hour, report.dollars_per_million().0);
         let cells = json!([
             report.setting("cluster"),
             report.layout(),
-            report.replicas,
             hour,
             million,
             first,

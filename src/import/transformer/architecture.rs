@@ -90,8 +90,18 @@ impl Architecture {
 
     /// What the language model's family defines by this name, such as `hidden` or `gated`; null if nothing.
     pub fn definition(&self, name: &str) -> Value {
+        self.definition_for(name, Request::default())
+    }
+
+    fn definition_for(&self, name: &str, request: Request) -> Value {
         let nested = self.configs[0].relatives.iter().find(|(key, _)| key == "text_config");
-        super::trace::definition(&self.configs, nested.map_or(0, |&(_, place)| place), name)
+        super::trace::definition(&self.configs, nested.map_or(0, |&(_, place)| place), name, request)
+    }
+
+    /// The rows that a tower gives each request for cross-attention. They are no part of its prompt.
+    pub fn encoder_tokens(&self, media: Media) -> u64 {
+        let length = self.definition_for("memory_length", Request { media, predicts: false });
+        length.as_u64().unwrap_or(0)
     }
 
     /// It generates text. An embedder or a classifier does not, whatever its layers.

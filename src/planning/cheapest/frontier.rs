@@ -3,11 +3,11 @@
 
 use rayon::prelude::*;
 
-use super::searcher::{Offer, ReplicaLayout, SPLIT_LAYOUTS, ServiceSearcher, Trial};
+use super::searcher::{Offer, SPLIT_LAYOUTS, ServiceSearcher, Trial};
 use super::sizing::{Shortfall, Sizer};
 use super::{SPLIT_OFFERS, Tried};
 use crate::error::Result;
-use crate::serving::Deployment;
+use crate::serving::{Deployment, Layout, MOST_UTILIZATION};
 
 /// Layouts that are looked at side by side. It is fixed, so that the answer is the same on any machine.
 const ROUND: usize = 4;
@@ -26,7 +26,7 @@ enum Stage<'a> {
 
 pub struct Candidate<'a> {
     pub offer: usize,
-    layout: ReplicaLayout,
+    layout: Layout,
     /// It takes at least so many devices.
     least: u64,
     stage: Stage<'a>,
@@ -195,7 +195,7 @@ impl ServiceSearcher<'_> {
                 } else if let Some(limit) = unbounded.missed_when_idle()? {
                     look.trial = failed(Shortfall::of(&limit));
                 } else if self.bounded_rate().is_some() {
-                    let each = unbounded.most_rate_by_arithmetic()?;
+                    let each = MOST_UTILIZATION * unbounded.most_rate_by_arithmetic()?;
                     look.open
                         .push(next(layout, needed(each), Stage::Bounding(Box::new(unbounded), each)));
                 } else {
@@ -216,12 +216,17 @@ impl ServiceSearcher<'_> {
                     look.trial = failed(shortfall);
                 }
                 Ok(deployment) => {
-                    let each = self
-                        .bounded_rate()
-                        .map(|_| deployment.most_rate_by_cache())
-                        .transpose()?;
-                    let devices = each.map_or(0, needed);
-                    let deepens = devices > least || self.is_exhaustive || !self.load.generates;
+                    let (mut devices, mut deepens) = (0, self.is_exhaustive || !self.load.generates);
+                    if self.bounded_rate().is_some() {
+                        devices = needed(MOST_UTILIZATION * deployment.most_rate_by_cache()?);
+                        deepens |= devices > least;
+                    } else if let Some(crowd) = deployment.crowd().filter(|_| !self.is_exhaustive) {
+                        look.evaluated = 1;
+                        if let Some(miss) = deployment.missed_by(crowd.each)? {
+                            devices = (crowd.units + 1) * unit;
+                            deepens |= deployment.is_cramped(miss.most_bytes);
+                        }
+                    }
                     look.open.extend(deeper_at(Stage::Unplaced).filter(|_| deepens));
                     look.open
                         .push(next(layout, devices, Stage::Placed(Box::new(deployment), deepens)));
@@ -229,17 +234,18 @@ impl ServiceSearcher<'_> {
             },
             Stage::Placed(deployment, has_deepened) => {
                 let mut sizer = Sizer::of(&deployment, &self.load);
-                let units = sizer.fewest_units(least / unit, offer.most_devices.min(allowed) / unit)?;
+                let is_last = allowed >= offer.most_devices;
+                let units = sizer.fewest_units(least / unit, offer.most_devices.min(allowed) / unit, is_last)?;
                 // A pipeline's steps are no shorter, and its devices hold no more batches. All that it adds is cache.
                 let deepens = sizer.is_cramped && !has_deepened;
                 look.open.extend(deeper_at(Stage::Unplaced).filter(|_| deepens));
                 look.evaluated = sizer.evaluated;
                 match units {
                     Ok(units) => {
-                        let found = Ok(self.found(offer, layout, &deployment, units * unit)?);
+                        let found = Ok(self.found(offer, layout, sizer, units * unit)?);
                         look.trial = Some(Trial { layout, found });
                     }
-                    Err(_) if allowed < offer.most_devices => {
+                    Err(_) if !is_last => {
                         look.open.push(next(
                             layout,
                             allowed + 1,

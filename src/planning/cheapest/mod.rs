@@ -7,14 +7,14 @@ mod sizing;
 use rayon::prelude::*;
 
 use self::frontier::{Candidate, Goal};
-use self::searcher::{Found, Offer, ReplicaLayout, ServiceSearcher, Trial};
+use self::searcher::{Found, Offer, ServiceSearcher, Trial};
 use self::sizing::Shortfall;
 use super::Watch;
 use crate::cluster::{DeviceKind, catalogue};
 use crate::error::{Result, ensure};
 use crate::names::distinct;
 use crate::report::{Evidence, RejectedDevice, ServingPlan, ServingPlans};
-use crate::serving::{Arrivals, Deployment, Service};
+use crate::serving::{Arrivals, Deployment, Layout, Service};
 use crate::simulator::Simulator;
 
 /// Split pools are tried on this many of the cheapest devices.
@@ -78,7 +78,7 @@ struct Tried<'a> {
 
 impl<'a> Tried<'a> {
     /// A deeper pipeline is of interest only if it takes fewer devices than any shallower plan.
-    fn rivalled(&self, layout: ReplicaLayout) -> Offer<'a> {
+    fn rivalled(&self, layout: Layout) -> Offer<'a> {
         self.offer.below(
             self.trials
                 .iter()
@@ -86,7 +86,7 @@ impl<'a> Tried<'a> {
         )
     }
 
-    fn listed(&self) -> impl Iterator<Item = (ReplicaLayout, &Found)> {
+    fn listed(&self) -> impl Iterator<Item = (Layout, &Found)> {
         let found = self
             .trials
             .iter()
@@ -203,10 +203,11 @@ impl<'a> ServiceSearcher<'a> {
         self.pursue(Goal::Listing, open, tried)
     }
 
-    /// `None` if it misses a limit after all: pools were sized as if each had one replica, and the links between larger
-    /// ones may be slower.
-    fn plan_of(&self, Found { service, .. }: &Found) -> Result<Option<ServingPlan>> {
-        let report = Deployment::new(self.simulator, service, &self.load)?.report(self.simulator, service)?;
+    /// `None` if it misses a limit after all: it was sized from one unit, and the whole may differ in its links or its
+    /// settings.
+    fn plan_of(&self, Found { service, findings, .. }: &Found) -> Result<Option<ServingPlan>> {
+        let deployment = Deployment::new(self.simulator, service, &self.load)?;
+        let report = deployment.report(self.simulator, service, findings.as_ref())?;
         Ok(report.meets_limits.then(|| ServingPlan {
             report,
             args: service.args(),
@@ -214,16 +215,7 @@ impl<'a> ServiceSearcher<'a> {
     }
 
     fn cheapest_plans(&self, tried: &[Tried<'_>]) -> Result<Vec<ServingPlan>> {
-        let found = by_rent(tried.iter());
-        let plans: Vec<_> = found
-            .par_iter()
-            .take(self.top)
-            .map(|(_, found)| self.plan_of(found))
-            .collect();
-        let mut plans = plans
-            .into_iter()
-            .filter_map(Result::transpose)
-            .collect::<Result<Vec<_>>>()?;
+        let mut plans = first_some(&by_rent(tried.iter()), self.top, |(_, found)| self.plan_of(found))?;
         // Of plans at one price, the one with the most room to spare comes first.
         let room = |plan: &ServingPlan| plan.report.capacity_requests_per_second;
         plans.sort_by(|a, b| rent_of(a).total_cmp(&rent_of(b)).then(room(b).total_cmp(&room(a))));
@@ -258,6 +250,23 @@ impl<'a> ServiceSearcher<'a> {
     }
 }
 
+/// The first `count` values that `make` gives. It is asked for no more items than that takes.
+fn first_some<T: Sync, V: Send>(
+    mut items: &[T],
+    count: usize,
+    make: impl Fn(&T) -> Result<Option<V>> + Sync,
+) -> Result<Vec<V>> {
+    let mut values = Vec::new();
+    while values.len() < count && !items.is_empty() {
+        let (next, rest) = items.split_at(items.len().min(count - values.len()));
+        for made in next.par_iter().map(&make).collect::<Vec<_>>() {
+            values.extend(made?);
+        }
+        items = rest;
+    }
+    Ok(values)
+}
+
 fn rent_of(plan: &ServingPlan) -> f64 {
     plan.report.dollars_per_hour.unwrap_or(0.0)
 }
@@ -275,4 +284,19 @@ fn by_rent<'t>(tried: impl Iterator<Item = &'t Tried<'t>>) -> Vec<(f64, &'t Foun
     }
     all.sort_by(|a, b| a.0.total_cmp(&b.0));
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_that_is_dropped_gives_its_place_to_the_next() {
+        let even = |number: &u64| {
+            assert!(*number <= 4, "no more are needed");
+            Ok(number.is_multiple_of(2).then_some(*number))
+        };
+        assert_eq!(first_some(&[1, 2, 3, 4, 5, 6], 2, even), Ok(vec![2, 4]));
+        assert_eq!(first_some(&[1, 2, 3], 2, even), Ok(vec![2]));
+    }
 }

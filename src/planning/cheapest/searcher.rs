@@ -9,8 +9,8 @@ use crate::error::{Located, Result, ensure, error};
 use crate::evidence::Record;
 use crate::names::distinct;
 use crate::planning::Watch;
-use crate::scenario::{Settings, layout};
-use crate::serving::{Arrivals, Deployment, Load, Service, Size};
+use crate::scenario::{Settings, layout, splits_layers};
+use crate::serving::{Arrivals, Deployment, Findings, Layout, Load, Service, Size};
 use crate::simulator::Simulator;
 use crate::units::show;
 
@@ -31,32 +31,21 @@ pub struct Offer<'a> {
     pub most_devices: u64,
     per_node: u64,
     memory: Option<u64>,
+    /// The runtime that serves on it makes one pipeline of all devices, unless it is told otherwise.
+    splits_layers: bool,
     pub price: f64,
     /// Whole runs of some kind were measured on it.
     pub is_measured: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ReplicaLayout {
-    tensor: u64,
-    attention: u64,
-    pub pipeline: u64,
-    expert: u64,
-}
-
-impl ReplicaLayout {
-    pub fn devices(&self) -> u64 {
-        self.tensor.saturating_mul(self.attention).saturating_mul(self.pipeline)
-    }
-}
-
 pub struct Found {
     pub service: Service,
     pub devices: u64,
+    pub findings: Option<Findings>,
 }
 
 pub struct Trial {
-    pub layout: ReplicaLayout,
+    pub layout: Layout,
     /// The fewest devices that meet the limits.
     pub found: Result<Found, Shortfall>,
 }
@@ -86,7 +75,7 @@ pub struct ServiceSearcher<'a> {
 
 impl Offer<'_> {
     /// The devices that cannot be added or taken away one by one.
-    pub fn unit(&self, layout: ReplicaLayout) -> u64 {
+    pub fn unit(&self, layout: Layout) -> u64 {
         least_common_multiple(layout.devices(), self.per_instance)
     }
 
@@ -107,7 +96,7 @@ impl Offer<'_> {
             ),
             Shortfall::Refused(refusal) => refusal,
             Shortfall::Memory => "no layout holds the model".to_owned(),
-            Shortfall::Length => "no layout has cache for the longest request".to_owned(),
+            Shortfall::Length => "no layout has KV cache for the longest request".to_owned(),
             Shortfall::Capacity => format!("{} devices cannot keep up", show::grouped(self.most_devices)),
             Shortfall::Limits(_, missed) => format!("at best, {missed}"),
         }
@@ -140,6 +129,8 @@ impl ServiceSearcher<'_> {
             cluster.main().count,
             cluster.instance.map_or(1, |instance| instance.count),
         );
+        let sources = &self.simulator.sources;
+        let model = sources.model_of(&self.service.scenario)?;
         let is_limited = split_count(spec.trim())?.0.is_some() || devices != per_instance;
         Ok(Offer {
             spec,
@@ -151,30 +142,34 @@ impl ServiceSearcher<'_> {
                 .iter()
                 .any(|setup| setup.device == cluster.main().device.name),
             memory: cluster.main().device.memory,
+            splits_layers: self.load.generates && splits_layers(sources, &model, &cluster, &settings)?,
             price: price.at(|| format!("--cluster {spec}"))?,
         })
     }
 
-    fn service_on(&self, offer: &Offer<'_>, layout: ReplicaLayout, devices: u64) -> Result<Service> {
+    fn service_on(&self, offer: &Offer<'_>, layout: Layout, devices: u64) -> Result<Service> {
         let mut service = self.service.clone();
         let settings = &mut service.scenario.settings;
         settings.cluster = Some(resized(offer.spec, devices)?);
         [settings.tp, settings.pp, settings.ep] = [layout.tensor, layout.pipeline, layout.expert].map(above_one);
-        // Otherwise such a runtime would make one pipeline of all the devices.
-        if self.load.generates && self.simulator.runtime(&mut settings.clone(), "vllm")?.splits_layers {
+        if offer.splits_layers {
             settings.pp = Some(layout.pipeline);
         }
         Ok(service)
     }
 
     /// Gives the service a context with which the engine starts, if it would not with its own.
-    fn launchable(&self, mut service: Service, deployment: &Deployment<'_>, devices: u64) -> Found {
-        if let Some(held) = deployment.launchable_context() {
+    fn launchable(&self, mut service: Service, sizer: Sizer<'_>, devices: u64) -> Found {
+        if let Some(held) = sizer.deployment.launchable_context() {
             let length = self.load.longest().length();
             service.scenario.settings.max_model_len =
                 Some(length.next_multiple_of(ROUND_CONTEXT).min(held).max(length));
         }
-        Found { service, devices }
+        Found {
+            service,
+            devices,
+            findings: sizer.findings,
+        }
     }
 
     fn sizer<'a>(&'a self, deployment: &'a Deployment<'a>) -> Result<Sizer<'a>, Shortfall> {
@@ -192,18 +187,13 @@ impl ServiceSearcher<'_> {
         }
     }
 
-    fn layouts(&self, offer: &Offer<'_>, pipeline: u64) -> Result<Vec<ReplicaLayout>> {
+    fn layouts(&self, offer: &Offer<'_>, pipeline: u64) -> Result<Vec<Layout>> {
         let (model, given) = (
             self.simulator.sources.model_of(&self.service.scenario)?,
             &self.service.scenario.settings,
         );
         let Some(architecture) = model.architecture.as_ref().filter(|_| self.load.generates) else {
-            let single = ReplicaLayout {
-                tensor: given.tp.unwrap_or(1),
-                attention: 1,
-                pipeline,
-                expert: 1,
-            };
+            let single = Layout::new(given.tp.unwrap_or(1), None, None, pipeline);
             return Ok(Vec::from_iter((pipeline == given.pp.unwrap_or(1)).then_some(single)));
         };
         let (labels, attention) = (&architecture.labels, self.service.options.attention_dp);
@@ -220,15 +210,14 @@ impl ServiceSearcher<'_> {
             };
             let open = [1].into_iter().chain(Some(tensor).filter(spreads)).chain(widest);
             let experts = given.ep.map_or_else(|| distinct(open), |size| vec![size]);
-            layouts.extend(experts.into_iter().map(|expert| ReplicaLayout {
-                tensor,
-                attention: attention.unwrap_or((expert / tensor).max(1)),
-                pipeline,
-                expert,
-            }));
+            layouts.extend(
+                experts
+                    .into_iter()
+                    .map(|expert| Layout::new(tensor, attention, Some(expert), pipeline)),
+            );
         }
         layouts.retain(|layout| {
-            let nests = given.tp.is_some() || (layout.tensor * layout.attention).is_multiple_of(layout.expert);
+            let nests = given.tp.is_some() || layout.ranks().is_multiple_of(layout.expert);
             nests
                 && offer.unit(*layout) <= offer.most_devices
                 && (given.pp.is_some() || pipeline <= architecture.layer_count())
@@ -236,17 +225,17 @@ impl ServiceSearcher<'_> {
         Ok(layouts)
     }
 
-    pub fn shallowest_layouts(&self, offer: &Offer<'_>) -> Result<Vec<ReplicaLayout>> {
+    pub fn shallowest_layouts(&self, offer: &Offer<'_>) -> Result<Vec<Layout>> {
         self.layouts(offer, self.service.scenario.settings.pp.unwrap_or(1))
     }
 
     /// The same layout in a pipeline of twice as many stages.
-    pub fn deeper(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> Result<Option<ReplicaLayout>> {
+    pub fn deeper(&self, offer: &Offer<'_>, layout: Layout) -> Result<Option<Layout>> {
         let pipeline = 2 * layout.pipeline;
         if self.service.scenario.settings.pp.is_some() || pipeline > MOST_STAGES {
             return Ok(None);
         }
-        let deeper = ReplicaLayout { pipeline, ..layout };
+        let deeper = Layout { pipeline, ..layout };
         Ok(self.layouts(offer, pipeline)?.contains(&deeper).then_some(deeper))
     }
 
@@ -255,20 +244,15 @@ impl ServiceSearcher<'_> {
         let Some(offer) = offer.filter(|_| self.load.generates && !self.is_exhaustive) else {
             return Ok(0);
         };
-        let single = ReplicaLayout {
-            tensor: 1,
-            attention: 1,
-            pipeline: 1,
-            expert: 1,
-        };
+        let single = Layout::new(1, None, None, 1);
         let mut service = self.service_on(offer, single, offer.unit(single))?;
         service.options.attention_dp = None;
         Ok(Deployment::new(self.simulator, &service, &self.load)?.weights_bytes())
     }
 
     /// The same layout without a pipeline, on devices with endless memory.
-    pub fn unbounded(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> Result<Deployment<'_>> {
-        let layout = ReplicaLayout { pipeline: 1, ..layout };
+    pub fn unbounded(&self, offer: &Offer<'_>, layout: Layout) -> Result<Deployment<'_>> {
+        let layout = Layout { pipeline: 1, ..layout };
         Deployment::unbounded(
             self.simulator,
             &self.service_on(offer, layout, offer.unit(layout))?,
@@ -277,7 +261,7 @@ impl ServiceSearcher<'_> {
     }
 
     /// One unit of a layout, or why no number of them serves the load.
-    pub fn place(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> Result<Result<Deployment<'_>, Shortfall>> {
+    pub fn place(&self, offer: &Offer<'_>, layout: Layout) -> Result<Result<Deployment<'_>, Shortfall>> {
         if !self.may_hold(offer, layout) {
             return Ok(Err(Shortfall::Memory));
         }
@@ -289,20 +273,14 @@ impl ServiceSearcher<'_> {
         Ok(self.sizer(&deployment).err().map_or(Ok(deployment), Err))
     }
 
-    pub fn may_hold(&self, offer: &Offer<'_>, layout: ReplicaLayout) -> bool {
+    pub fn may_hold(&self, offer: &Offer<'_>, layout: Layout) -> bool {
         offer
             .memory
             .is_none_or(|memory| self.weights / layout.devices() <= memory)
     }
 
-    pub fn found(
-        &self,
-        offer: &Offer<'_>,
-        layout: ReplicaLayout,
-        deployment: &Deployment<'_>,
-        devices: u64,
-    ) -> Result<Found> {
-        Ok(self.launchable(self.service_on(offer, layout, devices)?, deployment, devices))
+    pub fn found(&self, offer: &Offer<'_>, layout: Layout, sizer: Sizer<'_>, devices: u64) -> Result<Found> {
+        Ok(self.launchable(self.service_on(offer, layout, devices)?, sizer, devices))
     }
 
     /// The rate, if split pools are tried for this load.
@@ -337,7 +315,7 @@ impl ServiceSearcher<'_> {
                 break;
             }
         }
-        let decoding: Vec<ReplicaLayout> = best.iter().take(SPLIT_LAYOUTS).map(|trial| trial.layout).collect();
+        let decoding: Vec<Layout> = best.iter().take(SPLIT_LAYOUTS).map(|trial| trial.layout).collect();
         let reading = distinct(decoding.first().copied().into_iter().chain(smallest));
         let offer = &tried.offer.below(tried.trials.iter());
         let pairs: Vec<_> = decoding
@@ -352,13 +330,7 @@ impl ServiceSearcher<'_> {
             .collect()
     }
 
-    fn try_split(
-        &self,
-        offer: &Offer<'_>,
-        layout: ReplicaLayout,
-        prompts: ReplicaLayout,
-        rate: f64,
-    ) -> Result<(Trial, u64)> {
+    fn try_split(&self, offer: &Offer<'_>, layout: Layout, prompts: Layout, rate: f64) -> Result<(Trial, u64)> {
         let devices = |size: Size| size.main * layout.devices() + size.prompts * prompts.devices();
         let service_of = |size: Size| -> Result<Service> {
             let mut service = self.service_on(offer, layout, devices(size))?;
@@ -379,9 +351,10 @@ impl ServiceSearcher<'_> {
         };
         let rented = |size| devices(size).next_multiple_of(offer.per_instance);
         let size = sizer.fewest_split(rate, |size| rented(size) <= offer.most_devices)?;
+        let evaluated = sizer.evaluated;
         if let Some(size) = size {
-            trial.found = Ok(self.launchable(service_of(size)?, &deployment, rented(size)));
+            trial.found = Ok(self.launchable(service_of(size)?, sizer, rented(size)));
         }
-        Ok((trial, sizer.evaluated))
+        Ok((trial, evaluated))
     }
 }

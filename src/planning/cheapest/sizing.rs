@@ -1,8 +1,8 @@
 //! The fewest replicas with which one layout meets the limits.
 
 use crate::error::Result;
-use crate::report::Limit;
-use crate::serving::{Arrivals, Deployment, Load, MOST_UTILIZATION, Size};
+use crate::report::{LatencyKind, Limit};
+use crate::serving::{Arrivals, Deployment, Findings, Load, MOST_UTILIZATION, Size};
 
 /// Where one engine cannot stand for all, no fleet is tried beyond this many times the least that keeps up.
 const MOST_GROWTH: u64 = 8;
@@ -34,6 +34,8 @@ pub struct Sizer<'a> {
     is_late: bool,
     /// With more cache, the last size that failed might not have.
     pub is_cramped: bool,
+    /// Of the last size that met the limits.
+    pub findings: Option<Findings>,
 }
 
 impl<'a> Sizer<'a> {
@@ -55,10 +57,12 @@ impl<'a> Sizer<'a> {
             evaluated: 0,
             is_late: false,
             is_cramped: false,
+            findings: None,
         }
     }
 
-    fn shortfall(&mut self, size: Size) -> Result<Option<Shortfall>> {
+    /// Unless it `explains` a failure, it stops as soon as one is certain.
+    fn shortfall(&mut self, size: Size, explains: bool) -> Result<Option<Shortfall>> {
         let (deployment, arrivals) = (self.deployment, self.load.arrivals);
         if let Arrivals::Rate(rate, _) = arrivals
             && rate > MOST_UTILIZATION * deployment.capacity(size)?
@@ -67,14 +71,25 @@ impl<'a> Sizer<'a> {
             return Ok(Some(Shortfall::Capacity));
         }
         self.evaluated += 1;
-        let measured = deployment.simulate(size, arrivals)?;
+        let outcome = match explains {
+            true => Ok(deployment.simulate(size, arrivals)?),
+            false => deployment.attempt(size, arrivals)?,
+        };
+        let measured = match outcome {
+            Ok(measured) => measured,
+            Err(miss) => {
+                self.is_late = miss.latency == LatencyKind::FirstToken;
+                self.is_cramped = deployment.is_cramped(miss.most_bytes);
+                return Ok(Some(Shortfall::Limits(0.0, "it misses a limit".to_owned())));
+            }
+        };
         let room = |limit: &Limit| limit.limit_seconds / limit.seconds;
         let worst = measured
             .limits
             .iter()
             .filter(|limit| !limit.is_met)
             .min_by(|a, b| room(a).total_cmp(&room(b)));
-        self.is_late = worst.is_some_and(|limit| limit.latency == "first_token");
+        self.is_late = worst.is_some_and(|limit| limit.kind == LatencyKind::FirstToken);
         let shortfall = match worst {
             _ if measured.is_overloaded => Some(Shortfall::Capacity),
             Some(limit) => Some(Shortfall::of(limit)),
@@ -83,13 +98,16 @@ impl<'a> Sizer<'a> {
                 .map(|_| Shortfall::Limits(1.0, "it misses a limit at a lower rate".to_owned())),
         };
         if shortfall.is_some() {
-            self.is_cramped = deployment.is_cramped(&measured);
+            self.is_cramped = deployment.is_cramped(measured.most_bytes);
+        } else {
+            self.findings = Some(deployment.findings(size, measured));
         }
         Ok(shortfall)
     }
 
     /// In units of the deployment's own size, of which so many are `available`. Fewer than `bound` are known to fail.
-    pub fn fewest_units(&mut self, bound: u64, available: u64) -> Result<Result<u64, Shortfall>> {
+    /// If it `explains`, a shortfall says how far off the largest size is.
+    pub fn fewest_units(&mut self, bound: u64, available: u64, explains: bool) -> Result<Result<u64, Shortfall>> {
         let deployment = self.deployment;
         let size = |units: u64| Size {
             main: units * deployment.size().main,
@@ -121,13 +139,15 @@ impl<'a> Sizer<'a> {
             if !deployment.is_symmetric() {
                 most = most.min(MOST_GROWTH * (least + 1));
             } else if most > MOST_GROWTH * MOST_GROWTH * least.max(bound)
-                && let Some(shortfall) = self.shortfall(size(most))?
+                && let Some(shortfall) = self.shortfall(size(most), explains)?
             {
                 // Nothing is faster than a fleet that is all but idle.
                 return Ok(Err(shortfall));
             }
         }
-        fewest(least.max(bound).min(most), most, |units| self.shortfall(size(units)))
+        fewest(least.max(bound).min(most), most, |units| {
+            self.shortfall(size(units), explains && units == most)
+        })
     }
 
     /// Grows the pool that is behind, from the least that keeps up with `rate`, for as long as the size `is_allowed`.
@@ -138,7 +158,7 @@ impl<'a> Sizer<'a> {
         let mut size = Size { main, prompts };
         while is_allowed(size) && size.main + size.prompts <= MOST_GROWTH * (main + prompts) {
             let [decoding, reading] = self.deployment.pool_capacities(size)?;
-            let grows_prompts = match self.shortfall(size)? {
+            let grows_prompts = match self.shortfall(size, false)? {
                 None => return Ok(Some(size)),
                 Some(Shortfall::Capacity) => reading < decoding,
                 Some(_) => self.is_late,

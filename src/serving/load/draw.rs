@@ -22,7 +22,8 @@ struct Drawer<'a> {
 impl Drawer<'_> {
     /// Lengths alone, or a row of a trace with its blocks.
     fn row(&mut self) -> Request {
-        let (at, size) = (self.drawn % self.rows.len(), self.rows.len());
+        let size = self.rows.len();
+        let (lap, at) = (self.drawn / size, self.drawn % size);
         self.drawn += 1;
         let other = at + self.random.below((size - at) as u64) as usize;
         // What a trace shares depends on its order.
@@ -33,6 +34,8 @@ impl Drawer<'_> {
         let [prompt, output] = [self.random.uniform(), self.random.uniform()];
         Request {
             sent: 0.0,
+            // A short trace stands for more traffic like it, not for the same text again.
+            shared: row.shared.map(|id| self.load.blocks.in_copy(id, lap)),
             ..self.load.stretched(row, prompt, output)
         }
     }
@@ -98,6 +101,15 @@ fn gap(quantile: f64, engines: u64) -> f64 {
 impl Load {
     /// `count` requests that are all sent at time 0, after `earlier` ones.
     pub fn draw(&self, earlier: usize, count: usize) -> Stream {
+        if let [only] = self.rows[..]
+            && self.spread == 0.0
+            && !self.shares_text()
+        {
+            return Stream {
+                requests: vec![only; count],
+                ..Stream::default()
+            };
+        }
         let mut drawer = Drawer {
             load: self,
             random: Random::new(self.seed),

@@ -29,6 +29,13 @@ pub enum Arrivals {
     Replay,
 }
 
+impl Arrivals {
+    /// The load stands for one that never ends, so the start and the end of its simulation do not count.
+    pub fn is_steady(self) -> bool {
+        matches!(self, Self::Rate(..))
+    }
+}
+
 /// The text that drawn requests share.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Reuse {
@@ -269,13 +276,17 @@ impl Load {
         )
     }
 
-    /// The request that needs the most cache.
+    /// A request with the longest prompt and the greatest length, which may be those of two different ones.
     pub fn longest(&self) -> Request {
-        let row = self.rows.iter().fold(
-            self.rows[0],
-            |most, row| if row.length() > most.length() { *row } else { most },
-        );
+        let most = |of: fn(&Request) -> u64| self.rows.iter().map(of).max().unwrap_or(1);
+        let prompt = most(|row| row.prompt);
+        let row = Request::new(0.0, prompt, most(Request::length) - prompt);
         self.after((self.reuse.turns - 1) as f64, self.stretched(row, 1.0, 1.0))
+    }
+
+    /// Some request has a second token.
+    pub fn decodes(&self) -> bool {
+        self.rows.iter().any(|&row| self.stretched(row, 1.0, 1.0).output > 1)
     }
 
     /// No prompt is shorter.
@@ -292,13 +303,25 @@ impl Load {
         }
     }
 
-    fn mean_row(&self) -> Request {
-        let mean = |of: fn(&Request) -> u64| {
-            (self.rows.iter().map(of).sum::<u64>() as f64 / self.rows.len() as f64).round() as u64
-        };
-        Request::new(0.0, mean(|row| row.prompt), mean(|row| row.output))
+    /// The mean prompt and output of a first turn.
+    fn mean_opener(&self) -> [f64; 2] {
+        let mean = |of: fn(&Request) -> u64| self.rows.iter().map(of).sum::<u64>() as f64 / self.rows.len() as f64;
+        [mean(|row| row.prompt), mean(|row| row.output)]
     }
 
+    /// The mean prompt and output, over all turns.
+    pub fn mean_lengths(&self) -> [f64; 2] {
+        let [prompt, output] = self.mean_opener();
+        let history = (self.reuse.turns - 1) as f64 / 2.0 * (prompt + output - self.reuse.prefix as f64);
+        [prompt + history, output]
+    }
+
+    fn mean_row(&self) -> Request {
+        let [prompt, output] = self.mean_opener().map(|mean| mean.round() as u64);
+        Request::new(0.0, prompt, output)
+    }
+
+    /// In whole tokens, to size a step or a cache. Rates and prices take [`Self::mean_lengths`].
     pub fn mean_request(&self) -> Request {
         self.after((self.reuse.turns - 1) as f64 / 2.0, self.mean_row())
     }
@@ -344,7 +367,10 @@ impl Load {
                 0.0 => String::new(),
                 spread => format!(", give or take {}", show::percent(spread)),
             };
-            let [prompt, output] = [self.mean_row().prompt, self.mean_row().output].map(show::grouped);
+            let [prompt, output] = self.mean_opener().map(|mean| match mean < 10.0 && mean.fract() > 0.0 {
+                true => format!("{mean:.1}"),
+                false => show::grouped(mean.round() as u64),
+            });
             parts.push(format!("{prompt} prompt and {output} output tokens{varying}"));
             let media = show::grouped(self.media_tokens);
             parts.extend((self.media_tokens > 0).then(|| format!("images and audio are {media} of a prompt's tokens")));

@@ -96,8 +96,8 @@ impl<'a> Tracer<'a> {
 }
 
 /// A family's definition for the first layer of the config at `place`, if it is a number, a switch or a text.
-pub fn definition(configs: &[Config], place: usize, name: &str) -> serde_json::Value {
-    let mut tracer = Tracer::new(configs, Request::default());
+pub fn definition(configs: &[Config], place: usize, name: &str, request: Request) -> serde_json::Value {
+    let mut tracer = Tracer::new(configs, request);
     tracer.values.enter(Some(0));
     match tracer.name(place, name).unwrap_or_default().data {
         Data::Flag(is_on) => is_on.into(),
