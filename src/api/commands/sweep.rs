@@ -99,7 +99,7 @@ fn act(call: Call<'_>) -> Result<Response> {
         let draw = if call.arguments.has("csv") {
             serving_csv
         } else {
-            view::serving::sweep
+            view::serving_sweep
         };
         let reports = swept.results.iter().filter_map(|result| result.report.as_ref());
         return Ok(Response::of(&swept, draw)

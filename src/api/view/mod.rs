@@ -16,7 +16,7 @@ pub use page::Page;
 pub use report::report;
 pub use search::search;
 pub use sheet::{Markdown, Sheet};
-pub use sweep::sweep;
+pub use sweep::{serving_sweep, sweep};
 pub use table::{Align, Table};
 
 pub use crate::files::command_line;

@@ -1,7 +1,7 @@
 //! A server under load, and the cheapest ones.
 
 use super::{Align, BAD, GOOD, Page, Table, command_line, launch};
-use crate::report::{Evidence, Latency, ServingPlans, ServingReport, ServingSweep};
+use crate::report::{Evidence, Latency, ServingPlans, ServingReport};
 use crate::units::show;
 
 pub fn report(report: &ServingReport) -> String {
@@ -194,64 +194,5 @@ pub fn plans(answer: &ServingPlans) -> String {
     }
     page.guesses(best.into_iter().flat_map(|plan| &plan.report.guesses));
     launch::section(&mut page, best.and_then(|plan| plan.report.launch.as_ref()));
-    page.finish()
-}
-
-pub fn sweep(swept: &ServingSweep) -> String {
-    let mut page = Page::default();
-    let [done, all] = [swept.results.len() as u64, swept.combinations].map(show::grouped);
-    page.title(&if done == all {
-        format!("Sweep of {all} servers")
-    } else {
-        format!("Sweep of {done} of {all} servers")
-    });
-    let varied = swept.varied.iter().map(|flag| (flag.as_str(), Align::Name));
-    let figures = ["Requests/s", "Tokens/s", "TTFT", "TPOT", "$/M out"].map(|title| (title, Align::Right));
-    let mut table = Table::new(
-        &varied
-            .chain(figures)
-            .chain([("Serves", Align::Left)])
-            .collect::<Vec<_>>(),
-    );
-    for result in &swept.results {
-        let figures = result.report.as_ref().filter(|report| report.fits).map(|report| {
-            let [first, further] = report.limited_latencies();
-            [
-                Some(show::rounded(report.requests_per_second)),
-                report
-                    .generates()
-                    .then(|| show::count(report.output_tokens_per_second.round())),
-                first.filter(|_| !report.overloaded).map(show::seconds),
-                further.map(show::seconds),
-                report.dollars_per_million_output_tokens.map(show::dollars),
-            ]
-        });
-        let verdict = match &result.report {
-            None => "error",
-            Some(report) if !report.fits => "NO ROOM",
-            Some(report) if report.overloaded => "OVERLOADED",
-            Some(report) if !report.meets_limits => "TOO SLOW",
-            Some(_) if result.frontier => "yes *",
-            Some(_) => "yes",
-        };
-        let cells = figures
-            .unwrap_or_default()
-            .map(|cell| cell.unwrap_or_else(|| "-".to_owned()));
-        table.row(result.values.iter().cloned().chain(cells).chain([verdict.to_owned()]));
-    }
-    page.table(table);
-    if let Some(report) = swept.results.iter().find_map(|result| result.report.as_ref()) {
-        page.note(&format!(
-            "* On the frontier: nothing else is both faster for each token and cheaper. Latencies are at p{}. {}",
-            report.limited_percentile(),
-            report.uncertainty()
-        ));
-        page.guesses(&report.guesses);
-    }
-    let errors = super::distinct(swept.results.iter().filter_map(|result| result.error.as_ref()));
-    if !errors.is_empty() {
-        page.heading("Impossible combinations");
-    }
-    errors.iter().for_each(|error| page.bullet(error));
     page.finish()
 }

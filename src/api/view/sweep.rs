@@ -1,7 +1,7 @@
 //! A sweep as a table, with its frontier marked.
 
 use super::{Align, BAD, Page, Table, command_line, distinct};
-use crate::report::{Evidence, Guess, Report, SweepReport};
+use crate::report::{Evidence, Guess, Report, ServingSweep, SweepReport};
 use crate::units::show;
 
 const LISTED_ERRORS: usize = 8;
@@ -93,4 +93,63 @@ fn table(swept: &SweepReport, reports: &[&Report]) -> Table {
         table.row(result.values.iter().cloned().chain(cells).chain([verdict.to_owned()]));
     }
     table
+}
+
+pub fn serving_sweep(swept: &ServingSweep) -> String {
+    let mut page = Page::default();
+    let [done, all] = [swept.results.len() as u64, swept.combinations].map(show::grouped);
+    page.title(&if done == all {
+        format!("Sweep of {all} servers")
+    } else {
+        format!("Sweep of {done} of {all} servers")
+    });
+    let varied = swept.varied.iter().map(|flag| (flag.as_str(), Align::Name));
+    let figures = ["Requests/s", "Tokens/s", "TTFT", "TPOT", "$/M out"].map(|title| (title, Align::Right));
+    let mut table = Table::new(
+        &varied
+            .chain(figures)
+            .chain([("Serves", Align::Left)])
+            .collect::<Vec<_>>(),
+    );
+    for result in &swept.results {
+        let figures = result.report.as_ref().filter(|report| report.fits).map(|report| {
+            let [first, further] = report.limited_latencies();
+            [
+                Some(show::rounded(report.requests_per_second)),
+                report
+                    .generates()
+                    .then(|| show::count(report.output_tokens_per_second.round())),
+                first.filter(|_| !report.overloaded).map(show::seconds),
+                further.map(show::seconds),
+                report.dollars_per_million_output_tokens.map(show::dollars),
+            ]
+        });
+        let verdict = match &result.report {
+            None => "error",
+            Some(report) if !report.fits => "NO ROOM",
+            Some(report) if report.overloaded => "OVERLOADED",
+            Some(report) if !report.meets_limits => "TOO SLOW",
+            Some(_) if result.frontier => "yes *",
+            Some(_) => "yes",
+        };
+        let cells = figures
+            .unwrap_or_default()
+            .map(|cell| cell.unwrap_or_else(|| "-".to_owned()));
+        table.row(result.values.iter().cloned().chain(cells).chain([verdict.to_owned()]));
+    }
+    page.table(table);
+    if let Some(report) = swept.results.iter().find_map(|result| result.report.as_ref()) {
+        page.note(&format!(
+            "* On the frontier: nothing else is both faster for each token and cheaper. Latencies are at p{}. {}",
+            report.limited_percentile(),
+            report.uncertainty()
+        ));
+        page.guesses(&report.guesses);
+    }
+    let errors = super::distinct(swept.results.iter().filter_map(|result| result.error.as_ref()));
+    if !errors.is_empty() {
+        page.heading("Impossible combinations");
+    }
+    errors.iter().for_each(|error| page.bullet(error));
+    page.finish()
 }

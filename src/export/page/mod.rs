@@ -20,5 +20,5 @@ pub use plan::plan;
 pub use run::run;
 #[cfg(any(test, target_family = "wasm"))]
 pub use run::run_in_brief;
-pub use serving::{serving, serving_plans, serving_sweep};
-pub use sweep::sweep;
+pub use serving::{serving, serving_plans};
+pub use sweep::{serving_sweep, sweep};

@@ -8,13 +8,9 @@ use super::blocks::{
     Segment, Tile, bar, chips, command, doubted_verdict, evidence, fact, guesses, section, tiles, verdict, warnings,
 };
 use super::launch::launch;
-use super::sweep::{TABLE_LEAD, coloured_flag, is_shared, named};
-use super::widgets::{Column, Series, Table, command_of, tables, widget};
+use super::widgets::{Series, Table, command_of, tables, widget};
 use crate::cluster::split_count;
-use crate::names::distinct;
-use crate::report::{
-    Latency, ServingPlan, ServingPlans, ServingReport, ServingSweep, ServingSweepResult, known_figures,
-};
+use crate::report::{Latency, ServingPlan, ServingPlans, ServingReport, known_figures};
 use crate::units::show;
 
 pub fn serving(report: &ServingReport) -> Page {
@@ -231,120 +227,6 @@ fn plan_table(plans: &[ServingPlan]) -> Table {
             report.evidence.name()
         ]);
         table.add_choice(cells, command_of("serving", args), true);
-    }
-    table
-}
-
-pub fn serving_sweep(swept: &ServingSweep) -> Page {
-    let reports = || swept.results.iter().filter_map(|result| result.report.as_ref());
-    let serving = reports().filter(|report| report.meets_limits).count();
-    let percentile = reports().next().map_or(90.0, ServingReport::limited_percentile);
-    let content = html! {
-        @if serving == 0 { (verdict(false, "Nothing serves this load")) }
-        (warnings(distinct(reports().flat_map(|report| &report.warnings))))
-        @if let Some(plot) = throughput_plot(swept) {
-            @let lead = "A named dot is on the frontier: nothing else is both faster for each token and cheaper. A \
-                         hollow one is overloaded, or misses a limit.";
-            (section("Throughput against latency", lead, widget("plot", &plot)))
-        }
-        (section("Servers", &format!("Latencies are at p{percentile}. {TABLE_LEAD}"), tables(&[server_table(swept)])))
-        (guesses(reports().flat_map(|report| &report.guesses).filter(is_shared)))
-    };
-    let [all, serving] = [swept.results.len(), serving].map(|count| show::grouped(count as u64));
-    Page {
-        command: "sweep",
-        title: format!("Sweep of {all} servers, with {serving} that can serve the load"),
-        content,
-    }
-}
-
-fn throughput_plot(swept: &ServingSweep) -> Option<Value> {
-    let served = || {
-        swept
-            .results
-            .iter()
-            .filter_map(|result| Some((result, result.report.as_ref().filter(|report| report.fits)?)))
-    };
-    let has_gaps = served().all(|(_, report)| report.per_token.is_some());
-    let (coloured, prefix) = coloured_flag(&swept.varied);
-    let series = Series::of(served().filter_map(|(result, _)| result.values.get(coloured)));
-    let points = served().filter_map(|(result, report)| {
-        Some(json!({
-            "x": report.limited_latencies()[usize::from(has_gaps)]?,
-            "y": report.requests_per_second / report.devices as f64,
-            "size": if result.frontier { 7 } else { 5 },
-            "hollow": !report.meets_limits,
-            "colour": series.colour(result.values.get(coloured)?),
-            "label": result.frontier.then(|| result.values.join(", ")),
-            "title": named(&swept.varied, &result.values),
-            "text": report.verdict_line(),
-            "command": command_of("serving", &result.args),
-        }))
-    });
-    let points: Vec<Value> = points.collect();
-    let across = if has_gaps {
-        "Per token (TPOT)"
-    } else {
-        "First token (TTFT)"
-    };
-    (!points.is_empty()).then(|| {
-        json!({
-            "x": { "title": across, "format": "seconds", "log": true },
-            "y": { "title": "Requests a second, for each device", "format": "number" },
-            "points": points,
-            "key": series.key(&prefix),
-        })
-    })
-}
-
-fn server_table(swept: &ServingSweep) -> Table {
-    let figures = [
-        ("Serves", "outcome"),
-        ("Requests/s", "number"),
-        ("At the most", "number"),
-        ("First token", "seconds"),
-        ("Per token", "seconds"),
-        ("An hour", "dollars"),
-        ("A million output tokens", "dollars"),
-        ("Evidence", "text"),
-    ];
-    let varied = swept.varied.iter().map(|flag| (flag.as_str(), "text"));
-    let mut table = Table::new("Servers", &varied.chain(figures).collect::<Vec<Column<'_>>>());
-    let works = |result: &ServingSweepResult| result.report.as_ref().is_some_and(|report| report.meets_limits);
-    let standing = |result: &ServingSweepResult| (!result.frontier, !works(result));
-    let dollars = |result: &ServingSweepResult| {
-        let dollars = result
-            .report
-            .as_ref()
-            .and_then(|report| report.dollars_per_million_requests);
-        dollars.unwrap_or(f64::INFINITY)
-    };
-    let mut ranked: Vec<&ServingSweepResult> = swept.results.iter().collect();
-    ranked.sort_by(|a, b| standing(a).cmp(&standing(b)).then(dollars(a).total_cmp(&dollars(b))));
-    for result in ranked {
-        let figures = result.report.as_ref().filter(|report| report.fits).map(|report| {
-            let [first, further] = report.limited_latencies();
-            [
-                Some(report.requests_per_second),
-                Some(report.capacity_requests_per_second),
-                first.filter(|_| !report.overloaded),
-                further,
-                report.dollars_per_hour,
-                report.dollars_per_million_output_tokens,
-            ]
-        });
-        let outcome = match &result.report {
-            None => result.error.as_deref(),
-            Some(report) if !report.fits => Some("no room"),
-            Some(report) if report.overloaded => Some("overloaded"),
-            Some(report) if !report.meets_limits => Some("too slow"),
-            Some(_) => Some(if result.frontier { "yes, on the frontier" } else { "yes" }),
-        };
-        let cells = (result.values.iter().map(|value| json!(value)))
-            .chain([json!(outcome)])
-            .chain(figures.unwrap_or_default().map(|figure| json!(figure)))
-            .chain([json!(result.report.as_ref().map(|report| report.evidence))]);
-        table.add_choice(cells.collect(), command_of("serving", &result.args), works(result));
     }
     table
 }
