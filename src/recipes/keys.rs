@@ -162,6 +162,11 @@ impl Keys {
         self.0.iter().any(|entry| matches(names, &entry.name))
     }
 
+    /// Whether such a key leaves the choice to the tool. This does not read it.
+    pub fn is_auto(&self, names: &str) -> bool {
+        (self.0.iter()).any(|entry| matches(names, &entry.name) && entry.value == "auto")
+    }
+
     /// The last of these keys, unless it is empty or leaves the choice to the tool.
     pub fn get(&self, names: &str) -> Option<&Entry> {
         let mut last = None;

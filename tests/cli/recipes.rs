@@ -238,6 +238,41 @@ fn llama_cpp_takes_its_whole_context() {
 }
 
 #[test]
+fn a_pass_of_llama_cpp_is_the_smaller_of_its_two_batches() {
+    let line = |options: &str| format!("llama-server -hf unsloth/Qwen3-0.6B-GGUF:Q8_0 {options}");
+    for (options, tokens) in [("-b 64", 64), ("-b 1024", 512), ("-b 256 -ub 1024", 256), ("-ub 4096", 2048)] {
+        let report = json_with("run --cluster l4 --output 2", &line(options));
+        assert_settings(&report, json!({ "step-tokens": tokens }));
+    }
+    let raised = json_with("run --cluster l4 --output 2 --step-tokens 256 --launch", &line("-b 64"));
+    let edits = raised["launch"]["edits"].as_array().unwrap();
+    assert!(edits.iter().any(|edit| edit["key"] == "--batch-size" && edit["value"] == 256), "{edits:?}");
+}
+
+#[test]
+fn deepspeed_trains_in_fp32_unless_a_16_bit_type_is_on() {
+    let folder = Folder::new();
+    let config = |bf16: Value, fp16: Value| {
+        let keys = json!({ "bf16": { "enabled": bf16 }, "fp16": { "enabled": fp16 }, "zero_optimization": { "stage": 2 } });
+        folder.write("zero.json", keys.to_string())
+    };
+    for (bf16, fp16, precision, is_guess) in [
+        (json!(false), json!(false), "fp32", true),
+        (json!(false), json!("auto"), "fp16", true),
+        (json!("auto"), json!("auto"), "bf16", true),
+        (json!("auto"), json!(true), "fp16", false),
+    ] {
+        let report = json(&format!("run gpt2 --seq 64 --cluster 2xl4 --from {}", config(bf16, fp16)));
+        assert_settings(&report, json!({ "precision": precision }));
+        let guesses = report["guesses"].as_array().unwrap();
+        assert_eq!(guesses.iter().any(|guess| guess["subject"] == "precision"), is_guess);
+    }
+    let (recipe, off) = (folder.write("f.yaml", FACTORY), config(json!(false), json!(false)));
+    let ran = run(&format!("run {recipe} --from {off} --cluster 2xl4"));
+    assert!(ran.stderr.contains("switches off bf16"), "{}", ran.stderr);
+}
+
+#[test]
 fn a_tag_and_a_context_of_llama_cpp_are_never_passed_over() {
     let report = json_with(
         "run --cluster h100-sxm",

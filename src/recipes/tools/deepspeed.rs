@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::graph::DType;
 use crate::recipes::draft::{Draft, Pairs, Plan};
 use crate::recipes::keys::Keys;
-use crate::recipes::reading::Reading;
+use crate::recipes::reading::{Reading, Stated};
 use crate::runtime::Rule;
 use crate::scenario::{Extent, List, MasterWeights, Offload, Overlap};
 
@@ -85,23 +85,7 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     settings.cp = keys.limit("sequence_parallel_size")?.or(settings.cp);
     let types = [("fp32", DType::Fp32), ("bf16", DType::Bf16), ("fp16", DType::Fp16)];
     settings.gradient_precision = keys.choice("data_types.grad_accum_dtype", &types)?;
-    let [bf16, fp16] = [
-        keys.is_on("bf16.enabled|bfloat16.enabled")?,
-        keys.is_on("fp16.enabled")?,
-    ];
-    if settings.precision != Some(DType::Fp8) {
-        settings.precision = bf16
-            .then_some(DType::Bf16)
-            .or(fp16.then_some(DType::Fp16))
-            .or(settings.precision);
-    }
-    if is_alone && !keys.has("*16.enabled") {
-        settings.precision = Some(DType::Fp32);
-        reading.guess(
-            "precision",
-            "the config has neither `bf16` nor `fp16`, which means fp32; --precision overrides it",
-        );
-    }
+    read_precision(reading, keys, is_alone)?;
     for (key, usual) in [
         ("*.reduce_bucket_size", 5e8),
         ("*.allgather_bucket_size", 5e8),
@@ -111,6 +95,39 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
         keys.allow(key, &format!("{usual}|{usual:?}"));
     }
     read_batches(reading, keys)
+}
+
+/// `is_alone`: no recipe or launcher fills in `auto`.
+fn read_precision(reading: &mut Reading<'_>, keys: &Keys, is_alone: bool) -> Result<()> {
+    const SWITCHES: [(&str, DType); 2] = [
+        ("bf16.enabled|bfloat16.enabled", DType::Bf16),
+        ("fp16.enabled", DType::Fp16),
+    ];
+    let Stated { settings, guesses, .. } = &mut reading.stated;
+    let mut enabled = None;
+    for (key, dtype) in SWITCHES {
+        let switch = keys.switch(key)?;
+        enabled = enabled.or((switch == Some(true)).then_some(dtype));
+        let has_trainer = settings.runtime.as_deref() == Some(WITH_DEEPSPEED);
+        if switch == Some(false) && settings.precision == Some(dtype) && has_trainer {
+            guesses.warn(format!(
+                "DeepSpeed's config switches off {dtype} and the recipe asks for it, which the Trainer refuses; write \"auto\""
+            ));
+        }
+    }
+    if settings.precision != Some(DType::Fp8) {
+        settings.precision = enabled.or(settings.precision);
+    }
+    if is_alone && enabled.is_none() {
+        let open = SWITCHES.into_iter().find(|(key, _)| keys.is_auto(key));
+        settings.precision = Some(open.map_or(DType::Fp32, |(_, dtype)| dtype));
+        let why = match open {
+            Some((_, dtype)) => format!("the config leaves `{dtype}` to the Trainer, and it is taken to be on"),
+            None => "the config enables neither `bf16` nor `fp16`, which means fp32".to_owned(),
+        };
+        reading.guess("precision", format!("{why}; --precision overrides it"));
+    }
+    Ok(())
 }
 
 fn read_batches(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {

@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::graph::DType;
 use crate::import::Format;
 use crate::recipes::draft::{Draft, Plan};
-use crate::recipes::keys::Keys;
+use crate::recipes::keys::{Keys, matches};
 use crate::recipes::models::{short_name, split_gguf_name};
 use crate::recipes::reading::Reading;
 use crate::scenario::defaults::DEFAULT_OUTPUT;
@@ -19,7 +19,7 @@ pub const TOOL: Tool = Tool {
     harmless: "a|alias|tags|hft|hff|hf_file|offline|s|v|lv|to|temp|temperature|top_*|min_p|typical*|*_penalty|\
         repeat_last_n|dry_*|xtc_*|dynatemp_*|mirostat*|sampler*|ignore_eos|grammar*|json_schema*|*jinja|reasoning*|rea|\
         *webui*|*ui|ui_*|*slots|props|path|*_path|api_prefix|threads_http|*mmap|mlock|*direct_io|prio*|poll*|n|predict|\
-        n_predict|p|prompt|keep|cb|cont_batching|*context_shift|rope_*|yarn_*|b|batch_size|mg|main_gpu|fit|color|\
+        n_predict|p|prompt|keep|cb|cont_batching|*context_shift|rope_*|yarn_*|mg|main_gpu|fit|color|\
         cache_reuse|cram|cache_ram|cnv|*perf",
     read,
     write,
@@ -27,6 +27,10 @@ pub const TOOL: Tool = Tool {
 };
 
 const MODEL: &str = "m|model|hf|hfr|hf_repo";
+const BATCH: &str = "b|batch_size";
+/// The defaults of `-b` and `-ub`. A pass takes the smaller of the two.
+const USUAL_BATCH: u64 = 2048;
+const USUAL_MICRO_BATCH: u64 = 512;
 const CACHE_TYPES: [(&str, DType); 9] = [
     ("f16", DType::Fp16),
     ("bf16", DType::Bf16),
@@ -45,7 +49,11 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     let layers = architecture.layer_count();
     let settings = &mut reading.stated.settings;
     settings.runtime = Some("llama-cpp".to_owned());
-    settings.step_tokens = keys.count("ub|ubatch_size")?;
+    let (asked, most) = (keys.count("ub|ubatch_size")?, keys.count(BATCH)?.unwrap_or(USUAL_BATCH));
+    settings.step_tokens = match asked {
+        Some(tokens) => Some(tokens.min(most)),
+        None => (most < USUAL_MICRO_BATCH).then_some(most),
+    };
     let on_gpu = "ngl|gpu_layers|n_gpu_layers";
     let kept = if keys.text(on_gpu).is_some_and(|text| text == "all") {
         None
@@ -182,8 +190,9 @@ fn write(plan: &Plan<'_>) -> Draft {
     );
     options.set("--n-cpu-moe", settings.cpu_experts);
     options.set("--ubatch-size", settings.step_tokens);
-    // It caps the other, at 2,048 unless it is given.
-    options.set("--batch-size", settings.step_tokens.filter(|&tokens| tokens > 2048));
+    // A recipe's own `-b` would cap the other too.
+    let has_cap = (plan.parts.iter().flat_map(|part| &part.keys)).any(|key| matches(BATCH, key));
+    options.set("--batch-size", settings.step_tokens.filter(|&tokens| has_cap || tokens > USUAL_BATCH));
     let cache = CACHE_TYPES
         .iter()
         .find(|(_, dtype)| Some(*dtype) == settings.kv_precision);
