@@ -148,6 +148,12 @@ impl<'a> Reading<'a> {
             let warning = format!("`${name}` is not expanded, so any options in it are missed");
             self.stated.guesses.warn(warning);
         }
+        for other in &line.further {
+            self.stated.guesses.warn(format!(
+                "only one command of the script is simulated, the first for {}; give the other for {} on its own",
+                line.tool.name, other.name
+            ));
+        }
         // What a launcher is told may be a word, such as `gpu`, or a variable.
         let count = |names| launcher.count(names).ok().flatten();
         let per_node = count("nproc_per_node|num_gpus|NGPU|NPROC_PER_NODE");

@@ -1,12 +1,13 @@
 //! A command line, split as a shell would split it. Nothing in it is run or expanded.
 
+use std::mem::take;
 use std::rc::Rc;
 
 use serde_json::Value;
 
 use super::keys::{Keys, Origin, matches};
 use super::tools::{self, Tool};
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Result, bail, ensure};
 
 pub const PLACE: &str = "--from-command";
 const MOST_BYTES: usize = 1 << 20;
@@ -25,31 +26,95 @@ pub struct Line {
     pub is_accelerate: bool,
     /// Shell variables that stand where options may.
     pub variables: Vec<String>,
+    /// The tools that further commands of the script start.
+    pub further: Vec<&'static Tool>,
 }
 
-fn split(line: &str) -> Result<Vec<String>> {
-    ensure!(line.len() <= MOST_BYTES, "the command is longer than 1 MiB");
+/// The tokens that end a command. No word is like them, since words still have their quotes.
+const NEWLINE: &str = "\n";
+const SEPARATOR: &str = ";";
+
+/// The words of a script as they are written, without its comments, and what ends each command.
+fn tokens(script: &str) -> Result<Vec<String>> {
     // What a copy from a web page or from Windows leaves behind.
-    let line = line.replace('\u{a0}', " ").replace('\r', "");
-    let lines: Vec<&str> = line.lines().map(str::trim_end).collect();
-    let words = shlex::split(&lines.join("\n").replace("\\\n", " "));
-    let words =
-        words.ok_or_else(|| error!("a quote is not closed", help("give the whole command, in one argument")))?;
+    let script = script.replace('\u{a0}', " ").replace('\r', "");
+    let mut characters = script.lines().flat_map(|line| line.trim_end().chars().chain(['\n'])).peekable();
+    let (mut tokens, mut word, mut quote) = (Vec::new(), String::new(), None);
+    // In `$(…)` and in an array, nothing ends the command.
+    let mut depth = 0usize;
+    while let Some(next) = characters.next() {
+        match (quote, next) {
+            (Some(_), '\\') if characters.next_if_eq(&'\n').is_some() => word.push(' '),
+            (None, '\\') if characters.next_if_eq(&'\n').is_some() => tokens.push(take(&mut word)),
+            (None | Some('"'), '\\') => word.extend(std::iter::once(next).chain(characters.next())),
+            (None, '#') if word.is_empty() => while characters.next_if(|&next| next != '\n').is_some() {},
+            // As in `2>&1` and `&>log`.
+            (None, '&') if word.ends_with('>') || characters.peek() == Some(&'>') => word.push(next),
+            (None, ' ' | '\t' | '\n' | ';' | '&' | '|') => {
+                tokens.push(take(&mut word));
+                match next {
+                    '\n' if depth == 0 => tokens.push(NEWLINE.to_owned()),
+                    ';' | '&' | '|' if depth == 0 => tokens.push(SEPARATOR.to_owned()),
+                    _ => {}
+                }
+            }
+            _ => {
+                match (quote, next) {
+                    (None, '\'' | '"') => quote = Some(next),
+                    (Some(open), _) if open == next => quote = None,
+                    (None, '(') if depth > 0 || word.ends_with(['$', '=']) => depth += 1,
+                    (None, ')') => depth = depth.saturating_sub(1),
+                    _ => {}
+                }
+                word.push(next);
+            }
+        }
+    }
     ensure!(
-        !words.iter().any(|word| word.starts_with(['–', '—', '“', '‘'])),
+        quote.is_none() && depth == 0,
+        "a {} is not closed",
+        if quote.is_some() { "quote" } else { "bracket" },
+        help("give the whole command, in one argument")
+    );
+    tokens.retain(|token| !token.is_empty());
+    Ok(tokens)
+}
+
+/// The words of each command, without its redirections. Options are often pasted without their backslashes, so a line
+/// that starts with a dash goes on with the one before.
+fn commands(script: &str) -> Result<Vec<Vec<String>>> {
+    ensure!(script.len() <= MOST_BYTES, "the command is longer than 1 MiB");
+    let (mut commands, mut words, mut starts_line) = (Vec::new(), Vec::new(), false);
+    let mut tokens = tokens(script)?.into_iter().peekable();
+    while let Some(token) = tokens.next() {
+        if token == SEPARATOR || (starts_line && token != NEWLINE && !token.starts_with('-')) {
+            commands.push(take(&mut words));
+        }
+        starts_line = token == NEWLINE;
+        if token.strip_prefix(['1', '2', '&']).unwrap_or(&token).starts_with('>') {
+            tokens.next_if(|target| token.ends_with('>') && target != NEWLINE && target != SEPARATOR);
+        } else if token != NEWLINE && token != SEPARATOR {
+            let unquoted = shlex::split(&token).into_iter().flatten();
+            words.extend(unquoted.map(|word| word.trim_start().to_owned()));
+        }
+    }
+    commands.push(words);
+    commands.retain(|words| !words.is_empty());
+    ensure!(
+        !commands.iter().flatten().any(|word| word.starts_with(['–', '—', '“', '‘'])),
         "it has typographic dashes or quotes",
         help("write `--`, and straight quotes")
     );
-    Ok(words.into_iter().map(|word| word.trim_start().to_owned()).collect())
+    Ok(commands)
 }
 
 fn is_option(word: &str) -> bool {
     word.starts_with('-') && word.trim_start_matches('-').starts_with(char::is_alphabetic)
 }
 
-fn ends_command(word: &str) -> bool {
-    let word = word.trim_start_matches(['1', '2']);
-    word.starts_with(['>', '&', ';']) || ["|", "||", "|&"].contains(&word)
+/// It only sets variables, which later commands then have.
+fn is_assignment(words: &[String]) -> bool {
+    words[0] == "export" || words[0].contains("=(") || words.iter().all(|word| word.contains('='))
 }
 
 /// The tool, where its program starts, and where its arguments do.
@@ -134,19 +199,26 @@ fn keys_of(words: &[String], operand: Option<&str>, variables: &mut Vec<String>)
     with_operand
 }
 
-pub fn parse(line: &str) -> Result<Line> {
-    let words = split(line)?;
-    let arguments = |from: usize| {
-        let count = words[from..].iter().take_while(|word| !ends_command(word)).count();
-        &words[from..from + count]
-    };
-    // A script of one's own is told by its options.
-    let by_options = || {
-        let start = words.iter().position(|word| word.ends_with(".py"))?;
-        let keys = keys_of(arguments(start + 1), None, &mut Vec::new());
-        Some((tools::of_keys(&keys)?, start, start + 1))
-    };
-    let Some((tool, start, first_argument)) = find_program(&words).or_else(by_options) else {
+/// A script of one's own is told by its options.
+fn find_script(words: &[String]) -> Option<(&'static Tool, usize, usize)> {
+    let start = words.iter().position(|word| word.ends_with(".py"))?;
+    let keys = keys_of(&words[start + 1..], None, &mut Vec::new());
+    Some((tools::of_keys(&keys)?, start, start + 1))
+}
+
+/// Reads the first command of a script that starts a known program.
+pub fn parse(script: &str) -> Result<Line> {
+    let commands = commands(script)?;
+    let found = commands.iter().enumerate().filter_map(|(index, words)| {
+        let known = find_program(words);
+        let (tool, start, first_argument) = known.or_else(|| find_script(words))?;
+        // A program with no arguments may only be named, as in `which llama-server`.
+        let doubt = (first_argument == words.len(), known.is_none());
+        Some((doubt, index, tool, start, first_argument))
+    });
+    let mut found: Vec<_> = found.collect();
+    found.sort_by_key(|&(doubt, ..)| doubt);
+    let Some((&(_, index, tool, start, first_argument), others)) = found.split_first() else {
         bail!(
             "it starts no program that dryfit knows",
             help(
@@ -155,12 +227,36 @@ pub fn parse(line: &str) -> Result<Line> {
             )
         );
     };
-    let (before, mut variables) = (&words[..start], Vec::new());
+    let (words, mut variables) = (&commands[index], Vec::new());
+    let assignments = commands[..index].iter().filter(|words| is_assignment(words)).flatten();
+    let before: Vec<String> = assignments.chain(&words[..start]).cloned().collect();
+    let further = others.iter().filter(|&&((is_bare, _), ..)| !is_bare);
     Ok(Line {
         tool,
-        keys: keys_of(arguments(first_argument), tool.operand, &mut variables),
-        launcher: keys_of(before, Some("program"), &mut Vec::new()),
+        keys: keys_of(&words[first_argument..], tool.operand, &mut variables),
+        launcher: keys_of(&before, Some("program"), &mut Vec::new()),
         is_accelerate: before.iter().any(|word| matches("accelerate|*/accelerate", word)),
         variables,
+        further: further.map(|&(_, _, tool, ..)| tool).collect(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_is_split_where_a_shell_would_split_it() {
+        for (script, wanted) in [
+            ("a -t 2; b&c && d | e\nf", "a,-t,2 / b / c / d / e / f"),
+            ("a ';' \"x\ny\" \\; '> '", "a,;,x\ny,;,> "),
+            ("a \\ \r\n  m\n\n  # -x it's \\\n  -y 1\nb", "a,m,-y,1 / b"),
+            ("a > log -t 2 2>&1 &>all >>more &\n-y", "a,-t,2 / -y"),
+            ("A=(\n x\n y\n)\na $(b | c) d", "A=(,x,y,) / a,$(b,c),d"),
+        ] {
+            let split: Vec<String> = commands(script).unwrap().iter().map(|words| words.join(",")).collect();
+            assert_eq!(split.join(" / "), wanted, "{script}");
+        }
+        assert!(commands("a 'b").is_err() && commands("a $(b\nc").is_err());
+    }
 }

@@ -312,6 +312,24 @@ fn vllm_needs_room_for_its_whole_context_unless_that_is_auto() {
 }
 
 #[test]
+fn a_script_gives_the_report_of_its_one_command() {
+    let (question, line) = ("run --cluster 2xl4 --output 2", "vllm serve Qwen/Qwen3-0.6B -tp 2");
+    let alone = json_with(question, line);
+    for script in [
+        format!("{line}; echo done"),
+        format!("pip install accelerate\n{line} > log 2>&1 &\nvllm bench serve --model gpt2 -tp 1"),
+        format!("CUDA_VISIBLE_DEVICES=0 python warm.py\n{}", line.replace(" -tp", "\n  -tp")),
+    ] {
+        assert_eq!(json_with(question, &script), alone, "{script}");
+    }
+    let twice = json_with(question, &format!("{line}\nvllm serve gpt2 -tp 1"));
+    assert_eq!(twice["scenario"], alone["scenario"]);
+    assert!(twice["warnings"].to_string().contains("only one command"));
+    let exported = json_with(question, &format!("export CUDA_VISIBLE_DEVICES=0\n{line}"));
+    assert!(exported["warnings"].to_string().contains("CUDA_VISIBLE_DEVICES"));
+}
+
+#[test]
 fn the_rest_of_a_line_changes_neither_model_nor_cluster_in_silence() {
     let line = "CUDA_VISIBLE_DEVICES=0 python -m vllm.entrypoints.openai.api_server --model Qwen/Qwen3-0.6B \
         --served-model-name a gpt2";
