@@ -92,7 +92,8 @@ impl Size {
     /// The sizes that the rest of a plan allows.
     pub fn ladder(self, job: &Job) -> Ladder {
         let mesh = &job.target.mesh;
-        match (self, job.global_batch) {
+        // In the flags' units: under DPO and GRPO, the job's own count is of sequences.
+        match (self, job.resolved.global_batch) {
             (Self::Batch, Some(global)) if job.scenario.settings.global_batch.is_some() => {
                 Ladder::Listed(divisors((global / mesh.data).max(1)))
             }

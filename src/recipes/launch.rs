@@ -193,14 +193,10 @@ impl Launcher<'_> {
             if !plan.settings.train {
                 return Ok(comparable(&stated.settings, &stated.options, plan));
             }
-            let given = &scenario.settings;
             let settings = Settings {
-                cluster: given.cluster.clone(),
-                per_node: given.per_node,
-                families: given.families.clone(),
                 runtime: plan.settings.runtime.clone(),
                 epochs: None,
-                ..stated.settings
+                ..stated.settings.on_model_and_cluster_of(&scenario.settings)
             };
             let refuses = (tool.refuses)(&settings);
             let job = self

@@ -288,6 +288,21 @@ impl Settings {
         cluster::resized(self.cluster.as_deref().unwrap_or_default(), count)
     }
 
+    /// These settings, with all that decides which model and which cluster `other` names.
+    pub fn on_model_and_cluster_of(self, other: &Self) -> Self {
+        Self {
+            download: other.download,
+            families: other.families.clone(),
+            cluster: other.cluster.clone(),
+            per_node: other.per_node,
+            network: other.network,
+            capacity: other.capacity,
+            host_memory: other.host_memory,
+            prices: other.prices.clone(),
+            ..self
+        }
+    }
+
     pub fn media(&self) -> Media {
         Media {
             images: self.images.unwrap_or(self.image_size.is_some().into()),

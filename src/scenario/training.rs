@@ -261,17 +261,13 @@ pub(super) fn rollouts(sources: &Sources, job: &Job) -> Result<Job> {
     let roomy = sizes.iter().find(|&&size| bytes as f64 / size as f64 <= room);
     let given = &job.scenario.settings;
     let settings = Settings {
-        cluster: given.cluster.clone(),
-        per_node: given.per_node,
-        network: given.network,
-        capacity: given.capacity,
         precision: given.precision,
         weight_precision: given.weight_precision,
         attention: Some(AttentionKernel::Flash),
         tp: roomy.or(sizes.last()).copied(),
         prompt: Some(prompt),
         output: Some(length - prompt),
-        ..Settings::default()
+        ..Settings::default().on_model_and_cluster_of(given)
     };
     Job::resolve(
         sources,

@@ -98,3 +98,27 @@ fn slips_are_named() {
     );
     refuses(&format!("calibrate {runs} --runtime vllm -o /dev/null"), "total");
 }
+
+#[test]
+fn the_largest_batch_counts_prompts_and_pairs_as_the_flag_does() {
+    let line = "run gpt2 --train --seq 32 --cluster h100-sxm --global-batch 4";
+    for method in ["grpo --rollouts 3", "dpo"] {
+        let largest = &json(&format!("{line} --method {method} --batch max"))["largest"];
+        assert!(largest["size"] == 4 && largest["limit"] == "the global batch allows no more", "{largest}");
+        refuses(&format!("{line} --method {method} --batch 3"), "of 4 does not split into passes of 3");
+    }
+}
+
+#[test]
+fn the_rollouts_of_grpo_have_the_models_family() {
+    let folder = Folder::new();
+    let config = run("models qwen3-0.6b").stdout.replace("\"qwen3\"", "\"next_model\"");
+    assert!(config.contains("next_model"));
+    let model = folder.write("config.json", config);
+    let family = folder.write("family.toml", "[next_model]\ninherits = 'qwen3'\n");
+    let step = |model: &str| {
+        let line = format!("run {model} --train --seq 32 --cluster h100-sxm --method grpo");
+        number(&json(&line), "/step_seconds")
+    };
+    assert_eq!(step(&format!("{model} --family {family}")), step("qwen3-0.6b"));
+}

@@ -127,7 +127,8 @@ impl<'a> Context<'a> {
         if backward != assumed {
             compiled = compiler.compile(&key(job, training, backward))?;
         }
-        let micro_batches = layout::micro_batches(job.global_batch, batch, mesh)?;
+        let samples = batch.map(|sequences| sequences / training.sequences_per_sample);
+        let micro_batches = layout::micro_batches(job.resolved.global_batch, samples, mesh)?;
         layout::check_schedule(training, micro_batches, mesh.pipeline)?;
         let schedule = pipeline::order_of(training.schedule);
         let pipeline = Pipeline {
