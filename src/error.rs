@@ -94,6 +94,14 @@ impl Error {
     pub fn help(&self) -> Option<&str> {
         self.0.help.as_deref()
     }
+
+    /// For a warning or a cell of a table.
+    pub(crate) fn one_line(&self) -> String {
+        let Parts { place, cause, help, .. } = &*self.0;
+        let colon = if place.is_empty() { "" } else { ": " };
+        let help = help.as_ref().map(|help| format!("; {help}"));
+        format!("{place}{colon}{cause}{}", help.unwrap_or_default())
+    }
 }
 
 impl fmt::Display for Error {

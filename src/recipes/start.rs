@@ -249,7 +249,7 @@ impl Start {
     /// That nothing can be launched is a warning, beside an answer that still holds.
     fn launch(&self, simulator: &Simulator, args: &[String], warnings: &mut Vec<String>) -> Option<Launch> {
         let launch = self.launches.then(|| self.launcher(simulator).launch(args))?;
-        let warn = |error: crate::Error| warnings.push(error.to_string().replace("\n  help: ", "; "));
+        let warn = |error: crate::Error| warnings.push(error.one_line());
         launch.map_err(warn).ok()
     }
 

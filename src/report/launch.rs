@@ -88,10 +88,25 @@ impl Edit {
     }
 
     /// The edits in words, under the place where they are made.
-    pub(crate) fn by_place(edits: &[Self]) -> impl Iterator<Item = (String, Vec<String>)> {
+    fn by_place(edits: &[Self]) -> impl Iterator<Item = (String, Vec<String>)> {
         edits.chunk_by(|a, b| a.file == b.file).map(|edits| {
             let place = edits[0].file.as_deref().unwrap_or("your command");
             (format!("in {place}:"), Self::lines(edits))
         })
+    }
+}
+
+impl Launch {
+    /// The changes to the user's files and the new ones, each as lines under the words that say where they go.
+    pub(crate) fn listings(&self) -> impl Iterator<Item = (String, Vec<String>)> {
+        let new = self.files.iter();
+        let new = new.map(|(name, text)| (format!("save as {name}:"), text.lines().map(str::to_owned).collect()));
+        Edit::by_place(&self.edits).chain(new)
+    }
+
+    /// Quoted for a shell, in the order in which they are started.
+    pub(crate) fn command_lines(&self) -> impl Iterator<Item = String> {
+        let commands = self.prefill_command.iter().chain([&self.command]);
+        commands.map(|words| shell_line(words))
     }
 }

@@ -6,6 +6,8 @@ use super::{AreaReport, DeviceReport, LiveTensor, Report};
 use crate::units::show;
 
 /// Whether a plan fits. Either way it has the whole report.
+///
+/// It is closed, so a `match` needs only these two arms. Finer verdicts are fields of the report.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Verdict {
     /// Every device has room, or an unknown capacity.

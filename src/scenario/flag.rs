@@ -11,6 +11,7 @@ use crate::units::{self, show};
 
 /// How many values a flag takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Arity {
     /// None: it is on or off.
     Switch,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::Command;
 use super::calibrate::moved_table;
 use crate::api::view::{Align, Page, Table};
-use crate::api::{Call, Parameter, Response};
+use crate::api::{Call, Parameter, Response, Role};
 use crate::error::{Result, ensure};
 use crate::files::{FORMAT, Sink};
 use crate::planning::calibration::refit::{Refit, Score, Verdicts, refit};
@@ -37,12 +37,10 @@ fn parameters() -> Vec<Parameter> {
             "How often the runs are simulated around new values [default: 2]",
         )
         .under("Runtime"),
-        Parameter::option(
-            "into",
-            "FOLDER",
-            "Write values.toml and record.toml there, for the next build",
-        )
-        .under("Output"),
+        Parameter {
+            role: Role::Output,
+            ..Parameter::option("into", "FOLDER", "Write values.toml and record.toml there, for the next build").under("Output")
+        },
     ]
 }
 

@@ -1,23 +1,19 @@
 //! What starts a plan, and the changes to a recipe.
 
 use super::Page;
-use crate::files::{command_line, shell_line};
-use crate::report::{Edit, Fix, Launch};
+use crate::files::command_line;
+use crate::report::{Fix, Launch};
 
 /// The changes to the user's files, and the new ones.
 fn files(page: &mut Page, launch: &Launch) {
-    let new = launch.files.iter();
-    let new = new.map(|(name, text)| (format!("save as {name}:"), text.lines().map(str::to_owned).collect()));
-    for (place, lines) in Edit::by_place(&launch.edits).chain(new) {
+    for (place, lines) in launch.listings() {
         page.command(&place);
         lines.iter().for_each(|line| page.command(&format!("  {line}")));
     }
 }
 
 fn commands(page: &mut Page, launch: &Launch) {
-    for command in launch.prefill_command.iter().chain([&launch.command]) {
-        page.command(&shell_line(command));
-    }
+    launch.command_lines().for_each(|line| page.command(&line));
 }
 
 /// How a fix is made: in the recipe's keys if it changes any, and otherwise as dryfit's own command.

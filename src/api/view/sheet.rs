@@ -47,12 +47,19 @@ fn escaped(text: &str) -> String {
     let is_in_word = |at: usize| {
         at > 0 && characters[at - 1].is_alphanumeric() && characters.get(at + 1).is_some_and(|c| c.is_alphanumeric())
     };
+    let follows = |at: usize, start: &str| {
+        let before = characters[..at].iter().rev().map(char::to_ascii_lowercase);
+        before.take(start.len()).eq(start.chars().rev())
+    };
     let spell = |(at, &character): (usize, &char)| match character {
         '<' => "&lt;".to_owned(),
         '>' => "&gt;".to_owned(),
         '&' => "&amp;".to_owned(),
         '@' | '#' => format!("{character}&#8203;"),
         ':' if characters.get(at + 1) == Some(&'/') => ":&#8203;".to_owned(),
+        // GitHub links `www.example.com` and `GH-12` as they stand.
+        '.' if follows(at, "www") => "&#8203;.".to_owned(),
+        '-' if follows(at, "gh") && characters.get(at + 1).is_some_and(char::is_ascii_digit) => "&#8203;-".to_owned(),
         '_' if is_in_word(at) => "_".to_owned(),
         '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '$' => format!("\\{character}"),
         _ => character.to_string(),
@@ -102,6 +109,7 @@ mod tests {
     #[test]
     fn names_stay_text() {
         assert_eq!(escaped("block_1/fc"), "block_1/fc");
+        assert_eq!(escaped("WWW.a.com GH-12 w.b gh-x"), "WWW&#8203;.a.com GH&#8203;-12 w.b gh-x");
         assert_eq!(
             escaped("<b>|[x](y) _a_ @all\n"),
             "&lt;b&gt;\\|\\[x\\](y) \\_a\\_ @&#8203;all\\\\n"

@@ -3,15 +3,12 @@
 use maud::{Markup, html};
 
 use super::blocks::{listing, note, section};
-use crate::files::shell_line;
-use crate::report::{Edit, Launch};
+use crate::report::Launch;
 
 /// The changes to the user's files, and the new ones.
 pub fn files(launch: &Launch) -> Markup {
-    let new = launch.files.iter();
-    let new = new.map(|(name, text)| (format!("save as {name}:"), text.lines().map(str::to_owned).collect()));
     html! {
-        @for (place, lines) in Edit::by_place(&launch.edits).chain(new) { (note(&place)) (listing(&lines)) }
+        @for (place, lines) in launch.listings() { (note(&place)) (listing(&lines)) }
     }
 }
 
@@ -21,7 +18,7 @@ pub fn launch(launch: Option<&Launch>) -> Markup {
     };
     let steps = html! {
         (files(launch))
-        @for command in launch.prefill_command.iter().chain([&launch.command]) { (listing(&[shell_line(command)])) }
+        @for line in launch.command_lines() { (listing(&[line])) }
         @for remark in launch.differences.iter().chain(&launch.notes) { (note(remark)) }
     };
     html! { div.launch { (section(&format!("Launch with {}", launch.tool), "", steps)) } }
