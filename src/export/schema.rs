@@ -27,7 +27,7 @@ pub const SCHEMAS: &[Entry] = &[
     (
         "serving-sweep",
         "What `sweep --json` prints for servers",
-        written::<crate::report::ServingSweep>,
+        written::<SweepReport<ServingReport>>,
     ),
     ("cluster", "A cluster file", read::<ClusterFile>),
     ("scenario", "A scenario file", scenario),

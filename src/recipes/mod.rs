@@ -14,4 +14,4 @@ mod start;
 mod tools;
 mod words;
 
-pub use start::{Aim, Start};
+pub use start::{Aim, Start, both};

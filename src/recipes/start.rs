@@ -20,7 +20,7 @@ pub enum Aim {
     /// A search, to which the recipe's own layout is only one candidate.
     BestPlan,
     CheapestService,
-    /// Runs or servers that differ in these flags.
+    /// One combination of a sweep, which sets or unsets these flags.
     Sweep {
         varied: Vec<String>,
         serves: bool,
@@ -184,7 +184,7 @@ impl Start {
         if merged.runtime == settings.runtime {
             self.scenario.refuses = (tool.refuses)(&settings);
         }
-        if stated.fits_context && matches!(self.aim, Aim::Serve | Aim::CheapestService) {
+        if stated.fits_context && self.aim.serves() {
             // Its cache then has only to hold the load's longest request.
             let load = simulator.load(&self.service())?;
             let longest = load.longest();

@@ -3,6 +3,7 @@
 mod inspection;
 mod launch;
 
+mod outcome;
 mod parts;
 mod phrases;
 mod search;
@@ -24,17 +25,17 @@ pub use parts::{
     AreaReport, Bound, Budget, ChainReport, DeviceReport, Failure, FailureCause, Fix, Iteration, Largest, LiveTensor,
     MemorySplit, MergeReport, NodeReport, OpTime, TensorReport, TimeSplit,
 };
+pub(crate) use outcome::{Outcome, Point, Swept};
 pub(crate) use phrases::known_figures;
 pub use search::{NearestPlan, Objective, RankedPlan, SearchReport};
 pub use serving::{
-    Latency, Limit, PromptPool, RejectedDevice, ServingMemory, ServingPlan, ServingPlans, ServingReport, ServingSweep,
-    ServingSweepResult,
+    Latency, Limit, PromptPool, RejectedDevice, ServingMemory, ServingPlan, ServingPlans, ServingReport,
 };
 pub use sweep::{SweepReport, SweepResult};
 pub(crate) use verdict::fullest_index;
 pub use verdict::{Rejection, Verdict};
 
-pub(crate) use trust::guess_lines;
+pub(crate) use trust::{Reach, guess_lines};
 
 pub use crate::evidence::Evidence;
 pub use crate::graph::{Figure, Guess, Influence, MemoryKind, Phase};
@@ -45,11 +46,11 @@ pub(crate) const LISTED_TENSORS: usize = 10;
 
 /// Declares public records that serialize as JSON, have a schema, and may gain fields.
 macro_rules! records {
-    ($($(#[$meta:meta])* pub struct $name:ident { $($(#[$field_meta:meta])* $vis:vis $field:ident: $type:ty,)+ })+) => {$(
+    ($($(#[$meta:meta])* pub struct $name:ident $(<$generic:ident = $default:ty>)? { $($(#[$field_meta:meta])* $vis:vis $field:ident: $type:ty,)+ })+) => {$(
         #[derive(Debug, Clone, PartialEq, serde::Serialize, schemars::JsonSchema)]
         $(#[$meta])*
         #[non_exhaustive]
-        pub struct $name { $($(#[$field_meta])* $vis $field: $type,)+ }
+        pub struct $name $(<$generic = $default>)? { $($(#[$field_meta])* $vis $field: $type,)+ }
     )+};
 }
 pub(crate) use records;
@@ -169,6 +170,11 @@ records! {
 }
 
 impl Report {
+    /// It fits, its stack would start it, and it runs to its end. Only such a plan is recommended.
+    pub(crate) fn works(&self) -> bool {
+        self.fits && self.launchable && self.failure.is_none()
+    }
+
     /// The work done in a second with its unit: tokens where they are counted, else samples, else steps.
     pub(crate) fn rate(&self) -> (f64, &'static str) {
         match (self.tokens_per_second, self.samples_per_second) {

@@ -99,6 +99,22 @@ impl SearchReport {
         format!("{word}: {step}{rent} a step ({}){caution}", report.interval_line())
     }
 
+    /// With the plan that it is about.
+    pub(crate) fn measured_line(&self) -> Option<(String, &RankedPlan)> {
+        let plan = self.best_measured.as_ref()?;
+        let (layout, behind) = (plan.layout(), show::percent(plan.behind));
+        let line = format!("the best validated plan is {layout}; it is {behind} behind, which is within the winner's interval");
+        Some((line, plan))
+    }
+
+    /// Explains the words that the listed plans' layouts have.
+    pub(crate) fn legend(&self) -> String {
+        let mut terms: Vec<Term> = self.listed().into_iter().flat_map(RankedPlan::terms).collect();
+        terms.sort_by_key(|term| term.place);
+        let sentences = terms.iter().map(|term| format!("{}: {}.", term.name, term.meaning));
+        crate::names::distinct(sentences).join(" ")
+    }
+
     /// How the plans were found, by subject.
     pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
         let [candidates, evaluated] = [self.candidates, self.evaluated].map(show::grouped);
@@ -118,7 +134,7 @@ impl SearchReport {
                 .iter()
                 .map(|unfit| ("Ruled out", format!("{}: {}", unfit.cluster, unfit.reason))),
         );
-        facts.extend(self.plans.first().map(|best| ("Evidence", best.report.evidence_line())));
+        facts.extend(self.plans.first().map(|best| ("Evidence", best.report.basis.evidence_line())));
         if !self.plans.is_empty() {
             facts.push((
                 "Margin",
@@ -142,51 +158,46 @@ impl NearestPlan {
     }
 }
 
+/// One word of a plan's layout: a name, and any size after it.
+struct Term {
+    /// Among all words that a layout may have.
+    place: usize,
+    name: String,
+    size: String,
+    meaning: &'static str,
+}
+
 impl RankedPlan {
-    /// The words of [`Self::layout`].
-    pub(crate) const LEGEND: &str = "dp, tp, pp, cp, ep: data, tensor, pipeline, context and expert parallelism. \
-        v: virtual stages. b: micro-batch. z: ZeRO. g: shard group. sp: sequence parallelism. \
-        zb: zero-bubble schedule. full, selective: recomputation.";
+    fn terms(&self) -> Vec<Term> {
+        let report = &self.report;
+        let unless = |flag, usual: &[&str]| report.setting(flag).filter(|value| !usual.contains(&value.as_str()));
+        let sized = |name: &str, size: Option<String>| size.map(|size| (name.to_owned(), size));
+        let bare = |name: Option<String>| name.map(|name| (name, String::new()));
+        let replicas = Some(report.replicas()).filter(|&count| count > 1);
+        let batch = if report.is_training { "micro-batch size" } else { "batch size of each replica" };
+        let terms = [
+            (sized("dp", replicas.map(|count| count.to_string())), "data parallelism"),
+            (sized("tp", unless("tp", &["1"])), "tensor parallelism"),
+            (sized("pp", unless("pp", &["1"])), "pipeline parallelism"),
+            (sized("v", unless("virtual-stages", &["1"])), "virtual stages"),
+            (sized("cp", unless("cp", &["1"])), "context parallelism"),
+            (sized("ep", unless("ep", &["1"])), "expert parallelism"),
+            (sized("b", report.setting("batch")), batch),
+            (sized("z", unless("zero", &["0"])), "ZeRO stage"),
+            (sized("g", report.setting("shard-group")), "devices in a shard group"),
+            (bare(unless("schedule", &["1f1b", "interleaved"])), "pipeline schedule"),
+            (bare(unless("sequence-parallel", &["false"]).map(|_| "sp".to_owned())), "sequence parallelism"),
+            (bare(unless("recompute", &["none"])), "activation checkpointing"),
+        ];
+        let given = terms.into_iter().enumerate().filter_map(|(place, (words, meaning))| {
+            words.map(|(name, size)| Term { place, name, size, meaning })
+        });
+        given.collect()
+    }
 
     /// The choices that tell it from other plans, as in `tp8 pp4 b2`.
     pub(crate) fn layout(&self) -> String {
-        let (report, mut words) = (&self.report, Vec::new());
-        let size = |flag| report.setting(flag).and_then(|text| text.parse().ok()).unwrap_or(1u64);
-        let replicas = report.devices.first().map_or(1, |device| device.count) / (size("tp") * size("cp"));
-        let sizes = [
-            ("dp", replicas),
-            ("tp", size("tp")),
-            ("pp", size("pp")),
-            ("v", size("virtual-stages")),
-            ("cp", size("cp")),
-            ("ep", size("ep")),
-        ];
-        words.extend(
-            sizes
-                .into_iter()
-                .filter(|&(_, size)| size > 1)
-                .map(|(name, size)| format!("{name}{size}")),
-        );
-        words.extend(report.setting("batch").map(|batch| format!("b{batch}")));
-        words.extend(
-            report
-                .setting("zero")
-                .filter(|stage| stage != "0")
-                .map(|stage| format!("z{stage}")),
-        );
-        words.extend(report.setting("shard-group").map(|size| format!("g{size}")));
-        words.extend(
-            report
-                .setting("schedule")
-                .filter(|name| name != "1f1b" && name != "interleaved"),
-        );
-        words.extend(
-            report
-                .setting("sequence-parallel")
-                .filter(|on| on == "true")
-                .map(|_| "sp".to_owned()),
-        );
-        words.extend(report.setting("recompute").filter(|mode| mode != "none"));
+        let words: Vec<String> = self.terms().into_iter().map(|term| term.name + &term.size).collect();
         words.join(" ")
     }
 }

@@ -99,38 +99,6 @@ records! {
         pub memory: ServingMemory,
     }
 
-    /// A sweep over servers under load.
-    pub struct ServingSweep {
-        /// The version of this layout.
-        pub format: FormatVersion,
-        /// The flags that differ between the results.
-        pub varied: Vec<String>,
-        /// In the whole sweep, over all shards.
-        pub combinations: u64,
-        /// The sweep was stopped, so some results are missing.
-        pub interrupted: bool,
-        /// With the last varied flag changing fastest.
-        pub results: Vec<ServingSweepResult>,
-    }
-
-    /// One combination.
-    pub struct ServingSweepResult {
-        /// Its place in the whole sweep, from 0.
-        pub index: u64,
-        /// Its value for each varied flag.
-        pub values: Vec<String>,
-        /// The complete arguments of `dryfit serving`.
-        pub args: Vec<String>,
-        /// Results of one group, counted from 0, serve one model and one kind of request.
-        pub group: u64,
-        /// It meets the limits, and no other such result of its group is both faster for each token and cheaper.
-        pub frontier: bool,
-        /// Absent when the combination is impossible.
-        pub report: Option<ServingReport>,
-        /// Why it is.
-        pub error: Option<String>,
-    }
-
     /// The distribution of one latency over the requests.
     pub struct Latency {
         /// The mean.

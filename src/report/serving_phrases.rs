@@ -180,7 +180,7 @@ impl ServingPlans {
     pub(crate) fn measured_line(&self) -> Option<String> {
         let report = &self.best_measured.as_ref()?.report;
         Some(format!(
-            "the cheapest plan like measured runs is {} as {} x {}, for {} an hour, which is within the winner's interval",
+            "the cheapest validated plan is {} as {} x {}, for {} an hour, which is within the winner's interval",
             report.setting("cluster"),
             report.replicas,
             report.layout(),

@@ -47,6 +47,16 @@ impl Report {
         setting_text(self.scenario.get(flag))
     }
 
+    /// The size of a kind of parallelism.
+    pub(crate) fn size(&self, flag: &str) -> u64 {
+        self.scenario.get(flag).and_then(Value::as_u64).unwrap_or(1)
+    }
+
+    /// The size of its data parallelism.
+    pub(crate) fn replicas(&self) -> u64 {
+        self.devices.first().map_or(1, |device| device.count) / (self.size("tp") * self.size("cp"))
+    }
+
     pub(crate) fn title(&self) -> String {
         let verb = if self.is_training { "Training " } else { "" };
         format!(
@@ -57,13 +67,17 @@ impl Report {
     }
 
     pub(crate) fn verdict_line(&self) -> String {
-        match self.close_call_line() {
-            Some(caution) => format!("{}. {caution}", self.bare_verdict()),
-            None => self.bare_verdict(),
-        }
+        let word = match self.fullest_device().map(|device| device.need_and_room().1) {
+            None => return String::new(),
+            Some(None) => "Capacity unknown",
+            Some(_) if self.fits => "Fits",
+            Some(_) => "Does not fit",
+        };
+        format!("{word}: {}", self.need_line())
     }
 
-    fn bare_verdict(&self) -> String {
+    /// What the verdict rests on, and whether it could go either way.
+    pub(crate) fn need_line(&self) -> String {
         let Some(device) = self.fullest_device() else {
             return String::new();
         };
@@ -76,21 +90,13 @@ impl Report {
             _ => String::new(),
         };
         let (needed, room) = device.need_and_room();
-        match room.map(|room| (show::bytes(room), show::bytes(room.abs_diff(needed)))) {
-            None => format!("Capacity unknown: {place}needs {}", show::bytes(needed)),
-            Some((room, spare)) if self.fits => {
-                format!(
-                    "Fits: {place}needs {} of {room}, with {spare} to spare",
-                    show::bytes(needed)
-                )
-            }
-            Some((room, excess)) => {
-                format!(
-                    "Does not fit: {place}needs {} of {room}, which is {excess} too much",
-                    show::bytes(needed)
-                )
-            }
-        }
+        let against = match room.map(|room| (show::bytes(room), show::bytes(room.abs_diff(needed)))) {
+            None => String::new(),
+            Some((room, spare)) if self.fits => format!(" of {room}, with {spare} to spare"),
+            Some((room, excess)) => format!(" of {room}, which is {excess} too much"),
+        };
+        let caution = self.close_call_line().map(|line| format!(". {line}"));
+        format!("{place}needs {}{against}{}", show::bytes(needed), caution.unwrap_or_default())
     }
 
     pub(crate) fn settings_line(&self) -> String {

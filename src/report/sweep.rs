@@ -1,6 +1,6 @@
 //! The results of a sweep.
 
-use super::{Evidence, FormatVersion, Report, records};
+use super::{FormatVersion, Guess, Reach, Report, ServingReport, Swept, records};
 use crate::names::distinct;
 use crate::units::show;
 
@@ -9,7 +9,7 @@ const NEARLY_AS_CHEAP: f64 = 0.05;
 
 records! {
     /// Every combination of a [`Sweep`](crate::Sweep), or of one shard of it.
-    pub struct SweepReport {
+    pub struct SweepReport<R = Report> {
         /// The version of this layout.
         pub format: FormatVersion,
         /// What differs between the results: each varied flag, and then any size that was given as `max`.
@@ -19,48 +19,76 @@ records! {
         /// The sweep was stopped, and has only the combinations that were done by then.
         pub interrupted: bool,
         /// With the last varied flag changing fastest.
-        pub results: Vec<SweepResult>,
+        pub results: Vec<SweepResult<R>>,
     }
 
     /// One combination.
-    pub struct SweepResult {
+    pub struct SweepResult<R = Report> {
         /// Its place in the whole sweep, from 0.
         pub index: u64,
         /// Its value for each of [`SweepReport::varied`], with `max` replaced by the size that was found.
         pub values: Vec<String>,
-        /// The complete arguments of `dryfit run`.
+        /// The complete arguments of `dryfit run`, or for a server of `dryfit serving`.
         pub args: Vec<String>,
         /// Results of one group, counted from 0, do the same work: they have one model, length and kind of step.
         pub group: u64,
-        /// It fits, and no other result of its group that fits is as good in both time and cost and better in one.
-        /// Time is the step, or in training the time for each sample. Cost is the rent for each sample.
+        /// It works, and no other result of its group that does is as good in both time and cost and better in one.
+        /// To work, it fits, its stack would start it, and a server meets its limits. Time is the step, or in training
+        /// the time for each sample, or a server's time per token. Cost is the rent for each sample or request.
         pub frontier: bool,
         /// Absent when the combination is impossible. It has no fixes.
-        pub report: Option<Report>,
+        pub report: Option<R>,
         /// Why the combination is impossible.
         pub error: Option<String>,
     }
 }
 
-impl SweepReport {
-    pub(crate) fn reports(&self) -> impl Iterator<Item = &Report> {
+impl<R: Swept> SweepResult<R> {
+    /// Its report, if it can be recommended.
+    pub(crate) fn working(&self) -> Option<&R> {
+        self.report.as_ref().filter(|report| report.outcome().works())
+    }
+}
+
+impl<R: Swept> SweepReport<R> {
+    pub(crate) fn reports(&self) -> impl Iterator<Item = &R> {
         self.results.iter().filter_map(|result| result.report.as_ref())
+    }
+
+    pub(crate) fn working(&self) -> impl Iterator<Item = &R> {
+        self.results.iter().filter_map(SweepResult::working)
+    }
+
+    /// Each reason why some combination is impossible.
+    pub(crate) fn errors(&self) -> Vec<&String> {
+        distinct(self.results.iter().filter_map(|result| result.error.as_ref()))
+    }
+
+    /// Of all results, but for those on evidence, which each row has for itself.
+    pub(crate) fn guesses(&self) -> impl Iterator<Item = &Guess> {
+        let all = self.reports().flat_map(R::guesses);
+        all.filter(|guess| guess.subject != Guess::ABOUT_EVIDENCE)
+    }
+
+    /// Those of all results. A sweep of nothing but errors exits with 0, and so says that here.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        match (self.reports().next(), self.errors().first()) {
+            (None, Some(error)) => vec![format!("no combination could be simulated: {error}")],
+            _ => distinct(self.reports().flat_map(R::warnings)).into_iter().cloned().collect(),
+        }
     }
 
     fn is_shard(&self) -> bool {
         (self.results.len() as u64) < self.combinations
     }
 
-    pub(crate) fn title(&self) -> String {
-        let fitting = self.reports().filter(|report| report.fits).count();
-        let [done, all, fitting] = [self.results.len() as u64, self.combinations, fitting as u64].map(show::grouped);
-        let part = if self.is_shard() {
-            format!("{done} of ")
-        } else {
-            String::new()
-        };
+    /// Its results are each a `noun`, and `summary` says what came of them.
+    fn title_of(&self, noun: &str, summary: &str) -> String {
+        let [done, all] = [self.results.len() as u64, self.combinations].map(show::grouped);
+        let part = if self.is_shard() { format!("{done} of ") } else { String::new() };
+        let plural = if self.combinations == 1 { "" } else { "s" };
         let end = if self.interrupted { "; stopped early" } else { "" };
-        format!("Sweep of {part}{all} combinations, of which {fitting} fit{end}")
+        format!("Sweep of {part}{all} {noun}{plural}, {summary}{end}")
     }
 
     pub(crate) fn frontier_line(&self) -> String {
@@ -70,6 +98,45 @@ impl SweepReport {
             false => "",
         };
         format!("On the frontier: nothing else{scope} does the same work both faster and cheaper.")
+    }
+}
+
+impl SweepReport<ServingReport> {
+    pub(crate) fn title(&self) -> String {
+        let serving = show::grouped(self.working().count() as u64);
+        self.title_of("server", &format!("with {serving} that can serve the load"))
+    }
+
+    /// What the latencies of its table are.
+    pub(crate) fn latency_line(&self) -> String {
+        let percentiles = distinct(self.reports().filter(|report| report.fits).map(|report| report.limited_percentile().to_string()));
+        match &percentiles[..] {
+            [] => String::new(),
+            [percentile] => format!("Latencies are at p{percentile}."),
+            _ => "Latencies are at each row's --percentile.".to_owned(),
+        }
+    }
+
+    /// `None` if some combination can be recommended, or none was simulated.
+    pub(crate) fn complaint(&self) -> Option<&'static str> {
+        let is_against = self.working().next().is_none() && self.reports().next().is_some();
+        is_against.then_some("Nothing serves this load")
+    }
+}
+
+impl SweepReport {
+    pub(crate) fn title(&self) -> String {
+        let fitting = show::grouped(self.reports().filter(|report| report.fits).count() as u64);
+        self.title_of("combination", &format!("of which {fitting} fit"))
+    }
+
+    /// `None` if some combination can be recommended, or none was simulated.
+    pub(crate) fn complaint(&self) -> Option<&'static str> {
+        let is_against = self.working().next().is_none() && self.reports().next().is_some();
+        is_against.then(|| match self.reports().any(|report| report.fits) {
+            true => "Nothing that fits would run",
+            false => "Nothing fits",
+        })
     }
 
     /// The settings that move a verdict and are the same in every report, and then those that differ although they
@@ -112,17 +179,12 @@ impl SweepReport {
 
     /// The cheapest measured result, where `winner` is not measured and leads it by less than its own interval.
     fn measured_rival(&self, winner: &SweepResult) -> Option<&SweepResult> {
-        let winner = winner
-            .report
-            .as_ref()
-            .filter(|report| report.evidence != Evidence::Measured)?;
-        let most = winner.dollars_per_million()? * winner.step_high_seconds / winner.step_seconds;
+        let winner = winner.report.as_ref()?;
+        let reach = Reach::of(winner.evidence, winner.dollars_per_million()?, winner.step_high_ratio())?;
         let priced = self.results.iter().filter_map(|result| {
-            let report = result
-                .report
-                .as_ref()
-                .filter(|own| own.fits && own.evidence == Evidence::Measured)?;
-            Some((result, report.dollars_per_million().filter(|&dollars| dollars < most)?))
+            let report = result.working()?;
+            let dollars = report.dollars_per_million()?;
+            reach.admits(report.evidence, dollars).then_some((result, dollars))
         });
         priced.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(result, _)| result)
     }
@@ -159,7 +221,7 @@ impl SweepReport {
             false => vec![("Fastest".to_owned(), fastest), (format!("Fastest {near}"), cheap)],
         };
         ends.push((
-            "Cheapest of those like measured runs".to_owned(),
+            "Cheapest validated combination".to_owned(),
             cheap.and_then(|own| self.measured_rival(own)),
         ));
         ends.into_iter()

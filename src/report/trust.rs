@@ -50,8 +50,39 @@ impl Report {
             .then(|| format!("It is a close call: the memory needed is 90% within {low} to {high}"))
     }
 
-    pub(crate) fn evidence_line(&self) -> String {
-        self.basis.evidence_line()
+    /// The slow end of the step's interval, over the step.
+    pub(crate) fn step_high_ratio(&self) -> f64 {
+        self.step_high_seconds / self.step_seconds
+    }
+}
+
+/// How bad an extrapolated winner may really be. A measured plan that is no worse is named beside it.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Reach {
+    pub most: f64,
+}
+
+impl Reach {
+    /// Of a winner whose time or cost is `figure`. `None` if it is measured itself.
+    pub fn of(evidence: Evidence, figure: f64, step_high_ratio: f64) -> Option<Self> {
+        let most = figure * step_high_ratio;
+        (evidence != Evidence::Measured).then_some(Self { most })
+    }
+
+    pub fn admits(self, evidence: Evidence, figure: f64) -> bool {
+        evidence == Evidence::Measured && figure <= self.most
+    }
+}
+
+/// People are told "validated" where JSON has `measured`, which they would take to be said of the figure.
+impl Evidence {
+    /// The title of a table's column of [`Self::cell`]s.
+    pub(crate) const COLUMN: &str = "Validated";
+    pub(crate) const LEGEND: &str =
+        "Validated: whether dryfit was checked against real runs of this kind. All figures are predictions.";
+
+    pub(crate) fn cell(self) -> &'static str {
+        if self == Self::Measured { "yes" } else { "no" }
     }
 }
 
@@ -63,11 +94,18 @@ impl Basis {
         }
     }
 
-    pub(crate) fn evidence_line(&self) -> String {
+    /// A word, and the reason for it.
+    pub(crate) fn evidence_words(&self) -> (&'static str, String) {
+        const CHECKED: &str = "predictions for this device, runtime and kind of plan were checked against real runs";
         match self.news(Record::built_in()) {
-            Some(news) => format!("extrapolated: {news}"),
-            None => "measured: runs like this one were among those scored".to_owned(),
+            Some(news) => ("extrapolated", news),
+            None => ("validated", CHECKED.to_owned()),
         }
+    }
+
+    pub(crate) fn evidence_line(&self) -> String {
+        let (word, reason) = self.evidence_words();
+        format!("{word}: {reason}")
     }
 
     /// Says what is new, if anything is.
@@ -87,8 +125,8 @@ impl Basis {
 /// Guesses that move an answer by less are folded.
 const NOTABLE_PERCENT: u32 = 3;
 
-/// The lines that a reader gets: what matters most first, with the small guesses and the prices folded.
-pub(crate) fn guess_lines<'a>(guesses: impl IntoIterator<Item = &'a Guess>) -> Vec<String> {
+/// Each line's subject and text: what matters most first, with the small guesses and the prices folded.
+pub(crate) fn guess_lines<'a>(guesses: impl IntoIterator<Item = &'a Guess>) -> Vec<(String, String)> {
     let mut distinct: Vec<&Guess> = Vec::new();
     for guess in guesses {
         let is_same = |other: &&mut &Guess| other.subject == guess.subject && other.message == guess.message;
@@ -107,7 +145,7 @@ pub(crate) fn guess_lines<'a>(guesses: impl IntoIterator<Item = &'a Guess>) -> V
     let told = distinct
         .iter()
         .filter(|guess| !(is_small(guess) || (folds_prices && is_price(guess))));
-    let mut lines: Vec<String> = told.map(|guess| guess.line(&guess.subject, &guess.message)).collect();
+    let mut lines: Vec<_> = told.map(|guess| guess.line(&guess.subject, &guess.message)).collect();
     if folds_prices {
         lines.push(prices[0].line(
             "prices",
@@ -116,19 +154,18 @@ pub(crate) fn guess_lines<'a>(guesses: impl IntoIterator<Item = &'a Guess>) -> V
     }
     if !small.is_empty() {
         let subjects = small.join(", ");
-        lines.push(format!(
-            "also {subjects}: each moves the answer by under {NOTABLE_PERCENT}%; --json has them"
-        ));
+        lines.push((format!("also {subjects}"), format!("each moves the answer by under {NOTABLE_PERCENT}%; --json has them")));
     }
     lines
 }
 
 impl Guess {
-    fn line(&self, subject: &str, message: &str) -> String {
-        match self.moves {
-            Some(Influence { figure, percent }) => format!("{subject} ({figure} ±{percent}%): {message}"),
-            None => format!("{subject}: {message}"),
-        }
+    fn line(&self, subject: &str, message: &str) -> (String, String) {
+        let subject = match self.moves {
+            Some(Influence { figure, percent }) => format!("{subject} ({figure} ±{percent}%)"),
+            None => subject.to_owned(),
+        };
+        (subject, message.to_owned())
     }
 }
 
@@ -151,7 +188,7 @@ mod tests {
             guesses.add_moving(subject, "…", moves.map(|(figure, share)| Influence::on(figure, share)));
         }
         let lines = guess_lines(&guesses.into_vec());
-        let starts: Vec<&str> = lines.iter().filter_map(|line| line.split(':').next()).collect();
+        let starts: Vec<&str> = lines.iter().map(|(subject, _)| subject.as_str()).collect();
         assert_eq!(
             starts,
             [

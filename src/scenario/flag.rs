@@ -36,6 +36,8 @@ pub struct Flag {
     pub arity: Arity,
     /// The JSON Schema of its value in a scenario file.
     pub schema: fn() -> Value,
+    /// It changes what is computed, and not only how, so runs that differ in it are no alternatives to each other.
+    pub changes_work: bool,
 }
 
 /// A value that a flag can have.
@@ -288,10 +290,11 @@ impl<T: Spelled> FlagValue for T {
     }
 }
 
-/// Declares a struct of settings, with its table of flags and its conversions to and from text.
+/// Declares a struct of settings, with its table of flags and its conversions to and from text. `[work]` after a
+/// type marks a flag that [changes the work](Flag::changes_work).
 macro_rules! settings {
     ($(#[$meta:meta])* pub struct $name:ident {
-        $($heading:literal { $(#[doc = $help:literal] $field:ident = $flag:literal $value:literal: $type:ty,)+ })+
+        $($heading:literal { $(#[doc = $help:literal] $field:ident = $flag:literal $value:literal: $type:ty $([$mark:ident])?,)+ })+
     }) => {
         $(#[$meta])*
         #[derive(Debug, Clone, Default, PartialEq)]
@@ -305,6 +308,7 @@ macro_rules! settings {
                 heading: $heading,
                 arity: <$type as $crate::scenario::Field>::ARITY,
                 schema: <$type as $crate::scenario::Field>::schema,
+                changes_work: matches!(stringify!($($mark)?).as_bytes(), b"work"),
             },)+)+];
 
             /// Sets a flag from its text. Its name may be spelled with `_`.
@@ -313,6 +317,14 @@ macro_rules! settings {
                     $($($flag => $crate::scenario::Field::set(&mut self.$field, text)
                         .map_err(|error| error.at(concat!("--", $flag))),)+)+
                     _ => Err($crate::names::unknown("setting", flag, Self::FLAGS.iter().map(|flag| flag.name))),
+                }
+            }
+
+            /// Makes a flag as if it were not given.
+            pub fn unset(&mut self, flag: &str) {
+                match flag {
+                    $($($flag => self.$field = Default::default(),)+)+
+                    _ => {}
                 }
             }
 

@@ -90,33 +90,33 @@ settings! {
             /// Samples for each replica and pass; `max` finds the largest that fits
             batch = "batch" "N": Option<Extent>,
             /// Sequence length; `max` finds the longest that fits
-            seq = "seq" "N": Option<Extent>,
+            seq = "seq" "N": Option<Extent> [work],
             /// Bind a named dimension
-            dims = "dim" "NAME=N": Vec<(String, u64)>,
+            dims = "dim" "NAME=N": Vec<(String, u64)> [work],
             /// Bind a whole input, as in image=2x3x224x224
-            shapes = "shape" "INPUT=SHAPE": Vec<(String, Shape)>,
+            shapes = "shape" "INPUT=SHAPE": Vec<(String, Shape)> [work],
             /// The trip count of one loop, or of all whose count depends on data
-            trips = "trips" "[LOOP=]N": Vec<(String, u64)>,
+            trips = "trips" "[LOOP=]N": Vec<(String, u64)> [work],
             /// The usual size of one result, or of all, whose size depends on data
-            expect = "expect" "[NODE=]N": Vec<(String, u64)>,
+            expect = "expect" "[NODE=]N": Vec<(String, u64)> [work],
         }
         "Configs" {
             /// More families, in the format of the built-in ones
-            families = "family" "FILE": Vec<String>,
+            families = "family" "FILE": Vec<String> [work],
             /// Images in each request or sample of a multimodal model
-            images = "images" "N": Option<u64>,
+            images = "images" "N": Option<u64> [work],
             /// Their pixels, as in 1024x768
-            image_size = "image-size" "HxW": Option<Shape>,
+            image_size = "image-size" "HxW": Option<Shape> [work],
             /// Audio in each request or sample, as in 30s
-            audio = "audio" "TIME": Option<Duration>,
+            audio = "audio" "TIME": Option<Duration> [work],
         }
         "Part of the graph" {
             /// Simulate only what this node or tensor needs
-            fetches = "fetch" "NAME": Vec<String>,
+            fetches = "fetch" "NAME": Vec<String> [work],
             /// Start from this tensor, as if it were an input
-            feeds = "feed" "NAME": Vec<String>,
+            feeds = "feed" "NAME": Vec<String> [work],
             /// Also return this inner tensor, through a copy
-            taps = "tap" "NAME": Vec<String>,
+            taps = "tap" "NAME": Vec<String> [work],
         }
         "Cluster" {
             /// A device (h100-sxm), several (64xh100-sxm), cloud instances (4xp5.48xlarge), host, or a cluster file [default: host]
@@ -170,9 +170,9 @@ settings! {
         }
         "Generation" {
             /// Prompt tokens in each request [default: 1024]
-            prompt = "prompt" "N": Option<u64>,
+            prompt = "prompt" "N": Option<u64> [work],
             /// Tokens generated for each request [default: 256]
-            output = "output" "N": Option<u64>,
+            output = "output" "N": Option<u64> [work],
         }
         "Engine" {
             /// The most tokens in one step [default: the runtime's, for the device]
@@ -190,19 +190,19 @@ settings! {
         }
         "Training" {
             /// Simulate one optimizer step, with cross-entropy on the first output
-            train = "train" "": bool,
+            train = "train" "": bool [work],
             /// adamw, adam, adam8bit, adafactor, muon, sgd or momentum [default: adamw]
             optimizer = "optimizer" "NAME": Option<Optimizer>,
             /// Freeze the weights, and train adapters of this rank
-            lora = "lora" "RANK": Option<u64>,
+            lora = "lora" "RANK": Option<u64> [work],
             /// Of q, k, v, o, mlp, all, experts and head; embeddings trains those in full [default: all]
-            lora_targets = "lora-targets" "LIST": Option<List<LoraTarget>>,
+            lora_targets = "lora-targets" "LIST": Option<List<LoraTarget>> [work],
             /// Any share above 0 makes each adapter save a copy of its input [default: the runtime's]
             lora_dropout = "lora-dropout" "SHARE": Option<Share>,
             /// plain, fused, chunked or fused-linear [default: the runtime's]
             loss = "loss" "KIND": Option<LossKind>,
             /// Whether a config's multi-token prediction layers are trained [default: the runtime's]
-            multi_token = "multi-token" "true|false": Option<bool>,
+            multi_token = "multi-token" "true|false": Option<bool> [work],
             /// even, or learned: some ranks get more tokens for their experts [default: even]
             routing = "routing" "KIND": Option<Routing>,
             /// fp32 for mixed precision; none keeps weights and moments in the compute type
@@ -216,9 +216,9 @@ settings! {
             /// What the host holds, of weights, gradients, optimizer and activations; or none
             offload = "offload" "LIST": Option<List<Offload>>,
             /// sft, dpo (--batch counts pairs) or grpo (it counts prompts) [default: sft]
-            method = "method" "NAME": Option<Method>,
+            method = "method" "NAME": Option<Method> [work],
             /// Completions for each prompt under GRPO [default: 8]
-            rollouts = "rollouts" "N": Option<u64>,
+            rollouts = "rollouts" "N": Option<u64> [work],
             /// Samples in one step over all replicas, accumulated over passes
             global_batch = "global-batch" "N": Option<u64>,
             /// The same as passes of each replica
@@ -262,7 +262,7 @@ settings! {
             /// Also simulate this many iterations from cold
             iterations = "iterations" "N": Option<u64>,
             /// A table whose rows bind each iteration's dimensions
-            inputs = "inputs" "CSV": Option<String>,
+            inputs = "inputs" "CSV": Option<String> [work],
             /// Fail this node: the run drains and stops
             fail_at = "fail-at" "NODE": Option<String>,
             /// The iteration in which it fails, from 0

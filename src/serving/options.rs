@@ -66,9 +66,9 @@ settings! {
             /// poisson, even, or a burst of --count requests at once [default: poisson]
             arrivals = "arrivals" "KIND": Option<Pattern>,
             /// A table of `arrival_seconds,prompt,output`, or an Azure, BurstGPT or Mooncake trace
-            requests = "requests" "FILE": Option<String>,
+            requests = "requests" "FILE": Option<String> [work],
             /// Draw each length evenly from this far below to this far above the given one [default: 0%]
-            length_spread = "length-spread" "SHARE": Option<Share>,
+            length_spread = "length-spread" "SHARE": Option<Share> [work],
             /// Requests to simulate on each replica [default: 10 for each client; 2,000 or more at a rate]
             count = "count" "N": Option<u64>,
             /// For the arrivals and the lengths [default: 0]
@@ -76,15 +76,15 @@ settings! {
         }
         "Shared text" {
             /// Each prompt starts with this many tokens that others have too
-            shared_prefix = "shared-prefix" "N": Option<u64>,
+            shared_prefix = "shared-prefix" "N": Option<u64> [work],
             /// How many different prefixes there are [default: 1]
-            prefix_groups = "prefix-groups" "N": Option<u64>,
+            prefix_groups = "prefix-groups" "N": Option<u64> [work],
             /// Only this many whole prompts occur, again and again
-            distinct_prompts = "distinct-prompts" "N": Option<u64>,
+            distinct_prompts = "distinct-prompts" "N": Option<u64> [work],
             /// Requests in a conversation. Each repeats all that was said, and adds a prompt less its prefix
-            turns = "turns" "N": Option<u64>,
+            turns = "turns" "N": Option<u64> [work],
             /// The pause before each further turn, as in 5s [default: 0s]
-            think_time = "think-time" "TIME": Option<Duration>,
+            think_time = "think-time" "TIME": Option<Duration> [work],
             /// Whether the engine reuses the cache of shared text [default: the runtime's]
             prefix_caching = "prefix-caching" "true|false": Option<bool>,
         }

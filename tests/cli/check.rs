@@ -234,3 +234,13 @@ fn diff_compares_reports_and_baselines() {
     }
     refuses(&format!("diff {wide} {scenario}"), "neither a report nor a baseline");
 }
+
+#[test]
+fn a_scenario_that_its_stack_refuses_fails() {
+    let folder = Folder::new();
+    let keys = "model = 'gpt2'\ntrain = true\nseq = 64\ncluster = '2xl4'\nruntime = 'hf-trainer'\n";
+    for (rest, code) in [("pp = 1", 0), ("pp = 2", 1), ("pp = 2\n[check]\nmust_fit = false", 0)] {
+        let scenario = folder.write("gate.toml", format!("{keys}{rest}"));
+        assert_eq!(run(&format!("check {scenario} --update")).code, code, "{rest}");
+    }
+}

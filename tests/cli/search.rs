@@ -57,3 +57,15 @@ fn no_plan_is_a_verdict_and_a_wrong_flag_an_error() {
     refuses(&format!("{GPT2_XL} --cluster 4xl4 --tp 3"), "heads");
     refuses(&format!("{GPT2_XL} --cluster 4xl4 --margin 100%"), "margin");
 }
+
+#[test]
+fn the_best_validated_plan_is_on_the_page_and_has_its_launch() {
+    let folder = crate::support::Folder::new();
+    let page = folder.write("plan.html", "");
+    let line = "plan llama-3.1-8b --train --seq 4096 --global-batch 32 --cluster 8xh100-sxm";
+    let plan = &json(&format!("{line} --launch --html {page}"))["best_measured"];
+    assert_eq!(plan["report"]["scenario"]["launch"], true);
+    let html = std::fs::read_to_string(page).unwrap();
+    let (_, section) = html.split_once("data-title=\"Validated\"").unwrap();
+    assert!(section.split("</section>").next().unwrap().contains(&crate::support::words(&plan["args"])));
+}

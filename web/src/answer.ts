@@ -2,11 +2,10 @@
 
 import { catalogue } from "./catalogue.ts";
 import type { Client } from "./client.ts";
-import { card, contentOf, faultOf, noteOf, titled } from "./elements.ts";
+import { card, contentOf, faultOf, noteOf, partOf } from "./elements.ts";
 import type { Answer, Question } from "./protocol.ts";
 import { has, withFlag } from "./question.ts";
 
-const FIXES = "These changes fit";
 /** Long enough for the next key of a number. */
 export const MILLISECONDS_BEFORE_SLOW_WORK = 200;
 
@@ -40,7 +39,7 @@ export function arranged(answer: Answer): DocumentFragment {
   const content = contentOf(answer);
   const box = commandBox(answer.line, false);
   box.querySelector(".buttons")?.prepend(copyButton(() => answer.json, "Copy the JSON"));
-  const [guesses, chips] = [titled(content, "Guesses"), content.querySelector(".chips")];
+  const [guesses, chips] = [partOf(content, "guesses"), content.querySelector(".chips")];
   if (chips) guesses?.querySelector("h2")?.after(chips);
   const command = Object.assign(card("Ask dryfit the same from a terminal", box), { id: "command" });
   content.append(command, content.querySelector(".launch") ?? "", guesses ?? "");
@@ -68,7 +67,7 @@ export function createAnswerView(background: Client, reveal: (flag: string) => v
     lacksFixes = gap !== null;
     if (gap) {
       // The last fixes keep their place meanwhile, so that the page does not jump.
-      const waiting = titled(report, FIXES) ?? noteOf("Looking for changes that fit…");
+      const waiting = partOf(report, "fixes") ?? noteOf("Looking for changes that fit…");
       gap.replaceWith(Object.assign(waiting, { inert: true, ariaBusy: "true" }));
       Object.assign(content.querySelector("#command") ?? {}, { inert: true });
     }

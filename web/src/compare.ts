@@ -1,7 +1,7 @@
 // Two setups side by side: the one that was kept, and the one in the form.
 
 import type { Client } from "./client.ts";
-import { card, contentOf, faultOf, noteOf, titled } from "./elements.ts";
+import { card, contentOf, faultOf, noteOf, partOf } from "./elements.ts";
 import type { Answer, Reply } from "./protocol.ts";
 import { isSearch } from "./question.ts";
 import type { Change } from "./state.ts";
@@ -68,7 +68,7 @@ function settingRows(reports: Json[]) {
 
 function side(name: string, answer: Answer, ...buttons: HTMLElement[]) {
   const content = contentOf(answer);
-  const memory = titled(content, "Memory")?.querySelectorAll(".bar, .legend") ?? [];
+  const memory = partOf(content, "memory")?.querySelectorAll(".bar, .legend") ?? [];
   const title = make("h2", {}, make("span", { className: "badge" }, name), answer.title ?? "");
   const parts = [
     title,

@@ -34,5 +34,6 @@ export function contentOf(answer: Answer): DocumentFragment {
   return document.importNode(content, true);
 }
 
-export const titled = (content: ParentNode, title: string) =>
-  content.querySelector<HTMLElement>(`[data-title="${title}"]`);
+/** A section, by the name that `blocks::part` gives it. */
+export const partOf = (content: ParentNode, part: "fixes" | "guesses" | "memory" | "results") =>
+  content.querySelector<HTMLElement>(`[data-part="${part}"]`);

@@ -3,7 +3,7 @@
 import { arranged, MILLISECONDS_BEFORE_SLOW_WORK } from "./answer.ts";
 import { catalogue, deviceCount, joinCluster } from "./catalogue.ts";
 import type { Client } from "./client.ts";
-import { faultOf, noteOf, titled } from "./elements.ts";
+import { faultOf, noteOf, partOf } from "./elements.ts";
 import type { Answer, Catalogue, Question, Reply } from "./protocol.ts";
 import { settingOf, withFlag, without } from "./question.ts";
 
@@ -59,7 +59,7 @@ export function createSearchView(background: Client) {
     if (reply.error) return results.replaceChildren(faultOf(reply.error));
     results.replaceChildren(arranged(reply.value));
     // Here the list is the answer, and the plot explains it.
-    const list = titled(results, "Combinations") ?? titled(results, "Servers");
+    const list = partOf(results, "results");
     if (list) results.querySelector(".card:has([data-widget=plot])")?.before(list);
     bringToLife(results);
   }

@@ -120,7 +120,7 @@ test("a close call, the interval and the evidence are shown", async (t) => {
   const { devices, evidence } = JSON.parse(dryfit(`${line} --json`));
   const page = await visit(t, `${line} --capacity ${devices[0].required_bytes}`);
   assert.match(await page.innerText("#verdict.close"), /close call/);
-  assert.equal(await page.innerText(".evidence b"), evidence);
+  assert.equal(await page.innerText(".evidence b"), evidence === "measured" ? "validated" : evidence);
   assert.equal(await section(page, "Memory").locator(".bar s").count(), 1);
 });
 

@@ -57,7 +57,7 @@ fn act(call: Call<'_>) -> Result<Response> {
     let Call {
         simulator, arguments, ..
     } = call;
-    let files: Vec<PathBuf> = view::distinct(arguments.paths("files").map(Path::to_owned));
+    let files: Vec<PathBuf> = crate::names::distinct(arguments.paths("files").map(Path::to_owned));
     let mut options = Options {
         update: arguments.has("update"),
         tolerance: arguments.parse("tolerance", str::parse)?,

@@ -12,6 +12,7 @@ mod refit;
 mod run;
 mod serving;
 mod sweep;
+mod sweep_csv;
 mod sweep_json;
 
 use super::{Call, Parameter, Response};

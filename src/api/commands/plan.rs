@@ -83,7 +83,7 @@ fn act(call: Call<'_>) -> Result<Response> {
         .monitor
         .watch("plans", |watch| call.simulator.search_watched(&search, watch));
     let mut found = found?;
-    for plan in found.plans.iter_mut().chain(&mut found.other_clusters) {
+    for plan in found.plans.iter_mut().chain(&mut found.other_clusters).chain(&mut found.best_measured) {
         start.finish(call.simulator, &plan.args, &mut plan.report);
     }
     let found = Arc::new(found);

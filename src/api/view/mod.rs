@@ -20,7 +20,6 @@ pub use sweep::{serving_sweep, sweep};
 pub use table::{Align, Table};
 
 pub use crate::files::command_line;
-pub use crate::names::distinct;
 
 pub const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();

@@ -136,7 +136,9 @@ impl Page {
         if !lines.is_empty() {
             self.headline(NOTICE, "Guesses");
         }
-        lines.iter().take(LISTED_GUESSES).for_each(|line| self.bullet(line));
+        for (subject, text) in lines.iter().take(LISTED_GUESSES) {
+            self.bullet(&format!("{subject}: {text}"));
+        }
         if lines.len() > LISTED_GUESSES {
             self.note(&format!("--json has {} more.", lines.len() - LISTED_GUESSES));
         }

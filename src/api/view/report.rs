@@ -23,7 +23,7 @@ pub fn report(report: &Report) -> String {
             &format!("--{} {}; {}", largest.flag, largest.size, largest.limit),
         );
     }
-    page.fact("Evidence", &report.evidence_line());
+    page.fact("Evidence", &report.basis.evidence_line());
     page.fact("Assuming", &report.settings_line());
     if let Some(device) = report.fullest_device() {
         memory(&mut page, device);

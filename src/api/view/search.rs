@@ -10,12 +10,8 @@ pub fn search(found: &SearchReport) -> String {
         Some(best) => describe_best(&mut page, best, &found.verdict_line()),
         None => page.headline(BAD, &found.verdict_line()),
     }
-    if let Some(plan) = &found.best_measured {
-        let behind = show::percent(plan.behind);
-        page.fact(
-            "Measured",
-            &format!("the best plan like measured runs is {behind} behind, within that interval"),
-        );
+    if let Some((line, plan)) = found.measured_line() {
+        page.fact("Validated", &line);
         page.command(&command_line("run", &plan.args));
     }
     if let Some(nearest) = &found.nearest {
@@ -38,7 +34,7 @@ pub fn search(found: &SearchReport) -> String {
     } else {
         ""
     };
-    page.note(&format!("{ties}{close}{}", RankedPlan::LEGEND));
+    page.note(&format!("{ties}{close}{}", found.legend()));
     page.guesses(&best.report.guesses);
     launch::section(&mut page, best.report.launch.as_ref());
     page.finish()
@@ -71,11 +67,11 @@ fn table(plans: &[&RankedPlan]) -> Table {
     };
     let figures = ["Step", rate, "Cost", "MFU", "Memory", "Behind"].map(|title| (title, Align::Right));
     let columns: Vec<_> = has_several
-        .then_some(("Cluster", Align::Name))
+        .then_some(("Cluster", Align::Left))
         .into_iter()
         .chain([("Plan", Align::Left)])
         .chain(figures)
-        .chain([("Measured", Align::Left)])
+        .chain([(Evidence::COLUMN, Align::Left)])
         .collect();
     let mut table = Table::new(&columns);
     for (place, plan) in plans.iter().enumerate() {
@@ -94,14 +90,7 @@ fn table(plans: &[&RankedPlan]) -> Table {
                 )
             }),
             (place > 0).then(|| format!("{}{}", if plan.near_tie { "~" } else { "" }, show::percent(plan.behind))),
-            Some(
-                (if report.evidence == Evidence::Measured {
-                    "yes"
-                } else {
-                    "no"
-                })
-                .to_owned(),
-            ),
+            Some(report.evidence.cell().to_owned()),
         ];
         table.row(
             has_several

@@ -131,7 +131,7 @@ pub fn plans(answer: &ServingPlans) -> String {
         page.fact("Evidence", &plan.report.basis.evidence_line());
     }
     if let Some((line, plan)) = answer.measured_line().zip(answer.best_measured.as_ref()) {
-        page.fact("Measured", &line);
+        page.fact("Validated", &line);
         page.command(&command_line("serving", &plan.args));
     }
     page.fact("Load", &answer.load);
@@ -148,8 +148,8 @@ pub fn plans(answer: &ServingPlans) -> String {
         );
         page.fact("Assuming", &report.settings_line());
         let figures = ["$/hour", "$/M out", "TTFT", "TPOT", "Load"].map(|title| (title, Align::Right));
-        let names = [("Cluster", Align::Name), ("Layout", Align::Left)];
-        let mut table = Table::new(&[&names[..], &figures, &[("Measured", Align::Left)]].concat());
+        let names = [("Cluster", Align::Left), ("Layout", Align::Left)];
+        let mut table = Table::new(&[&names[..], &figures, &[(Evidence::COLUMN, Align::Left)]].concat());
         let percentile = report.limited_percentile();
         for report in answer.plans.iter().map(|plan| &plan.report) {
             let [first, further] = report
@@ -169,12 +169,7 @@ pub fn plans(answer: &ServingPlans) -> String {
                 first,
                 further,
                 load,
-                (if report.evidence == Evidence::Measured {
-                    "yes"
-                } else {
-                    "no"
-                })
-                .to_owned(),
+                report.evidence.cell().to_owned(),
             ]);
         }
         page.table(table);

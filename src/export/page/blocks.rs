@@ -2,6 +2,7 @@
 
 use maud::{Markup, html};
 
+use crate::evidence::Basis;
 use crate::files::{command_line, printable};
 use crate::report::{Evidence, Guess, guess_lines};
 use crate::units::show;
@@ -55,11 +56,11 @@ pub fn doubted_verdict(is_good: bool, is_close: bool, text: &str) -> Markup {
     html! { @if is_close { p.verdict.close { (printable(text)) } } @else { (verdict(is_good, text)) } }
 }
 
-/// Whether runs like this one were measured. The line starts with that word.
-pub fn evidence(evidence: Evidence, line: &str) -> Markup {
-    let (word, reason) = line.split_once(": ").unwrap_or((line, ""));
-    let is_measured = evidence == Evidence::Measured;
-    html! { p.evidence.note.prose.good[is_measured].close[!is_measured] { b { (word) } " " (prose(reason)) } }
+/// Whether runs like this one were measured.
+pub fn evidence(basis: &Basis) -> Markup {
+    let (word, reason) = basis.evidence_words();
+    let is_measured = basis.evidence() == Evidence::Measured;
+    html! { p.evidence.note.prose.good[is_measured].close[!is_measured] { b { (word) } " " (prose(&reason)) } }
 }
 
 pub fn warnings<'a>(warnings: impl IntoIterator<Item = &'a String>) -> Markup {
@@ -95,7 +96,16 @@ pub fn tiles(tiles: impl IntoIterator<Item = Tile>) -> Markup {
 }
 
 pub fn section(title: &str, lead: &str, content: Markup) -> Markup {
-    html! { section.card data-title=(title) { h2 { (printable(title)) } (note(lead)) (content) } }
+    card(None, title, lead, content)
+}
+
+/// A section that `web/src` looks for. It goes by the name of its `part`, whatever its title says.
+pub fn part(part: &str, title: &str, lead: &str, content: Markup) -> Markup {
+    card(Some(part), title, lead, content)
+}
+
+fn card(part: Option<&str>, title: &str, lead: &str, content: Markup) -> Markup {
+    html! { section.card data-title=(title) data-part=[part] { h2 { (printable(title)) } (note(lead)) (content) } }
 }
 
 pub fn note(text: &str) -> Markup {
@@ -154,14 +164,12 @@ pub fn guesses<'a>(guesses: impl IntoIterator<Item = &'a Guess>) -> Markup {
         "These figures rest on what follows."
     };
     let (open, folded) = guesses.split_at(guesses.len().min(MOST_OPEN_GUESSES));
-    let facts = |lines: &[String]| {
-        html! { @for (subject, text) in lines.iter().filter_map(|line| line.split_once(": ")) { (fact(subject, text)) } }
-    };
+    let facts = |lines: &[(String, String)]| html! { @for (subject, text) in lines { (fact(subject, text)) } };
     let content = html! {
         (facts(open))
         @if !folded.is_empty() { details { summary { (folded.len()) " more" } (facts(folded)) } }
     };
-    section("Guesses", lead, content)
+    part("guesses", "Guesses", lead, content)
 }
 
 #[cfg(test)]
@@ -193,6 +201,13 @@ mod tests {
         .document();
         assert!(!page.contains("<img") && !page.contains("<!--"));
         assert_eq!(page.matches("</script>").count(), 2);
+    }
+
+    #[test]
+    fn a_colon_in_a_subject_stays_in_the_subject() {
+        let mut listed = crate::graph::Guesses::default();
+        listed.add("scope: op", "assumed");
+        assert!(guesses(&listed.into_vec()).0.contains(&fact("scope: op", "assumed").0));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use super::blocks::{chips, command, fact, guesses, note, section, verdict, warni
 use super::launch::launch;
 use super::run::summary;
 use super::widgets::{Series, Table, command_of, tables, widget};
-use crate::report::{RankedPlan, Report, SearchReport};
+use crate::report::{Evidence, RankedPlan, Report, SearchReport};
 
 pub fn plan(found: &SearchReport) -> Page {
     let best = found.plans.first();
@@ -16,7 +16,7 @@ pub fn plan(found: &SearchReport) -> Page {
         @for (subject, text) in found.facts() { (fact(subject, &text)) }
         @if best.is_some() {
             (tables(&[plans(&found.listed())]))
-            (note(RankedPlan::LEGEND))
+            (note(&format!("{} {}", found.legend(), Evidence::LEGEND)))
         }
     };
     let content = html! {
@@ -27,6 +27,9 @@ pub fn plan(found: &SearchReport) -> Page {
             (command("run", args))
             (summary(report))
             (launch(report.launch.as_ref()))
+        }
+        @if let Some((line, plan)) = found.measured_line() {
+            (section("Validated", &line, command("run", &plan.args)))
         }
         @if let Some(nearest) = &found.nearest {
             (section("The nearest", &nearest.line(), command("run", &nearest.args)))
@@ -97,10 +100,10 @@ fn plans(plans: &[&RankedPlan]) -> Table {
         ("Cluster", "text"),
         ("Step", "seconds"),
         ("Cost", "dollars"),
-        ("Of peak FLOPs", "percent"),
+        ("MFU", "percent"),
         ("Needs", "bytes"),
         ("Behind", "percent"),
-        ("Evidence", "text"),
+        (Evidence::COLUMN, "text"),
         ("Near tie", "text"),
     ];
     let mut table = Table::new("Plans", &columns);
@@ -125,7 +128,7 @@ fn plans(plans: &[&RankedPlan]) -> Table {
             utilization,
             needs,
             behind,
-            plan.report.evidence,
+            plan.report.evidence.cell(),
             tie
         ]);
         table.add_choice(cells, command_of("run", &plan.args), true);

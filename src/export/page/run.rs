@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::blocks::{
-    Segment, Tile, bar, chips, command, doubted_verdict, evidence, fact, guesses, note, section, tiles, warnings,
+    Segment, Tile, bar, chips, command, doubted_verdict, evidence, fact, guesses, note, part, section, tiles, warnings,
 };
 use super::folded::Folded;
 use super::widgets::tables;
@@ -78,7 +78,7 @@ fn fixes(report: &Report) -> Markup {
     };
     html! {
         @if !report.fixes.is_empty() {
-            (section("These changes fit", "", listed))
+            (part("fixes", "These changes fit", "", listed))
         } @else if !report.fits {
             p.note.no-fixes { "No small change that was tried makes it fit." }
         }
@@ -95,7 +95,7 @@ pub fn summary(report: &Report) -> Markup {
         div {
             @let ranges = report.ranges_line();
             @if !ranges.is_empty() { (note(&format!("90% intervals: {ranges}."))) }
-            (evidence(report.evidence, &report.evidence_line()))
+            (evidence(&report.basis))
         }
         div.columns {
             @if let Some(device) = report.fullest_device() { (memory_bar(device)) }
@@ -142,7 +142,8 @@ fn memory_bar(device: &DeviceReport) -> Markup {
         }
         @for area in &device.areas { (note(&area.line())) }
     };
-    section(
+    part(
+        "memory",
         "Memory",
         &format!("{}: {}", device.long_name(), device.peak_line()),
         content,

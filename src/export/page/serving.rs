@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 
 use super::Page;
 use super::blocks::{
-    Segment, Tile, bar, chips, command, doubted_verdict, evidence, fact, guesses, section, tiles, verdict, warnings,
+    Segment, Tile, bar, chips, command, doubted_verdict, evidence, fact, guesses, part, section, tiles, verdict, warnings,
 };
 use super::launch::launch;
 use super::widgets::{Series, Table, command_of, tables, widget};
 use crate::cluster::split_count;
-use crate::report::{Latency, ServingPlan, ServingPlans, ServingReport, known_figures};
+use crate::report::{Evidence, Latency, ServingPlan, ServingPlans, ServingReport, known_figures};
 use crate::units::show;
 
 pub fn serving(report: &ServingReport) -> Page {
@@ -93,9 +93,9 @@ fn details(report: &ServingReport) -> Markup {
         }
     };
     html! {
-        (evidence(report.evidence, &report.basis.evidence_line()))
+        (evidence(&report.basis))
         div.columns {
-            (section("Memory", "Of each device at the peak, within the engine's share.", memory))
+            (part("memory", "Memory", "Of each device at the peak, within the engine's share.", memory))
             (section("Service", "", service))
         }
         (launch(report.launch.as_ref()))
@@ -143,7 +143,7 @@ pub fn serving_plans(answer: &ServingPlans) -> Page {
             (headline(report))
             (section("The cheapest", &report.verdict_line(), command("serving", args)))
             @if let Some((line, plan)) = answer.measured_line().zip(answer.best_measured.as_ref()) {
-                (section("Measured", &line, command("serving", &plan.args)))
+                (section("Validated", &line, command("serving", &plan.args)))
             }
             @let percentile = report.limited_percentile();
             @let lead = format!("Latencies are at p{percentile}. Choose a dot or a row for its command.");
@@ -206,7 +206,7 @@ fn plan_table(plans: &[ServingPlan]) -> Table {
         ("First token", "seconds"),
         ("Per token", "seconds"),
         ("Of capacity", "percent"),
-        ("Evidence", "text"),
+        (Evidence::COLUMN, "text"),
     ];
     let mut table = Table::new("Plans", &columns);
     for ServingPlan { args, report, .. } in plans {
@@ -224,7 +224,7 @@ fn plan_table(plans: &[ServingPlan]) -> Table {
             first,
             further,
             load,
-            report.evidence.name()
+            report.evidence.cell()
         ]);
         table.add_choice(cells, command_of("serving", args), true);
     }

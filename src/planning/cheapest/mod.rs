@@ -13,7 +13,7 @@ use super::Watch;
 use crate::cluster::{DeviceKind, catalogue};
 use crate::error::{Result, ensure};
 use crate::names::distinct;
-use crate::report::{Evidence, RejectedDevice, ServingPlan, ServingPlans};
+use crate::report::{Evidence, Reach, RejectedDevice, ServingPlan, ServingPlans};
 use crate::serving::{Arrivals, Deployment, Service};
 use crate::simulator::Simulator;
 
@@ -238,12 +238,12 @@ impl<'a> ServiceSearcher<'a> {
         tried: &mut [Tried<'_>],
     ) -> Result<Option<ServingPlan>> {
         let is_measured = |plan: &ServingPlan| plan.report.evidence == Evidence::Measured;
-        let Some(best) = plans.first().filter(|best| !is_measured(best)) else {
+        let reach = |best: &ServingPlan| Reach::of(best.report.evidence, rent_of(best), best.report.step_high_ratio);
+        let Some(reach @ Reach { most }) = plans.first().and_then(reach) else {
             return Ok(None);
         };
-        let most = rent_of(best) * best.report.step_high_ratio;
         if let Some(listed) = plans.iter().find(|plan| is_measured(plan)) {
-            return Ok((rent_of(listed) <= most).then(|| listed.clone()));
+            return Ok(reach.admits(listed.report.evidence, rent_of(listed)).then(|| listed.clone()));
         }
         self.pursue(Goal::Measured(most), open, tried)?;
         for (rent, found) in by_rent(tried.iter().filter(|tried| tried.offer.is_measured)) {

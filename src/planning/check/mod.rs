@@ -159,17 +159,11 @@ impl Simulator {
             .map(|earlier| earlier.causes(&now))
             .unwrap_or_default();
         if rules.must_fit() && !report.fits {
-            comparison
-                .failures
-                .insert(0, report.verdict_line().replacen("Does", "it does", 1));
+            comparison.failures.insert(0, format!("it does not fit: {}", report.need_line()));
+        } else if rules.must_fit() && !report.launchable {
+            comparison.failures.insert(0, "its runtime would not start it; a warning says why".to_owned());
         }
-        comparison.failures.extend(
-            report
-                .failure
-                .iter()
-                .filter(|_| report.fits)
-                .map(|failure| failure.line()),
-        );
+        comparison.failures.extend(report.failure.iter().filter(|_| report.fits).map(|failure| failure.line()));
         comparison
             .failures
             .extend(rules.missed(&now.report).at(|| "[check]").at(place)?);

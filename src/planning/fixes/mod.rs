@@ -160,7 +160,7 @@ impl Fixer<'_> {
         }
         let (scenario, simulation) = self.simulator.largest(&job.scenario, size, Some(now)).ok()?;
         let found = size.of(&simulation.resolved).filter(|found| {
-            simulation.report.fits && simulation.report.launchable && (least(now)..now).contains(found)
+            simulation.report.works() && (least(now)..now).contains(found)
         })?;
         Some(Found::new(&words(found), &scenario, &simulation.report))
     }

@@ -3,7 +3,7 @@
 use super::Search;
 use crate::evidence::{Feature, Record};
 use crate::planning::Watch;
-use crate::report::{Evidence, Objective, RankedPlan, Report, SearchReport};
+use crate::report::{Evidence, Objective, RankedPlan, Reach, Report, SearchReport};
 use crate::simulator::Simulator;
 
 fn is_measured(plan: &RankedPlan) -> bool {
@@ -33,23 +33,20 @@ fn narrowed(search: &Search, winner: &Report) -> Option<Search> {
 impl Simulator {
     /// Where the winner is not measured, and leads it by less than the winner's interval.
     pub(super) fn best_measured_plan(&self, search: &Search, found: &SearchReport) -> Option<RankedPlan> {
-        let winner = &found
-            .plans
-            .first()
-            .filter(|plan| !is_measured(plan) && !found.interrupted)?
-            .report;
+        let figure = |report: &Report| match search.objective {
+            Objective::Time => Some(report.rate().0.recip()),
+            Objective::Cost => report.dollars_per_million(),
+        };
+        let winner = &found.plans.first().filter(|_| !found.interrupted)?.report;
+        let reach = Reach::of(winner.evidence, figure(winner)?, winner.step_high_ratio())?;
         let first_measured = |found: &SearchReport| found.listed().into_iter().find(|plan| is_measured(plan)).cloned();
         let mut plan = first_measured(found).or_else(|| {
             let narrow = narrowed(search, winner)?.exhaustive(false);
             // An error only says that the narrower flags leave no plan.
             first_measured(&self.searcher(&narrow).ok()?.run(&Watch::none()).ok()?)
         })?;
-        let figure = |report: &Report| match search.objective {
-            Objective::Time => Some(report.rate().0.recip()),
-            Objective::Cost => report.dollars_per_million(),
-        };
         plan.behind = figure(&plan.report)? / figure(winner)? - 1.0;
         plan.near_tie = plan.behind <= super::searcher::NEAR_TIE;
-        (1.0 + plan.behind < winner.step_high_seconds / winner.step_seconds).then_some(plan)
+        reach.admits(plan.report.evidence, figure(&plan.report)?).then_some(plan)
     }
 }

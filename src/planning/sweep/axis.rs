@@ -3,24 +3,12 @@
 use crate::error::{Result, bail, ensure};
 use crate::import::is_batch_name;
 use crate::names;
-use crate::scenario::{Arity, Scenario};
-use crate::serving::Options;
+use crate::scenario::{Arity, Flag, Scenario, flag_texts};
+use crate::serving::{Options, Service};
 use crate::units::{parse_count, show};
 
 const MOST_VALUES: u64 = 1_000_000;
 const MODEL: &str = "model";
-/// Flags that change what is computed, and not only how.
-const WORK_FLAGS: [&str; 12] = [
-    MODEL, "seq", "prompt", "output", "train", "lora", "dim", "shape", "trips", "expect", "fetch", "feed",
-];
-
-const LOAD_FLAGS: [&str; 5] = [
-    "requests",
-    "shared-prefix",
-    "prefix-groups",
-    "distinct-prompts",
-    "turns",
-];
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Axis {
@@ -36,13 +24,7 @@ impl Axis {
         let (typed, name) = key
             .split_once('.')
             .map_or((key, None), |(flag, name)| (flag, Some(name.to_owned())));
-        let known = || {
-            Scenario::FLAGS
-                .iter()
-                .chain(Options::FLAGS)
-                .map(|flag| flag.name)
-                .chain([MODEL])
-        };
+        let known = || all_flags().map(|flag| flag.name).chain([MODEL]);
         let Some(flag) = known().find(|&flag| flag == names::fold(typed).trim_start_matches('-')) else {
             return Err(names::unknown("flag", typed, known()).or_help("`dryfit run --help` lists them"));
         };
@@ -89,42 +71,54 @@ impl Axis {
 
     /// Results with different values of it are not alternatives to each other.
     pub fn changes_work(&self) -> bool {
-        (WORK_FLAGS.contains(&self.flag) || LOAD_FLAGS.contains(&self.flag))
+        (self.flag == MODEL || all_flags().any(|flag| flag.name == self.flag && flag.changes_work))
             && self.name.as_ref().is_none_or(|name| !is_batch_name(name))
+    }
+
+    /// Only reading its values tells whether they change the work.
+    pub fn names_recipes(&self) -> bool {
+        ["from", "from-command"].contains(&self.flag)
     }
 
     pub fn is_for_servers(&self) -> bool {
         Options::FLAGS.iter().any(|flag| flag.name == self.flag)
     }
 
-    /// Like [`Self::apply`], for the flags that only a server has.
-    pub fn apply_to_server(&self, value: &str, options: &mut Options) -> Result<()> {
-        let is_unset = ["default", "none"].iter().any(|word| value.eq_ignore_ascii_case(word));
-        if is_unset || !self.is_for_servers() {
-            Ok(())
-        } else {
-            options.set(self.flag, value)
-        }
+    /// The value leaves the flag as the scenario or its recipe has it.
+    pub fn is_default(value: &str) -> bool {
+        value.eq_ignore_ascii_case("default")
     }
 
-    /// `default` leaves the flag as the scenario has it, and so does `none` where that is not one of its values.
-    pub fn apply(&self, value: &str, scenario: &mut Scenario) -> Result<()> {
-        if value.eq_ignore_ascii_case("default") || self.is_for_servers() {
+    /// `none` unsets the flag, where that is not one of its values.
+    pub fn apply(&self, value: &str, Service { scenario, options }: &mut Service) -> Result<()> {
+        let is_none = value.eq_ignore_ascii_case("none");
+        if Self::is_default(value) {
             return Ok(());
         }
         if self.flag == MODEL {
             value.clone_into(&mut scenario.model);
             return Ok(());
         }
-        let text = self
-            .name
-            .as_ref()
-            .map_or_else(|| value.to_owned(), |name| format!("{name}={value}"));
-        scenario
-            .settings
-            .set(self.flag, &text)
-            .or_else(|error| value.eq_ignore_ascii_case("none").then_some(()).ok_or(error))
+        if self.is_for_servers() {
+            options.unset(self.flag);
+            return if is_none { Ok(()) } else { options.set(self.flag, value) };
+        }
+        let prefix = self.name.as_ref().map(|name| format!("{name}=")).unwrap_or_default();
+        let settings = &mut scenario.settings;
+        let outcome = settings.set(self.flag, &format!("{prefix}{value}"));
+        if outcome.is_ok() || !is_none {
+            return outcome;
+        }
+        let given = flag_texts(&settings.json()[self.flag], true)?;
+        settings.unset(self.flag);
+        let mut of_other_names = given.iter().filter(|text| !text.starts_with(&prefix));
+        of_other_names.try_for_each(|text| settings.set(self.flag, text))
     }
+}
+
+/// Of a run and of a server.
+pub fn all_flags() -> impl Iterator<Item = &'static Flag> {
+    Scenario::FLAGS.iter().chain(Options::FLAGS)
 }
 
 fn takes_pairs(name: &str) -> bool {

@@ -1,26 +1,40 @@
 //! The results that no other beats in both time and cost.
 
-use crate::report::Report;
+use std::collections::BTreeMap;
+
+use crate::report::{Point, SweepResult, Swept};
 
 /// Figures this close are one figure, reached by different roundings.
 const TIE: f64 = 1e-9;
 
-/// Whether each of some reports of the same work is on their frontier. Where none has a price, devices cost the same.
-pub fn frontier(reports: &[&Report]) -> Vec<bool> {
-    let has_prices = reports.iter().any(|report| report.dollars_per_hour.is_some());
-    let cost = |report: &Report| match has_prices {
-        true => report.dollars_per_million().unwrap_or(f64::MAX),
-        false => report.devices.iter().map(|device| device.count).sum::<u64>() as f64 / report.rate().0,
-    };
-    unbeaten(
-        &reports
-            .iter()
-            .map(|report| (report.waiting_seconds(), cost(report)))
-            .collect::<Vec<_>>(),
-    )
+/// Marks each result that works, and that no other of its group beats.
+pub fn mark<R: Swept>(results: &mut [SweepResult<R>]) {
+    let mut groups = BTreeMap::<u64, (Vec<usize>, Vec<Point>)>::new();
+    for (position, result) in results.iter().enumerate() {
+        if let Some(point) = result.working().and_then(R::point) {
+            let (positions, points) = groups.entry(result.group).or_default();
+            positions.push(position);
+            points.push(point);
+        }
+    }
+    for (positions, points) in groups.into_values() {
+        for (position, is_on) in positions.into_iter().zip(frontier(&points)) {
+            results[position].frontier = is_on;
+        }
+    }
 }
 
-pub fn unbeaten(points: &[(f64, f64)]) -> Vec<bool> {
+/// A device with no price is dearer than any with one. Where none has a price, devices cost the same.
+fn frontier(points: &[Point]) -> Vec<bool> {
+    let has_prices = points.iter().any(|point| point.dollars.is_some());
+    let place = |point: &Point| match has_prices {
+        true => (point.seconds, point.dollars.unwrap_or(f64::MAX)),
+        false => (point.seconds, point.device_seconds),
+    };
+    unbeaten(&points.iter().map(place).collect::<Vec<_>>())
+}
+
+fn unbeaten(points: &[(f64, f64)]) -> Vec<bool> {
     let mut order: Vec<usize> = (0..points.len()).collect();
     order.sort_by(|&a, &b| points[a].0.total_cmp(&points[b].0));
     let (mut marks, mut cheapest) = (vec![false; points.len()], f64::INFINITY);

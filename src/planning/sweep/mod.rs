@@ -2,20 +2,22 @@
 
 mod axis;
 mod frontier;
-mod servers;
+mod subject;
 
-use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 
 use self::axis::Axis;
+use self::subject::Subject;
 use super::Watch;
 use super::largest::Size;
 use crate::error::{Located, Result, bail, ensure};
-use crate::recipes::{Aim, Start};
-use crate::report::{FormatVersion, Report, SweepReport, SweepResult};
+use crate::recipes::{Aim, Start, both};
+use crate::report::{FormatVersion, SweepReport, SweepResult};
 use crate::scenario::Scenario;
+use crate::serving::{Options, Service};
 use crate::simulator::Simulator;
 use crate::units::show;
 
@@ -33,7 +35,8 @@ use crate::units::show;
 /// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Sweep {
-    base: Scenario,
+    /// With no options, for a sweep of runs.
+    base: Service,
     axes: Vec<Axis>,
     /// From 0.
     shard: u64,
@@ -47,7 +50,7 @@ impl Sweep {
     /// A sweep that varies nothing yet.
     pub fn new(base: Scenario) -> Self {
         Self {
-            base,
+            base: Service::new(base),
             axes: Vec::new(),
             shard: 0,
             shards: 1,
@@ -60,6 +63,17 @@ impl Sweep {
             flag,
             values.into_iter().map(|value| value.to_string()).collect(),
         )?)
+    }
+
+    /// Gives every combination these flags of a server.
+    pub(crate) fn with_options(mut self, options: Options) -> Self {
+        self.base.options = options;
+        self
+    }
+
+    /// It has or varies a flag that only a server has.
+    pub(crate) fn serves(&self) -> bool {
+        self.base.options != Options::default() || self.axes.iter().any(Axis::is_for_servers)
     }
 
     /// Like [`Self::vary`], from the text of a `--vary`.
@@ -135,56 +149,26 @@ impl Sweep {
             .collect()
     }
 
-    fn group_at(&self, index: u64) -> u64 {
-        let of_work = self.positions_at(index).filter(|(axis, _)| axis.changes_work());
-        of_work.fold(0, |group, (axis, position)| {
-            group * axis.values.len() as u64 + position as u64
-        })
-    }
-
-    fn scenario_with(&self, values: &[&str]) -> Result<Scenario> {
-        let mut scenario = self.base.clone();
-        self.axes
-            .iter()
-            .zip(values)
-            .try_for_each(|(axis, value)| axis.apply(value, &mut scenario))?;
-        Ok(scenario)
+    /// `kinds` has, for each axis, the kind of work of each value, and the count of kinds.
+    fn group_at(&self, index: u64, kinds: &[(Vec<u64>, u64)]) -> u64 {
+        let digits = self.positions_at(index).zip(kinds);
+        digits.fold(0, |group, ((_, position), (kinds, count))| group * count + kinds[position])
     }
 
     fn varied(&self) -> Vec<String> {
         let mut keys: Vec<String> = self.axes.iter().map(Axis::key).collect();
-        let open = Size::left_open(&self.base).map(|size| size.flag().to_owned());
+        let open = Size::left_open(&self.base.scenario).map(|size| size.flag().to_owned());
         keys.extend(open.filter(|flag| !keys.contains(flag)).collect::<Vec<_>>());
         keys
     }
+}
 
-    /// What a recipe is read for.
-    pub(crate) fn aim(&self, serves: bool) -> Aim {
-        let varied = self.axes.iter().map(Axis::key).collect();
-        Aim::Sweep { varied, serves }
-    }
-
-    fn mark_frontiers(&self, results: &mut [SweepResult]) {
-        let mut alternatives = BTreeMap::<u64, Vec<usize>>::new();
-        for (position, result) in results.iter().enumerate() {
-            if result
-                .report
-                .as_ref()
-                .is_some_and(|report| report.fits && report.failure.is_none())
-            {
-                alternatives.entry(result.group).or_default().push(position);
-            }
-        }
-        for positions in alternatives.values() {
-            let reports: Vec<_> = positions
-                .iter()
-                .filter_map(|&position| results[position].report.as_ref())
-                .collect();
-            for (&position, is_on) in positions.iter().zip(frontier::frontier(&reports)) {
-                results[position].frontier = is_on;
-            }
-        }
-    }
+/// The model and the settings that decide what is computed.
+fn work_of(start: &Start) -> String {
+    let settings = both((&start.scenario.settings, &start.options));
+    let flags = axis::all_flags().filter(|flag| flag.changes_work);
+    let values: Vec<_> = flags.map(|flag| &settings[flag.name]).collect();
+    serde_json::json!([start.scenario.model, values]).to_string()
 }
 
 impl Simulator {
@@ -195,21 +179,23 @@ impl Simulator {
     }
 
     /// Once stopped, it gives the combinations that are done. `on_report` gets each report as it comes, with its index.
-    pub(crate) fn sweep_watched(
+    pub(crate) fn sweep_watched<R: Subject>(
         &self,
         sweep: &Sweep,
         watch: &Watch<'_>,
-        on_report: &(dyn Fn(u64, &mut Report) + Sync),
-    ) -> Result<SweepReport> {
+        on_report: &(dyn Fn(u64, &mut R) + Sync),
+    ) -> Result<SweepReport<R>> {
         let ((combinations, indices), varied) = (sweep.indices()?, sweep.varied());
         ensure!(
-            !sweep.varies_a_server(),
+            R::SERVES || !sweep.serves(),
             "this sweep varies a flag of a server",
             help("call `serve` for each value")
         );
         self.check_values(sweep)?;
+        let kinds = (0..sweep.axes.len()).map(|position| self.kinds_of_work(sweep, position));
+        let kinds = kinds.collect::<Result<Vec<_>>>()?;
         let simulate = |&index: &u64| {
-            let mut result = self.combination(sweep, index, &varied)?;
+            let mut result = self.combination(sweep, index, &varied, sweep.group_at(index, &kinds))?;
             result.report.iter_mut().for_each(|report| on_report(index, report));
             (watch.advance)(indices.len());
             Ok(result)
@@ -219,15 +205,15 @@ impl Simulator {
             .filter(|_| !watch.is_stopped())
             .map(simulate)
             .collect();
-        let mut results: Vec<SweepResult> = done.into_iter().collect::<Result<_>>()?;
+        let mut results: Vec<SweepResult<R>> = done.into_iter().collect::<Result<_>>()?;
         // One complaint about every combination is not about the varied flags.
         if let [first, rest @ ..] = &results[..]
             && (first.error.is_some() && results.len() as u64 == combinations && !rest.is_empty())
             && rest.iter().all(|result| result.error == first.error)
         {
-            self.evaluate_sized(&self.start_with(sweep, &sweep.values_at(0))?.scenario)?;
+            R::evaluate(self, &self.start_with(sweep, &sweep.values_at(0))?)?;
         }
-        sweep.mark_frontiers(&mut results);
+        frontier::mark(&mut results);
         Ok(SweepReport {
             format: FormatVersion::default(),
             varied,
@@ -239,12 +225,13 @@ impl Simulator {
 
     /// Each combination reads the recipe anew, since its global batch and its types may follow the cluster.
     fn start_with(&self, sweep: &Sweep, values: &[&str]) -> Result<Start> {
-        Start::new(
-            self,
-            &sweep.scenario_with(values)?,
-            &Default::default(),
-            sweep.aim(false),
-        )
+        let (mut given, mut varied) = (sweep.base.clone(), Vec::new());
+        for (axis, value) in sweep.axes.iter().zip(values) {
+            axis.apply(value, &mut given)?;
+            varied.extend((!Axis::is_default(value)).then(|| axis.key()));
+        }
+        let serves = sweep.serves();
+        Start::new(self, &given.scenario, &given.options, Aim::Sweep { varied, serves })
     }
 
     /// Reads every value once, and every file that one names.
@@ -274,25 +261,35 @@ impl Simulator {
         Ok(())
     }
 
-    fn combination(&self, sweep: &Sweep, index: u64, varied: &[String]) -> Result<SweepResult> {
+    /// For each value of one axis, a number that those which do the same work share; and the count of those numbers.
+    fn kinds_of_work(&self, sweep: &Sweep, position: usize) -> Result<(Vec<u64>, u64)> {
+        let axis = &sweep.axes[position];
+        if axis.changes_work() {
+            let count = axis.values.len() as u64;
+            return Ok(((0..count).collect(), count));
+        }
+        if !axis.names_recipes() {
+            return Ok((vec![0; axis.values.len()], 1));
+        }
+        let (mut values, mut kinds, mut known) = (sweep.values_at(0), Vec::new(), FxHashMap::default());
+        for value in &axis.values {
+            values[position] = value;
+            let next = known.len() as u64;
+            kinds.push(*known.entry(work_of(&self.start_with(sweep, &values)?)).or_insert(next));
+        }
+        Ok((kinds, known.len() as u64))
+    }
+
+    fn combination<R: Subject>(&self, sweep: &Sweep, index: u64, varied: &[String], group: u64) -> Result<SweepResult<R>> {
         let given = sweep.values_at(index);
         let start = self.start_with(sweep, &given)?;
-        let scenario = &start.scenario;
         let mut values: Vec<String> = given.into_iter().map(str::to_owned).collect();
         values.resize(varied.len(), "max".to_owned());
-        let (args, report, error) = match self.evaluate_sized(scenario) {
-            Ok((sized, mut simulation)) => {
-                let args = sized.args();
-                start.finish(self, &args, &mut simulation.report);
-                (args, Some(simulation.report), None)
-            }
-            Err(error) => (
-                scenario.args(),
-                None,
-                Some(error.to_string().replace("\n  help: ", "; ")),
-            ),
+        let (args, report, error) = match R::evaluate(self, &start) {
+            Ok((args, report)) => (args, Some(report), None),
+            Err(error) => (start.service().args(), None, Some(error.one_line())),
         };
-        if let Some(largest) = report.as_ref().and_then(|report| report.largest.as_ref())
+        if let Some(largest) = report.as_ref().and_then(R::found_size)
             && let Some(position) = varied.iter().position(|key| *key == largest.flag)
         {
             values[position] = largest.size.to_string();
@@ -301,7 +298,7 @@ impl Simulator {
             index,
             values,
             args,
-            group: sweep.group_at(index),
+            group,
             frontier: false,
             report,
             error,
