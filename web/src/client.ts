@@ -67,12 +67,19 @@ export class Client {
       worker.postMessage({ module });
       return worker;
     });
-    worker.onmessage = ({ data }: MessageEvent<FromWorker>) => {
+    const receive = (data: FromWorker) => {
       if (this.#worker !== started) return;
       if ("progress" in data) return this.#waiting[0]?.onProgress?.(data.progress);
       // A crash is the reply to all that waits.
       for (const { resolve } of this.#waiting.splice(0, data.hasCrashed ? Infinity : 1)) resolve(data.reply);
       if (data.hasCrashed) this.restart();
+    };
+    worker.onmessage = ({ data }: MessageEvent<FromWorker>) => receive(data);
+    // A worker that is not allowed to load, or whose engine does not start, sends no message.
+    worker.onerror = (event) => {
+      event.preventDefault();
+      const cause = `dryfit could not start in this browser (${event.message || "its worker did not load"})`;
+      receive({ reply: { error: { place: "", cause, help: "use the `dryfit` command" } }, hasCrashed: true });
     };
     return started;
   }

@@ -9,7 +9,7 @@ import type { Change } from "./state.ts";
 /** A key of a report's JSON, its format, whether more is better, and a factor for its unit. */
 const FIGURES: [title: string, path: string, format: Format, moreIsBetter: boolean, factor?: number][] = [
   ["Whole run", "budget.days", "seconds", false, 86400],
-  ["Rent for the whole run", "budget.dollars", "dollars", false],
+  ["Cost of the whole run", "budget.dollars", "dollars", false],
   ["Step", "step_seconds", "seconds", false],
   ["First token (TTFT)", "first_token_seconds", "seconds", false],
   ["Each further token (TPOT)", "per_token_seconds", "seconds", false],
@@ -18,9 +18,9 @@ const FIGURES: [title: string, path: string, format: Format, moreIsBetter: boole
   ["Requests a second, at the most", "capacity_requests_per_second", "number", true],
   ["Tokens a second", "tokens_per_second", "number", true],
   ["Samples a second", "samples_per_second", "number", true],
-  ["Share of peak FLOPs", "utilization", "percent", true],
-  ["Rent for an hour", "dollars_per_hour", "dollars", false],
-  ["Rent for a million output tokens", "dollars_per_million_output_tokens", "dollars", false],
+  ["MFU", "utilization", "percent", true],
+  ["Cost of an hour", "dollars_per_hour", "dollars", false],
+  ["Cost of a million output tokens", "dollars_per_million_output_tokens", "dollars", false],
 ];
 
 type Json = Record<string, unknown>;
@@ -28,6 +28,10 @@ type Json = Record<string, unknown>;
 const at = (report: Json, path: string) =>
   path.split(".").reduce<unknown>((part, key) => (part as Json | null)?.[key], report);
 const isAbsent = (value: unknown) => value === null || value === undefined;
+
+/** An overloaded server's wait only tells how long it was simulated, and one that does not fit serves nothing. */
+const isMeaningless = (report: Json, path: string) =>
+  path.startsWith("first_token.") ? report.overloaded : path === "capacity_requests_per_second" && !report.fits;
 
 function table(titles: string[], rows: HTMLElement[][]) {
   const head = make("tr", {}, ...titles.map((title, index) => make("th", { className: index ? "" : "left" }, title)));
@@ -41,7 +45,7 @@ function table(titles: string[], rows: HTMLElement[][]) {
 
 function figureRows(reports: Json[]) {
   return FIGURES.flatMap(([title, path, format, moreIsBetter, factor = 1]) => {
-    const values = reports.map((report) => at(report, path));
+    const values = reports.map((report) => (isMeaningless(report, path) ? null : at(report, path)));
     if (values.every(isAbsent)) return [];
     const [a, b] = values.map((value) => (isAbsent(value) ? Number.NaN : Number(value) * factor));
     const cells = [a, b].map((value) => make("td", {}, Number.isNaN(value) ? "–" : formats[format](value)));

@@ -115,6 +115,23 @@ test("a shared link opens the same form, view and answer", async (t) => {
   assert.match(await other.locator(".comparison").last().innerText(), /seq\s+2048\s+4096/);
 });
 
+test("a comparison has no first token for an overloaded server", async (t) => {
+  const page = await visit(t, "serving llama-3.2-1b --cluster l4 --output 8 --count 50 --rate 100000");
+  await page.getByRole("button", { name: "Compare" }).click();
+  const figures = await page.locator(".comparison").first().innerText();
+  assert.ok(figures.includes("TPOT") && !figures.includes("TTFT"), figures);
+});
+
+test("a worker that does not start is an error, and no wait", async (t) => {
+  const page = await visit(t);
+  await page.addInitScript(() => {
+    const address = URL.createObjectURL.bind(URL);
+    URL.createObjectURL = () => address(new Blob(["throw new Error('no engine')"], { type: "text/javascript" }));
+  });
+  await page.reload();
+  await page.getByText("could not start in this browser").first().waitFor();
+});
+
 test("a close call, the interval and the evidence are shown", async (t) => {
   const line = "run llama-3.2-1b --train --cluster l4 --seq 512 --runtime hf-trainer";
   const { devices, evidence } = JSON.parse(dryfit(`${line} --json`));
