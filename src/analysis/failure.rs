@@ -6,7 +6,7 @@ use crate::machine::Trace;
 use crate::machine::ledger::{Ledger, Position};
 use crate::memory::Area;
 use crate::names;
-use crate::report::{Failure, FailureCause};
+use crate::report::{Failure, FailureCause, MemorySplit};
 use crate::scenario::Fault;
 use crate::schedule::{Clocks, FailWhen, Timeline, cut_at};
 
@@ -82,6 +82,8 @@ fn dump(ledger: &Ledger<'_>, position: &Position, attempt: &Attempt<'_>, cause: 
     let lane = so_far.last().map_or(slots.get(index)?.lane, |point| point.lane);
     let stop = cut_at(graph, attempt.timeline, attempt.entry, index, attempt.when);
     let area = Area::working(placement.homes[usize::from(node.device)].0);
+    let account = ledger.account(position.call.stage, area);
+    let snapshot = account.snapshot(position);
     Some(Failure {
         cause,
         node: node.name.to_string(),
@@ -91,10 +93,8 @@ fn dump(ledger: &Ledger<'_>, position: &Position, attempt: &Attempt<'_>, cause: 
         iteration: 0,
         failed_seconds: stop.failed.seconds(),
         ended_seconds: stop.drained.seconds(),
-        live_tensors: largest_tensors(
-            ledger,
-            &ledger.account(position.call.stage, area).snapshot(position),
-            area,
-        ),
+        live_tensors: largest_tensors(ledger, &snapshot, area),
+        live: MemorySplit::of(snapshot.bytes),
+        room_bytes: None,
     })
 }

@@ -179,11 +179,9 @@ pub fn guess_calibration(tally: &Tally, time: &TimeSplit, device: &Device, guess
             .map(|dtype| dtype.to_string()),
     );
     let what = match entry.spread {
-        None if entry.fitted.is_some() => {
-            format!("{name} is known only by its data sheet and a few published readings")
-        }
-        None => format!("{name} is known only by its data sheet"),
-        Some(_) => format!("no {} kernels were measured on {name}", missing.join(" or ")),
+        None if entry.fitted.is_some() => format!("single kernels were not timed on {name}, but for a few published readings"),
+        None => format!("single kernels were not timed on {name}"),
+        Some(_) => format!("no {} kernels were timed on {name}", missing.join(" or ")),
     };
     if !missing.is_empty() {
         let source = if device.kind == DeviceKind::Gpu && entry.has_measured_vendor() {
@@ -199,7 +197,7 @@ pub fn guess_calibration(tally: &Tally, time: &TimeSplit, device: &Device, guess
         };
         guesses.add(
             format!("{name} calibration"),
-            format!("{what}, so the constants {source}; `dryfit calibrate` fits them"),
+            format!("{what}, so the efficiencies that are applied to its data sheet {source}; `dryfit calibrate` fits them"),
         );
     }
 }

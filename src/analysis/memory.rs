@@ -96,7 +96,8 @@ impl MemoryVerdict {
             } else {
                 FailureCause::OutOfMemory
             };
-            self.failure = failure::exhaustion(trace, ledger, &position, cause)?;
+            let failure = failure::exhaustion(trace, ledger, &position, cause)?;
+            self.failure = failure.map(|failure| Failure { room_bytes: limit, ..failure });
         }
         report.areas.extend(weight_area(
             device,

@@ -148,7 +148,7 @@ impl<'a> Novelty<'a> {
         let Setup {
             stack, device, devices, ..
         } = self.run;
-        let mut news = Vec::new();
+        let (stack, mut news) = (format!("the `{stack}` runtime"), Vec::new());
         if self.has_new_device {
             news.push(format!("on {device}"));
         } else if self.has_new_pair && !self.has_new_stack {
@@ -200,11 +200,11 @@ mod tests {
         let novelty = Novelty::of(&known, &measured);
         assert_eq!((novelty.describe(false), novelty.deviation()), (None, 0.0));
         for (run, words, spread) in [
-            (setup("a", "y", &[], 8), "under a on y", NEW_PAIR),
-            (setup("c", "x", &[], 8), "under c", NEW_STACK),
+            (setup("a", "y", &[], 8), "under the `a` runtime on y", NEW_PAIR),
+            (setup("c", "x", &[], 8), "under the `c` runtime", NEW_STACK),
             (
                 setup("a", "x", &[Feature::Adapters], 8),
-                "under a with LoRA",
+                "under the `a` runtime with LoRA",
                 NEW_FEATURE,
             ),
             (

@@ -184,19 +184,23 @@ impl Report {
         }
     }
 
-    /// The layers of each chunk, where they differ, as in `0, 126 x 1, 0 layers`.
+    /// The layers of each chunk, where they differ.
     pub(crate) fn layout_line(&self) -> Option<String> {
         let runs: Vec<&[u64]> = self.layers_by_chunk.as_ref()?.chunk_by(|a, b| a == b).collect();
-        let words = runs.iter().map(|run| match run.len() {
-            1 => run[0].to_string(),
-            count => format!("{count} x {}", run[0]),
+        let words = runs.iter().enumerate().map(|(index, run)| {
+            let place = match index {
+                0 => "first",
+                _ if index + 1 == runs.len() => "last",
+                _ => "next",
+            };
+            match run.len() {
+                1 => format!("{} in the {place}", run[0]),
+                count => format!("{} in each of the {place} {count}", run[0]),
+            }
         });
-        (runs.len() > 1).then(|| {
-            format!(
-                "{} layers in the chunks, from first to last",
-                words.collect::<Vec<_>>().join(", ")
-            )
-        })
+        let stage = if self.size("virtual-stages") > 1 { "virtual" } else { "pipeline" };
+        let words = words.collect::<Vec<_>>().join(", ");
+        (runs.len() > 1).then(|| format!("layers per {stage} stage, besides the embedding and the output layer: {words}"))
     }
 
     /// Leaves what a row of a table needs: the figures, the settings that apply, the guesses and the warnings.

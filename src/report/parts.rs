@@ -264,6 +264,12 @@ records! {
         pub ended_seconds: f64,
         /// The largest tensors alive at the failure.
         pub live_tensors: Vec<LiveTensor>,
+        /// All that is alive then.
+        #[serde(skip)]
+        pub(crate) live: MemorySplit,
+        /// What the device has for tensors, where it is memory that runs out.
+        #[serde(skip)]
+        pub(crate) room_bytes: Option<u64>,
     }
 
     /// One node's run.

@@ -1,6 +1,6 @@
 //! The parts of a report in words, for the terminal, the page and traces alike.
 
-use super::{AreaReport, DeviceReport, Failure, FailureCause, Fix, Report};
+use super::{AreaReport, Bound, DeviceReport, Failure, FailureCause, Fix, Report};
 use crate::units::show;
 
 /// Each figure with its unit.
@@ -22,6 +22,20 @@ impl Report {
         )
     }
 
+    /// What follows "bound by".
+    pub(crate) fn bound_line(&self) -> String {
+        let stages = self.devices.iter().filter(|device| device.stage.is_some());
+        let what = if stages.clone().all(|stage| stage.count == 1) { "devices" } else { "pipeline stages" };
+        match self.bound {
+            // A generated batch passes through a pipeline as one.
+            Bound::Bubble if self.first_token_seconds.is_some() => {
+                format!("idle time (bubble): the {} {what} take turns, each with its own layers", stages.count())
+            }
+            Bound::Bubble => "the pipeline bubble".to_owned(),
+            bound => bound.to_string(),
+        }
+    }
+
     /// The intervals on the figures besides the step.
     pub(crate) fn ranges_line(&self) -> String {
         let range = |low: Option<f64>, high: Option<f64>, show: fn(f64) -> String, what: &str| {
@@ -36,7 +50,7 @@ impl Report {
                     show::seconds,
                     "in all",
                 ),
-                range(budget.low_dollars, budget.high_dollars, show::dollars, "of rent"),
+                range(budget.low_dollars, budget.high_dollars, show::dollars, "total cost"),
             ],
             None => {
                 let (rate, unit) = self.rate();
@@ -83,7 +97,7 @@ impl Report {
         let rate = known_figures([
             (self.tokens_per_second.map(show::count), "tokens/s"),
             (self.samples_per_second.map(show::count), "samples/s"),
-            (self.utilization.map(show::percent), "of peak FLOPs"),
+            (self.utilization.map(show::percent), "MFU"),
         ]);
         let unit = self.rate().1;
         let (per_million, million) = (
@@ -109,7 +123,7 @@ impl Report {
                 (Some(show::seconds(budget.days * 86_400.0)), "in all"),
                 (Some(show::count(budget.tokens as f64)), "tokens"),
                 (Some(show::count(budget.device_hours)), "device-hours"),
-                (budget.dollars.map(show::dollars), "of rent"),
+                (budget.dollars.map(show::dollars), "total cost"),
                 (budget.goodput.map(show::percent), "goodput"),
             ])
         });
@@ -195,20 +209,50 @@ impl AreaReport {
 }
 
 impl Failure {
-    pub(crate) fn line(&self) -> String {
-        if self.cause == FailureCause::OutOfMemory && self.failed_seconds == 0.0 {
-            return "memory runs out before the first kernel".to_owned();
+    /// Where what stays in memory is already too much, the node that happens to run explains nothing.
+    fn lasting_line(&self) -> Option<String> {
+        let (room, live) = (self.room_bytes?, &self.live);
+        let kinds = [
+            ("weights", live.weights_bytes),
+            ("KV cache", live.kv_cache_bytes),
+            ("optimizer state", live.optimizer_bytes),
+            ("gradients", live.gradients_bytes),
+        ];
+        let (mut names, mut sum) = (Vec::new(), 0u64);
+        for (name, bytes) in kinds.into_iter().filter(|&(_, bytes)| bytes > 0) {
+            sum = sum.saturating_add(bytes);
+            if sum > room {
+                let [sum, room] = [sum, room].map(show::bytes);
+                let others = if names.is_empty() { String::new() } else { names.join(", ") + " and " };
+                return Some(format!(
+                    "the {others}{name} alone do not fit: they take {sum}, and the driver and runtime leave {room}"
+                ));
+            }
+            names.push(name);
         }
-        let what = match self.cause {
-            FailureCause::Injected => "the injected fault hits",
-            FailureCause::OutOfMemory => "memory runs out at",
-            FailureCause::Fragmentation => "the tensors would fit, but fragmentation exhausts the allocator at",
-        };
-        let (failed, ended) = (show::seconds(self.failed_seconds), show::seconds(self.ended_seconds));
-        format!(
-            "{what} {} ({} stream, iteration {}) after {failed}; the run has drained by {ended}",
-            self.node, self.stream, self.iteration
-        )
+        None
+    }
+
+    pub(crate) fn line(&self) -> String {
+        let (node, failed) = (&self.node, show::seconds(self.failed_seconds));
+        let iteration = (self.iteration > 0).then(|| format!(" in iteration {}", self.iteration));
+        let moment = format!("at {node}{}, after {failed}", iteration.unwrap_or_default());
+        match self.cause {
+            FailureCause::Injected => format!(
+                "the injected fault hits {node} ({} stream, iteration {}) after {failed}; the work that was already \
+                launched ends by {}",
+                self.stream,
+                self.iteration,
+                show::seconds(self.ended_seconds)
+            ),
+            FailureCause::Fragmentation => {
+                format!("the tensors would fit, but fragmentation exhausts the allocator {moment}")
+            }
+            FailureCause::OutOfMemory => self.lasting_line().unwrap_or_else(|| match self.failed_seconds == 0.0 {
+                true => "memory runs out before the first kernel".to_owned(),
+                false => format!("memory runs out {moment}"),
+            }),
+        }
     }
 }
 
@@ -220,8 +264,13 @@ impl Fix {
             .tokens_per_second
             .or(self.samples_per_second)
             .map(|new| ((new / old - 1.0) * 100.0).round() as i64);
+        // A fix may spend on one replica the devices that would have run several.
+        let given = match rejected.replicas() {
+            count @ 2.. if !rejected.is_training && rejected.size("ep") == 1 => format!("{count} replicas that do"),
+            _ => "plan that does".to_owned(),
+        };
         let rate = gain
-            .map(|percent| format!(", {unit}/s {percent:+}%"))
+            .map(|percent| format!(", {unit}/s {percent:+}% against the {given} not fit"))
             .unwrap_or_default();
         let room = self
             .capacity_bytes
@@ -235,7 +284,7 @@ impl Fix {
             .unwrap_or_default();
         let caution = if self.close_call { " (a close call)" } else { "" };
         format!(
-            "needs {}{room}{caution}, step {}{rate}{rent}",
+            "needs {}{room}{caution}, step {}{rent}{rate}",
             show::bytes(self.required_bytes),
             show::seconds(self.step_seconds)
         )

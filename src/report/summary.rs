@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::Report;
+use crate::import::transformer::presets;
 use crate::units::show;
 
 /// Settings that move the verdict, with the value at which each is not worth naming.
@@ -59,11 +60,13 @@ impl Report {
 
     pub(crate) fn title(&self) -> String {
         let verb = if self.is_training { "Training " } else { "" };
-        format!(
-            "{verb}{} on {}",
-            self.setting("model").unwrap_or_default(),
-            self.setting("cluster").unwrap_or_default()
-        )
+        let name = self.setting("model").unwrap_or_default();
+        // A name that spells out a config fills several lines.
+        let model = match presets::spelled_out(&name).and_then(|config| setting_text(config.get("model_type"))) {
+            Some(family) => format!("a {family} model of {} parameters", show::count(self.parameters as f64)),
+            None => name,
+        };
+        format!("{verb}{model} on {}", self.setting("cluster").unwrap_or_default())
     }
 
     pub(crate) fn verdict_line(&self) -> String {

@@ -78,3 +78,14 @@ fn packing_the_offsets_of_a_run_gives_its_arena() {
         "--allocator greedy",
     );
 }
+
+#[test]
+fn a_failure_names_what_does_not_fit() {
+    let said = |line: &str| crate::support::run(line).stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+    // 70.6 billion parameters of 2 bytes.
+    let text = said("run llama-3.1-70b --cluster 2xh100-sxm --output 2");
+    assert!(text.contains("the weights alone do not fit: they take 131 GiB"), "{text}");
+    assert!(text.contains("against the 2 replicas that do not fit"), "{text}");
+    let text = said("run gpt2 --train --seq 1024 --batch 64 --cluster t4");
+    assert!(text.contains("Failure memory runs out at "), "{text}");
+}

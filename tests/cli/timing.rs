@@ -59,7 +59,7 @@ fn a_device_with_only_a_data_sheet_is_labelled_and_has_a_wider_interval() {
     let [measured, unmeasured] = ["t4", "a10g"].map(|device| json(&format!("{RESNET} --batch 32 --cluster {device}")));
     let width = |report| number(report, "/step_high_seconds") / number(report, "/step_low_seconds");
     assert!(1.0 < width(&measured) && width(&measured) < width(&unmeasured));
-    let is_labelled = |report: &serde_json::Value| report["guesses"].to_string().contains("only by its data sheet");
+    let is_labelled = |report: &serde_json::Value| report["guesses"].to_string().contains("single kernels were not timed");
     assert_eq!([is_labelled(&measured), is_labelled(&unmeasured)], [false, true]);
 }
 

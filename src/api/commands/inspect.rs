@@ -120,7 +120,7 @@ fn view(inspection: &Inspection) -> String {
     page.fact("Parameters", &parameters);
     page.fact("Weights", &show::bytes(inspection.weight_bytes));
     page.fact(
-        "Products",
+        "Matmuls",
         &format!("{} in one pass", show::flops(inspection.matmul_flops)),
     );
     let dims: Vec<String> = inspection

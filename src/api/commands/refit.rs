@@ -101,7 +101,7 @@ fn draw(found: &Refit) -> String {
 
 fn score_table(title: &str, scores: &[Score]) -> Table {
     let figures = ["Runs", "Median", "p90", "Inside"].map(|title| (title, Align::Right));
-    let mut table = Table::new(&[&[(title, Align::Name), ("Of", Align::Left)][..], &figures].concat());
+    let mut table = Table::new(&[&[(title, Align::Left), ("Of", Align::Left)][..], &figures].concat());
     for score in scores {
         let shares = [score.errors.median_error, score.errors.p90_error, score.inside].map(show::percent);
         let kind = format!("{} {}", score.workload, score.quantity);

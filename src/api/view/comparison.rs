@@ -144,7 +144,7 @@ fn table(sheet: &mut impl Sheet, title: &str, changes: Vec<&Change>, is_part: bo
             |verdict| if verdict == Judgement::Worse { "WORSE" } else { "better" },
         );
         vec![
-            change.name.clone(),
+            change.label().to_owned(),
             text(&change.before, absent),
             text(&change.after, absent),
             relative(change),
@@ -152,9 +152,9 @@ fn table(sheet: &mut impl Sheet, title: &str, changes: Vec<&Change>, is_part: bo
         ]
     };
     let is_text = changes.iter().all(|change| change.kind == Kind::Setting);
-    let align = if is_text { Align::Name } else { Align::Right };
+    let align = if is_text { Align::Left } else { Align::Right };
     let columns = [
-        (title, Align::Name),
+        (title, if is_part { Align::Name } else { Align::Left }),
         ("Before", align),
         ("After", align),
         ("Change", Align::Right),

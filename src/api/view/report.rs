@@ -85,7 +85,7 @@ fn time(page: &mut Page, report: &Report) {
     let step = show::seconds(report.step_seconds);
     page.fact(
         "Step",
-        &format!("{step} ({}), bound by {}", report.interval_line(), report.bound),
+        &format!("{step} ({}), bound by {}", report.interval_line(), report.bound_line()),
     );
     let parts: Vec<_> = report
         .time
@@ -128,7 +128,7 @@ fn right(titles: &[&'static str]) -> Vec<(&'static str, Align)> {
 fn device_table(devices: &[DeviceReport]) -> Table {
     let mut table = Table::new(
         &[
-            vec![("Device", Align::Name)],
+            vec![("Device", Align::Left)],
             right(&["Count", "Weights", "Activations", "Needs", "Has", "Fits"]),
         ]
         .concat(),

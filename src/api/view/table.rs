@@ -12,7 +12,7 @@ const LEAST_NAME_WIDTH: usize = 12;
 pub enum Align {
     Left,
     Right,
-    /// Left, and shortened when the table is too wide.
+    /// Left, and shortened when the table is too wide. For names in a graph: flags and the catalogue's are never cut.
     Name,
 }
 
@@ -87,9 +87,10 @@ impl Table {
         };
         let mut widths: Vec<usize> = (0..self.aligns.len()).map(widest).collect();
         let room = width() - GAP * (widths.len() - 1).min(width() / GAP);
+        let least = |column: usize| self.rows[0][column].chars().count().max(LEAST_NAME_WIDTH);
         while widths.iter().sum::<usize>() > room {
             let names = (0..widths.len())
-                .filter(|&column| self.aligns[column] == Align::Name && widths[column] > LEAST_NAME_WIDTH);
+                .filter(|&column| self.aligns[column] == Align::Name && widths[column] > least(column));
             let Some(column) = names.max_by_key(|&column| widths[column]) else {
                 break;
             };

@@ -164,7 +164,7 @@ fn time_bar(report: &Report) -> Markup {
     };
     section(
         "Time",
-        &format!("Bound by {}. Only exposed time counts.", report.bound),
+        &format!("Bound by {}. Only exposed time counts.", report.bound_line()),
         content,
     )
 }

@@ -90,6 +90,7 @@ pub const SAMPLES: Figure =
 pub const TOKENS: Figure =
     Figure::new("token rate", Amount::PerSecond, Gate::None, |s| s.tokens_per_second).the_more_the_better();
 pub const COST: Figure = Figure::new("cost of a step", Amount::Dollars, Gate::None, |s| s.dollars_per_step);
+pub const MATMUL: Figure = Figure::new("matrix work", Amount::Flops, Gate::None, |s| Some(s.matmul_flops));
 
 pub const ALL: [Figure; 12] = [
     STEP,
@@ -106,5 +107,5 @@ pub const ALL: [Figure; 12] = [
     TOKENS,
     COST,
     Figure::new("parameters", Amount::Count, Gate::None, |s| Some(s.parameters as f64)),
-    Figure::new("matrix work", Amount::Flops, Gate::None, |s| Some(s.matmul_flops)),
+    MATMUL,
 ];

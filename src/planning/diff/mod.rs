@@ -67,6 +67,12 @@ pub struct Comparison {
 }
 
 impl Change {
+    /// What people are shown. `name` is fixed by the JSON.
+    pub fn label(&self) -> &str {
+        let is_matmul = self.kind == Kind::Figure && self.name == figures::MATMUL.name;
+        if is_matmul { "matmul FLOPs" } else { &self.name }
+    }
+
     fn between(
         kind: Kind,
         name: &str,
