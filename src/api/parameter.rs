@@ -55,7 +55,7 @@ impl Parameter {
         help: "A model file or folder, a name from `dryfit models`, a scenario file, or a recipe.yaml",
         ..Self::MODEL
     };
-    pub(super) const HTML: Self = Self::export("html", Export::Html, "Write a page that works offline");
+    pub(super) const HTML: Self = Self::export("html", Export::Html, "Write the report as one HTML file that works offline");
     pub(super) const TRACE: Self = Self::export(
         "trace",
         Export::Trace,

@@ -75,47 +75,47 @@ choice! {
 settings! {
     pub struct Settings {
         "Model" {
-            /// Fetch the config and tensor headers of a Hugging Face id, never its weights
+            /// Download the config and tensor headers of a Hugging Face id, but not its weights
             download = "download" "": bool,
         }
         "Other tools' settings" {
-            /// An axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override it
+            /// Read the settings from an axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override them
             from = "from" "FILE": Vec<String>,
-            /// A command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan; it is never run
+            /// Read the settings from a command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan, without running it
             from_command = "from-command" "WORDS": Option<String>,
-            /// Add the command and the files that start the plan, for the stack that --runtime names
+            /// Also print the command and the config files that launch the plan with the runtime
             launch = "launch" "": bool,
         }
         "Sizes" {
-            /// Samples for each replica and pass; `max` finds the largest that fits
+            /// Batch size of each replica; in training, the micro-batch size. `max` finds the largest that fits
             batch = "batch" "N": Option<Extent>,
             /// Sequence length; `max` finds the longest that fits
             seq = "seq" "N": Option<Extent> [work],
-            /// Bind a named dimension
+            /// Set the size of a named dynamic dimension, as in sequence=128
             dims = "dim" "NAME=N": Vec<(String, u64)> [work],
-            /// Bind a whole input, as in image=2x3x224x224
+            /// Set the whole shape of an input, as in image=2x3x224x224
             shapes = "shape" "INPUT=SHAPE": Vec<(String, Shape)> [work],
-            /// The trip count of one loop, or of all whose count depends on data
+            /// The number of iterations of a loop in the graph, or of all loops whose count depends on data
             trips = "trips" "[LOOP=]N": Vec<(String, u64)> [work],
-            /// The usual size of one result, or of all, whose size depends on data
+            /// The typical size of a node's data-dependent output, or of all such outputs
             expect = "expect" "[NODE=]N": Vec<(String, u64)> [work],
         }
         "Configs" {
-            /// More families, in the format of the built-in ones
+            /// A TOML file of more model architectures, in the format of the built-in ones
             families = "family" "FILE": Vec<String> [work],
             /// Images in each request or sample of a multimodal model
             images = "images" "N": Option<u64> [work],
-            /// Their pixels, as in 1024x768
+            /// Height and width of each image in pixels, as in 1024x768
             image_size = "image-size" "HxW": Option<Shape> [work],
-            /// Audio in each request or sample, as in 30s
+            /// Length of the audio in each request or sample, as in 30s
             audio = "audio" "TIME": Option<Duration> [work],
         }
         "Part of the graph" {
-            /// Simulate only what this node or tensor needs
+            /// Simulate only the part of the graph that computes this node or tensor
             fetches = "fetch" "NAME": Vec<String> [work],
-            /// Start from this tensor, as if it were an input
+            /// Treat this tensor as an input, and skip what computes it
             feeds = "feed" "NAME": Vec<String> [work],
-            /// Also return this inner tensor, through a copy
+            /// Also copy this intermediate tensor to the outputs
             taps = "tap" "NAME": Vec<String> [work],
         }
         "Cluster" {
@@ -125,45 +125,45 @@ settings! {
             per_node = "per-node" "N": Option<u64>,
             /// Bandwidth between nodes, for each device and direction, as in 400Gbit/s
             network = "network" "RATE": Option<ByteRate>,
-            /// Override each device's working memory, as in 40GiB
+            /// Override the memory (VRAM) of each device, as in 40GiB
             capacity = "capacity" "SIZE": Option<ByteSize>,
-            /// The memory of each host; it sets that of a device which shares it, such as an Apple chip
+            /// The RAM of each host. With unified memory, as on an Apple chip, it is also the device's
             host_memory = "host-memory" "SIZE": Option<ByteSize>,
             /// The price per hour of each device, or of one kind, as in h100-sxm=2.49
             prices = "price" "[NAME=]DOLLARS": Prices,
         }
         "Runtime" {
-            /// The software stack: a name from `dryfit runtimes`, or a file
+            /// The framework or inference engine, as in vllm or megatron-core: a name from `dryfit runtimes`, or a file
             runtime = "runtime" "NAME|FILE": Option<String>,
-            /// calibrated, roofline or grappler
+            /// How kernel times are predicted: calibrated, roofline or grappler
             estimator = "estimator" "NAME": Option<EstimatorKind>,
-            /// first-ready, fifo, lifo, composite, priority, program or min-memory
+            /// The order in which ready ops run: first-ready, fifo, lifo, composite, priority, program or min-memory
             order = "order" "NAME": Option<Order>,
-            /// A node's rank under `--order priority`; smaller goes first [default: 0]
+            /// A node's priority when the order is `priority`; smaller runs first [default: 0]
             priorities = "priority" "NODE=N": Vec<(String, i64)>,
-            /// ideal, greedy, best or caching
+            /// The memory allocator: ideal (no fragmentation), greedy or best (static plans), or caching (PyTorch's)
             allocator = "allocator" "NAME": Option<Allocator>,
             /// Whether element-wise ops may overwrite an input
             in_place = "in-place" "true|false": Option<bool>,
-            /// Compute streams for each device (for each worker, with chains)
+            /// Compute streams on each device; for each worker, where the runtime launches chains of ops
             streams = "streams" "N": Option<u64>,
-            /// Host workers that launch kernels
+            /// Host threads that launch kernels
             workers = "workers" "N": Option<u64>,
             /// Host time to launch one kernel, as in 5us
             launch_time = "launch-time" "TIME": Option<Duration>,
-            /// A table of `name,seconds`: these nodes take exactly this long
+            /// A table of `name,seconds` that replaces the predicted times of those nodes
             costs = "costs" "CSV": Option<String>,
         }
         "Precision and kernels" {
             /// The compute type: fp64, fp32, tf32, fp16, bf16, fp8, mxfp8, nvfp4, mxfp4, fp4, int8 or int4 [default: the file's own]
             precision = "precision" "TYPE": Option<DType>,
-            /// The type of the weights alone: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8, int6, int5, int4, int3, int2, nf4, or a recipe of llama.cpp, such as q4_k_m
+            /// Quantize or convert only the weights: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8, int6, int5, int4, int3, int2, nf4, or a GGUF type of llama.cpp, such as q4_k_m
             weight_precision = "weight-precision" "TYPE": Option<DType>,
-            /// The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such as q8_0
+            /// The type of the KV cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such as q8_0
             kv_precision = "kv-precision" "TYPE": Option<DType>,
-            /// flash, or unfused to write out the scores
+            /// flash (FlashAttention), or unfused, which stores the whole matrix of scores
             attention = "attention" "KIND": Option<AttentionKernel>,
-            /// Whether norms, rotary embeddings and gates are single kernels [default: the runtime's]
+            /// Whether norms, rotary embeddings and gated activations are fused kernels, as with Liger [default: the runtime's]
             fused_kernels = "fused-kernels" "true|false": Option<bool>,
             /// Run convolutions in the NHWC layout
             channels_last = "channels-last" "": bool,
@@ -175,103 +175,103 @@ settings! {
             output = "output" "N": Option<u64> [work],
         }
         "Engine" {
-            /// The most tokens in one step [default: the runtime's, for the device]
+            /// The most tokens in one step of the engine, like vLLM's max-num-batched-tokens [default: the runtime's, for the device]
             step_tokens = "step-tokens" "N": Option<u64>,
-            /// The most sequences in one step [default: the runtime's, for the device]
+            /// The most sequences in one step of the engine, like vLLM's max-num-seqs [default: the runtime's, for the device]
             step_sequences = "step-sequences" "N": Option<u64>,
-            /// The engine's own option for its share of the memory, as in 90% [default: the runtime's]
+            /// The share of device memory that the engine takes, like vLLM's gpu-memory-utilization or SGLang's mem-fraction-static, as in 90% [default: the runtime's]
             memory_fraction = "memory-fraction" "SHARE": Option<Share>,
-            /// The longest request that the engine accepts [default: the model's limit when serving]
+            /// The context length: the most prompt and output tokens in one request [default: the model's limit when serving]
             max_model_len = "max-model-len" "N": Option<u64>,
-            /// llama.cpp's -ngl: the layers on the GPU, the output among them; `max` finds the most that fit
+            /// llama.cpp's -ngl: how many layers run on the GPU, counting the output layer; `max` finds the most that fit
             gpu_layers = "gpu-layers" "N": Option<Extent>,
-            /// llama.cpp's --n-cpu-moe: the first layers, whose experts stay on the host
+            /// llama.cpp's --n-cpu-moe: keep the MoE experts of the first N layers on the CPU
             cpu_experts = "cpu-experts" "N": Option<u64>,
         }
         "Training" {
-            /// Simulate one optimizer step, with cross-entropy on the first output
+            /// Simulate one training step: forward, backward and optimizer, with a cross-entropy loss on the model's first output
             train = "train" "": bool [work],
-            /// adamw, adam, adam8bit, adafactor, muon, sgd or momentum [default: adamw]
+            /// The optimizer: adamw, adam, adam8bit, adafactor, muon, sgd or momentum [default: adamw]
             optimizer = "optimizer" "NAME": Option<Optimizer>,
-            /// Freeze the weights, and train adapters of this rank
+            /// Freeze the weights, and train LoRA adapters of this rank. For QLoRA, set the weight precision to nf4
             lora = "lora" "RANK": Option<u64> [work],
-            /// Of q, k, v, o, mlp, all, experts and head; embeddings trains those in full [default: all]
+            /// The modules that get adapters, a list of q, k, v, o, mlp, all, experts and head. Add `embeddings` to train the embeddings in full [default: all]
             lora_targets = "lora-targets" "LIST": Option<List<LoraTarget>> [work],
-            /// Any share above 0 makes each adapter save a copy of its input [default: the runtime's]
+            /// LoRA's dropout, as in 5%. Above 0, each adapter saves a copy of its input [default: the runtime's]
             lora_dropout = "lora-dropout" "SHARE": Option<Share>,
-            /// plain, fused, chunked or fused-linear [default: the runtime's]
+            /// The cross-entropy kernel: plain, fused, chunked, or fused-linear, which never stores all logits [default: the runtime's]
             loss = "loss" "KIND": Option<LossKind>,
-            /// Whether a config's multi-token prediction layers are trained [default: the runtime's]
+            /// Whether the model's multi-token prediction (MTP) layers are trained [default: the runtime's]
             multi_token = "multi-token" "true|false": Option<bool> [work],
-            /// even, or learned: some ranks get more tokens for their experts [default: even]
+            /// MoE load balance: even, or learned, where some ranks get more tokens than others [default: even]
             routing = "routing" "KIND": Option<Routing>,
-            /// fp32 for mixed precision; none keeps weights and moments in the compute type
+            /// fp32 keeps master weights for mixed precision; none keeps the weights and the optimizer state in the compute type
             master_weights = "master-weights" "fp32|none": Option<MasterWeights>,
-            /// none, selective (the scores of unfused attention), ops, full, or a list of attention, projection, mlp, experts, activation and norm
+            /// Activation checkpointing: none, selective (the scores of unfused attention), ops (PyTorch's selective policy), full, or a list of attention, projection, mlp, experts, activation and norm
             recompute = "recompute" "MODE": Option<Recompute>,
-            /// Recompute only this many of the layers, spread evenly
+            /// Apply activation checkpointing to only this many layers, spread evenly
             recompute_layers = "recompute-layers" "N": Option<u64>,
             /// The type in which gradients are kept and reduced: fp32, bf16 or fp16
             gradient_precision = "gradient-precision" "TYPE": Option<DType>,
-            /// What the host holds, of weights, gradients, optimizer and activations; or none
+            /// CPU offload: a list of weights, gradients, optimizer and activations, or none
             offload = "offload" "LIST": Option<List<Offload>>,
-            /// sft, dpo (--batch counts pairs) or grpo (it counts prompts) [default: sft]
+            /// The training method: sft, dpo (batch sizes count pairs) or grpo (they count prompts) [default: sft]
             method = "method" "NAME": Option<Method> [work],
             /// Completions for each prompt under GRPO [default: 8]
             rollouts = "rollouts" "N": Option<u64> [work],
-            /// Samples in one step over all replicas, accumulated over passes
+            /// Samples in one optimizer step over all replicas, reached by gradient accumulation
             global_batch = "global-batch" "N": Option<u64>,
-            /// The same as passes of each replica
+            /// Gradient accumulation steps: the micro-batches of each replica in one optimizer step
             accumulate = "accumulate" "N": Option<u64>,
-            /// A token budget, as in 15e12 or 300B, for days and dollars
+            /// Tokens in the training data, as in 15e12 or 300B, to get the time and cost of the whole run
             tokens = "tokens" "N": Option<u64>,
-            /// The same as a count of samples
+            /// Samples in the training data, to get the time and cost of the whole run
             samples = "samples" "N": Option<u64>,
-            /// Passes over those tokens or samples [default: 1]
+            /// Epochs over those tokens or samples [default: 1]
             epochs = "epochs" "N": Option<f64>,
-            /// One device's mean time between failures, as in 50000h, to count failures and checkpoints
+            /// One device's mean time between failures, as in 50000h, to add the time lost to restarts and checkpoints
             mtbf = "mtbf" "TIME": Option<Lifetime>,
             /// The rate at which the whole cluster writes checkpoints, as in 100GB/s
             storage = "storage" "RATE": Option<ByteRate>,
         }
         "Parallel plan" {
-            /// Tensor parallelism. Data parallelism takes the devices that are left
+            /// Tensor-parallel size. The remaining devices are used for data parallelism
             tp = "tp" "N": Option<u64>,
-            /// Pipeline stages
+            /// Pipeline-parallel size: the number of stages
             pp = "pp" "N": Option<u64>,
-            /// Context parallelism
+            /// Context-parallel size: the ranks over which each sequence is split
             cp = "cp" "N": Option<u64>,
-            /// Expert parallelism, over the tensor- and data-parallel ranks
+            /// Expert-parallel size. It uses the tensor- and data-parallel ranks, and needs no more devices
             ep = "ep" "N": Option<u64>,
-            /// Ranks that share the width of one expert [default: tp / ep, or 1]
+            /// Tensor-parallel size within each expert [default: tp / ep, or 1]
             expert_tp = "expert-tp" "N": Option<u64>,
-            /// Shard the optimizer (1), the gradients too (2), and the weights too (3)
+            /// ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too, which is FSDP
             zero = "zero" "0..3": Option<u64>,
-                        /// Shard over this many devices, and replicate beyond them
+            /// Hybrid sharding (HSDP): shard within groups of this many devices, and replicate across the groups
             shard_group = "shard-group" "N": Option<u64>,
-            /// All that is hidden behind compute, of tp, dp, pp, ep and optimizer; or none
+            /// The communication that overlaps with compute: a list of tp, dp, pp and ep, or none. Add `optimizer` to update during the backward pass
             overlap = "overlap" "LIST": Option<List<Overlap>>,
-            /// 1f1b, interleaved, zb-1p, zb-2p or dualpipe
+            /// The pipeline schedule: 1f1b, interleaved, zb-1p or zb-2p (zero bubble), or dualpipe
             schedule = "schedule" "NAME": Option<Schedule>,
-            /// Chunks of the model on each stage, for an interleaved schedule
+            /// Virtual pipeline stages (model chunks) on each stage, for the interleaved schedule
             virtual_stages = "virtual-stages" "N": Option<u64>,
-            /// Split the sequence over the tensor-parallel ranks between blocks
+            /// Sequence parallelism: split the norms and residuals over the tensor-parallel ranks
             sequence_parallel = "sequence-parallel" "": bool,
         }
         "Iterations and faults" {
-            /// Also simulate this many iterations from cold
+            /// Also simulate this many iterations from a cold start, with any compilation
             iterations = "iterations" "N": Option<u64>,
-            /// A table whose rows bind each iteration's dimensions
+            /// A table with one row for each iteration, which gives the sizes of its dimensions
             inputs = "inputs" "CSV": Option<String> [work],
-            /// Fail this node: the run drains and stops
+            /// Inject a failure at this node, and report what is in memory then
             fail_at = "fail-at" "NODE": Option<String>,
-            /// The iteration in which it fails, from 0
+            /// The iteration in which that node fails, counted from 0
             fail_iteration = "fail-iteration" "N": Option<u64>,
-            /// Whether it fails at its `launch` or at its `end`
+            /// Whether that node fails at its `launch` or at its `end`
             fail_when = "fail-when" "MOMENT": Option<FailWhen>,
         }
         "Output" {
-            /// List every node
+            /// List every node of the graph, with its time and its outputs
             nodes = "nodes" "": bool,
         }
     }

@@ -71,7 +71,7 @@ settings! {
             length_spread = "length-spread" "SHARE": Option<Share> [work],
             /// Requests to simulate on each replica [default: 10 for each client; 2,000 or more at a rate]
             count = "count" "N": Option<u64>,
-            /// For the arrivals and the lengths [default: 0]
+            /// The random seed for the arrivals and the lengths [default: 0]
             seed = "seed" "N": Option<u64>,
         }
         "Shared text" {
@@ -97,27 +97,27 @@ settings! {
             percentile = "percentile" "P": Option<f64>,
         }
         "Fleet" {
-            /// round-robin, random, load or prefix [default: round-robin]
+            /// How requests are spread over replicas: round-robin, random, load or prefix [default: round-robin]
             router = "router" "NAME": Option<Routing>,
-            /// Groups of --tp devices that step together as one replica [default: --ep over --tp, or 1]
+            /// Data-parallel attention: groups of --tp devices that step together as one replica [default: --ep over --tp, or 1]
             attention_dp = "attention-dp" "N": Option<u64>,
-            /// Replicas that only read prompts. The other devices decode
+            /// Disaggregated serving: replicas that only run prefill. The other devices decode
             prefill_replicas = "prefill-replicas" "N": Option<u64>,
-            /// Their tensor parallelism [default: --tp]
+            /// Tensor-parallel size of the prefill replicas [default: --tp]
             prefill_tp = "prefill-tp" "N": Option<u64>,
-            /// Their attention replicas [default: --prefill-ep over --prefill-tp, or 1]
+            /// Data-parallel attention of the prefill replicas [default: --prefill-ep over --prefill-tp, or 1]
             prefill_attention_dp = "prefill-attention-dp" "N": Option<u64>,
-            /// Their expert parallelism [default: 1]
+            /// Expert-parallel size of the prefill replicas [default: 1]
             prefill_ep = "prefill-ep" "N": Option<u64>,
-            /// Devices for them, besides --cluster
+            /// Separate devices for the prefill replicas, besides --cluster
             prefill_cluster = "prefill-cluster" "SPEC": Option<String>,
         }
         "Speculation" {
-            /// Drafts in each step, by the model's prediction layers or by --draft
+            /// Speculative decoding: draft tokens in each step, from the model's MTP layers or from --draft
             speculate = "speculate" "K": Option<u64>,
-            /// The tokens that a step yields on average, the free one included [default: a guess]
+            /// The mean acceptance length: tokens that a step yields, the bonus token included [default: a guess]
             accepted = "accepted" "N": Option<f64>,
-            /// A small model that drafts
+            /// A small draft model for speculative decoding
             draft = "draft" "MODEL": Option<String>,
         }
     }

@@ -89,3 +89,12 @@ fn a_command_offers_only_what_applies() {
     assert!(inspect.contains("--trips") && !inspect.contains("--cluster") && !inspect.contains("`max`"));
     assert!(plan.contains("--zero") && !plan.contains("--fail") && !plan.contains("--nodes"));
 }
+
+#[test]
+fn flags_can_be_found_by_the_fields_own_words() {
+    let text = help("sweep").to_lowercase().split_whitespace().collect::<Vec<_>>().join(" ");
+    let words = "micro-batch|gradient accumulation|fsdp|activation checkpointing|disaggregated|mtp|kv cache|qlora";
+    for word in words.split('|') {
+        assert!(text.contains(word), "{word}");
+    }
+}

@@ -17,7 +17,7 @@ use crate::units::show;
 
 pub const COMMAND: Command = Command {
     name: "calibrate",
-    about: "Fit a device to measured kernels, or a runtime to whole runs",
+    about: "Fit a device to your measured kernel times, or a runtime to your measured runs",
     examples: EXAMPLES,
     parameters,
     act,
@@ -61,12 +61,12 @@ fn parameters() -> Vec<Parameter> {
         Parameter::option(
             "model",
             "MODEL",
-            "The model of each onnxruntime profile, in their order, for the shapes that they omit; or that of a benchmark",
+            "The model that was measured: one for each onnxruntime profile, in order, since those omit shapes; or that of a vLLM benchmark",
         )
         .repeated()
         .under("Sizes"),
         Parameter::switch("fresh", "Start from the data sheet, not from earlier fits").under("Cluster"),
-        Parameter::option("fit", "KEY,…", "With whole runs: move only these keys of the runtime")
+        Parameter::option("fit", "KEY,…", "When fitting to whole runs, change only these keys of the runtime's profile")
             .repeated()
             .under("Runtime"),
         Parameter {

@@ -12,7 +12,7 @@ use crate::planning::check::Options;
 
 pub const COMMAND: Command = Command {
     name: "check",
-    about: "Hold scenario files and recipes to their baselines and limits",
+    about: "Test scenario files and recipes for regressions in time and memory",
     examples: EXAMPLES,
     parameters,
     act,
@@ -37,7 +37,7 @@ fn parameters() -> Vec<Parameter> {
             "Each is compared with the SCENARIO.baseline.json beside it",
         )
         .repeated(),
-        Parameter::switch("update", "Write the baselines anew"),
+        Parameter::switch("update", "Write new baselines from the current results"),
         Parameter::option(
             "tolerance",
             "SHARE",

@@ -15,7 +15,7 @@ use crate::units::Share;
 
 pub const COMMAND: Command = Command {
     name: "diff",
-    about: "What differs between two saved reports",
+    about: "Compare two saved reports",
     examples: EXAMPLES,
     parameters,
     act,

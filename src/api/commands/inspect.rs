@@ -11,7 +11,7 @@ use crate::units::show;
 
 pub const COMMAND: Command = Command {
     name: "inspect",
-    about: "What is in a model: inputs, outputs, parameters and work",
+    about: "List a model's inputs, outputs, parameters and FLOPs",
     examples: EXAMPLES,
     parameters,
     act,
@@ -46,7 +46,7 @@ fn parameters() -> Vec<Parameter> {
     Parameter::settings(|name| FLAGS.contains(&name))
         // With no device, there is no `max`.
         .map(|flag| match flag.name {
-            "batch" => flag.with_help("Samples in one pass"),
+            "batch" => flag.with_help("Batch size"),
             "seq" => flag.with_help("Sequence length"),
             _ => flag,
         })

@@ -12,7 +12,7 @@ use crate::units::show;
 
 pub const COMMAND: Command = Command {
     name: "kernels",
-    about: "Price each row of a table of kernels",
+    about: "Predict the time of each kernel in a table",
     examples: EXAMPLES,
     parameters,
     act,
@@ -33,11 +33,11 @@ fn parameters() -> Vec<Parameter> {
         Parameter::operand(
             "table",
             "TABLE.csv",
-            "Products, convolutions, attention, memory-bound ops or collectives",
+            "A table of matmuls, convolutions, attention, memory-bound ops or collectives",
         ),
         Parameter::switch(
             "uncalibrated",
-            "Price as if neither the device nor its family had been measured",
+            "Predict as if neither the device nor its family had been measured",
         )
         .under("Cluster"),
     ];

@@ -10,7 +10,7 @@ use crate::units::{ByteSize, show};
 
 pub const COMMAND: Command = Command {
     name: "pack",
-    about: "Give each buffer of a table an offset",
+    about: "Plan static memory: give each buffer in a table an offset in one arena",
     examples: EXAMPLES,
     parameters,
     act,
@@ -30,7 +30,7 @@ fn parameters() -> Vec<Parameter> {
             "greedy|best",
             "greedy (TensorFlow Lite Micro's), or best (a search; the default)",
         ),
-        Parameter::option("capacity", "SIZE", "Exit with 1 if the plan is higher than this"),
+        Parameter::option("capacity", "SIZE", "Exit with 1 if the arena is larger than this"),
         Parameter::option(
             "alignment",
             "SIZE",

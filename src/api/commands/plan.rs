@@ -12,7 +12,7 @@ use crate::units::{Share, parse_count};
 
 pub const COMMAND: Command = Command {
     name: "plan",
-    about: "Search for the best parallel plan, by time or by dollars",
+    about: "Search for the fastest or cheapest parallel plan",
     examples: EXAMPLES,
     parameters,
     act,
@@ -41,7 +41,7 @@ fn parameters() -> Vec<Parameter> {
         Parameter::option(
             "margin",
             "SHARE",
-            "The part of each device's memory that a plan must leave free [default: 5%]",
+            "The share of each device's memory that a plan must leave free [default: 5%]",
         ),
         Parameter::switch("exhaustive", "Simulate every plan, with no pruning"),
     ];

@@ -16,7 +16,7 @@ const DEFAULT_ROUNDS: u64 = 2;
 
 pub const COMMAND: Command = Command {
     name: "refit",
-    about: "Fit all built-in values to runs of many sources, leaving each out in turn",
+    about: "Refit dryfit's built-in constants to published runs, with cross-validation",
     examples: "This is for those who work on dryfit. To fit a profile to your own runs, use `calibrate`.\n\n\
         Example:\n  dryfit refit published.csv --into datasets/evidence",
     parameters,
@@ -34,7 +34,7 @@ fn parameters() -> Vec<Parameter> {
         Parameter::option(
             "rounds",
             "N",
-            "How often the runs are simulated around new values [default: 2]",
+            "Rounds of simulating the runs and fitting the values [default: 2]",
         )
         .under("Runtime"),
         Parameter {

@@ -31,7 +31,7 @@ fn parameters() -> Vec<Parameter> {
     let search = [
         Parameter::switch(
             "cheapest",
-            "Search each --cluster device, count and layout [default: every GPU with a price]",
+            "Find the cheapest device, count and parallelism for the load, among the --cluster devices [default: every GPU with a price]",
         ),
         Parameter::option("top", "N", "How many plans to list [default: 10]"),
         Parameter::switch("exhaustive", "Simulate every layout, even those that a bound rules out"),
@@ -39,7 +39,7 @@ fn parameters() -> Vec<Parameter> {
     Parameter::settings(|name| Service::SCENARIO_FLAGS.contains(&name) || Start::FLAGS.contains(&name))
         .map(|flag| match flag.name {
             "cluster" => flag.repeated(),
-            "tp" => flag.with_help("Tensor parallelism. The devices that are left hold more replicas"),
+            "tp" => flag.with_help("Tensor-parallel size. The remaining devices run more replicas"),
             _ => flag,
         })
         .chain(Service::FLAGS.iter().map(Parameter::of))

@@ -16,7 +16,7 @@ use crate::serving::Service;
 
 pub const COMMAND: Command = Command {
     name: "sweep",
-    about: "Try every combination of some flags, and mark the best",
+    about: "Simulate every combination of some flags, and mark the Pareto frontier",
     examples: EXAMPLES,
     parameters,
     act,
@@ -36,7 +36,7 @@ fn parameters() -> Vec<Parameter> {
         "FLAG=A,B",
         "Try each value of a flag, `model` or `dim.NAME`; 1..8, 8..64+8 and 1..256x2 are ranges",
     );
-    let shard = Parameter::option("shard", "I/N", "Do only the Ith of N parts, counting from 1");
+    let shard = Parameter::option("shard", "I/N", "Simulate only the Ith of N parts of the sweep, counting from 1");
     let csv = Parameter::text_style("csv", "Print one CSV row for each combination");
     [vary.required().repeated(), shard]
         .into_iter()
