@@ -1,4 +1,4 @@
-//! Runs the guides in `docs/guides`, as a reader would in an empty folder beside `datasets`.
+//! Runs the guides in `docs/guides` and the other pages with commands, as a reader would in an empty folder beside `datasets`.
 //!
 //! In a `console` block, each `$` line is run by bash. It must exit with 0, or with 1 if it ends in `# exits 1`, and the
 //! lines after it must be all that it prints; `| head` or `| sed` shortens them. Any other block whose first line is
@@ -78,7 +78,7 @@ fn refreshed(page: &str) -> String {
 }
 
 fn follow(name: &str) {
-    let path = Path::new(ROOT).join("docs/guides").join(name);
+    let path = Path::new(ROOT).join(name);
     let page = fs::read_to_string(&path).unwrap();
     assert!(page.contains("console\n$ "), "{name} has no commands");
     let fresh = refreshed(&page);
@@ -95,35 +95,36 @@ fn follow(name: &str) {
     );
 }
 
-macro_rules! guides {
-    ($($test:ident)*) => {
-        const TESTS: &[&str] = &[$(stringify!($test)),*];
+macro_rules! pages {
+    ($($test:ident $path:literal)*) => {
+        const FOLLOWED: &[&str] = &[$($path),*];
         $(#[test]
         fn $test() {
-            follow(&file_of(stringify!($test)));
+            follow($path);
         })*
     };
 }
 
-fn file_of(test: &str) -> String {
-    format!("{}.md", test.replace('_', "-"))
-}
-
-guides! {
-    agent_service
-    cheapest_service
-    choosing_a_gpu
-    fine_tuning
-    my_machine
-    parallel_plan
-    pull_requests
+pages! {
+    agent_service "docs/guides/agent-service.md"
+    cheapest_service "docs/guides/cheapest-service.md"
+    choosing_a_gpu "docs/guides/choosing-a-gpu.md"
+    fine_tuning "docs/guides/fine-tuning.md"
+    memory "docs/memory.md"
+    my_machine "docs/guides/my-machine.md"
+    parallel_plan "docs/guides/parallel-plan.md"
+    pull_requests "docs/guides/pull-requests.md"
+    readme "README.md"
 }
 
 #[test]
-fn every_guide_has_a_test() {
-    for entry in fs::read_dir(Path::new(ROOT).join("docs/guides")).unwrap() {
-        let name = entry.unwrap().file_name();
-        assert!(TESTS.iter().any(|test| name == *file_of(test)), "list {name:?} above");
+fn every_guide_and_every_page_with_commands_has_a_test() {
+    for folder in ["docs", "docs/guides"] {
+        for entry in fs::read_dir(Path::new(ROOT).join(folder)).unwrap().map(Result::unwrap) {
+            let name = format!("{folder}/{}", entry.file_name().display());
+            let has_commands = fs::read_to_string(entry.path()).is_ok_and(|page| page.contains("```console"));
+            assert!(FOLLOWED.contains(&&*name) || !(has_commands || folder == "docs/guides"), "list {name} above");
+        }
     }
 }
 
