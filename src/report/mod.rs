@@ -3,6 +3,7 @@
 mod inspection;
 mod launch;
 
+mod outcome;
 mod parts;
 mod phrases;
 mod search;
@@ -24,17 +25,17 @@ pub use parts::{
     AreaReport, Bound, Budget, ChainReport, DeviceReport, Failure, FailureCause, Fix, Iteration, Largest, LiveTensor,
     MemorySplit, MergeReport, NodeReport, OpTime, TensorReport, TimeSplit,
 };
+pub(crate) use outcome::{Outcome, Point, Swept};
 pub use search::{NearestPlan, Objective, RankedPlan, SearchReport};
 pub(crate) use serving::LatencyKind;
 pub use serving::{
-    Latency, Limit, PromptPool, RejectedDevice, ServingMemory, ServingPlan, ServingPlans, ServingReport, ServingSweep,
-    ServingSweepResult,
+    Latency, Limit, PromptPool, RejectedDevice, ServingMemory, ServingPlan, ServingPlans, ServingReport,
 };
 pub use sweep::{SweepReport, SweepResult};
 pub(crate) use verdict::fullest_index;
 pub use verdict::{Rejection, Verdict};
 
-pub(crate) use trust::guess_lines;
+pub(crate) use trust::{Reach, guess_lines};
 
 pub use crate::evidence::Evidence;
 pub use crate::graph::{Figure, Guess, Influence, MemoryKind, Phase};
@@ -45,11 +46,11 @@ pub(crate) const LISTED_TENSORS: usize = 10;
 
 /// Declares public records that serialize as JSON, have a schema, and may gain fields.
 macro_rules! records {
-    ($($(#[$meta:meta])* pub struct $name:ident { $($(#[$field_meta:meta])* $vis:vis $field:ident: $type:ty,)+ })+) => {$(
+    ($($(#[$meta:meta])* pub struct $name:ident $(<$generic:ident = $default:ty>)? { $($(#[$field_meta:meta])* $vis:vis $field:ident: $type:ty,)+ })+) => {$(
         #[derive(Debug, Clone, PartialEq, serde::Serialize, schemars::JsonSchema)]
         $(#[$meta])*
         #[non_exhaustive]
-        pub struct $name { $($(#[$field_meta])* $vis $field: $type,)+ }
+        pub struct $name $(<$generic = $default>)? { $($(#[$field_meta])* $vis $field: $type,)+ }
     )+};
 }
 pub(crate) use records;
@@ -169,6 +170,11 @@ records! {
 }
 
 impl Report {
+    /// It fits, its stack would start it, and it runs to its end. Only such a plan is recommended.
+    pub(crate) fn works(&self) -> bool {
+        self.fits && self.launchable && self.failure.is_none()
+    }
+
     /// The work done in a second with its unit: tokens where they are counted, else samples, else steps.
     pub(crate) fn rate(&self) -> (f64, &'static str) {
         match (self.tokens_per_second, self.samples_per_second) {
@@ -178,19 +184,23 @@ impl Report {
         }
     }
 
-    /// The layers of each chunk, where they differ, as in `0, 126 x 1, 0 layers`.
+    /// The layers of each chunk, where they differ.
     pub(crate) fn layout_line(&self) -> Option<String> {
         let runs: Vec<&[u64]> = self.layers_by_chunk.as_ref()?.chunk_by(|a, b| a == b).collect();
-        let words = runs.iter().map(|run| match run.len() {
-            1 => run[0].to_string(),
-            count => format!("{count} x {}", run[0]),
+        let words = runs.iter().enumerate().map(|(index, run)| {
+            let place = match index {
+                0 => "first",
+                _ if index + 1 == runs.len() => "last",
+                _ => "next",
+            };
+            match run.len() {
+                1 => format!("{} in the {place}", run[0]),
+                count => format!("{} in each of the {place} {count}", run[0]),
+            }
         });
-        (runs.len() > 1).then(|| {
-            format!(
-                "{} layers in the chunks, from first to last",
-                words.collect::<Vec<_>>().join(", ")
-            )
-        })
+        let stage = if self.size("virtual-stages") > 1 { "virtual" } else { "pipeline" };
+        let words = words.collect::<Vec<_>>().join(", ");
+        (runs.len() > 1).then(|| format!("layers per {stage} stage, besides the embedding and the output layer: {words}"))
     }
 
     /// Leaves what a row of a table needs: the figures, the settings that apply, the guesses and the warnings.

@@ -246,7 +246,7 @@ impl ServingPlans {
     pub(crate) fn measured_line(&self) -> Option<String> {
         let report = &self.best_measured.as_ref()?.report;
         Some(format!(
-            "the cheapest plan like measured runs is {} as {}, for {} an hour, which is within the winner's interval",
+            "the cheapest validated plan is {} as {}, for {} an hour, which is within the winner's interval",
             report.setting("cluster"),
             report.layout(),
             show::dollars(report.dollars_per_hour?)

@@ -16,11 +16,10 @@ pub use page::Page;
 pub use report::report;
 pub use search::search;
 pub use sheet::{Markdown, Sheet};
-pub use sweep::sweep;
+pub use sweep::{serving_sweep, sweep};
 pub use table::{Align, Table};
 
 pub use crate::files::command_line;
-pub use crate::names::distinct;
 
 pub const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();

@@ -1,7 +1,7 @@
 //! A server under load, and the cheapest ones.
 
 use super::{Align, BAD, GOOD, Page, Table, command_line, launch};
-use crate::report::{Evidence, ServingPlans, ServingReport, ServingSweep};
+use crate::report::{Evidence, ServingPlans, ServingReport};
 use crate::units::show;
 
 pub fn report(report: &ServingReport) -> String {
@@ -70,7 +70,7 @@ pub fn plans(answer: &ServingPlans) -> String {
         page.fact("Evidence", &plan.report.basis.evidence_line());
     }
     if let Some((line, plan)) = answer.measured_line().zip(answer.best_measured.as_ref()) {
-        page.fact("Measured", &line);
+        page.fact("Validated", &line);
         page.command(&command_line("serving", &plan.args));
     }
     page.fact("Load", &answer.load);
@@ -91,8 +91,8 @@ pub fn plans(answer: &ServingPlans) -> String {
             report.dollars_per_million().1,
         );
         let figures = ["$/hour", million, "TTFT", "TPOT", "Load"].map(|title| (title, Align::Right));
-        let names = [("Cluster", Align::Name), ("Layout", Align::Left)];
-        let mut table = Table::new(&[&names[..], &figures, &[("Measured", Align::Left)]].concat());
+        let names = [("Cluster", Align::Left), ("Layout", Align::Left)];
+        let mut table = Table::new(&[&names[..], &figures, &[(Evidence::COLUMN, Align::Left)]].concat());
         let percentile = report.limited_percentile();
         for report in answer.plans.iter().map(|plan| &plan.report) {
             let [first, further] = report
@@ -112,12 +112,7 @@ pub fn plans(answer: &ServingPlans) -> String {
                 first,
                 further,
                 load,
-                (if report.evidence == Evidence::Measured {
-                    "yes"
-                } else {
-                    "no"
-                })
-                .to_owned(),
+                report.evidence.cell().to_owned(),
             ]);
         }
         page.table(table);
@@ -136,64 +131,5 @@ pub fn plans(answer: &ServingPlans) -> String {
     }
     page.guesses(best.into_iter().flat_map(|plan| &plan.report.guesses));
     launch::section(&mut page, best.and_then(|plan| plan.report.launch.as_ref()));
-    page.finish()
-}
-
-pub fn sweep(swept: &ServingSweep) -> String {
-    let mut page = Page::default();
-    let [done, all] = [swept.results.len() as u64, swept.combinations].map(show::grouped);
-    page.title(&if done == all {
-        format!("Sweep of {all} servers")
-    } else {
-        format!("Sweep of {done} of {all} servers")
-    });
-    let varied = swept.varied.iter().map(|flag| (flag.as_str(), Align::Name));
-    let figures = ["Requests/s", "Tokens/s", "TTFT", "TPOT", "$/M out"].map(|title| (title, Align::Right));
-    let mut table = Table::new(
-        &varied
-            .chain(figures)
-            .chain([("Serves", Align::Left)])
-            .collect::<Vec<_>>(),
-    );
-    for result in &swept.results {
-        let figures = result.report.as_ref().filter(|report| report.fits).map(|report| {
-            let [first, further] = report.limited_latencies();
-            [
-                Some(show::rounded(report.requests_per_second)),
-                report
-                    .generates()
-                    .then(|| show::count(report.output_tokens_per_second.round())),
-                first.filter(|_| !report.overloaded).map(show::seconds),
-                further.map(show::seconds),
-                report.dollars_per_million_output_tokens.map(show::dollars),
-            ]
-        });
-        let verdict = match &result.report {
-            None => "error",
-            Some(report) if !report.fits => "NO ROOM",
-            Some(report) if report.overloaded => "OVERLOADED",
-            Some(report) if !report.meets_limits => "TOO SLOW",
-            Some(_) if result.frontier => "yes *",
-            Some(_) => "yes",
-        };
-        let cells = figures
-            .unwrap_or_default()
-            .map(|cell| cell.unwrap_or_else(|| "-".to_owned()));
-        table.row(result.values.iter().cloned().chain(cells).chain([verdict.to_owned()]));
-    }
-    page.table(table);
-    if let Some(report) = swept.results.iter().find_map(|result| result.report.as_ref()) {
-        page.note(&format!(
-            "* On the frontier: nothing else is both faster for each token and cheaper. Latencies are at p{}. {}",
-            report.limited_percentile(),
-            report.uncertainty()
-        ));
-        page.guesses(&report.guesses);
-    }
-    let errors = super::distinct(swept.results.iter().filter_map(|result| result.error.as_ref()));
-    if !errors.is_empty() {
-        page.heading("Impossible combinations");
-    }
-    errors.iter().for_each(|error| page.bullet(error));
     page.finish()
 }
