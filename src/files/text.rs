@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Located, Result, ensure, error};
 const MOST_STREAMED_BYTES: u64 = 1 << 30;
 /// Smaller files are copied: read-ahead beats one page fault after another.
 pub const LEAST_MAPPED_BYTES: u64 = 16 << 20;
-/// The detector is slow past the first character that is not ASCII.
+/// The detector is slow past the first character that is not ASCII, so it gets only this much from there on.
 const MOST_SNIFFED_BYTES: usize = 4 << 20;
 /// The detector takes its prior from a country's domain. With this one, Windows-1252 wins where it is plausible.
 const WESTERN_DOMAIN: &[u8] = b"fr";
@@ -62,14 +62,14 @@ pub fn read_text(path: &Path) -> Result<String> {
 /// Decodes text as a browser does: by its byte-order mark, or else as UTF-8 or the likeliest Windows code page.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-    detector.feed(
-        &bytes[..bytes.len().min(MOST_SNIFFED_BYTES)],
-        bytes.len() <= MOST_SNIFFED_BYTES,
-    );
+    let end = bytes
+        .len()
+        .min(encoding_rs::Encoding::ascii_valid_up_to(bytes) + MOST_SNIFFED_BYTES);
+    detector.feed(&bytes[..end], end == bytes.len());
     // Files of format 1 may be UTF-16 with no mark, which the detector does not know.
     let encoding = match bytes {
-        [1..=0x7F, 0, ..] => encoding_rs::UTF_16LE,
-        [0, 1..=0x7F, ..] => encoding_rs::UTF_16BE,
+        [1..=255, 0, ..] => encoding_rs::UTF_16LE,
+        [0, 1..=255, ..] => encoding_rs::UTF_16BE,
         _ => detector.guess(Some(WESTERN_DOMAIN), Utf8Detection::Allow),
     };
     let (text, _, damaged) = encoding.decode(bytes);
@@ -151,6 +151,16 @@ mod tests {
         ] {
             assert_eq!(decode(bytes).unwrap(), text);
         }
+    }
+
+    #[test]
+    fn an_accent_may_come_first_or_late() {
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            let wide: Vec<u8> = "Übersicht".encode_utf16().flat_map(order).collect();
+            assert_eq!(decode(&wide).unwrap(), "Übersicht");
+        }
+        let long = [&vec![b'\n'; MOST_SNIFFED_BYTES + 1][..], b"caf\xE9,1"].concat();
+        assert_eq!(decode(&long).unwrap().trim_start(), "café,1");
     }
 
     #[test]
