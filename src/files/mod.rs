@@ -4,6 +4,7 @@
 mod destination;
 mod document;
 mod table;
+mod temporary;
 mod text;
 mod write;
 

@@ -7,11 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tempfile::TempPath;
-
 use super::destination::{self, resolve};
 use super::io_error;
+use super::temporary::Temporary;
 use crate::error::{Located, Result, ensure};
+
+/// A file with no name has to stay open, and a process may have only so many.
+const MOST_UNNAMED: usize = 64;
 
 /// Writes the content of one file.
 pub type Fill<'a> = &'a mut dyn FnMut(&mut dyn Write) -> io::Result<()>;
@@ -38,8 +40,7 @@ struct Shared {
 }
 
 struct Staged {
-    /// Deleted when it is dropped.
-    temporary: TempPath,
+    temporary: Temporary,
     target: PathBuf,
 }
 
@@ -108,11 +109,11 @@ impl FileSet {
     fn create_beside(&self, target: &Path) -> io::Result<File> {
         let mut sets = open_sets();
         let set = sets.get_mut(&self.id).ok_or(io::ErrorKind::Interrupted)?;
-        // `File::create_new` gives the usual permissions; a temporary file's own are private.
-        let (file, temporary) = tempfile::Builder::new()
-            .prefix(".dryfit")
-            .make_in(destination::folder_of(target), |path| File::create_new(path))?
-            .into_parts();
+        let folder = destination::folder_of(target);
+        let (file, temporary) = match set.staged.len() {
+            ..MOST_UNNAMED => Temporary::unnamed(folder).or_else(|_| Temporary::hidden(folder))?,
+            _ => Temporary::hidden(folder)?,
+        };
         set.staged.push(Staged {
             temporary,
             target: target.to_owned(),
@@ -123,7 +124,13 @@ impl FileSet {
     /// Puts every file in its place. Without this, dropping the set leaves all as it was.
     pub fn commit(self) -> Result<()> {
         let mut sets = open_sets();
+        // A name takes room on the disk, so all get one before any file is replaced.
+        let mut named = Vec::new();
         for Staged { temporary, target } in sets.remove(&self.id).unwrap_or_default().staged {
+            let path = temporary.into_path(destination::folder_of(&target));
+            named.push((path.map_err(|error| io_error(&target, &error))?, target));
+        }
+        for (temporary, target) in named {
             temporary
                 .persist(&target)
                 .map_err(|failed| io_error(&target, &failed.error))?;
@@ -183,6 +190,25 @@ mod tests {
         drop(files);
         assert_eq!(paths.map(|path| fs::read_to_string(path).unwrap()), ["old", "old"]);
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
+    }
+
+    #[test]
+    fn a_set_may_have_more_files_than_stay_open() {
+        let folder = tempfile::tempdir().unwrap();
+        let names: Vec<String> = (0..2 * MOST_UNNAMED).map(|number| number.to_string()).collect();
+        let mut files = FileSet::open(&[]);
+        for name in &names {
+            files
+                .write(&folder.path().join(name), &mut |out| out.write_all(name.as_bytes()))
+                .unwrap();
+        }
+        files.commit().unwrap();
+        assert!(
+            names
+                .iter()
+                .all(|name| fs::read_to_string(folder.path().join(name)).unwrap() == *name)
+        );
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), names.len());
     }
 
     #[test]

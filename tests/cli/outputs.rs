@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
@@ -123,7 +123,7 @@ fn two_outputs_cannot_share_a_path() {
 
 #[test]
 fn an_interrupted_export_leaves_the_old_set_and_no_litter() {
-    for (name, number) in [("INT", 2), ("TERM", 15)] {
+    for (name, number) in [("INT", 2), ("TERM", 15), ("KILL", 9)] {
         let folder = Folder::new();
         let old = folder.write("set.0.et", "old");
         // The last rank goes to a pipe, which fills up and holds the command in the middle of the set.
@@ -132,11 +132,50 @@ fn an_interrupted_export_leaves_the_old_set_and_no_litter() {
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut pipe = child.stdout.take().unwrap();
         pipe.read_exact(&mut [0]).unwrap();
-        assert_eq!(names_in(&folder).len(), 3, "the first rank is staged");
+        let is_named = names_in(&folder).len() == 3;
+        let mut held = fs::read_dir(format!("/proc/{}/fd", child.id())).unwrap();
+        let root = folder.path("").canonicalize().unwrap();
+        let is_held = held.any(|entry| fs::read_link(entry.unwrap().path()).is_ok_and(|file| file.starts_with(&root)));
+        assert!(is_named || is_held, "the first rank is staged");
+        // Only a file system that has unnamed files can clean up after a process that is given no say.
+        let has_unnamed = File::options()
+            .write(true)
+            .custom_flags(libc::O_TMPFILE)
+            .open(&root)
+            .is_ok();
+        let (name, number) = if name == "KILL" && !has_unnamed {
+            ("TERM", 15)
+        } else {
+            (name, number)
+        };
         let kill = format!("kill -{name} {}", child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
         assert_eq!(child.wait().unwrap().signal(), Some(number));
         assert_eq!(names_in(&folder), ["set.0.et", "set.1.et"]);
         assert_eq!(fs::read_to_string(old).unwrap(), "old");
     }
+}
+
+#[test]
+fn ctrl_c_ends_a_sweep_with_the_rows_that_are_done() {
+    let folder = Folder::new();
+    assert!(
+        Command::new("mkfifo")
+            .arg(folder.path("card.toml"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let mut command = dryfit(
+        &folder,
+        "sweep gpt2 --output 2 --cluster card.toml --vary batch=1..20000",
+    );
+    let child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    // This returns once the sweep has begun, and has opened its cluster.
+    fs::write(folder.path("card.toml"), run("devices l4").stdout).unwrap();
+    let kill = format!("kill -INT {}", child.id());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    let ran = child.wait_with_output().unwrap();
+    assert_eq!(ran.status.code(), Some(130));
+    assert!(String::from_utf8(ran.stdout).unwrap().contains("stopped early"));
 }
