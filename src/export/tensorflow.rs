@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use prost::Message;
+use prost::encoding::{message, string};
 
 use super::cost_graph::{CostEdge, CostNode, CostOutput, each_node};
 use crate::Simulation;
@@ -13,46 +13,66 @@ use crate::protobuf::tensorflow::cost_graph_def::Node;
 use crate::protobuf::tensorflow::cost_graph_def::node::{InputInfo, OutputInfo};
 use crate::protobuf::tensorflow::tensor_shape_proto::Dim;
 use crate::protobuf::tensorflow::{
-    AllocationDescription, CostGraphDef, DeviceStepStats, MemoryStats, NodeExecStats, NodeOutput, RunMetadata,
-    StepStats, TensorDescription, TensorShapeProto,
+    AllocationDescription, MemoryStats, NodeExecStats, NodeOutput, TensorDescription, TensorShapeProto,
 };
 use crate::protobuf::{dtype_to_tensorflow, wire_to_text};
 
+/// The numbers of the fields that hold the nodes. Each node is encoded as it comes, which takes far less memory.
+const GRAPH_NODE: u32 = 1;
+const DEVICE_NAME: u32 = 1;
+const DEVICE_NODE_STATS: u32 = 2;
+const STEP_DEVICE_STATS: u32 = 1;
+const METADATA_STEP_STATS: u32 = 1;
+const METADATA_COST_GRAPH: u32 = 2;
+
+/// A `CostGraphDef` on the wire. `visit` sees each node too.
+fn encoded_graph(simulation: &Simulation, path: &Path, mut visit: impl FnMut(&CostNode)) -> Result<Vec<u8>> {
+    let (mut wire, mut id) = (Vec::new(), 0);
+    let mut add = |node: CostNode| {
+        visit(&node);
+        message::encode(GRAPH_NODE, &graph_node(id, node), &mut wire);
+        id += 1;
+    };
+    each_node(simulation, &mut add).at(|| path.display())?;
+    Ok(wire)
+}
+
 pub fn write_cost_graph(simulation: &Simulation, path: &Path, sink: &mut dyn Sink) -> Result<()> {
-    let mut graph = CostGraphDef::default();
-    each_node(simulation, &mut |node| add(&mut graph, node)).at(|| path.display())?;
-    write(&graph, "CostGraphDef", path, sink)
+    write(&encoded_graph(simulation, path, |_| {})?, "CostGraphDef", path, sink)
 }
 
 pub fn write_run_metadata(simulation: &Simulation, path: &Path, sink: &mut dyn Sink) -> Result<()> {
-    let mut graph = CostGraphDef::default();
-    let mut by_device = BTreeMap::<String, Vec<NodeExecStats>>::new();
-    let mut visit = |node: CostNode| {
-        by_device.entry(node.device.clone()).or_default().push(stats(&node));
-        add(&mut graph, node);
-    };
-    each_node(simulation, &mut visit).at(|| path.display())?;
-    let dev_stats = by_device
-        .into_iter()
-        .map(|(device, node_stats)| DeviceStepStats { device, node_stats })
-        .collect();
-    let metadata = RunMetadata {
-        step_stats: Some(StepStats { dev_stats }),
-        cost_graph: Some(graph),
-    };
+    let mut by_device = BTreeMap::<String, Vec<u8>>::new();
+    let graph = encoded_graph(simulation, path, |node| {
+        let wire = by_device.entry(node.device.clone()).or_default();
+        if wire.is_empty() {
+            string::encode(DEVICE_NAME, &node.device, wire);
+        }
+        message::encode(DEVICE_NODE_STATS, &stats(node), wire);
+    })?;
+    let step = nested(by_device.into_values().map(|device| (STEP_DEVICE_STATS, device)));
+    let metadata = nested([(METADATA_STEP_STATS, step), (METADATA_COST_GRAPH, graph)]);
     write(&metadata, "RunMetadata", path, sink)
 }
 
-fn write(message: &impl Message, name: &str, path: &Path, sink: &mut dyn Sink) -> Result<()> {
-    let wire = message.encode_to_vec();
+/// A message whose fields are messages that are already encoded.
+fn nested(fields: impl IntoIterator<Item = (u32, Vec<u8>)>) -> Vec<u8> {
+    let mut wire = Vec::new();
+    for (number, field) in fields {
+        prost::encoding::bytes::encode(number, &field, &mut wire);
+    }
+    wire
+}
+
+fn write(wire: &[u8], name: &str, path: &Path, sink: &mut dyn Sink) -> Result<()> {
     let is_text = path
         .extension()
         .is_some_and(|ending| ending.eq_ignore_ascii_case("pbtxt"));
     sink.write(path, &mut |out| {
         if is_text {
-            wire_to_text(&wire, name, out)
+            wire_to_text(wire, name, out)
         } else {
-            out.write_all(&wire)
+            out.write_all(wire)
         }
     })
 }
@@ -69,7 +89,7 @@ fn shape_of(output: &CostOutput) -> Option<TensorShapeProto> {
     })
 }
 
-fn add(graph: &mut CostGraphDef, node: CostNode) {
+fn graph_node(id: i32, node: CostNode) -> Node {
     let input = |edge: &CostEdge| InputInfo {
         preceding_node: edge.node as i32,
         preceding_port: edge.output as i32,
@@ -80,8 +100,8 @@ fn add(graph: &mut CostGraphDef, node: CostNode) {
         shape: shape_of(output),
         dtype: dtype_to_tensorflow(output.tensor.dtype),
     };
-    graph.node.push(Node {
-        id: graph.node.len() as i32,
+    Node {
+        id,
         name: node.name,
         device: node.device,
         input_info: node.inputs.iter().map(input).collect(),
@@ -92,7 +112,7 @@ fn add(graph: &mut CostGraphDef, node: CostNode) {
         memory_time: node.memory_time.whole_micros() as i64,
         persistent_memory_size: node.persistent_bytes as i64,
         inaccurate: node.is_guessed,
-    });
+    }
 }
 
 fn stats(node: &CostNode) -> NodeExecStats {
@@ -121,5 +141,39 @@ fn stats(node: &CostNode) -> NodeExecStats {
         memory_stats: Some(MemoryStats {
             persistent_memory_size: node.persistent_bytes as i64,
         }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+
+    use crate::protobuf::tensorflow::RunMetadata;
+    use crate::{Export, Scenario, Simulator};
+
+    #[test]
+    fn the_pieces_make_the_message_that_prost_would_encode() {
+        let scenario = Scenario::new("datasets/fixtures/resnet50.onnx")
+            .with("cluster", "2xl4")
+            .unwrap();
+        let run = Simulator::new().run(&scenario.with("pp", 2).unwrap()).unwrap();
+        let mut wire = Vec::new();
+        run.export_to(Export::RunMetadata, "run.pb", &mut wire).unwrap();
+        let metadata = RunMetadata::decode(&wire[..]).unwrap();
+        assert_eq!(metadata.encode_to_vec(), wire);
+
+        let (devices, nodes) = (
+            metadata.step_stats.unwrap().dev_stats,
+            metadata.cost_graph.unwrap().node,
+        );
+        assert!(devices.len() > 1 && nodes.len() == run.cost_graph().unwrap().nodes.len());
+        assert!(nodes.iter().zip(0..).all(|(node, id)| node.id == id));
+        for device in devices {
+            let own = nodes.iter().filter(|node| node.device == device.device);
+            assert!(
+                own.map(|node| &node.name)
+                    .eq(device.node_stats.iter().map(|stats| &stats.node_name))
+            );
+        }
     }
 }
