@@ -125,10 +125,21 @@ impl Table {
     }
 
     pub fn parse(text: &str, source: &str, expected: &[&str]) -> Result<Self> {
-        Self::parse_rows(&text.replace("\r\n", "\n").replace('\r', "\n"), source, expected).at(|| source)
+        Self::parse_start(text, source, expected, usize::MAX)
     }
 
-    fn parse_rows(text: &str, source: &str, expected: &[&str]) -> Result<Self> {
+    /// Stops after `most_rows`, so that a table which is too long can be refused without reading it all.
+    pub fn parse_start(text: &str, source: &str, expected: &[&str], most_rows: usize) -> Result<Self> {
+        Self::parse_rows(
+            &text.replace("\r\n", "\n").replace('\r', "\n"),
+            source,
+            expected,
+            most_rows,
+        )
+        .at(|| source)
+    }
+
+    fn parse_rows(text: &str, source: &str, expected: &[&str], most_rows: usize) -> Result<Self> {
         let expected: Vec<String> = expected.iter().map(|title| column_key(title)).collect();
         let mut best = (0, 0, b',');
         for separator in SEPARATORS {
@@ -168,7 +179,10 @@ impl Table {
             );
         }
         // A repeated header comes from files that were joined end to end.
-        let rows: Vec<_> = rows.filter(|(_, cells)| !cells.starts_with(&titles)).collect();
+        let rows: Vec<_> = rows
+            .filter(|(_, cells)| !cells.starts_with(&titles))
+            .take(most_rows)
+            .collect();
         if let Some((line, cells)) = rows
             .iter()
             .find(|(_, cells)| cells.iter().skip(columns.len()).any(|cell| !cell.is_empty()))
@@ -289,6 +303,10 @@ impl<'a> Row<'a> {
     /// Respells a number from any locale, and refuses one that could be read two ways.
     fn plain_number(self, column: &str, cell: &str, whole: bool) -> Result<String> {
         let digits = cell.replace([' ', '\u{a0}', '\u{202f}', '\''], "");
+        // Words are refused, and must be quoted as they were typed. A number has at most a sign, an exponent or a suffix.
+        if digits.chars().filter(|next| next.is_alphabetic()).count() > 1 {
+            return Ok(cell.to_owned());
+        }
         for (thousands, decimal) in [(',', '.'), ('.', ',')] {
             let (integer, fraction) = digits.split_once(decimal).unwrap_or((&digits, ""));
             if !is_grouped_by(integer, thousands) {
@@ -382,6 +400,22 @@ mod tests {
                 .cause()
                 .contains("3 cells")
         );
+    }
+
+    #[test]
+    fn words_are_quoted_as_they_were_typed() {
+        assert!(
+            read("size,seconds\n1,1 Jan 2024\n")
+                .unwrap_err()
+                .cause()
+                .contains("`1 Jan 2024`")
+        );
+    }
+
+    #[test]
+    fn rows_past_the_start_are_not_looked_at() {
+        let table = Table::parse_start("size\n1\n\n2\n3,too,wide\n", "t.csv", &["size"], 2).unwrap();
+        assert_eq!(table.rows().len(), 2);
     }
 
     #[test]

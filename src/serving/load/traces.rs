@@ -38,6 +38,7 @@ const IDLE_COLUMNS: &[&str] = &["", "id", "model", "total_tokens", "log_type", "
 const HASHED_TOKENS: u64 = 512;
 const MOST_HASHES: usize = 1 << 24;
 const MOST_SECONDS: f64 = 1e9;
+const TIME_HELP: &str = "give seconds, or a date as in 2024-01-31 18:15:46.5";
 
 #[derive(Default)]
 pub struct Trace {
@@ -50,19 +51,21 @@ pub struct Trace {
 
 impl Trace {
     pub fn parse(text: &str, name: &str) -> Result<Self> {
-        let mut trace = if text.trim_start().starts_with('{') {
-            json_lines(text, name)?
-        } else {
-            table(text, name)?
+        let mut trace = match text.trim_start().as_bytes() {
+            [b'{', ..] => json_lines(text, name)?,
+            [b'[', rest @ ..] if rest.trim_ascii_start().starts_with(b"{") => {
+                return Err(error!(
+                    "this is one JSON list",
+                    help("give one object a line, as `jq -c '.[]'` writes them")
+                )
+                .at(name));
+            }
+            _ => table(text, name)?,
         };
         let requests = &mut trace.requests;
-        if requests.is_empty() || requests.len() as u64 > MOST_REQUESTS {
+        if requests.is_empty() {
             let help = format!("give from 1 to {}", show::grouped(MOST_REQUESTS));
-            return Err(
-                error!("the table has {} requests", show::grouped(requests.len() as u64))
-                    .with_help(help)
-                    .at(name),
-            );
+            return Err(error!("the table has 0 requests").with_help(help).at(name));
         }
         requests.sort_by(|a, b| a.sent.total_cmp(&b.sent));
         let start = requests[0].sent;
@@ -78,11 +81,26 @@ impl Trace {
     }
 }
 
+fn check_count(rows: usize) -> Result<()> {
+    ensure!(
+        rows as u64 <= MOST_REQUESTS,
+        "the table has more than {} requests",
+        show::grouped(MOST_REQUESTS),
+        help("replay a part of it, such as its first lines")
+    );
+    Ok(())
+}
+
 fn table(text: &str, name: &str) -> Result<Trace> {
-    let table = Table::parse(text, name, &[PROMPT, OUTPUT, ARRIVAL].concat()).map_err(|error| match error.kind() {
-        ErrorKind::NoHeader => error.with_help("start the table with its column names: arrival_seconds,prompt,output"),
-        _ => error,
-    })?;
+    let columns = [PROMPT, OUTPUT, ARRIVAL].concat();
+    let table =
+        Table::parse_start(text, name, &columns, MOST_REQUESTS as usize + 1).map_err(|error| match error.kind() {
+            ErrorKind::NoHeader => {
+                error.with_help("start the table with its column names: arrival_seconds,prompt,output")
+            }
+            _ => error,
+        })?;
+    check_count(table.rows().len()).at(|| name)?;
     let column = |names: &[&'static str]| names.iter().copied().find(|name| table.has(name)).unwrap_or(names[0]);
     let [prompt, output, arrival] = [PROMPT, OUTPUT, ARRIVAL].map(column);
     table.require(&[prompt, output])?;
@@ -131,7 +149,7 @@ fn table(text: &str, name: &str) -> Result<Trace> {
 fn arrival_seconds(row: Row<'_>, column: &str) -> Result<f64> {
     match row.get(column).is_some_and(|cell| cell.contains(':')) {
         true => row.parse(column, date_seconds),
-        false => row.number(column),
+        false => row.number(column).map_err(|error| error.or_help(TIME_HELP)),
     }
 }
 
@@ -160,12 +178,7 @@ fn date_seconds(text: &str) -> Result<f64> {
         let days = 365 * year + year / 4 - year / 100 + year / 400 + (153 * month + 2) / 5 + day - 719_469;
         (is_date && is_time).then_some(days as f64 * 86_400.0 + hour * 3600.0 + minute * 60.0 + second - offset)
     };
-    parse().ok_or_else(|| {
-        error!(
-            "`{text}` is not a time",
-            help("give seconds, or a date as in 2024-01-31 18:15:46.5")
-        )
-    })
+    parse().ok_or_else(|| error!("`{text}` is not a time", help("{TIME_HELP}")))
 }
 
 fn fields<T: std::str::FromStr, const N: usize>(text: &str, separator: char) -> Option<[T; N]> {
@@ -223,9 +236,10 @@ fn json_lines(text: &str, name: &str) -> Result<Trace> {
             help("replay a part of it")
         );
         trace.requests.push(request);
-        Ok(())
+        check_count(trace.requests.len())
     };
-    for (number, line) in (1u64..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    for (number, line) in (1u64..).zip(lines).filter(|(_, line)| !line.trim().is_empty()) {
         read(line).at(|| format!("{name}, line {number}"))?;
     }
     Ok(trace)
@@ -266,6 +280,22 @@ mod tests {
     fn a_failed_request_of_burst_gpt_is_left_out() {
         let text = "Timestamp,Model,Request tokens,Response tokens\n5,A,10,0\n7,A,10,3\n";
         assert_eq!(Trace::parse(text, "t").unwrap().requests, [Request::new(0.0, 10, 3)]);
+    }
+
+    #[test]
+    fn json_lines_may_end_in_any_way_but_are_no_list() {
+        let line = r#"{"input_length": 5, "output_length": 1}"#;
+        for ending in ["\n", "\r\n", "\r"] {
+            assert_eq!(Trace::parse(&[line; 3].join(ending), "t").unwrap().requests.len(), 3);
+        }
+        let list = Trace::parse(&format!("[\n  {line}\n]"), "t");
+        assert!(list.is_err_and(|error| error.cause().contains("JSON list")));
+    }
+
+    #[test]
+    fn a_trace_is_refused_at_its_limit_and_not_at_its_end() {
+        let text = "{\"input_length\":5,\"output_length\":1}\n".repeat(MOST_REQUESTS as usize + 1) + "never read";
+        assert!(Trace::parse(&text, "t").is_err_and(|error| error.cause().contains("more than 1,048,576")));
     }
 
     #[test]
