@@ -32,6 +32,16 @@ fn flops_per_cycle() -> f64 {
     16.0
 }
 
+/// An instruction that sums four products of bytes in each lane, as fast as a multiply-add of one fp32 number.
+fn has_byte_products() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512vnni") || is_x86_feature_detected!("avxvnni");
+    #[cfg(target_arch = "aarch64")]
+    return std::arch::is_aarch64_feature_detected!("dotprod");
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    false
+}
+
 pub fn cpu() -> Device {
     let wanted = RefreshKind::nothing()
         .with_cpu(CpuRefreshKind::nothing().with_frequency())
@@ -56,12 +66,14 @@ pub fn cpu() -> Device {
             .map_or(u64::MAX, |limits| limits.total_memory)
             .min(system.total_memory())
     });
+    let flops = cores * hertz * flops_per_cycle();
+    let of_bytes = has_byte_products().then_some((DType::Int8, FlopRate(4.0 * flops)));
     let entry = DeviceEntry {
         name: Some("host".to_owned()),
         kind: Some(DeviceKind::Cpu),
         memory: memory.map(ByteSize),
         bandwidth: Some(ByteRate((cores * BANDWIDTH_PER_CORE).min(MOST_BANDWIDTH))),
-        peak: Some([(DType::Fp32, FlopRate(cores * hertz * flops_per_cycle()))].into()),
+        peak: Some([(DType::Fp32, FlopRate(flops))].into_iter().chain(of_bytes).collect()),
         cores: Some(cores as u64),
         source: cpus.first().map(|cpu| format!("{DETECTED}{}", cpu.brand().trim())),
         ..DeviceEntry::default()
@@ -176,6 +188,17 @@ mod tests {
         let cluster = with_gpus(cpu(), &names);
         assert_eq!((cluster.main().device.name(), cluster.main().count), ("l4", 2));
         assert!(cluster.guesses.has("NVIDIA L2"));
+    }
+
+    #[test]
+    fn only_bytes_are_multiplied_faster_than_fp32() {
+        let cpu = cpu();
+        let speed = |dtype| cpu.flops_per_second(dtype) / cpu.flops_per_second(DType::Fp32);
+        let of_bytes = if has_byte_products() { 4.0 } else { 1.0 };
+        assert_eq!(
+            [DType::Int8, DType::Uint8, DType::Bf16].map(speed),
+            [of_bytes, of_bytes, 1.0]
+        );
     }
 
     #[test]
