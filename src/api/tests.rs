@@ -148,6 +148,17 @@ fn a_cancelled_sweep_has_the_combinations_that_are_done() {
 }
 
 #[test]
+fn a_cancelled_sweep_of_servers_says_so() {
+    let request = Request::new("sweep", ["gpt2"])
+        .with("cluster", "l4")
+        .with("prompt", 8)
+        .with("output", 2)
+        .with("vary", json!({ "concurrency": [1, 2, 3, 4] }));
+    let (response, _) = cancelled_after(2, &request);
+    assert!(response.is_interrupted() && response.text().starts_with("Sweep of 2 of 4 servers; stopped early"));
+}
+
+#[test]
 fn a_cancelled_service_search_rules_out_no_device_that_it_has_not_tried() {
     // More devices than one round of the search tries.
     let clusters = [

@@ -200,10 +200,11 @@ pub fn plans(answer: &ServingPlans) -> String {
 pub fn sweep(swept: &ServingSweep) -> String {
     let mut page = Page::default();
     let [done, all] = [swept.results.len() as u64, swept.combinations].map(show::grouped);
+    let end = if swept.interrupted { "; stopped early" } else { "" };
     page.title(&if done == all {
         format!("Sweep of {all} servers")
     } else {
-        format!("Sweep of {done} of {all} servers")
+        format!("Sweep of {done} of {all} servers{end}")
     });
     let varied = swept.varied.iter().map(|flag| (flag.as_str(), Align::Name));
     let figures = ["Requests/s", "Tokens/s", "TTFT", "TPOT", "$/M out"].map(|title| (title, Align::Right));

@@ -251,9 +251,10 @@ pub fn serving_sweep(swept: &ServingSweep) -> Page {
         (guesses(reports().flat_map(|report| &report.guesses).filter(is_shared)))
     };
     let [all, serving] = [swept.results.len(), serving].map(|count| show::grouped(count as u64));
+    let end = if swept.interrupted { "; stopped early" } else { "" };
     Page {
         command: "sweep",
-        title: format!("Sweep of {all} servers, with {serving} that can serve the load"),
+        title: format!("Sweep of {all} servers, with {serving} that can serve the load{end}"),
         content,
     }
 }
