@@ -198,14 +198,16 @@ fn climb(ladder: &Ladder, start: Probe, mut high: Option<u64>, mut probe: impl F
 impl Simulator {
     /// Like [`Self::evaluate`], and searches for a size that is given as `max`. Returns the scenario with that size.
     pub(crate) fn evaluate_sized(&self, scenario: &Scenario) -> Result<(Scenario, Simulation)> {
-        match Size::left_open(scenario).collect::<Vec<_>>()[..] {
-            [] => Ok((scenario.clone(), self.evaluate(scenario)?)),
-            [size] => self.largest_without_gaps(scenario, size),
+        let (sized, mut simulation) = match Size::left_open(scenario).collect::<Vec<_>>()[..] {
+            [] => (scenario.clone(), self.evaluate(scenario)?),
+            [size] => self.largest_without_gaps(scenario, size)?,
             _ => bail!(
                 "--batch and --seq cannot both be max",
                 help("give one of them a number, or sweep over it")
             ),
-        }
+        };
+        self.settle_engine_need(&sized, &mut simulation);
+        Ok((sized, simulation))
     }
 
     /// Like [`Self::largest`], and stops short of any size that fails below it, as some do in a caching allocator.

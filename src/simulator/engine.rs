@@ -3,10 +3,11 @@
 
 use smallvec::smallvec;
 
-use super::Simulator;
+use super::{Simulation, Simulator};
 use crate::analysis::MemoryVerdict;
 use crate::compile::Purpose;
 use crate::error::Result;
+use crate::evidence::Record;
 use crate::graph::Sequences;
 use crate::import::transformer::GenerationStep;
 use crate::machine::ledger::Ledger;
@@ -14,13 +15,16 @@ use crate::machine::{Program, Trace};
 use crate::memory::overhead;
 use crate::program::generate::pass_key;
 use crate::report::{DeviceReport, Report};
-use crate::scenario::{Footprint, Generation, Job, MOST_STEP_TOKENS};
-use crate::units::show;
+use crate::scenario::{Footprint, Generation, Job, MOST_STEP_TOKENS, Scenario};
+use crate::units::{ByteSize, show};
 
 /// Caches are measured this many tokens apart, which no compression of them divides unevenly.
 const STRIDE: u64 = 1024;
 /// The budget of a step under a runtime that sets none, unless a prompt is longer.
 const USUAL_STEP_TOKENS: u64 = 8192;
+/// The least device for a rejected plan is found to one part in this many, unless so many trials find none.
+const NEED_STEPS: u64 = 200;
+const MOST_NEED_TRIALS: usize = 16;
 
 /// What a sequence keeps on one device, in bytes.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -223,6 +227,59 @@ impl Simulator {
             report.warnings.push(refusal);
         }
         Ok(())
+    }
+
+    /// An engine's default budget and fraction follow the device's memory, so what a plan lacks on this device is not
+    /// what it needs of a larger one. Only a trial can tell.
+    pub(crate) fn settle_engine_need(&self, scenario: &Scenario, simulation: &mut Simulation) {
+        let is_paged = simulation.resolved.memory_fraction.is_some();
+        let report = &mut simulation.report;
+        let lacking = report
+            .devices
+            .iter()
+            .filter(|device| is_paged && device.excess_bytes > 0);
+        let Some((need, room)) = lacking
+            .map(|device| (device.required_bytes, device.required_bytes - device.excess_bytes))
+            .max()
+        else {
+            return;
+        };
+        let Some(least) = self.least_device(scenario, room, need) else {
+            return;
+        };
+        for device in report.devices.iter_mut().filter(|device| device.excess_bytes > 0) {
+            let room = device.required_bytes - device.excess_bytes;
+            device.required_bytes = if device.required_bytes == need {
+                least
+            } else {
+                device.required_bytes.min(least)
+            };
+            device.excess_bytes = device.required_bytes.saturating_sub(room);
+        }
+        report.add_memory_intervals(Record::built_in());
+    }
+
+    /// The least capacity above `too_small` in which a scenario fits, from a `guess`.
+    fn least_device(&self, scenario: &Scenario, mut too_small: u64, guess: u64) -> Option<u64> {
+        let (mut scenario, mut capacity, mut enough) = (scenario.clone(), guess, None);
+        for _ in 0..MOST_NEED_TRIALS {
+            scenario.settings.capacity = Some(ByteSize(capacity));
+            let devices = self.evaluate(&scenario).ok()?.report.devices;
+            let need = devices.iter().map(|device| device.required_bytes).max()?;
+            let step = capacity / NEED_STEPS;
+            if need <= capacity {
+                enough = Some(capacity);
+            } else {
+                too_small = capacity;
+            }
+            capacity = match enough {
+                None => need,
+                Some(enough) if enough - too_small <= step || (capacity - step..=capacity).contains(&need) => break,
+                Some(enough) if (too_small + 1..enough).contains(&need) => need,
+                Some(enough) => too_small.midpoint(enough),
+            };
+        }
+        enough
     }
 }
 
