@@ -21,9 +21,9 @@ impl Simulator {
 
     /// Like [`Self::simulate`], and keeps the timeline for an [`Export`](crate::Export).
     pub fn run(&self, scenario: &Scenario) -> Result<Simulation> {
-        let start = self.start(scenario)?;
+        let (typed, start) = (scenario.settings.given(), self.start(scenario)?);
         let (scenario, mut simulation) = self.evaluate_sized(&start.scenario)?;
-        let idle = self.idle_flags(&scenario, &simulation);
+        let idle = self.idle_flags(&typed, &scenario, &simulation);
         simulation.report.warnings.extend(idle);
         if !simulation.report.fits && !self.skips_fixes {
             simulation.report.fixes = self.fixes(&scenario, &simulation);

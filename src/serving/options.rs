@@ -145,6 +145,16 @@ impl Options {
         self.router.unwrap_or(Routing::RoundRobin)
     }
 
+    pub fn has_limits(&self) -> bool {
+        self.first_token_limit.or(self.per_token_limit).is_some()
+    }
+
+    /// Its arrivals or its lengths are drawn. Other loads may be random in less plain ways.
+    pub fn is_surely_random(&self) -> bool {
+        let is_poisson = self.rate.is_some() && self.arrivals.is_none_or(|pattern| pattern == Pattern::Poisson);
+        is_poisson || self.length_spread.is_some_and(|share| share.0 > 0.0)
+    }
+
     pub fn splits_pools(&self) -> bool {
         self.prefill_replicas.is_some() || self.prefill_cluster.is_some()
     }

@@ -68,6 +68,9 @@ fn serve(call: &Call<'_>, start: &Start) -> Result<Response> {
         help("give one, or add --cheapest to compare them")
     );
     let mut report = call.simulator.serve(service)?;
+    let typed = [call.scenario()?.settings.given(), call.server_options()?.given()].concat();
+    let idle = call.simulator.idle_server_flags(&typed, service, &report);
+    report.warnings.extend(idle);
     start.finish_serving(call.simulator, &service.args(), &mut report);
     let report = Arc::new(report);
     let steps = call
