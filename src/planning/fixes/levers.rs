@@ -483,6 +483,32 @@ impl Levers<'_> {
         devices.iter().take(2).map(swap).collect()
     }
 
+    /// More and more of the catalogue's largest GPU, of the same vendor if that has any. This helps only beside
+    /// [`Self::zero`].
+    pub fn clusters_of_the_largest(self) -> Lever {
+        let main = self.job.target.cluster.main();
+        let gpus = catalogue::priced()
+            .filter_map(|entry| entry.clone().into_device().ok())
+            .filter(|device| device.kind == DeviceKind::Gpu && self.trains());
+        let largest = gpus.max_by_key(|device| (device.entry.vendor() == main.device.entry.vendor(), device.memory));
+        let unpiped = if self.job.target.mesh.pipeline > 1 {
+            " with no pipeline"
+        } else {
+            ""
+        };
+        let cluster = |device: &Device, power: u32| {
+            let spec = format!("{}x{}", main.count << power, device.name);
+            change(format!("move to {spec}{unpiped}"), move |settings| {
+                // Stacks do not shard the weights of a pipeline.
+                (settings.pp, settings.virtual_stages, settings.schedule) = (None, None, None);
+                settings.cluster = Some(spec.clone());
+                settings.prices = settings.prices.named();
+            })
+        };
+        let powers = |device| (0..=MOST_DOUBLINGS).map(move |power| cluster(device, power));
+        largest.iter().flat_map(powers).collect()
+    }
+
     /// For a device that is not the catalogue's, all that can be said is how large it must be.
     pub fn more_capacity(self) -> Lever {
         let is_own = self.job.scenario.settings.capacity.is_some()

@@ -77,6 +77,9 @@ impl Fixer<'_> {
         if self.fixes.is_empty() {
             self.offer(Self::more_devices_for_less);
         }
+        if self.fixes.is_empty() {
+            self.offer(Self::another_cluster);
+        }
         self.fixes
     }
 
@@ -266,7 +269,18 @@ impl Fixer<'_> {
         self.mildest(&sharded).or_else(|| self.mildest(&split))
     }
 
-    /// The last resort. Some tensors, such as the logits, stay too large however many devices there are.
+    /// The last resort, for a model of which one layer is too much for such a device.
+    fn another_cluster(&mut self) -> Option<Found> {
+        let levers = self.levers;
+        self.mildest(&[
+            levers.clusters_of_the_largest(),
+            levers.smaller_batch(),
+            levers.recompute(),
+            levers.zero(true),
+        ])
+    }
+
+    /// Some tensors, such as the logits, stay too large however many devices there are.
     fn more_devices_for_less(&mut self) -> Option<Found> {
         let levers = self.levers;
         self.mildest(&[
