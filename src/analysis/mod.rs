@@ -21,7 +21,7 @@ use crate::evidence::{Quantity, Record};
 use crate::machine::ledger::Ledger;
 use crate::machine::{Split, Trace};
 use crate::program::StepOutput;
-use crate::report::{Bound, Report, TimeSplit};
+use crate::report::{Bound, DeviceReport, Report, TimeSplit};
 use crate::scenario::{Extent, Job, Settings, Training, defaults};
 use crate::units::Picos;
 
@@ -71,6 +71,7 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
     let times = |figure: Option<f64>, ratio: f64| figure.map(|figure| figure * ratio);
     let resolved = resolved_settings(job, output);
 
+    let warnings = warnings(job, output, &memory.devices);
     let mut report = Report {
         scenario: echo(job, &resolved),
         fits: memory.devices.iter().chain(&memory.hosts).all(|device| device.fits),
@@ -99,7 +100,7 @@ pub fn report(job: &Job, output: &StepOutput, trace: &Trace) -> Result<(Report, 
         low_dollars_per_step: times(dollars_per_step, cost.low),
         high_dollars_per_step: times(dollars_per_step, cost.high),
         budget: budget::budget(job, output, seconds, dollars_per_hour, [step, cost], &mut guesses)?,
-        warnings: warnings(job, output),
+        warnings,
         devices: memory.devices,
         layers_by_chunk: output.layers_by_chunk.clone(),
         hosts: memory.hosts,
@@ -163,13 +164,28 @@ fn echo(job: &Job, resolved: &Settings) -> serde_json::Map<String, serde_json::V
     scenario
 }
 
-fn warnings(job: &Job, output: &StepOutput) -> Vec<String> {
+/// A stack that deals layers by their weights may use them up before its stages.
+fn empty_stages_warning(devices: &[DeviceReport]) -> Option<String> {
+    let empty = devices.iter().filter(|device| device.peak_bytes == 0);
+    let stages: Vec<String> = empty.filter_map(|device| Some(device.stage?.to_string())).collect();
+    let subject = match &stages[..] {
+        [] => return None,
+        [stage] => format!("stage {stage} gets"),
+        _ => format!("stages {} get", stages.join(", ")),
+    };
+    Some(format!(
+        "{subject} no layers under this runtime's split; lower --pp, or choose another --runtime"
+    ))
+}
+
+fn warnings(job: &Job, output: &StepOutput, devices: &[DeviceReport]) -> Vec<String> {
     let length = output.compiled.facts.inputs.seq.filter(|_| job.generation().is_none());
     let too_long = length.and_then(|length| defaults::position_warning(length, job.model()));
     job.refusals()
         .into_iter()
         .chain(job.warnings.iter().cloned())
         .chain(too_long)
+        .chain(empty_stages_warning(devices))
         .chain(output.compiled.guesses.warnings().iter().cloned())
         .collect()
 }

@@ -28,7 +28,11 @@ pub struct Line {
 }
 
 fn split(line: &str) -> Result<Vec<String>> {
-    ensure!(line.len() <= MOST_BYTES, "the command is longer than 1 MiB");
+    ensure!(
+        line.len() <= MOST_BYTES,
+        "the command is longer than 1 MiB",
+        help("give only the line that starts the tool")
+    );
     // What a copy from a web page or from Windows leaves behind.
     let line = line.replace('\u{a0}', " ").replace('\r', "");
     let lines: Vec<&str> = line.lines().map(str::trim_end).collect();

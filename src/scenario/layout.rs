@@ -4,6 +4,7 @@ use super::defaults::refuse_given;
 use super::{Extent, Schedule, Settings, Training, Workload};
 use crate::cluster::{Cluster, Device, DeviceKind, Mesh};
 use crate::error::{Result, bail, ensure};
+use crate::files::shell_line;
 use crate::graph::{Group, Labels};
 use crate::import::{Format, Model};
 use crate::runtime::{Executor, Order, Runtime};
@@ -92,7 +93,7 @@ pub(super) fn mesh(settings: &mut Settings, model: &Model, cluster: &Cluster) ->
         help(
             "their product can be {}; or use --cluster {}",
             listed(divisors(devices)),
-            settings.cluster_of(needed)?
+            shell_line(&[settings.cluster_of(needed)?])
         )
     );
     mesh.data = devices / needed;

@@ -2,6 +2,7 @@
 
 use super::Service;
 use crate::error::{Located, Result, bail, ensure};
+use crate::files::shell_line;
 use crate::scenario::layout::{divisors, listed};
 use crate::scenario::{Scenario, Settings, split_by_layers};
 use crate::simulator::Simulator;
@@ -149,7 +150,7 @@ pub fn pools(simulator: &Simulator, service: &Service) -> Result<(PoolPlan, Opti
                 choices
                     .map(|choices| format!("--prefill-replicas can be {choices}; or "))
                     .unwrap_or_default(),
-                settings.cluster_of(enough)?
+                shell_line(&[settings.cluster_of(enough)?])
             )
         );
     };
@@ -172,7 +173,7 @@ fn check_fills(settings: &Settings, layout: Layout, devices: u64) -> Result<()> 
         help(
             "their product can be {}; or use {}",
             listed(divisors(devices)),
-            settings.cluster_of(layout.devices())?
+            shell_line(&[settings.cluster_of(layout.devices())?])
         )
     );
     Ok(())

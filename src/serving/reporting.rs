@@ -328,9 +328,11 @@ impl Deployment<'_> {
         let mean_of = |latency: &Option<Latency>| latency.as_ref().map_or(0.0, |latency| latency.mean_seconds);
         let queued = measured.samples(|served| Some(served.admitted - served.request.sent));
         let queued = mean_of(&Latency::of(queued, 100.0).map(|(latency, _)| latency));
-        if matches!(measured.arrivals, Arrivals::Clients(_))
+        // A lone client waits too, for the step that is being formed, which is much of a very short request.
+        if let Arrivals::Clients(clients) = measured.arrivals
             && queued > mean_of(&report.whole_request) / 3.0
             && self.load.generates
+            && (self.prompts.is_some() || clients > self.engines(self.size()) * self.saturation(self.size())?.sequences)
         {
             let message = format!(
                 "more clients ask than the engines hold, so each request first waits {}",

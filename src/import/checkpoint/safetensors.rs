@@ -110,7 +110,8 @@ pub fn indexed_files(index: &Path) -> Result<BTreeSet<String>> {
         ensure!(
             names.len() <= MOST_FILES,
             "it names {} files; the limit is {MOST_FILES}",
-            names.len()
+            names.len(),
+            help("{help}")
         );
         let is_inside = |name: &&String| {
             let mut parts = Path::new(name).components();

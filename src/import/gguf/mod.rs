@@ -82,7 +82,8 @@ fn with_shards(given: Header, path: Option<&Path>, open: Open<'_>) -> Result<Hea
     }
     ensure!(
         count <= MOST_SHARDS,
-        "the model has {count} shards; the limit is {MOST_SHARDS}"
+        "the model has {count} shards; the limit is {MOST_SHARDS}",
+        help("join them with llama-gguf-split --merge")
     );
     let help = "keep all shards in one folder under their own names, or join them with llama-gguf-split --merge";
     let read = |index: u64| {

@@ -129,7 +129,8 @@ impl Families {
     pub fn add(&mut self, text: &str) -> Result<()> {
         ensure!(
             text.len() <= MOST_FILE_BYTES,
-            "a file of families may have at most 1 MiB"
+            "a file of families may have at most 1 MiB",
+            help("keep only the rows that the model needs")
         );
         let document = files::parse_document(text)?;
         files::check_format(&document)?;

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::benchmarks::{is_benchmark, read_benchmark};
 use super::reading::Reading;
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{ErrorKind, Result, bail, ensure, error};
 use crate::evidence::{Basis, Quantity};
 use crate::files::{Row, Table};
 use crate::report::Report;
@@ -169,7 +169,13 @@ pub fn read_runs(
             "a table of runs names its own models",
             help("drop --model")
         );
-        let table = Table::read(path, &known)?;
+        let table = Table::read(path, &known).map_err(|error| match error.kind() {
+            ErrorKind::NoHeader => error.with_help(
+                "give a table with the columns `model` and `step_seconds`, or a result of `vllm bench serve`; to fit a \
+                device to kernels or a profile, name it with --cluster",
+            ),
+            _ => error,
+        })?;
         table.require(&["model"])?;
         if let Some(stray) = table
             .columns()

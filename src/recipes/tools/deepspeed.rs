@@ -23,7 +23,7 @@ pub const TOOL: Tool = Tool {
 };
 
 pub fn stage(keys: &Keys, key: &str) -> Result<Option<u64>> {
-    keys.choice(key, &[("0", 0), ("1", 1), ("2", 2), ("3", 3)])
+    keys.choice(key, &[("0|0.0", 0), ("1|1.0", 1), ("2|2.0", 2), ("3|3.0", 3)])
 }
 
 /// `devices` are the keys that say where the optimizer's state and the weights are kept.

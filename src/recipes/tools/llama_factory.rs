@@ -56,6 +56,8 @@ fn refuses(settings: &Settings) -> Option<&'static [Rule]> {
     }
 }
 
+const STAGES: [&str; 6] = ["pt", "sft", "rm", "ppo", "dpo", "kto"];
+
 fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     if let Some(entry) = keys.get(FOREIGN_KEYS) {
         let help = "dryfit reads no config of TRL; give its settings as flags, with --runtime hf-trainer";
@@ -76,9 +78,9 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     let recomputes = !keys.is_on("disable_gradient_checkpointing")?;
     settings.recompute = Some(if recomputes { Recompute::Full } else { Recompute::None });
     let has_liger = keys.is_on("enable_liger_kernel")? || has_unsloth;
-    let stage = keys.text("stage").unwrap_or_else(|| "sft".to_owned());
+    let stage = keys.choice("stage", &STAGES.map(|name| (name, name)))?.unwrap_or("sft");
     // The other stages need the logits.
-    let hides_logits = has_liger && ["pt", "sft"].contains(&stage.as_str());
+    let hides_logits = has_liger && ["pt", "sft"].contains(&stage);
     settings.loss = Some(if hides_logits {
         LossKind::FusedLinear
     } else {
@@ -107,7 +109,7 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     }
     read_tuning(reading, keys)?;
     read_precision(reading, keys)?;
-    read_stage(reading, keys, &stage);
+    read_stage(reading, keys, stage);
     let options = keys.list("fsdp");
     if !options.is_empty() {
         hf::read_fsdp(reading, keys, &options, "fsdp_config.*")?;

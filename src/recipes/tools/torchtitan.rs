@@ -2,11 +2,11 @@
 
 use super::Tool;
 use super::hugging_face::offload;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::graph::DType;
 use crate::import::transformer::presets;
 use crate::recipes::draft::{Draft, Plan};
-use crate::recipes::keys::{Keys, look_up};
+use crate::recipes::keys::{Keys, look_up, redacted};
 use crate::recipes::reading::Reading;
 use crate::runtime::LossKind;
 use crate::scenario::{Extent, List, MasterWeights, Offload, Overlap, Recompute, Schedule};
@@ -91,6 +91,18 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
         found.map(|own| own.model).or(look_up(OTHER_FLAVORS, &flavor))
     });
     reading.stated.model = own.map(|own| own.model).or(of_flavor).map(str::to_owned);
+    if let Some(entry) = keys
+        .get("model.flavor")
+        .filter(|_| reading.stated.model.is_none() && !reading.has_own_model())
+    {
+        let help = "name the model before --from: its config.json, or one from `dryfit models`";
+        return Err(error!(
+            "dryfit does not know the sizes of this flavor of `{:.40}`",
+            redacted(&name),
+            help("{help}")
+        )
+        .at(entry.place()));
+    }
     let architecture = reading.architecture()?;
     let [batch, mut seq, tp, ep] = own.map_or([8, 2048, 1, 1], |own| own.sizes);
     if own.is_some() && module.is_some_and(|module| module.starts_with("torchtitan_recipes")) {
