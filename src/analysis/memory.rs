@@ -98,7 +98,10 @@ impl MemoryVerdict {
                 FailureCause::OutOfMemory
             };
             let failure = failure::exhaustion(trace, ledger, &position, cause)?;
-            self.failure = failure.map(|failure| Failure { room_bytes: limit, ..failure });
+            self.failure = failure.map(|failure| Failure {
+                room_bytes: limit,
+                ..failure
+            });
         }
         report.areas.extend(weight_area(
             device,

@@ -38,7 +38,10 @@ const SEPARATOR: &str = ";";
 fn tokens(script: &str) -> Result<Vec<String>> {
     // What a copy from a web page or from Windows leaves behind.
     let script = script.replace('\u{a0}', " ").replace('\r', "");
-    let mut characters = script.lines().flat_map(|line| line.trim_end().chars().chain(['\n'])).peekable();
+    let mut characters = script
+        .lines()
+        .flat_map(|line| line.trim_end().chars().chain(['\n']))
+        .peekable();
     let (mut tokens, mut word, mut quote) = (Vec::new(), String::new(), None);
     // In `$(…)` and in an array, nothing ends the command.
     let mut depth = 0usize;
@@ -83,7 +86,11 @@ fn tokens(script: &str) -> Result<Vec<String>> {
 /// The words of each command, without its redirections. Options are often pasted without their backslashes, so a line
 /// that starts with a dash goes on with the one before.
 fn commands(script: &str) -> Result<Vec<Vec<String>>> {
-    ensure!(script.len() <= MOST_BYTES, "the command is longer than 1 MiB");
+    ensure!(
+        script.len() <= MOST_BYTES,
+        "the command is longer than 1 MiB",
+        help("give only the line that starts the tool")
+    );
     let (mut commands, mut words, mut starts_line) = (Vec::new(), Vec::new(), false);
     let mut tokens = tokens(script)?.into_iter().peekable();
     while let Some(token) = tokens.next() {
@@ -101,7 +108,10 @@ fn commands(script: &str) -> Result<Vec<Vec<String>>> {
     commands.push(words);
     commands.retain(|words| !words.is_empty());
     ensure!(
-        !commands.iter().flatten().any(|word| word.starts_with(['–', '—', '“', '‘'])),
+        !commands
+            .iter()
+            .flatten()
+            .any(|word| word.starts_with(['–', '—', '“', '‘'])),
         "it has typographic dashes or quotes",
         help("write `--`, and straight quotes")
     );

@@ -21,11 +21,11 @@ use serde::Serialize;
 pub use inspection::{Inspection, NamedTensor, WorkShare};
 pub use launch::{Edit, Launch};
 
+pub(crate) use outcome::{Outcome, Point, Swept};
 pub use parts::{
     AreaReport, Bound, Budget, ChainReport, DeviceReport, Failure, FailureCause, Fix, Iteration, Largest, LiveTensor,
     MemorySplit, MergeReport, NodeReport, OpTime, TensorReport, TimeSplit,
 };
-pub(crate) use outcome::{Outcome, Point, Swept};
 pub use search::{NearestPlan, Objective, RankedPlan, SearchReport};
 pub(crate) use serving::LatencyKind;
 pub use serving::{
@@ -198,9 +198,14 @@ impl Report {
                 count => format!("{} in each of the {place} {count}", run[0]),
             }
         });
-        let stage = if self.size("virtual-stages") > 1 { "virtual" } else { "pipeline" };
+        let stage = if self.size("virtual-stages") > 1 {
+            "virtual"
+        } else {
+            "pipeline"
+        };
         let words = words.collect::<Vec<_>>().join(", ");
-        (runs.len() > 1).then(|| format!("layers per {stage} stage, besides the embedding and the output layer: {words}"))
+        (runs.len() > 1)
+            .then(|| format!("layers per {stage} stage, besides the embedding and the output layer: {words}"))
     }
 
     /// Leaves what a row of a table needs: the figures, the settings that apply, the guesses and the warnings.

@@ -25,11 +25,18 @@ impl Report {
     /// What follows "bound by".
     pub(crate) fn bound_line(&self) -> String {
         let stages = self.devices.iter().filter(|device| device.stage.is_some());
-        let what = if stages.clone().all(|stage| stage.count == 1) { "devices" } else { "pipeline stages" };
+        let what = if stages.clone().all(|stage| stage.count == 1) {
+            "devices"
+        } else {
+            "pipeline stages"
+        };
         match self.bound {
             // A generated batch passes through a pipeline as one.
             Bound::Bubble if self.first_token_seconds.is_some() => {
-                format!("idle time (bubble): the {} {what} take turns, each with its own layers", stages.count())
+                format!(
+                    "idle time (bubble): the {} {what} take turns, each with its own layers",
+                    stages.count()
+                )
             }
             Bound::Bubble => "the pipeline bubble".to_owned(),
             bound => bound.to_string(),
@@ -224,7 +231,11 @@ impl Failure {
             sum = sum.saturating_add(bytes);
             if sum > room {
                 let [sum, room] = [sum, room].map(show::bytes);
-                let others = if names.is_empty() { String::new() } else { names.join(", ") + " and " };
+                let others = if names.is_empty() {
+                    String::new()
+                } else {
+                    names.join(", ") + " and "
+                };
                 return Some(format!(
                     "the {others}{name} alone do not fit: they take {sum}, and the driver and runtime leave {room}"
                 ));

@@ -103,7 +103,9 @@ impl SearchReport {
     pub(crate) fn measured_line(&self) -> Option<(String, &RankedPlan)> {
         let plan = self.best_measured.as_ref()?;
         let (layout, behind) = (plan.layout(), show::percent(plan.behind));
-        let line = format!("the best validated plan is {layout}; it is {behind} behind, which is within the winner's interval");
+        let line = format!(
+            "the best validated plan is {layout}; it is {behind} behind, which is within the winner's interval"
+        );
         Some((line, plan))
     }
 
@@ -134,7 +136,11 @@ impl SearchReport {
                 .iter()
                 .map(|unfit| ("Ruled out", format!("{}: {}", unfit.cluster, unfit.reason))),
         );
-        facts.extend(self.plans.first().map(|best| ("Evidence", best.report.basis.evidence_line())));
+        facts.extend(
+            self.plans
+                .first()
+                .map(|best| ("Evidence", best.report.basis.evidence_line())),
+        );
         if !self.plans.is_empty() {
             facts.push((
                 "Margin",
@@ -174,7 +180,11 @@ impl RankedPlan {
         let sized = |name: &str, size: Option<String>| size.map(|size| (name.to_owned(), size));
         let bare = |name: Option<String>| name.map(|name| (name, String::new()));
         let replicas = Some(report.replicas()).filter(|&count| count > 1);
-        let batch = if report.is_training { "micro-batch size" } else { "batch size of each replica" };
+        let batch = if report.is_training {
+            "micro-batch size"
+        } else {
+            "batch size of each replica"
+        };
         let terms = [
             (sized("dp", replicas.map(|count| count.to_string())), "data parallelism"),
             (sized("tp", unless("tp", &["1"])), "tensor parallelism"),
@@ -186,11 +196,19 @@ impl RankedPlan {
             (sized("z", unless("zero", &["0"])), "ZeRO stage"),
             (sized("g", report.setting("shard-group")), "devices in a shard group"),
             (bare(unless("schedule", &["1f1b", "interleaved"])), "pipeline schedule"),
-            (bare(unless("sequence-parallel", &["false"]).map(|_| "sp".to_owned())), "sequence parallelism"),
+            (
+                bare(unless("sequence-parallel", &["false"]).map(|_| "sp".to_owned())),
+                "sequence parallelism",
+            ),
             (bare(unless("recompute", &["none"])), "activation checkpointing"),
         ];
         let given = terms.into_iter().enumerate().filter_map(|(place, (words, meaning))| {
-            words.map(|(name, size)| Term { place, name, size, meaning })
+            words.map(|(name, size)| Term {
+                place,
+                name,
+                size,
+                meaning,
+            })
         });
         given.collect()
     }

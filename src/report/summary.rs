@@ -99,7 +99,11 @@ impl Report {
             Some((room, excess)) => format!(" of {room}, which is {excess} too much"),
         };
         let caution = self.close_call_line().map(|line| format!(". {line}"));
-        format!("{place}needs {}{against}{}", show::bytes(needed), caution.unwrap_or_default())
+        format!(
+            "{place}needs {}{against}{}",
+            show::bytes(needed),
+            caution.unwrap_or_default()
+        )
     }
 
     pub(crate) fn settings_line(&self) -> String {

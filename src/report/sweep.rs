@@ -74,7 +74,10 @@ impl<R: Swept> SweepReport<R> {
     pub(crate) fn warnings(&self) -> Vec<String> {
         match (self.reports().next(), self.errors().first()) {
             (None, Some(error)) => vec![format!("no combination could be simulated: {error}")],
-            _ => distinct(self.reports().flat_map(R::warnings)).into_iter().cloned().collect(),
+            _ => distinct(self.reports().flat_map(R::warnings))
+                .into_iter()
+                .cloned()
+                .collect(),
         }
     }
 
@@ -85,7 +88,11 @@ impl<R: Swept> SweepReport<R> {
     /// Its results are each a `noun`, and `summary` says what came of them.
     fn title_of(&self, noun: &str, summary: &str) -> String {
         let [done, all] = [self.results.len() as u64, self.combinations].map(show::grouped);
-        let part = if self.is_shard() { format!("{done} of ") } else { String::new() };
+        let part = if self.is_shard() {
+            format!("{done} of ")
+        } else {
+            String::new()
+        };
         let plural = if self.combinations == 1 { "" } else { "s" };
         let end = if self.interrupted { "; stopped early" } else { "" };
         format!("Sweep of {part}{all} {noun}{plural}, {summary}{end}")
@@ -109,7 +116,11 @@ impl SweepReport<ServingReport> {
 
     /// What the latencies of its table are.
     pub(crate) fn latency_line(&self) -> String {
-        let percentiles = distinct(self.reports().filter(|report| report.fits).map(|report| report.limited_percentile().to_string()));
+        let percentiles = distinct(
+            self.reports()
+                .filter(|report| report.fits)
+                .map(|report| report.limited_percentile().to_string()),
+        );
         match &percentiles[..] {
             [] => String::new(),
             [percentile] => format!("Latencies are at p{percentile}."),

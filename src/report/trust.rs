@@ -154,7 +154,10 @@ pub(crate) fn guess_lines<'a>(guesses: impl IntoIterator<Item = &'a Guess>) -> V
     }
     if !small.is_empty() {
         let subjects = small.join(", ");
-        lines.push((format!("also {subjects}"), format!("each moves the answer by under {NOTABLE_PERCENT}%; --json has them")));
+        lines.push((
+            format!("also {subjects}"),
+            format!("each moves the answer by under {NOTABLE_PERCENT}%; --json has them"),
+        ));
     }
     lines
 }

@@ -345,7 +345,12 @@ impl Deployment<'_> {
             .as_ref()
             .map_or(0.0, |latency| latency.mean_seconds);
         let queued = measured.queued_seconds;
-        if matches!(measured.arrivals, Arrivals::Clients(_)) && queued > whole / 3.0 && self.load.generates {
+        // A lone client waits too, for the step that is being formed, which is much of a very short request.
+        if let Arrivals::Clients(clients) = measured.arrivals
+            && queued > whole / 3.0
+            && self.load.generates
+            && (self.prompts.is_some() || clients > self.engines(self.size()) * self.saturation(self.size())?.sequences)
+        {
             let message = format!(
                 "more clients ask than the engines hold, so each request first waits {}",
                 show::seconds(queued)

@@ -123,7 +123,10 @@ fn every_guide_and_every_page_with_commands_has_a_test() {
         for entry in fs::read_dir(Path::new(ROOT).join(folder)).unwrap().map(Result::unwrap) {
             let name = format!("{folder}/{}", entry.file_name().display());
             let has_commands = fs::read_to_string(entry.path()).is_ok_and(|page| page.contains("```console"));
-            assert!(FOLLOWED.contains(&&*name) || !(has_commands || folder == "docs/guides"), "list {name} above");
+            assert!(
+                FOLLOWED.contains(&&*name) || !(has_commands || folder == "docs/guides"),
+                "list {name} above"
+            );
         }
     }
 }

@@ -67,5 +67,11 @@ fn the_best_validated_plan_is_on_the_page_and_has_its_launch() {
     assert_eq!(plan["report"]["scenario"]["launch"], true);
     let html = std::fs::read_to_string(page).unwrap();
     let (_, section) = html.split_once("data-title=\"Validated\"").unwrap();
-    assert!(section.split("</section>").next().unwrap().contains(&crate::support::words(&plan["args"])));
+    assert!(
+        section
+            .split("</section>")
+            .next()
+            .unwrap()
+            .contains(&crate::support::words(&plan["args"]))
+    );
 }

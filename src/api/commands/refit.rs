@@ -39,7 +39,12 @@ fn parameters() -> Vec<Parameter> {
         .under("Runtime"),
         Parameter {
             role: Role::Output,
-            ..Parameter::option("into", "FOLDER", "Write values.toml and record.toml there, for the next build").under("Output")
+            ..Parameter::option(
+                "into",
+                "FOLDER",
+                "Write values.toml and record.toml there, for the next build",
+            )
+            .under("Output")
         },
     ]
 }

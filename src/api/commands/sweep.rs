@@ -36,7 +36,11 @@ fn parameters() -> Vec<Parameter> {
         "FLAG=A,B",
         "Try each value of a flag, `model` or `dim.NAME`; 1..8, 8..64+8 and 1..256x2 are ranges",
     );
-    let shard = Parameter::option("shard", "I/N", "Simulate only the Ith of N parts of the sweep, counting from 1");
+    let shard = Parameter::option(
+        "shard",
+        "I/N",
+        "Simulate only the Ith of N parts of the sweep, counting from 1",
+    );
     let csv = Parameter::text_style("csv", "Print one CSV row for each combination");
     [vary.required().repeated(), shard]
         .into_iter()
@@ -65,15 +69,24 @@ fn sweep(call: &Call<'_>) -> Result<Sweep> {
 fn act(call: Call<'_>) -> Result<Response> {
     let sweep = sweep(&call)?;
     if sweep.serves() {
-        let swept = call.monitor.watch("servers", |watch| call.simulator.sweep_watched(&sweep, watch, &|_, _| {}));
-        return Ok(respond(&call, &Arc::new(swept?), view::serving_sweep, page::serving_sweep));
+        let swept = call.monitor.watch("servers", |watch| {
+            call.simulator.sweep_watched(&sweep, watch, &|_, _| {})
+        });
+        return Ok(respond(
+            &call,
+            &Arc::new(swept?),
+            view::serving_sweep,
+            page::serving_sweep,
+        ));
     }
     let reports = PackedReports::default();
     let swept = call.monitor.watch("combinations", |watch| {
-        call.simulator.sweep_watched(&sweep, watch, &|index, report| reports.add(index, report))
+        call.simulator
+            .sweep_watched(&sweep, watch, &|index, report| reports.add(index, report))
     });
     let swept = Arc::new(swept?);
-    Ok(respond(&call, &swept, view::sweep, page::sweep).with_json(&swept, move |swept, out| reports.write_json(swept, out)))
+    Ok(respond(&call, &swept, view::sweep, page::sweep)
+        .with_json(&swept, move |swept, out| reports.write_json(swept, out)))
 }
 
 fn respond<R: Tabular + Serialize + Send + Sync>(

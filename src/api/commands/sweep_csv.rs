@@ -23,8 +23,12 @@ impl Tabular for Report {
         ("dollars_per_hour", |report| report.dollars_per_hour),
         ("dollars_per_step", |report| report.dollars_per_step),
         ("peak_bytes", |report| Some(report.fullest_device()?.peak_bytes as f64)),
-        ("required_bytes", |report| Some(report.fullest_device()?.required_bytes as f64)),
-        ("capacity_bytes", |report| Some(report.fullest_device()?.capacity_bytes? as f64)),
+        ("required_bytes", |report| {
+            Some(report.fullest_device()?.required_bytes as f64)
+        }),
+        ("capacity_bytes", |report| {
+            Some(report.fullest_device()?.capacity_bytes? as f64)
+        }),
     ];
 }
 
@@ -35,15 +39,31 @@ impl Tabular for ServingReport {
         ("overloaded", |report| report.overloaded),
     ];
     const FIGURES: &'static [Column<Self, Option<f64>>] = &[
-        ("requests_per_second", |report| Some(report.if_it_fits()?.requests_per_second)),
-        ("capacity_requests_per_second", |report| Some(report.if_it_fits()?.capacity_requests_per_second)),
-        ("output_tokens_per_second", |report| Some(report.if_it_fits()?.output_tokens_per_second)),
-        ("first_token_p50_seconds", |report| Some(report.if_it_keeps_up()?.first_token.as_ref()?.p50_seconds)),
-        ("first_token_p90_seconds", |report| Some(report.if_it_keeps_up()?.first_token.as_ref()?.p90_seconds)),
-        ("per_token_p50_seconds", |report| Some(report.per_token.as_ref()?.p50_seconds)),
-        ("per_token_p90_seconds", |report| Some(report.per_token.as_ref()?.p90_seconds)),
+        ("requests_per_second", |report| {
+            Some(report.if_it_fits()?.requests_per_second)
+        }),
+        ("capacity_requests_per_second", |report| {
+            Some(report.if_it_fits()?.capacity_requests_per_second)
+        }),
+        ("output_tokens_per_second", |report| {
+            Some(report.if_it_fits()?.output_tokens_per_second)
+        }),
+        ("first_token_p50_seconds", |report| {
+            Some(report.if_it_keeps_up()?.first_token.as_ref()?.p50_seconds)
+        }),
+        ("first_token_p90_seconds", |report| {
+            Some(report.if_it_keeps_up()?.first_token.as_ref()?.p90_seconds)
+        }),
+        ("per_token_p50_seconds", |report| {
+            Some(report.per_token.as_ref()?.p50_seconds)
+        }),
+        ("per_token_p90_seconds", |report| {
+            Some(report.per_token.as_ref()?.p90_seconds)
+        }),
         ("dollars_per_hour", |report| report.dollars_per_hour),
-        ("dollars_per_million_output_tokens", |report| report.dollars_per_million_output_tokens),
+        ("dollars_per_million_output_tokens", |report| {
+            report.dollars_per_million_output_tokens
+        }),
     ];
 }
 
@@ -64,7 +84,11 @@ pub fn csv<R: Tabular>(swept: &SweepReport<R>) -> String {
         let report = result.report.as_ref();
         let mut cells = vec![Some(result.index.to_string())];
         cells.extend(result.values.iter().cloned().map(Some));
-        cells.extend(R::VERDICTS.iter().map(|(_, verdict)| Some(verdict(report?).to_string())));
+        cells.extend(
+            R::VERDICTS
+                .iter()
+                .map(|(_, verdict)| Some(verdict(report?).to_string())),
+        );
         cells.push(Some(result.frontier.to_string()));
         cells.extend(R::FIGURES.iter().map(|(_, figure)| Some(figure(report?)?.to_string())));
         cells.extend([

@@ -109,7 +109,10 @@ mod tests {
     #[test]
     fn names_stay_text() {
         assert_eq!(escaped("block_1/fc"), "block_1/fc");
-        assert_eq!(escaped("WWW.a.com GH-12 w.b gh-x"), "WWW&#8203;.a.com GH&#8203;-12 w.b gh-x");
+        assert_eq!(
+            escaped("WWW.a.com GH-12 w.b gh-x"),
+            "WWW&#8203;.a.com GH&#8203;-12 w.b gh-x"
+        );
         assert_eq!(
             escaped("<b>|[x](y) _a_ @all\n"),
             "&lt;b&gt;\\|\\[x\\](y) \\_a\\_ @&#8203;all\\\\n"

@@ -14,10 +14,17 @@ pub fn sweep(swept: &SweepReport) -> String {
         report.if_it_may_run().filter(|report| report.step_seconds > 0.0)
     }
     let unit = swept.unit();
-    let (rate, cost) = (format!("{}{}/s", unit[..1].to_uppercase(), &unit[1..]), format!("$/M {unit}"));
+    let (rate, cost) = (
+        format!("{}{}/s", unit[..1].to_uppercase(), &unit[1..]),
+        format!("$/M {unit}"),
+    );
     let columns: [Column<'_, Report>; 6] = [
-        ("Needs", |report| Some(show::bytes(report.fullest_device()?.need_and_room().0))),
-        ("Step", |report| Some(show::seconds(report.if_it_may_run()?.step_seconds))),
+        ("Needs", |report| {
+            Some(show::bytes(report.fullest_device()?.need_and_room().0))
+        }),
+        ("Step", |report| {
+            Some(show::seconds(report.if_it_may_run()?.step_seconds))
+        }),
         ("TTFT", |report| timed(report)?.first_token_seconds.map(show::seconds)),
         ("TPOT", |report| timed(report)?.per_token_seconds.map(show::seconds)),
         (&rate, |report| Some(show::count(timed(report)?.rate().0))),
@@ -33,21 +40,30 @@ pub fn sweep(swept: &SweepReport) -> String {
         page.command(&command_line(Report::COMMAND, &result.args));
     }
     if let Some(complaint) = swept.complaint() {
-        page.headline(BAD, &format!("{complaint}. `dryfit run` with one combination says what to change."));
+        page.headline(
+            BAD,
+            &format!("{complaint}. `dryfit run` with one combination says what to change."),
+        );
     }
     finish(page, swept)
 }
 
 pub fn serving_sweep(swept: &SweepReport<ServingReport>) -> String {
     let columns: [Column<'_, ServingReport>; 6] = [
-        ("Requests/s", |report| Some(show::rounded(report.if_it_fits()?.requests_per_second))),
+        ("Requests/s", |report| {
+            Some(show::rounded(report.if_it_fits()?.requests_per_second))
+        }),
         ("Tokens/s", |report| {
             let tokens = report.if_it_fits()?.output_tokens_per_second;
             report.generates().then(|| show::count(tokens.round()))
         }),
-        ("TTFT", |report| report.if_it_keeps_up()?.limited_latencies()[0].map(show::seconds)),
+        ("TTFT", |report| {
+            report.if_it_keeps_up()?.limited_latencies()[0].map(show::seconds)
+        }),
         ("TPOT", |report| report.limited_latencies()[1].map(show::seconds)),
-        ("$/M out", |report| report.dollars_per_million_output_tokens.map(show::dollars)),
+        ("$/M out", |report| {
+            report.dollars_per_million_output_tokens.map(show::dollars)
+        }),
         ("$/M requests", |report| {
             let dollars = report.dollars_per_million_requests.filter(|_| !report.generates());
             dollars.map(show::dollars)
@@ -56,9 +72,15 @@ pub fn serving_sweep(swept: &SweepReport<ServingReport>) -> String {
     let mut page = Page::default();
     page.title(&swept.title());
     page.table(table(swept, &columns, "Serves"));
-    let doubt = swept.reports().max_by(|a, b| a.step_high_ratio.total_cmp(&b.step_high_ratio));
+    let doubt = swept
+        .reports()
+        .max_by(|a, b| a.step_high_ratio.total_cmp(&b.step_high_ratio));
     let doubt = doubt.map(|report| format!("In the least certain row: {}", report.uncertainty()));
-    legend(&mut page, swept, &format!("{} {}", swept.latency_line(), doubt.unwrap_or_default()));
+    legend(
+        &mut page,
+        swept,
+        &format!("{} {}", swept.latency_line(), doubt.unwrap_or_default()),
+    );
     if let Some(complaint) = swept.complaint() {
         page.headline(BAD, complaint);
     }
@@ -71,13 +93,27 @@ fn table<R: Swept>(swept: &SweepReport<R>, columns: &[Column<'_, R>], verdict: &
     columns.retain(|(_, cell)| swept.reports().any(|report| cell(report).is_some()));
     let varied = swept.varied.iter().map(|flag| (flag.as_str(), Align::Left));
     let figures = columns.iter().map(|&(title, _)| (title, Align::Right));
-    let mut table = Table::new(&varied.chain(figures).chain([(verdict, Align::Left)]).collect::<Vec<_>>());
+    let mut table = Table::new(
+        &varied
+            .chain(figures)
+            .chain([(verdict, Align::Left)])
+            .collect::<Vec<_>>(),
+    );
     for result in &swept.results {
         let report = result.report.as_ref();
         let word = report.map_or("error", |report| report.outcome().word());
         let star = if result.frontier { " *" } else { "" };
-        let cells = columns.iter().map(|(_, cell)| report.and_then(cell).unwrap_or_else(|| "-".to_owned()));
-        table.row(result.values.iter().cloned().chain(cells).chain([format!("{word}{star}")]));
+        let cells = columns
+            .iter()
+            .map(|(_, cell)| report.and_then(cell).unwrap_or_else(|| "-".to_owned()));
+        table.row(
+            result
+                .values
+                .iter()
+                .cloned()
+                .chain(cells)
+                .chain([format!("{word}{star}")]),
+        );
     }
     table
 }
@@ -89,7 +125,10 @@ fn legend<R: Swept>(page: &mut Page, swept: &SweepReport<R>, further: &str) {
     }
     let frontier = format!("* {}", swept.frontier_line());
     let is_refused = swept.reports().any(|report| report.outcome() == Outcome::WontStart);
-    let refusal = format!("{}: it fits, but its runtime refuses it; a warning says why.", Outcome::WontStart.word());
+    let refusal = format!(
+        "{}: it fits, but its runtime refuses it; a warning says why.",
+        Outcome::WontStart.word()
+    );
     let sentences = [
         swept.working().next().map(|_| frontier.as_str()),
         is_refused.then_some(refusal.as_str()),

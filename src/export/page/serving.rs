@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::Page;
 use super::blocks::{
-    Segment, Tile, bar, chips, command, doubted_verdict, evidence, fact, guesses, part, section, tiles, verdict, warnings,
+    Segment, Tile, bar, chips, command, doubted_verdict, evidence, fact, guesses, part, section, tiles, verdict,
+    warnings,
 };
 use super::launch::launch;
 use super::widgets::{Series, Table, command_of, tables, widget};

@@ -18,9 +18,14 @@ pub fn sweep(swept: &SweepReport) -> Page {
     fn timed(report: &Report) -> Option<&Report> {
         report.if_it_may_run().filter(|report| report.step_seconds > 0.0)
     }
-    let (rate, cost) = (format!("Rate, {}/s", swept.unit()), format!("A million {}", swept.unit()));
+    let (rate, cost) = (
+        format!("Rate, {}/s", swept.unit()),
+        format!("A million {}", swept.unit()),
+    );
     let figures: [Figure<'_, Report>; 7] = [
-        (("Needs", "bytes"), |report| Some(report.fullest_device()?.need_and_room().0 as f64)),
+        (("Needs", "bytes"), |report| {
+            Some(report.fullest_device()?.need_and_room().0 as f64)
+        }),
         (("Of memory", "share"), |report| {
             let (needs, room) = report.fullest_device()?.need_and_room();
             Some(needs as f64 / room? as f64)
@@ -61,12 +66,20 @@ pub fn sweep(swept: &SweepReport) -> Page {
 
 pub fn serving_sweep(swept: &SweepReport<ServingReport>) -> Page {
     let figures: [Figure<'_, ServingReport>; 6] = [
-        (("Requests/s", "number"), |report| Some(report.if_it_fits()?.requests_per_second)),
-        (("At the most", "number"), |report| Some(report.if_it_fits()?.capacity_requests_per_second)),
-        (("TTFT", "seconds"), |report| report.if_it_keeps_up()?.limited_latencies()[0]),
+        (("Requests/s", "number"), |report| {
+            Some(report.if_it_fits()?.requests_per_second)
+        }),
+        (("At the most", "number"), |report| {
+            Some(report.if_it_fits()?.capacity_requests_per_second)
+        }),
+        (("TTFT", "seconds"), |report| {
+            report.if_it_keeps_up()?.limited_latencies()[0]
+        }),
         (("TPOT", "seconds"), |report| report.limited_latencies()[1]),
         (("An hour", "dollars"), |report| report.if_it_fits()?.dollars_per_hour),
-        (("A million output tokens", "dollars"), |report| report.dollars_per_million_output_tokens),
+        (("A million output tokens", "dollars"), |report| {
+            report.dollars_per_million_output_tokens
+        }),
     ];
     let content = html! {
         @if let Some(complaint) = swept.complaint() { (verdict(false, complaint)) }
@@ -106,7 +119,11 @@ fn figures_of(report: &Report) -> String {
 
 /// A plot without its axes: a dot for each result that has a `place`, coloured by the cluster or else by the first
 /// varied flag. `None` if none has.
-fn dots<R: Swept>(swept: &SweepReport<R>, place: impl Fn(&R) -> Option<[f64; 2]>, text: fn(&R) -> String) -> Option<Value> {
+fn dots<R: Swept>(
+    swept: &SweepReport<R>,
+    place: impl Fn(&R) -> Option<[f64; 2]>,
+    text: fn(&R) -> String,
+) -> Option<Value> {
     let (coloured, prefix) = match swept.varied.iter().position(|flag| flag == "cluster") {
         Some(position) => (position, String::new()),
         None => (0, format!("{}=", swept.varied.first()?)),
@@ -135,10 +152,17 @@ fn dots<R: Swept>(swept: &SweepReport<R>, place: impl Fn(&R) -> Option<[f64; 2]>
 
 /// Where no result has a price, memory stands in for cost.
 fn cost_plot(swept: &SweepReport) -> Option<(&'static str, Value)> {
-    let (unit, is_priced) = (swept.unit(), swept.reports().any(|report| report.dollars_per_hour.is_some()));
+    let (unit, is_priced) = (
+        swept.unit(),
+        swept.reports().any(|report| report.dollars_per_hour.is_some()),
+    );
     let place = |report: &Report| {
         let needs = report.fullest_device()?.need_and_room().0 as f64;
-        let height = if is_priced { report.dollars_per_million()? } else { needs };
+        let height = if is_priced {
+            report.dollars_per_million()?
+        } else {
+            needs
+        };
         (report.step_seconds > 0.0).then(|| [report.waiting_seconds(), height])
     };
     let mut frontiers = BTreeMap::<u64, Vec<[f64; 2]>>::new();
@@ -175,7 +199,11 @@ fn throughput_plot(swept: &SweepReport<ServingReport>) -> Option<Value> {
         };
         Some([seconds?, report.requests_per_second / report.devices as f64])
     };
-    let across = if has_gaps { "Per token (TPOT)" } else { "First token (TTFT)" };
+    let across = if has_gaps {
+        "Per token (TPOT)"
+    } else {
+        "First token (TTFT)"
+    };
     let mut plot = dots(swept, place, ServingReport::verdict_line)?;
     plot["x"] = json!({ "title": across, "format": "seconds", "log": true });
     plot["y"] = json!({ "title": "Requests a second, for each device", "format": "number" });
@@ -183,7 +211,12 @@ fn throughput_plot(swept: &SweepReport<ServingReport>) -> Option<Value> {
 }
 
 /// The section that lists every result. The titles are its own, and that of the column of verdicts.
-fn results<R: Swept>(swept: &SweepReport<R>, [title, verdict]: [&str; 2], lead: &str, figures: &[Figure<'_, R>]) -> Markup {
+fn results<R: Swept>(
+    swept: &SweepReport<R>,
+    [title, verdict]: [&str; 2],
+    lead: &str,
+    figures: &[Figure<'_, R>],
+) -> Markup {
     let columns: Vec<Column<'_>> = (swept.varied.iter().map(|flag| (flag.as_str(), "text")))
         .chain([(verdict, "outcome")])
         .chain(figures.iter().map(|&(column, _)| column))
@@ -206,10 +239,19 @@ fn results<R: Swept>(swept: &SweepReport<R>, [title, verdict]: [&str; 2], lead: 
             .chain([json!(outcome.as_ref().or(result.error.as_ref()))])
             .chain(figures.iter().map(|(_, figure)| json!(report.and_then(figure))))
             .chain([json!(report.map(|report| report.evidence().cell()))]);
-        table.add_choice(cells.collect(), command_of(R::COMMAND, &result.args), result.working().is_some());
+        table.add_choice(
+            cells.collect(),
+            command_of(R::COMMAND, &result.args),
+            result.working().is_some(),
+        );
     }
     let lead = format!(
         "The frontier comes first, then the cheapest. Choose a row for its command, or a title to sort. {lead}"
     );
-    part("results", title, lead.trim_end(), html! { (tables(&[table])) (note(Evidence::LEGEND)) })
+    part(
+        "results",
+        title,
+        lead.trim_end(),
+        html! { (tables(&[table])) (note(Evidence::LEGEND)) },
+    )
 }

@@ -235,7 +235,9 @@ impl<'a> ServiceSearcher<'a> {
             return Ok(None);
         };
         if let Some(listed) = plans.iter().find(|plan| is_measured(plan)) {
-            return Ok(reach.admits(listed.report.evidence, rent_of(listed)).then(|| listed.clone()));
+            return Ok(reach
+                .admits(listed.report.evidence, rent_of(listed))
+                .then(|| listed.clone()));
         }
         self.pursue(Goal::Measured(most), open, tried)?;
         for (rent, found) in by_rent(tried.iter().filter(|tried| tried.offer.is_measured)) {

@@ -47,6 +47,8 @@ impl Simulator {
         })?;
         plan.behind = figure(&plan.report)? / figure(winner)? - 1.0;
         plan.near_tie = plan.behind <= super::searcher::NEAR_TIE;
-        reach.admits(plan.report.evidence, figure(&plan.report)?).then_some(plan)
+        reach
+            .admits(plan.report.evidence, figure(&plan.report)?)
+            .then_some(plan)
     }
 }

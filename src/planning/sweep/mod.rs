@@ -152,7 +152,9 @@ impl Sweep {
     /// `kinds` has, for each axis, the kind of work of each value, and the count of kinds.
     fn group_at(&self, index: u64, kinds: &[(Vec<u64>, u64)]) -> u64 {
         let digits = self.positions_at(index).zip(kinds);
-        digits.fold(0, |group, ((_, position), (kinds, count))| group * count + kinds[position])
+        digits.fold(0, |group, ((_, position), (kinds, count))| {
+            group * count + kinds[position]
+        })
     }
 
     fn varied(&self) -> Vec<String> {
@@ -280,7 +282,13 @@ impl Simulator {
         Ok((kinds, known.len() as u64))
     }
 
-    fn combination<R: Subject>(&self, sweep: &Sweep, index: u64, varied: &[String], group: u64) -> Result<SweepResult<R>> {
+    fn combination<R: Subject>(
+        &self,
+        sweep: &Sweep,
+        index: u64,
+        varied: &[String],
+        group: u64,
+    ) -> Result<SweepResult<R>> {
         let given = sweep.values_at(index);
         let start = self.start_with(sweep, &given)?;
         let mut values: Vec<String> = given.into_iter().map(str::to_owned).collect();

@@ -192,7 +192,10 @@ fn write(plan: &Plan<'_>) -> Draft {
     options.set("--ubatch-size", settings.step_tokens);
     // A recipe's own `-b` would cap the other too.
     let has_cap = (plan.parts.iter().flat_map(|part| &part.keys)).any(|key| matches(BATCH, key));
-    options.set("--batch-size", settings.step_tokens.filter(|&tokens| has_cap || tokens > USUAL_BATCH));
+    options.set(
+        "--batch-size",
+        settings.step_tokens.filter(|&tokens| has_cap || tokens > USUAL_BATCH),
+    );
     let cache = CACHE_TYPES
         .iter()
         .find(|(_, dtype)| Some(*dtype) == settings.kv_precision);

@@ -48,6 +48,7 @@ const IDLE_COLUMNS: &[&str] = &["", "id", "model", "total_tokens", "log_type", "
 const HASHED_TOKENS: u64 = 512;
 const MOST_HASHES: usize = 1 << 24;
 const MOST_SECONDS: f64 = 1e9;
+const TIME_HELP: &str = "give seconds, or a date as in 2024-01-31 18:15:46.5";
 /// From 1970 that is the year 5138, so a later time is in a smaller unit.
 const LATEST_SECONDS: f64 = 1e11;
 
@@ -65,19 +66,21 @@ pub struct Trace {
 
 impl Trace {
     pub fn parse(text: &str, name: &str) -> Result<Self> {
-        let mut trace = if text.trim_start().starts_with('{') {
-            json_lines(text, name)?
-        } else {
-            table(text, name)?
+        let mut trace = match text.trim_start().as_bytes() {
+            [b'{', ..] => json_lines(text, name)?,
+            [b'[', rest @ ..] if rest.trim_ascii_start().starts_with(b"{") => {
+                return Err(error!(
+                    "this is one JSON list",
+                    help("give one object a line, as `jq -c '.[]'` writes them")
+                )
+                .at(name));
+            }
+            _ => table(text, name)?,
         };
         let requests = &mut trace.requests;
-        if requests.is_empty() || requests.len() as u64 > MOST_REQUESTS {
+        if requests.is_empty() {
             let help = format!("give from 1 to {}", show::grouped(MOST_REQUESTS));
-            return Err(
-                error!("the table has {} requests", show::grouped(requests.len() as u64))
-                    .with_help(help)
-                    .at(name),
-            );
+            return Err(error!("the table has 0 requests").with_help(help).at(name));
         }
         requests.sort_by(|a, b| a.sent.total_cmp(&b.sent));
         let start = requests[0].sent;
@@ -93,11 +96,26 @@ impl Trace {
     }
 }
 
+fn check_count(rows: usize) -> Result<()> {
+    ensure!(
+        rows as u64 <= MOST_REQUESTS,
+        "the table has more than {} requests",
+        show::grouped(MOST_REQUESTS),
+        help("replay a part of it, such as its first lines")
+    );
+    Ok(())
+}
+
 fn table(text: &str, name: &str) -> Result<Trace> {
-    let table = Table::parse(text, name, &[PROMPT, OUTPUT, ARRIVAL].concat()).map_err(|error| match error.kind() {
-        ErrorKind::NoHeader => error.with_help("start the table with its column names: arrival_seconds,prompt,output"),
-        _ => error,
-    })?;
+    let columns = [PROMPT, OUTPUT, ARRIVAL].concat();
+    let table =
+        Table::parse_start(text, name, &columns, MOST_REQUESTS as usize + 1).map_err(|error| match error.kind() {
+            ErrorKind::NoHeader => {
+                error.with_help("start the table with its column names: arrival_seconds,prompt,output")
+            }
+            _ => error,
+        })?;
+    check_count(table.rows().len()).at(|| name)?;
     let column = |names: &[&'static str]| names.iter().copied().find(|name| table.has(name)).unwrap_or(names[0]);
     let [prompt, output, arrival] = [PROMPT, OUTPUT, ARRIVAL].map(column);
     table.require(&[prompt, output])?;
@@ -158,7 +176,8 @@ fn arrival_seconds(row: Row<'_>, column: &str) -> Result<f64> {
     if has_date(row, column) {
         return row.parse(column, date_seconds);
     }
-    let seconds = row.number(column)? / if column == ARRIVAL_MILLISECONDS { 1e3 } else { 1.0 };
+    let number = row.number(column).map_err(|error| error.or_help(TIME_HELP))?;
+    let seconds = number / if column == ARRIVAL_MILLISECONDS { 1e3 } else { 1.0 };
     if seconds > LATEST_SECONDS {
         return Err(row.blame(error!(
             "`{column}` lies thousands of years ahead, so its unit must be a smaller one",
@@ -183,12 +202,7 @@ fn date_seconds(text: &str) -> Result<f64> {
         let instant = time.offset().unwrap_or(Offset::UTC).to_timestamp(local).ok()?;
         Some(instant.as_duration().as_secs_f64())
     };
-    parse().ok_or_else(|| {
-        error!(
-            "`{text}` is not a time",
-            help("give seconds, or a date as in 2024-01-31 18:15:46.5")
-        )
-    })
+    parse().ok_or_else(|| error!("`{text}` is not a time", help("{TIME_HELP}")))
 }
 
 #[derive(Deserialize)]
@@ -246,9 +260,10 @@ fn json_lines(text: &str, name: &str) -> Result<Trace> {
             help("replay a part of it")
         );
         trace.requests.push(request);
-        Ok(())
+        check_count(trace.requests.len())
     };
-    for (number, line) in (1u64..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    for (number, line) in (1u64..).zip(lines).filter(|(_, line)| !line.trim().is_empty()) {
         read(line).at(|| format!("{name}, line {number}"))?;
     }
     // With hashes it is one of Mooncake's own.
@@ -320,6 +335,22 @@ mod tests {
     fn a_failed_request_of_burst_gpt_is_left_out() {
         let text = "Timestamp,Model,Request tokens,Response tokens\n5,A,10,0\n7,A,10,3\n";
         assert_eq!(Trace::parse(text, "t").unwrap().requests, [Request::new(0.0, 10, 3)]);
+    }
+
+    #[test]
+    fn json_lines_may_end_in_any_way_but_are_no_list() {
+        let line = r#"{"input_length": 5, "output_length": 1}"#;
+        for ending in ["\n", "\r\n", "\r"] {
+            assert_eq!(Trace::parse(&[line; 3].join(ending), "t").unwrap().requests.len(), 3);
+        }
+        let list = Trace::parse(&format!("[\n  {line}\n]"), "t");
+        assert!(list.is_err_and(|error| error.cause().contains("JSON list")));
+    }
+
+    #[test]
+    fn a_trace_is_refused_at_its_limit_and_not_at_its_end() {
+        let text = "{\"input_length\":5,\"output_length\":1}\n".repeat(MOST_REQUESTS as usize + 1) + "never read";
+        assert!(Trace::parse(&text, "t").is_err_and(|error| error.cause().contains("more than 1,048,576")));
     }
 
     #[test]
