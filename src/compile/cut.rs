@@ -3,6 +3,7 @@
 use crate::cost::Pricer;
 use crate::error::{Result, ensure};
 use crate::graph::{Graph, Id, Node, Repeat, Tower};
+use crate::names::distinct;
 use crate::runtime::Balance;
 use crate::transform::{Splitter, deal_layers, split_layers};
 
@@ -35,6 +36,16 @@ impl Piece {
             is_layer: false,
             is_interspersed: false,
         }
+    }
+
+    pub fn layers_per_trip(&self) -> u64 {
+        if !self.is_layer {
+            return 0;
+        }
+        let origins = self.graph.nodes.iter().filter_map(|node| node.origin.as_ref());
+        distinct(origins.filter_map(|origin| origin.layers.first()))
+            .len()
+            .max(1) as u64
     }
 }
 

@@ -153,6 +153,8 @@ pub struct Segment {
     /// How many of it the model has.
     pub trips: u64,
     pub is_layer: bool,
+    /// More than one where kinds of layer alternate, and none outside the layers.
+    pub layers_per_trip: u64,
     /// Its trips are spread evenly among those of the segment before, which is the same layer without recomputation.
     pub is_interspersed: bool,
 
@@ -169,6 +171,7 @@ pub struct Segment {
 impl Segment {
     pub(super) fn new(piece: Piece, blocks: Vec<Block>, tracking: Tracking, site: &Shared<Site>) -> Self {
         Self {
+            layers_per_trip: piece.layers_per_trip(),
             result_bytes: piece
                 .graph
                 .outputs

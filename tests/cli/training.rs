@@ -173,3 +173,16 @@ fn slow_attention_kernels_are_a_guess_where_they_matter() {
     };
     assert_eq!([is_listed(256), is_listed(16384)], [false, true]);
 }
+
+/// Gemma 2 has 42 layers, whose two kinds alternate.
+#[test]
+fn alternating_layers_count_one_by_one() {
+    let plan = "run gemma-2-9b --train --seq 256";
+    for flags in ["--pp 4", "--pp 32 --runtime nanotron"] {
+        let report = json(&format!("{plan} --cluster 32xh100-sxm {flags}"));
+        let layers = report["layers_by_chunk"].as_array().unwrap().iter();
+        assert_eq!(layers.map(|count| count.as_u64().unwrap()).sum::<u64>(), 42, "{flags}");
+    }
+    let seconds = |flags: &str| number(&json(&format!("{plan} --cluster h100-sxm {flags}")), "/step_seconds");
+    assert_close(seconds("--recompute-layers 42"), seconds("--recompute full"), 1e-9);
+}

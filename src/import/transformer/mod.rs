@@ -74,6 +74,8 @@ pub struct Build {
     pub media: Media,
     /// The multi-token prediction layers follow the model, and the logits of the last one join the outputs.
     pub predicts: bool,
+    /// A trip of a `Repeat` is one layer, even where several kinds of layer alternate.
+    pub single_layers: bool,
 }
 
 impl Importer for Architecture {

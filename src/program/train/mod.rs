@@ -116,16 +116,32 @@ fn key(job: &Job, training: &Training, backward: Backward) -> Key {
     key
 }
 
+/// Alternating layers stay folded as a pattern, unless they are counted one by one or a chunk would get none.
+fn compile(compiler: &Compiler, job: &Job, training: &Training, backward: Backward) -> Result<Arc<Compiled>> {
+    let mut key = key(job, training, backward);
+    key.variant.binding.build.single_layers = backward.recomputed_layers.is_some();
+    let compiled = compiler.compile(&key)?;
+    let layers = || compiled.segments.iter().filter(|segment| segment.is_layer);
+    let chunks = job.target.mesh.pipeline * training.virtual_stages;
+    if layers().all(|segment| segment.layers_per_trip == 1)
+        || layers().map(|segment| segment.trips).sum::<u64>() >= chunks
+    {
+        return Ok(compiled);
+    }
+    key.variant.binding.build.single_layers = true;
+    compiler.compile(&key)
+}
+
 impl<'a> Context<'a> {
     fn new(compiler: &Compiler, job: &'a Job, training: &'a Training) -> Result<Self> {
         let mesh = &job.target.mesh;
         let assumed = backward(job, training, job.variant.binding.sizes.batch);
-        let mut compiled = compiler.compile(&key(job, training, assumed))?;
+        let mut compiled = compile(compiler, job, training, assumed)?;
         // Where the file decides the batch, it is known only now.
         let batch = compiled.facts.inputs.batch;
         let backward = backward(job, training, batch);
         if backward != assumed {
-            compiled = compiler.compile(&key(job, training, backward))?;
+            compiled = compile(compiler, job, training, backward)?;
         }
         let samples = batch.map(|sequences| sequences / training.sequences_per_sample);
         let micro_batches = layout::micro_batches(job.resolved.global_batch, samples, mesh)?;
@@ -329,12 +345,10 @@ impl<'a> TrainingPlan<'a> {
 
     fn layers_by_chunk(&self) -> Option<Vec<u64>> {
         let layers_at = |position| {
-            let layers = self
-                .chunks
-                .at(position)
-                .iter()
-                .filter(|portion| self.library.segments[portion.segment].is_layer);
-            layers.map(|portion| portion.trips).sum()
+            let portions = self.chunks.at(position).iter();
+            portions
+                .map(|portion| portion.trips * self.library.segments[portion.segment].layers_per_trip)
+                .sum()
         };
         let has_layers = self.context.mesh.pipeline > 1 && self.context.job.model().architecture.is_some();
         has_layers.then(|| (0..self.context.wiring.chunk_count()).map(layers_at).collect())

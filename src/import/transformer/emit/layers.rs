@@ -19,7 +19,7 @@ struct RepeatedLayers {
 }
 
 /// From each place on, the pattern that covers the most layers.
-fn runs<Kind: PartialEq>(kinds: &[Kind]) -> Vec<RepeatedLayers> {
+fn runs<Kind: PartialEq>(kinds: &[Kind], longest_period: usize) -> Vec<RepeatedLayers> {
     let (mut runs, mut start) = (Vec::new(), 0);
     while start < kinds.len() {
         let rest = &kinds[start..];
@@ -31,7 +31,7 @@ fn runs<Kind: PartialEq>(kinds: &[Kind]) -> Vec<RepeatedLayers> {
                 .take_while(|chunk| **chunk == rest[..period])
                 .count(),
         };
-        let longer = (2..=LONGEST_PERIOD.min(rest.len() / 2))
+        let longer = (2..=longest_period.min(rest.len() / 2))
             .map(run)
             .filter(|run| run.count > 1);
         let best = longer.fold(run(1), |best, run| {
@@ -62,7 +62,8 @@ impl Emitter<'_> {
             .enumerate()
             .map(|(index, &body)| (body, class(index)))
             .collect();
-        let (runs, module, mut flows) = (runs(&kinds), self.module.clone(), inputs.to_vec());
+        let longest_period = if self.build.single_layers { 1 } else { LONGEST_PERIOD };
+        let (runs, module, mut flows) = (runs(&kinds, longest_period), self.module.clone(), inputs.to_vec());
         for &run in &runs {
             let name = match runs.len() {
                 1 => format_compact!("{module}{name}"),
@@ -191,7 +192,7 @@ mod tests {
     #[test]
     fn each_layer_is_in_one_run_of_its_own_kind() {
         let shapes = |kinds: &str| {
-            runs(kinds.as_bytes())
+            runs(kinds.as_bytes(), LONGEST_PERIOD)
                 .iter()
                 .map(|run| (run.period, run.count))
                 .collect::<Vec<_>>()
