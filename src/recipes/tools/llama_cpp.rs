@@ -49,11 +49,9 @@ fn read(reading: &mut Reading<'_>, keys: &Keys) -> Result<()> {
     let layers = architecture.layer_count();
     let settings = &mut reading.stated.settings;
     settings.runtime = Some("llama-cpp".to_owned());
-    let (asked, most) = (keys.count("ub|ubatch_size")?, keys.count(BATCH)?.unwrap_or(USUAL_BATCH));
-    settings.step_tokens = match asked {
-        Some(tokens) => Some(tokens.min(most)),
-        None => (most < USUAL_MICRO_BATCH).then_some(most),
-    };
+    let (asked, most) = (keys.count("ub|ubatch_size")?, keys.count(BATCH)?);
+    let tokens = asked.unwrap_or(USUAL_MICRO_BATCH).min(most.unwrap_or(USUAL_BATCH));
+    settings.step_tokens = asked.or(most).map(|_| tokens);
     let on_gpu = "ngl|gpu_layers|n_gpu_layers";
     let kept = if keys.text(on_gpu).is_some_and(|text| text == "all") {
         None
