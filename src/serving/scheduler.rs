@@ -109,6 +109,8 @@ pub struct Scheduler {
     joining: Vec<usize>,
     /// By their last steps, and then by their tickets.
     decoding: VecDeque<Decoding>,
+    /// The last step and the ticket of each of those, oldest first. Some may have ended.
+    by_age: VecDeque<(u64, u64)>,
     tickets: u64,
     /// The number of steps so far in which sequences decoded.
     step: u64,
@@ -133,6 +135,7 @@ impl Scheduler {
             completing: Vec::new(),
             joining: Vec::new(),
             decoding: VecDeque::new(),
+            by_age: VecDeque::new(),
             tickets: 0,
             step: 0,
             contexts: 0.0,
@@ -420,6 +423,8 @@ impl Scheduler {
         let further = (request.output - start.generated.max(1)) as f64 / self.rules.accepted;
         let last = self.step + further.ceil() as u64 + u64::from(start.generated == 0);
         self.tickets += 1;
+        while self.by_age.pop_front_if(|(last, _)| *last < self.step).is_some() {}
+        self.by_age.push_back((last, self.tickets));
         let decoding = Decoding {
             start,
             since: self.step,
@@ -469,10 +474,12 @@ impl Scheduler {
         let victim = if let Some(pending) = self.unfinished.take() {
             self.give_up(pending, book)
         } else {
-            let youngest = (0..)
-                .zip(&self.decoding)
-                .max_by_key(|(_, own)| own.ticket)
-                .map(|(place, _)| place);
+            let place_of = |key| {
+                self.decoding
+                    .binary_search_by_key(&key, |own| (own.last, own.ticket))
+                    .ok()
+            };
+            let youngest = std::iter::from_fn(|| self.by_age.pop_back()).find_map(place_of);
             let Some(decoding) = youngest.and_then(|place| self.decoding.remove(place)) else {
                 return;
             };
