@@ -264,12 +264,9 @@ impl Simulator {
             return;
         };
         for device in report.devices.iter_mut().filter(|device| device.excess_bytes > 0) {
-            let room = device.required_bytes - device.excess_bytes;
-            device.required_bytes = if device.required_bytes == need {
-                least
-            } else {
-                device.required_bytes.min(least)
-            };
+            let (room, own) = (device.required_bytes - device.excess_bytes, device.required_bytes);
+            device.required_bytes = if own == need { least } else { own.min(least) };
+            device.engine_bytes = device.required_bytes.saturating_sub(own - device.engine_bytes);
             device.excess_bytes = device.required_bytes.saturating_sub(room);
         }
         report.add_memory_intervals(Record::built_in());
