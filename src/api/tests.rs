@@ -155,7 +155,12 @@ fn a_cancelled_sweep_of_servers_says_so() {
         .with("output", 2)
         .with("vary", json!({ "concurrency": [1, 2, 3, 4] }));
     let (response, _) = cancelled_after(2, &request);
-    assert!(response.is_interrupted() && response.text().starts_with("Sweep of 2 of 4 servers; stopped early"));
+    assert!(response.is_interrupted());
+    let text = response.text();
+    assert!(
+        text.starts_with("Sweep of 2 of 4 servers") && text.lines().next().unwrap().ends_with("; stopped early"),
+        "{text}"
+    );
 }
 
 #[test]

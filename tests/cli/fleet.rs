@@ -46,6 +46,51 @@ fn the_bounds_of_a_search_lose_no_plan() {
 }
 
 #[test]
+fn the_bounds_of_a_closed_loop_lose_no_plan() {
+    let search = "serving llama-3.2-1b --prompt 200 --output 20 --step-sequences 8 --concurrency 200 \
+        --first-token-limit 150ms --cheapest --top 3 --cluster 32xl4 --cluster 16xl40s --cluster 8xh100-sxm --pp 1";
+    let (pruned, full) = (json(search), json(&format!("{search} --exhaustive")));
+    assert!(pruned["plans"][0].is_object());
+    assert_eq!(pruned["plans"], full["plans"]);
+}
+
+#[test]
+fn a_search_knows_that_gguf_types_mean_llama_cpp() {
+    let search = "serving llama-3-8b --weight-precision q4_k_m --prompt 64 --output 16 --concurrency 16 --cheapest \
+        --first-token-limit 200ms --per-token-limit 15ms --cluster 8xrtx-4090";
+    let found = json(search);
+    // Two cards are two servers here, not the one pipeline that llama.cpp would make of them.
+    let best = &found["plans"][0]["report"];
+    assert_eq!([&best["devices"], &best["replicas"]], [2, 2]);
+    assert_eq!(found["plans"], json(&format!("{search} --exhaustive"))["plans"]);
+    let named = json(&format!("{search} --runtime llama-cpp"));
+    assert_eq!(found["plans"][0]["report"], named["plans"][0]["report"]);
+}
+
+#[test]
+fn a_draft_model_stays_on_the_gpu() {
+    let weights = |flags: &str| {
+        let server = "serving llama-3-8b --runtime llama-cpp --cluster rtx-4090 --prompt 64 --output 8 --concurrency 1";
+        number(&json(&format!("{server} {flags}")), "/memory/weights_bytes")
+    };
+    let added = |split: &str| weights(&format!("{split} --speculate 2 --draft llama-3.2-1b")) - weights(split);
+    assert_eq!(added("--gpu-layers 8"), added(""));
+}
+
+#[test]
+fn a_step_encodes_only_so_many_recordings() {
+    let needs = |flags: &str| {
+        let server = "serving whisper-large-v3 --cluster h100-sxm --prompt 4 --output 8 --concurrency 1 --count 2";
+        number(
+            &json(&format!("{server} --step-tokens 8192 {flags}")),
+            "/memory/required_bytes",
+        )
+    };
+    // A budget of 8,192 tokens holds five recordings of 1,500 frames, however short their prompts are.
+    assert_close(needs("--step-sequences 256"), needs("--step-sequences 5"), 0.1);
+}
+
+#[test]
 fn an_unmeasured_winner_of_a_close_race_names_the_measured_plan() {
     let rival = |dollars: f64| {
         let found = json(&format!(

@@ -184,3 +184,111 @@ fn the_search_deepens_the_pipeline_until_the_model_fits() {
             .contains("needs more than")
     );
 }
+
+#[test]
+fn a_trace_does_not_hit_the_cache_with_its_own_repeats() {
+    let folder = Folder::new();
+    let line =
+        |number: u64| format!(r#"{{"input_length": 1024, "output_length": 4, "hash_ids": [{number}, {number}]}}"#);
+    let hashed = folder.write("own.jsonl", [1, 2, 3].map(line).join("\n"));
+    let server = format!("serving llama-3-8b --cluster h100-sxm --rate 1 {ENGINE}");
+    let report = json(&format!("{server} --requests {hashed}"));
+    assert_eq!(number(&report, "/cache_hit_rate"), 0.0);
+    let plain = json(&format!("{server} --prompt 1024 --output 4"));
+    let capacity = |report| number(report, "/capacity_requests_per_second");
+    assert_close(capacity(&report), capacity(&plain), 0.05);
+}
+
+#[test]
+fn a_long_pause_hides_no_overload() {
+    let server = format!("serving {SMALL} --turns 4 --capacity 40GiB --max-model-len 8192 --step-sequences 32");
+    let capacity = |flags: &str| {
+        number(
+            &json(&format!("{server} --rate 1 {flags}")),
+            "/capacity_requests_per_second",
+        )
+    };
+    // No history outlasts ten minutes, so every turn computes its whole prompt.
+    let uncached = capacity("--prefix-caching false");
+    assert!(capacity("") > 1.3 * uncached);
+    let at = |share: f64| json(&format!("{server} --think-time 10min --rate {}", share * uncached));
+    let (calm, busy) = (at(0.5), at(1.2));
+    assert_eq!([&calm["overloaded"], &busy["overloaded"]], [false, true]);
+    assert_eq!(number(&calm, "/cache_hit_rate"), 0.0);
+}
+
+#[test]
+fn prices_count_fractions_of_tokens() {
+    let folder = Folder::new();
+    let table = folder.write("short.csv", "prompt,output\n10,1\n11,2\n");
+    let report = json(&format!(
+        "serving gpt2 --cluster l4 --price 3.6 --rate 10 --requests {table} {ENGINE}"
+    ));
+    // A request costs $3.60 / 3,600 / 10, and has 10.5 + 1.5 tokens.
+    assert_close(number(&report, "/output_tokens_per_second"), 15.0, 1e-9);
+    assert_close(number(&report, "/dollars_per_million_output_tokens"), 100.0 / 1.5, 1e-9);
+    assert_close(number(&report, "/dollars_per_million_tokens"), 100.0 / 12.0, 1e-9);
+}
+
+#[test]
+fn the_longest_prompt_need_not_be_in_the_longest_request() {
+    let folder = Folder::new();
+    let needs = |name: &str, rows: &str| {
+        let table = folder.write(name, format!("arrival_seconds,prompt,output\n{rows}"));
+        let server = "serving llama-3.2-1b --cluster l4 --runtime eager --step-sequences 2";
+        number(&json(&format!("{server} --requests {table}")), "/memory/required_bytes")
+    };
+    // This runtime reads a prompt in one step.
+    assert_eq!(
+        needs("both.csv", "0,20000,1\n1,100,20000\n"),
+        needs("one.csv", "0,20000,1\n")
+    );
+}
+
+#[test]
+fn a_limit_on_later_tokens_is_idle_where_there_are_none() {
+    let warns = |output: u64| {
+        let ran = run(&format!(
+            "serving gpt2 --cluster l4 --prompt 8 --concurrency 1 --per-token-limit 1s --output {output}"
+        ));
+        ran.stderr.contains("--per-token-limit has no effect")
+    };
+    assert_eq!([1, 2].map(warns), [true, false]);
+}
+
+#[test]
+fn run_and_serving_give_the_driver_the_same_bytes() {
+    let driver = |line: String| {
+        let text = run(&line).stdout;
+        let (_, rest) = text
+            .split_once("driver and runtime ")
+            .unwrap_or_else(|| panic!("{text}"));
+        rest.split_whitespace().take(2).collect::<Vec<_>>().join(" ")
+    };
+    let served = driver(format!("serving {SMALL} --concurrency 1 {ENGINE}"));
+    assert_eq!(driver(format!("run {SMALL}")), served);
+    assert_eq!(driver(format!("run {SMALL} --runtime vllm --capacity 8GiB")), served);
+    assert_eq!(
+        driver("run whisper-large-v3 --cluster h100-sxm --prompt 4 --output 8".to_owned()),
+        served
+    );
+}
+
+#[test]
+fn the_page_has_the_figures_of_the_terminal() {
+    let folder = Folder::new();
+    let path = folder.path("page.html");
+    let text = run(&format!(
+        "serving bert-base --seq 128 --cluster l4 --price 3.6 --rate 10 --html {}",
+        path.display()
+    ))
+    .stdout;
+    // $3.60 / 3,600 / 10 for each.
+    for shown in [text, std::fs::read_to_string(path).unwrap()] {
+        assert!(
+            shown.contains("$100") && shown.contains("a million requests"),
+            "{shown}"
+        );
+        assert!(!shown.contains("output tokens/s"));
+    }
+}
