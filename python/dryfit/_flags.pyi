@@ -15,39 +15,41 @@ class ModuleFlags(TypedDict, total=False):
 
 class RunFlags(ModuleFlags, total=False):
     download: bool
-    """Fetch the config and tensor headers of a Hugging Face id, never its weights"""
+    """Download the config and tensor headers of a Hugging Face id, but not its weights"""
     from_: Many
-    """An axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override it"""
+    """Read the settings from an axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override them"""
     from_command: One
-    """A command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan; it is never run"""
+    """Read the settings from a command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan,
+    without running it
+    """
     launch: bool
-    """Add the command and the files that start the plan, for the stack that --runtime names"""
+    """Also print the command and the config files that launch the plan with the runtime"""
     batch: One
-    """Samples for each replica and pass; `max` finds the largest that fits"""
+    """Batch size of each replica; in training, the micro-batch size. `max` finds the largest that fits"""
     seq: One
     """Sequence length; `max` finds the longest that fits"""
     dim: Many
-    """Bind a named dimension"""
+    """Set the size of a named dynamic dimension, as in sequence=128"""
     shape: Many
-    """Bind a whole input, as in image=2x3x224x224"""
+    """Set the whole shape of an input, as in image=2x3x224x224"""
     trips: Many
-    """The trip count of one loop, or of all whose count depends on data"""
+    """The number of iterations of a loop in the graph, or of all loops whose count depends on data"""
     expect: Many
-    """The usual size of one result, or of all, whose size depends on data"""
+    """The typical size of a node's data-dependent output, or of all such outputs"""
     family: Many
-    """More families, in the format of the built-in ones"""
+    """A TOML file of more model architectures, in the format of the built-in ones"""
     images: One
     """Images in each request or sample of a multimodal model"""
     image_size: One
-    """Their pixels, as in 1024x768"""
+    """Height and width of each image in pixels, as in 1024x768"""
     audio: One
-    """Audio in each request or sample, as in 30s"""
+    """Length of the audio in each request or sample, as in 30s"""
     fetch: Many
-    """Simulate only what this node or tensor needs"""
+    """Simulate only the part of the graph that computes this node or tensor"""
     feed: Many
-    """Start from this tensor, as if it were an input"""
+    """Treat this tensor as an input, and skip what computes it"""
     tap: Many
-    """Also return this inner tensor, through a copy"""
+    """Also copy this intermediate tensor to the outputs"""
     cluster: One
     """A device (h100-sxm), several (64xh100-sxm), cloud instances (4xp5.48xlarge), host, or a cluster file
     [default: host]
@@ -57,47 +59,49 @@ class RunFlags(ModuleFlags, total=False):
     network: One
     """Bandwidth between nodes, for each device and direction, as in 400Gbit/s"""
     capacity: One
-    """Override each device's working memory, as in 40GiB"""
+    """Override the memory (VRAM) of each device, as in 40GiB"""
     host_memory: One
-    """The memory of each host; it sets that of a device which shares it, such as an Apple chip"""
+    """The RAM of each host. With unified memory, as on an Apple chip, it is also the device's"""
     price: Many
     """The price per hour of each device, or of one kind, as in h100-sxm=2.49"""
     runtime: One
-    """The software stack: a name from `dryfit runtimes`, or a file"""
+    """The framework or inference engine, as in vllm or megatron-core: a name from `dryfit runtimes`, or a file"""
     estimator: One
-    """calibrated, roofline or grappler"""
+    """How kernel times are predicted: calibrated, roofline or grappler"""
     order: One
-    """first-ready, fifo, lifo, composite, priority, program or min-memory"""
+    """The order in which ready ops run: first-ready, fifo, lifo, composite, priority, program or min-memory"""
     priority: Many
-    """A node's rank under `--order priority`; smaller goes first [default: 0]"""
+    """A node's priority when the order is `priority`; smaller runs first [default: 0]"""
     allocator: One
-    """ideal, greedy, best or caching"""
+    """The memory allocator: ideal (no fragmentation), greedy or best (static plans), or caching (PyTorch's)"""
     in_place: One
     """Whether element-wise ops may overwrite an input"""
     streams: One
-    """Compute streams for each device (for each worker, with chains)"""
+    """Compute streams on each device; for each worker, where the runtime launches chains of ops"""
     workers: One
-    """Host workers that launch kernels"""
+    """Host threads that launch kernels"""
     launch_time: One
     """Host time to launch one kernel, as in 5us"""
     costs: One
-    """A table of `name,seconds`: these nodes take exactly this long"""
+    """A table of `name,seconds` that replaces the predicted times of those nodes"""
     precision: One
     """The compute type: fp64, fp32, tf32, fp16, bf16, fp8, mxfp8, nvfp4, mxfp4, fp4, int8 or int4 [default: the
     file's own]
     """
     weight_precision: One
-    """The type of the weights alone: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8, int6,
-    int5, int4, int3, int2, nf4, or a recipe of llama.cpp, such as q4_k_m
+    """Quantize or convert only the weights: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8,
+    int6, int5, int4, int3, int2, nf4, or a GGUF type of llama.cpp, such as q4_k_m
     """
     kv_precision: One
-    """The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such
-    as q8_0
+    """The type of the KV cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such as
+    q8_0
     """
     attention: One
-    """flash, or unfused to write out the scores"""
+    """flash (FlashAttention), or unfused, which stores the whole matrix of scores"""
     fused_kernels: One
-    """Whether norms, rotary embeddings and gates are single kernels [default: the runtime's]"""
+    """Whether norms, rotary embeddings and gated activations are fused kernels, as with Liger [default: the
+    runtime's]
+    """
     channels_last: bool
     """Run convolutions in the NHWC layout"""
     prompt: One
@@ -105,99 +109,117 @@ class RunFlags(ModuleFlags, total=False):
     output: One
     """Tokens generated for each request [default: 256]"""
     step_tokens: One
-    """The most tokens in one step [default: the runtime's, for the device]"""
+    """The most tokens in one step of the engine, like vLLM's max-num-batched-tokens [default: the runtime's, for
+    the device]
+    """
     step_sequences: One
-    """The most sequences in one step [default: the runtime's, for the device]"""
+    """The most sequences in one step of the engine, like vLLM's max-num-seqs [default: the runtime's, for the
+    device]
+    """
     memory_fraction: One
-    """The engine's own option for its share of the memory, as in 90% [default: the runtime's]"""
+    """The share of device memory that the engine takes, like vLLM's gpu-memory-utilization or SGLang's mem-
+    fraction-static, as in 90% [default: the runtime's]
+    """
     max_model_len: One
-    """The longest request that the engine accepts [default: the model's limit when serving]"""
+    """The context length: the most prompt and output tokens in one request [default: the model's limit when
+    serving]
+    """
     gpu_layers: One
-    """llama.cpp's -ngl: the layers on the GPU, the output among them; `max` finds the most that fit"""
+    """llama.cpp's -ngl: how many layers run on the GPU, counting the output layer; `max` finds the most that fit"""
     cpu_experts: One
-    """llama.cpp's --n-cpu-moe: the first layers, whose experts stay on the host"""
+    """llama.cpp's --n-cpu-moe: keep the MoE experts of the first N layers on the CPU"""
     train: bool
-    """Simulate one optimizer step, with cross-entropy on the first output"""
+    """Simulate one training step: forward, backward and optimizer, with a cross-entropy loss on the model's first
+    output
+    """
     optimizer: One
-    """adamw, adam, adam8bit, adafactor, muon, sgd or momentum [default: adamw]"""
+    """The optimizer: adamw, adam, adam8bit, adafactor, muon, sgd or momentum [default: adamw]"""
     lora: One
-    """Freeze the weights, and train adapters of this rank"""
+    """Freeze the weights, and train LoRA adapters of this rank. For QLoRA, set the weight precision to nf4"""
     lora_targets: One
-    """Of q, k, v, o, mlp, all, experts and head; embeddings trains those in full [default: all]"""
+    """The modules that get adapters, a list of q, k, v, o, mlp, all, experts and head. Add `embeddings` to train
+    the embeddings in full [default: all]
+    """
     lora_dropout: One
-    """Any share above 0 makes each adapter save a copy of its input [default: the runtime's]"""
+    """LoRA's dropout, as in 5%. Above 0, each adapter saves a copy of its input [default: the runtime's]"""
     loss: One
-    """plain, fused, chunked or fused-linear [default: the runtime's]"""
+    """The cross-entropy kernel: plain, fused, chunked, or fused-linear, which never stores all logits [default:
+    the runtime's]
+    """
     multi_token: One
-    """Whether a config's multi-token prediction layers are trained [default: the runtime's]"""
+    """Whether the model's multi-token prediction (MTP) layers are trained [default: the runtime's]"""
     routing: One
-    """even, or learned: some ranks get more tokens for their experts [default: even]"""
+    """MoE load balance: even, or learned, where some ranks get more tokens than others [default: even]"""
     master_weights: One
-    """fp32 for mixed precision; none keeps weights and moments in the compute type"""
+    """fp32 keeps master weights for mixed precision; none keeps the weights and the optimizer state in the compute
+    type
+    """
     recompute: One
-    """none, selective (the scores of unfused attention), ops, full, or a list of attention, projection, mlp,
-    experts, activation and norm
+    """Activation checkpointing: none, selective (the scores of unfused attention), ops (PyTorch's selective
+    policy), full, or a list of attention, projection, mlp, experts, activation and norm
     """
     recompute_layers: One
-    """Recompute only this many of the layers, spread evenly"""
+    """Apply activation checkpointing to only this many layers, spread evenly"""
     gradient_precision: One
     """The type in which gradients are kept and reduced: fp32, bf16 or fp16"""
     offload: One
-    """What the host holds, of weights, gradients, optimizer and activations; or none"""
+    """CPU offload: a list of weights, gradients, optimizer and activations, or none"""
     method: One
-    """sft, dpo (--batch counts pairs) or grpo (it counts prompts) [default: sft]"""
+    """The training method: sft, dpo (batch sizes count pairs) or grpo (they count prompts) [default: sft]"""
     rollouts: One
     """Completions for each prompt under GRPO [default: 8]"""
     global_batch: One
-    """Samples in one step over all replicas, accumulated over passes"""
+    """Samples in one optimizer step over all replicas, reached by gradient accumulation"""
     accumulate: One
-    """The same as passes of each replica"""
+    """Gradient accumulation steps: the micro-batches of each replica in one optimizer step"""
     tokens: One
-    """A token budget, as in 15e12 or 300B, for days and dollars"""
+    """Tokens in the training data, as in 15e12 or 300B, to get the time and cost of the whole run"""
     samples: One
-    """The same as a count of samples"""
+    """Samples in the training data, to get the time and cost of the whole run"""
     epochs: One
-    """Passes over those tokens or samples [default: 1]"""
+    """Epochs over those tokens or samples [default: 1]"""
     mtbf: One
-    """One device's mean time between failures, as in 50000h, to count failures and checkpoints"""
+    """One device's mean time between failures, as in 50000h, to add the time lost to restarts and checkpoints"""
     storage: One
     """The rate at which the whole cluster writes checkpoints, as in 100GB/s"""
     tp: One
-    """Tensor parallelism. Data parallelism takes the devices that are left"""
+    """Tensor-parallel size. The remaining devices are used for data parallelism"""
     pp: One
-    """Pipeline stages"""
+    """Pipeline-parallel size: the number of stages"""
     cp: One
-    """Context parallelism"""
+    """Context-parallel size: the ranks over which each sequence is split"""
     ep: One
-    """Expert parallelism, over the tensor- and data-parallel ranks"""
+    """Expert-parallel size. It uses the tensor- and data-parallel ranks, and needs no more devices"""
     expert_tp: One
-    """Ranks that share the width of one expert [default: tp / ep, or 1]"""
+    """Tensor-parallel size within each expert [default: tp / ep, or 1]"""
     zero: One
-    """Shard the optimizer (1), the gradients too (2), and the weights too (3)"""
+    """ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too, which is FSDP"""
     shard_group: One
-    """Shard over this many devices, and replicate beyond them"""
+    """Hybrid sharding (HSDP): shard within groups of this many devices, and replicate across the groups"""
     overlap: One
-    """All that is hidden behind compute, of tp, dp, pp, ep and optimizer; or none"""
+    """The communication that overlaps with compute: a list of tp, dp, pp and ep, or none. Add `optimizer` to
+    update during the backward pass
+    """
     schedule: One
-    """1f1b, interleaved, zb-1p, zb-2p or dualpipe"""
+    """The pipeline schedule: 1f1b, interleaved, zb-1p or zb-2p (zero bubble), or dualpipe"""
     virtual_stages: One
-    """Chunks of the model on each stage, for an interleaved schedule"""
+    """Virtual pipeline stages (model chunks) on each stage, for the interleaved schedule"""
     sequence_parallel: bool
-    """Split the sequence over the tensor-parallel ranks between blocks"""
+    """Sequence parallelism: split the norms and residuals over the tensor-parallel ranks"""
     iterations: One
-    """Also simulate this many iterations from cold"""
+    """Also simulate this many iterations from a cold start, with any compilation"""
     inputs: One
-    """A table whose rows bind each iteration's dimensions"""
+    """A table with one row for each iteration, which gives the sizes of its dimensions"""
     fail_at: One
-    """Fail this node: the run drains and stops"""
+    """Inject a failure at this node, and report what is in memory then"""
     fail_iteration: One
-    """The iteration in which it fails, from 0"""
+    """The iteration in which that node fails, counted from 0"""
     fail_when: One
-    """Whether it fails at its `launch` or at its `end`"""
+    """Whether that node fails at its `launch` or at its `end`"""
     nodes: bool
-    """List every node"""
+    """List every node of the graph, with its time and its outputs"""
     html: One
-    """Write a page that works offline"""
+    """Write the report as one HTML file that works offline"""
     trace: One
     """Write a trace for Perfetto; compressed if FILE ends in .gz"""
     chakra: One
@@ -211,38 +233,38 @@ class RunFlags(ModuleFlags, total=False):
 
 class InspectFlags(ModuleFlags, total=False):
     download: bool
-    """Fetch the config and tensor headers of a Hugging Face id, never its weights"""
+    """Download the config and tensor headers of a Hugging Face id, but not its weights"""
     batch: One
-    """Samples in one pass"""
+    """Batch size"""
     seq: One
     """Sequence length"""
     dim: Many
-    """Bind a named dimension"""
+    """Set the size of a named dynamic dimension, as in sequence=128"""
     shape: Many
-    """Bind a whole input, as in image=2x3x224x224"""
+    """Set the whole shape of an input, as in image=2x3x224x224"""
     trips: Many
-    """The trip count of one loop, or of all whose count depends on data"""
+    """The number of iterations of a loop in the graph, or of all loops whose count depends on data"""
     expect: Many
-    """The usual size of one result, or of all, whose size depends on data"""
+    """The typical size of a node's data-dependent output, or of all such outputs"""
     family: Many
-    """More families, in the format of the built-in ones"""
+    """A TOML file of more model architectures, in the format of the built-in ones"""
     images: One
     """Images in each request or sample of a multimodal model"""
     image_size: One
-    """Their pixels, as in 1024x768"""
+    """Height and width of each image in pixels, as in 1024x768"""
     audio: One
-    """Audio in each request or sample, as in 30s"""
+    """Length of the audio in each request or sample, as in 30s"""
     fetch: Many
-    """Simulate only what this node or tensor needs"""
+    """Simulate only the part of the graph that computes this node or tensor"""
     feed: Many
-    """Start from this tensor, as if it were an input"""
+    """Treat this tensor as an input, and skip what computes it"""
     precision: One
     """The compute type: fp64, fp32, tf32, fp16, bf16, fp8, mxfp8, nvfp4, mxfp4, fp4, int8 or int4 [default: the
     file's own]
     """
     weight_precision: One
-    """The type of the weights alone: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8, int6,
-    int5, int4, int3, int2, nf4, or a recipe of llama.cpp, such as q4_k_m
+    """Quantize or convert only the weights: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8,
+    int6, int5, int4, int3, int2, nf4, or a GGUF type of llama.cpp, such as q4_k_m
     """
     tensors: bool
     """List every tensor"""
@@ -251,41 +273,43 @@ class SweepFlags(ModuleFlags, total=False):
     vary: Many
     """Try each value of a flag, `model` or `dim.NAME`; 1..8, 8..64+8 and 1..256x2 are ranges"""
     shard: One
-    """Do only the Ith of N parts, counting from 1"""
+    """Simulate only the Ith of N parts of the sweep, counting from 1"""
     download: bool
-    """Fetch the config and tensor headers of a Hugging Face id, never its weights"""
+    """Download the config and tensor headers of a Hugging Face id, but not its weights"""
     from_: Many
-    """An axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override it"""
+    """Read the settings from an axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override them"""
     from_command: One
-    """A command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan; it is never run"""
+    """Read the settings from a command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan,
+    without running it
+    """
     launch: bool
-    """Add the command and the files that start the plan, for the stack that --runtime names"""
+    """Also print the command and the config files that launch the plan with the runtime"""
     batch: One
-    """Samples for each replica and pass; `max` finds the largest that fits"""
+    """Batch size of each replica; in training, the micro-batch size. `max` finds the largest that fits"""
     seq: One
     """Sequence length; `max` finds the longest that fits"""
     dim: Many
-    """Bind a named dimension"""
+    """Set the size of a named dynamic dimension, as in sequence=128"""
     shape: Many
-    """Bind a whole input, as in image=2x3x224x224"""
+    """Set the whole shape of an input, as in image=2x3x224x224"""
     trips: Many
-    """The trip count of one loop, or of all whose count depends on data"""
+    """The number of iterations of a loop in the graph, or of all loops whose count depends on data"""
     expect: Many
-    """The usual size of one result, or of all, whose size depends on data"""
+    """The typical size of a node's data-dependent output, or of all such outputs"""
     family: Many
-    """More families, in the format of the built-in ones"""
+    """A TOML file of more model architectures, in the format of the built-in ones"""
     images: One
     """Images in each request or sample of a multimodal model"""
     image_size: One
-    """Their pixels, as in 1024x768"""
+    """Height and width of each image in pixels, as in 1024x768"""
     audio: One
-    """Audio in each request or sample, as in 30s"""
+    """Length of the audio in each request or sample, as in 30s"""
     fetch: Many
-    """Simulate only what this node or tensor needs"""
+    """Simulate only the part of the graph that computes this node or tensor"""
     feed: Many
-    """Start from this tensor, as if it were an input"""
+    """Treat this tensor as an input, and skip what computes it"""
     tap: Many
-    """Also return this inner tensor, through a copy"""
+    """Also copy this intermediate tensor to the outputs"""
     cluster: One
     """A device (h100-sxm), several (64xh100-sxm), cloud instances (4xp5.48xlarge), host, or a cluster file
     [default: host]
@@ -295,47 +319,49 @@ class SweepFlags(ModuleFlags, total=False):
     network: One
     """Bandwidth between nodes, for each device and direction, as in 400Gbit/s"""
     capacity: One
-    """Override each device's working memory, as in 40GiB"""
+    """Override the memory (VRAM) of each device, as in 40GiB"""
     host_memory: One
-    """The memory of each host; it sets that of a device which shares it, such as an Apple chip"""
+    """The RAM of each host. With unified memory, as on an Apple chip, it is also the device's"""
     price: Many
     """The price per hour of each device, or of one kind, as in h100-sxm=2.49"""
     runtime: One
-    """The software stack: a name from `dryfit runtimes`, or a file"""
+    """The framework or inference engine, as in vllm or megatron-core: a name from `dryfit runtimes`, or a file"""
     estimator: One
-    """calibrated, roofline or grappler"""
+    """How kernel times are predicted: calibrated, roofline or grappler"""
     order: One
-    """first-ready, fifo, lifo, composite, priority, program or min-memory"""
+    """The order in which ready ops run: first-ready, fifo, lifo, composite, priority, program or min-memory"""
     priority: Many
-    """A node's rank under `--order priority`; smaller goes first [default: 0]"""
+    """A node's priority when the order is `priority`; smaller runs first [default: 0]"""
     allocator: One
-    """ideal, greedy, best or caching"""
+    """The memory allocator: ideal (no fragmentation), greedy or best (static plans), or caching (PyTorch's)"""
     in_place: One
     """Whether element-wise ops may overwrite an input"""
     streams: One
-    """Compute streams for each device (for each worker, with chains)"""
+    """Compute streams on each device; for each worker, where the runtime launches chains of ops"""
     workers: One
-    """Host workers that launch kernels"""
+    """Host threads that launch kernels"""
     launch_time: One
     """Host time to launch one kernel, as in 5us"""
     costs: One
-    """A table of `name,seconds`: these nodes take exactly this long"""
+    """A table of `name,seconds` that replaces the predicted times of those nodes"""
     precision: One
     """The compute type: fp64, fp32, tf32, fp16, bf16, fp8, mxfp8, nvfp4, mxfp4, fp4, int8 or int4 [default: the
     file's own]
     """
     weight_precision: One
-    """The type of the weights alone: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8, int6,
-    int5, int4, int3, int2, nf4, or a recipe of llama.cpp, such as q4_k_m
+    """Quantize or convert only the weights: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8,
+    int6, int5, int4, int3, int2, nf4, or a GGUF type of llama.cpp, such as q4_k_m
     """
     kv_precision: One
-    """The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such
-    as q8_0
+    """The type of the KV cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such as
+    q8_0
     """
     attention: One
-    """flash, or unfused to write out the scores"""
+    """flash (FlashAttention), or unfused, which stores the whole matrix of scores"""
     fused_kernels: One
-    """Whether norms, rotary embeddings and gates are single kernels [default: the runtime's]"""
+    """Whether norms, rotary embeddings and gated activations are fused kernels, as with Liger [default: the
+    runtime's]
+    """
     channels_last: bool
     """Run convolutions in the NHWC layout"""
     prompt: One
@@ -343,97 +369,115 @@ class SweepFlags(ModuleFlags, total=False):
     output: One
     """Tokens generated for each request [default: 256]"""
     step_tokens: One
-    """The most tokens in one step [default: the runtime's, for the device]"""
+    """The most tokens in one step of the engine, like vLLM's max-num-batched-tokens [default: the runtime's, for
+    the device]
+    """
     step_sequences: One
-    """The most sequences in one step [default: the runtime's, for the device]"""
+    """The most sequences in one step of the engine, like vLLM's max-num-seqs [default: the runtime's, for the
+    device]
+    """
     memory_fraction: One
-    """The engine's own option for its share of the memory, as in 90% [default: the runtime's]"""
+    """The share of device memory that the engine takes, like vLLM's gpu-memory-utilization or SGLang's mem-
+    fraction-static, as in 90% [default: the runtime's]
+    """
     max_model_len: One
-    """The longest request that the engine accepts [default: the model's limit when serving]"""
+    """The context length: the most prompt and output tokens in one request [default: the model's limit when
+    serving]
+    """
     gpu_layers: One
-    """llama.cpp's -ngl: the layers on the GPU, the output among them; `max` finds the most that fit"""
+    """llama.cpp's -ngl: how many layers run on the GPU, counting the output layer; `max` finds the most that fit"""
     cpu_experts: One
-    """llama.cpp's --n-cpu-moe: the first layers, whose experts stay on the host"""
+    """llama.cpp's --n-cpu-moe: keep the MoE experts of the first N layers on the CPU"""
     train: bool
-    """Simulate one optimizer step, with cross-entropy on the first output"""
+    """Simulate one training step: forward, backward and optimizer, with a cross-entropy loss on the model's first
+    output
+    """
     optimizer: One
-    """adamw, adam, adam8bit, adafactor, muon, sgd or momentum [default: adamw]"""
+    """The optimizer: adamw, adam, adam8bit, adafactor, muon, sgd or momentum [default: adamw]"""
     lora: One
-    """Freeze the weights, and train adapters of this rank"""
+    """Freeze the weights, and train LoRA adapters of this rank. For QLoRA, set the weight precision to nf4"""
     lora_targets: One
-    """Of q, k, v, o, mlp, all, experts and head; embeddings trains those in full [default: all]"""
+    """The modules that get adapters, a list of q, k, v, o, mlp, all, experts and head. Add `embeddings` to train
+    the embeddings in full [default: all]
+    """
     lora_dropout: One
-    """Any share above 0 makes each adapter save a copy of its input [default: the runtime's]"""
+    """LoRA's dropout, as in 5%. Above 0, each adapter saves a copy of its input [default: the runtime's]"""
     loss: One
-    """plain, fused, chunked or fused-linear [default: the runtime's]"""
+    """The cross-entropy kernel: plain, fused, chunked, or fused-linear, which never stores all logits [default:
+    the runtime's]
+    """
     multi_token: One
-    """Whether a config's multi-token prediction layers are trained [default: the runtime's]"""
+    """Whether the model's multi-token prediction (MTP) layers are trained [default: the runtime's]"""
     routing: One
-    """even, or learned: some ranks get more tokens for their experts [default: even]"""
+    """MoE load balance: even, or learned, where some ranks get more tokens than others [default: even]"""
     master_weights: One
-    """fp32 for mixed precision; none keeps weights and moments in the compute type"""
+    """fp32 keeps master weights for mixed precision; none keeps the weights and the optimizer state in the compute
+    type
+    """
     recompute: One
-    """none, selective (the scores of unfused attention), ops, full, or a list of attention, projection, mlp,
-    experts, activation and norm
+    """Activation checkpointing: none, selective (the scores of unfused attention), ops (PyTorch's selective
+    policy), full, or a list of attention, projection, mlp, experts, activation and norm
     """
     recompute_layers: One
-    """Recompute only this many of the layers, spread evenly"""
+    """Apply activation checkpointing to only this many layers, spread evenly"""
     gradient_precision: One
     """The type in which gradients are kept and reduced: fp32, bf16 or fp16"""
     offload: One
-    """What the host holds, of weights, gradients, optimizer and activations; or none"""
+    """CPU offload: a list of weights, gradients, optimizer and activations, or none"""
     method: One
-    """sft, dpo (--batch counts pairs) or grpo (it counts prompts) [default: sft]"""
+    """The training method: sft, dpo (batch sizes count pairs) or grpo (they count prompts) [default: sft]"""
     rollouts: One
     """Completions for each prompt under GRPO [default: 8]"""
     global_batch: One
-    """Samples in one step over all replicas, accumulated over passes"""
+    """Samples in one optimizer step over all replicas, reached by gradient accumulation"""
     accumulate: One
-    """The same as passes of each replica"""
+    """Gradient accumulation steps: the micro-batches of each replica in one optimizer step"""
     tokens: One
-    """A token budget, as in 15e12 or 300B, for days and dollars"""
+    """Tokens in the training data, as in 15e12 or 300B, to get the time and cost of the whole run"""
     samples: One
-    """The same as a count of samples"""
+    """Samples in the training data, to get the time and cost of the whole run"""
     epochs: One
-    """Passes over those tokens or samples [default: 1]"""
+    """Epochs over those tokens or samples [default: 1]"""
     mtbf: One
-    """One device's mean time between failures, as in 50000h, to count failures and checkpoints"""
+    """One device's mean time between failures, as in 50000h, to add the time lost to restarts and checkpoints"""
     storage: One
     """The rate at which the whole cluster writes checkpoints, as in 100GB/s"""
     tp: One
-    """Tensor parallelism. Data parallelism takes the devices that are left"""
+    """Tensor-parallel size. The remaining devices are used for data parallelism"""
     pp: One
-    """Pipeline stages"""
+    """Pipeline-parallel size: the number of stages"""
     cp: One
-    """Context parallelism"""
+    """Context-parallel size: the ranks over which each sequence is split"""
     ep: One
-    """Expert parallelism, over the tensor- and data-parallel ranks"""
+    """Expert-parallel size. It uses the tensor- and data-parallel ranks, and needs no more devices"""
     expert_tp: One
-    """Ranks that share the width of one expert [default: tp / ep, or 1]"""
+    """Tensor-parallel size within each expert [default: tp / ep, or 1]"""
     zero: One
-    """Shard the optimizer (1), the gradients too (2), and the weights too (3)"""
+    """ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too, which is FSDP"""
     shard_group: One
-    """Shard over this many devices, and replicate beyond them"""
+    """Hybrid sharding (HSDP): shard within groups of this many devices, and replicate across the groups"""
     overlap: One
-    """All that is hidden behind compute, of tp, dp, pp, ep and optimizer; or none"""
+    """The communication that overlaps with compute: a list of tp, dp, pp and ep, or none. Add `optimizer` to
+    update during the backward pass
+    """
     schedule: One
-    """1f1b, interleaved, zb-1p, zb-2p or dualpipe"""
+    """The pipeline schedule: 1f1b, interleaved, zb-1p or zb-2p (zero bubble), or dualpipe"""
     virtual_stages: One
-    """Chunks of the model on each stage, for an interleaved schedule"""
+    """Virtual pipeline stages (model chunks) on each stage, for the interleaved schedule"""
     sequence_parallel: bool
-    """Split the sequence over the tensor-parallel ranks between blocks"""
+    """Sequence parallelism: split the norms and residuals over the tensor-parallel ranks"""
     iterations: One
-    """Also simulate this many iterations from cold"""
+    """Also simulate this many iterations from a cold start, with any compilation"""
     inputs: One
-    """A table whose rows bind each iteration's dimensions"""
+    """A table with one row for each iteration, which gives the sizes of its dimensions"""
     fail_at: One
-    """Fail this node: the run drains and stops"""
+    """Inject a failure at this node, and report what is in memory then"""
     fail_iteration: One
-    """The iteration in which it fails, from 0"""
+    """The iteration in which that node fails, counted from 0"""
     fail_when: One
-    """Whether it fails at its `launch` or at its `end`"""
+    """Whether that node fails at its `launch` or at its `end`"""
     nodes: bool
-    """List every node"""
+    """List every node of the graph, with its time and its outputs"""
     concurrency: One
     """Clients that each send a request as soon as their last one ends"""
     rate: One
@@ -447,7 +491,7 @@ class SweepFlags(ModuleFlags, total=False):
     count: One
     """Requests to simulate on each replica [default: 10 for each client; 2,000 or more at a rate]"""
     seed: One
-    """For the arrivals and the lengths [default: 0]"""
+    """The random seed for the arrivals and the lengths [default: 0]"""
     shared_prefix: One
     """Each prompt starts with this many tokens that others have too"""
     prefix_groups: One
@@ -467,27 +511,29 @@ class SweepFlags(ModuleFlags, total=False):
     percentile: One
     """The percentage of requests that must meet each limit [default: 90]"""
     router: One
-    """round-robin, random, load or prefix [default: round-robin]"""
+    """How requests are spread over replicas: round-robin, random, load or prefix [default: round-robin]"""
     attention_dp: One
-    """Groups of --tp devices that step together as one replica [default: --ep over --tp, or 1]"""
+    """Data-parallel attention: groups of --tp devices that step together as one replica [default: --ep over --tp,
+    or 1]
+    """
     prefill_replicas: One
-    """Replicas that only read prompts. The other devices decode"""
+    """Disaggregated serving: replicas that only run prefill. The other devices decode"""
     prefill_tp: One
-    """Their tensor parallelism [default: --tp]"""
+    """Tensor-parallel size of the prefill replicas [default: --tp]"""
     prefill_attention_dp: One
-    """Their attention replicas [default: --prefill-ep over --prefill-tp, or 1]"""
+    """Data-parallel attention of the prefill replicas [default: --prefill-ep over --prefill-tp, or 1]"""
     prefill_ep: One
-    """Their expert parallelism [default: 1]"""
+    """Expert-parallel size of the prefill replicas [default: 1]"""
     prefill_cluster: One
-    """Devices for them, besides --cluster"""
+    """Separate devices for the prefill replicas, besides --cluster"""
     speculate: One
-    """Drafts in each step, by the model's prediction layers or by --draft"""
+    """Speculative decoding: draft tokens in each step, from the model's MTP layers or from --draft"""
     accepted: One
-    """The tokens that a step yields on average, the free one included [default: a guess]"""
+    """The mean acceptance length: tokens that a step yields, the bonus token included [default: a guess]"""
     draft: One
-    """A small model that drafts"""
+    """A small draft model for speculative decoding"""
     html: One
-    """Write a page that works offline"""
+    """Write the report as one HTML file that works offline"""
 
 class PlanFlags(ModuleFlags, total=False):
     objective: One
@@ -495,43 +541,45 @@ class PlanFlags(ModuleFlags, total=False):
     top: One
     """How many plans to list [default: 5]"""
     margin: One
-    """The part of each device's memory that a plan must leave free [default: 5%]"""
+    """The share of each device's memory that a plan must leave free [default: 5%]"""
     exhaustive: bool
     """Simulate every plan, with no pruning"""
     download: bool
-    """Fetch the config and tensor headers of a Hugging Face id, never its weights"""
+    """Download the config and tensor headers of a Hugging Face id, but not its weights"""
     from_: Many
-    """An axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override it"""
+    """Read the settings from an axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override them"""
     from_command: One
-    """A command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan; it is never run"""
+    """Read the settings from a command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan,
+    without running it
+    """
     launch: bool
-    """Add the command and the files that start the plan, for the stack that --runtime names"""
+    """Also print the command and the config files that launch the plan with the runtime"""
     batch: One
-    """Samples for each replica and pass; `max` finds the largest that fits"""
+    """Batch size of each replica; in training, the micro-batch size. `max` finds the largest that fits"""
     seq: One
     """Sequence length; `max` finds the longest that fits"""
     dim: Many
-    """Bind a named dimension"""
+    """Set the size of a named dynamic dimension, as in sequence=128"""
     shape: Many
-    """Bind a whole input, as in image=2x3x224x224"""
+    """Set the whole shape of an input, as in image=2x3x224x224"""
     trips: Many
-    """The trip count of one loop, or of all whose count depends on data"""
+    """The number of iterations of a loop in the graph, or of all loops whose count depends on data"""
     expect: Many
-    """The usual size of one result, or of all, whose size depends on data"""
+    """The typical size of a node's data-dependent output, or of all such outputs"""
     family: Many
-    """More families, in the format of the built-in ones"""
+    """A TOML file of more model architectures, in the format of the built-in ones"""
     images: One
     """Images in each request or sample of a multimodal model"""
     image_size: One
-    """Their pixels, as in 1024x768"""
+    """Height and width of each image in pixels, as in 1024x768"""
     audio: One
-    """Audio in each request or sample, as in 30s"""
+    """Length of the audio in each request or sample, as in 30s"""
     fetch: Many
-    """Simulate only what this node or tensor needs"""
+    """Simulate only the part of the graph that computes this node or tensor"""
     feed: Many
-    """Start from this tensor, as if it were an input"""
+    """Treat this tensor as an input, and skip what computes it"""
     tap: Many
-    """Also return this inner tensor, through a copy"""
+    """Also copy this intermediate tensor to the outputs"""
     cluster: Many
     """A cluster to choose from, as in 64xh100-sxm; may be repeated"""
     per_node: One
@@ -539,47 +587,49 @@ class PlanFlags(ModuleFlags, total=False):
     network: One
     """Bandwidth between nodes, for each device and direction, as in 400Gbit/s"""
     capacity: One
-    """Override each device's working memory, as in 40GiB"""
+    """Override the memory (VRAM) of each device, as in 40GiB"""
     host_memory: One
-    """The memory of each host; it sets that of a device which shares it, such as an Apple chip"""
+    """The RAM of each host. With unified memory, as on an Apple chip, it is also the device's"""
     price: Many
     """The price per hour of each device, or of one kind, as in h100-sxm=2.49"""
     runtime: One
-    """The software stack: a name from `dryfit runtimes`, or a file"""
+    """The framework or inference engine, as in vllm or megatron-core: a name from `dryfit runtimes`, or a file"""
     estimator: One
-    """calibrated, roofline or grappler"""
+    """How kernel times are predicted: calibrated, roofline or grappler"""
     order: One
-    """first-ready, fifo, lifo, composite, priority, program or min-memory"""
+    """The order in which ready ops run: first-ready, fifo, lifo, composite, priority, program or min-memory"""
     priority: Many
-    """A node's rank under `--order priority`; smaller goes first [default: 0]"""
+    """A node's priority when the order is `priority`; smaller runs first [default: 0]"""
     allocator: One
-    """ideal, greedy, best or caching"""
+    """The memory allocator: ideal (no fragmentation), greedy or best (static plans), or caching (PyTorch's)"""
     in_place: One
     """Whether element-wise ops may overwrite an input"""
     streams: One
-    """Compute streams for each device (for each worker, with chains)"""
+    """Compute streams on each device; for each worker, where the runtime launches chains of ops"""
     workers: One
-    """Host workers that launch kernels"""
+    """Host threads that launch kernels"""
     launch_time: One
     """Host time to launch one kernel, as in 5us"""
     costs: One
-    """A table of `name,seconds`: these nodes take exactly this long"""
+    """A table of `name,seconds` that replaces the predicted times of those nodes"""
     precision: One
     """The compute type: fp64, fp32, tf32, fp16, bf16, fp8, mxfp8, nvfp4, mxfp4, fp4, int8 or int4 [default: the
     file's own]
     """
     weight_precision: One
-    """The type of the weights alone: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8, int6,
-    int5, int4, int3, int2, nf4, or a recipe of llama.cpp, such as q4_k_m
+    """Quantize or convert only the weights: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8,
+    int6, int5, int4, int3, int2, nf4, or a GGUF type of llama.cpp, such as q4_k_m
     """
     kv_precision: One
-    """The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such
-    as q8_0
+    """The type of the KV cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such as
+    q8_0
     """
     attention: One
-    """flash, or unfused to write out the scores"""
+    """flash (FlashAttention), or unfused, which stores the whole matrix of scores"""
     fused_kernels: One
-    """Whether norms, rotary embeddings and gates are single kernels [default: the runtime's]"""
+    """Whether norms, rotary embeddings and gated activations are fused kernels, as with Liger [default: the
+    runtime's]
+    """
     channels_last: bool
     """Run convolutions in the NHWC layout"""
     prompt: One
@@ -587,109 +637,129 @@ class PlanFlags(ModuleFlags, total=False):
     output: One
     """Tokens generated for each request [default: 256]"""
     step_tokens: One
-    """The most tokens in one step [default: the runtime's, for the device]"""
+    """The most tokens in one step of the engine, like vLLM's max-num-batched-tokens [default: the runtime's, for
+    the device]
+    """
     step_sequences: One
-    """The most sequences in one step [default: the runtime's, for the device]"""
+    """The most sequences in one step of the engine, like vLLM's max-num-seqs [default: the runtime's, for the
+    device]
+    """
     memory_fraction: One
-    """The engine's own option for its share of the memory, as in 90% [default: the runtime's]"""
+    """The share of device memory that the engine takes, like vLLM's gpu-memory-utilization or SGLang's mem-
+    fraction-static, as in 90% [default: the runtime's]
+    """
     max_model_len: One
-    """The longest request that the engine accepts [default: the model's limit when serving]"""
+    """The context length: the most prompt and output tokens in one request [default: the model's limit when
+    serving]
+    """
     gpu_layers: One
-    """llama.cpp's -ngl: the layers on the GPU, the output among them; `max` finds the most that fit"""
+    """llama.cpp's -ngl: how many layers run on the GPU, counting the output layer; `max` finds the most that fit"""
     cpu_experts: One
-    """llama.cpp's --n-cpu-moe: the first layers, whose experts stay on the host"""
+    """llama.cpp's --n-cpu-moe: keep the MoE experts of the first N layers on the CPU"""
     train: bool
-    """Simulate one optimizer step, with cross-entropy on the first output"""
+    """Simulate one training step: forward, backward and optimizer, with a cross-entropy loss on the model's first
+    output
+    """
     optimizer: One
-    """adamw, adam, adam8bit, adafactor, muon, sgd or momentum [default: adamw]"""
+    """The optimizer: adamw, adam, adam8bit, adafactor, muon, sgd or momentum [default: adamw]"""
     lora: One
-    """Freeze the weights, and train adapters of this rank"""
+    """Freeze the weights, and train LoRA adapters of this rank. For QLoRA, set the weight precision to nf4"""
     lora_targets: One
-    """Of q, k, v, o, mlp, all, experts and head; embeddings trains those in full [default: all]"""
+    """The modules that get adapters, a list of q, k, v, o, mlp, all, experts and head. Add `embeddings` to train
+    the embeddings in full [default: all]
+    """
     lora_dropout: One
-    """Any share above 0 makes each adapter save a copy of its input [default: the runtime's]"""
+    """LoRA's dropout, as in 5%. Above 0, each adapter saves a copy of its input [default: the runtime's]"""
     loss: One
-    """plain, fused, chunked or fused-linear [default: the runtime's]"""
+    """The cross-entropy kernel: plain, fused, chunked, or fused-linear, which never stores all logits [default:
+    the runtime's]
+    """
     multi_token: One
-    """Whether a config's multi-token prediction layers are trained [default: the runtime's]"""
+    """Whether the model's multi-token prediction (MTP) layers are trained [default: the runtime's]"""
     routing: One
-    """even, or learned: some ranks get more tokens for their experts [default: even]"""
+    """MoE load balance: even, or learned, where some ranks get more tokens than others [default: even]"""
     master_weights: One
-    """fp32 for mixed precision; none keeps weights and moments in the compute type"""
+    """fp32 keeps master weights for mixed precision; none keeps the weights and the optimizer state in the compute
+    type
+    """
     recompute: One
-    """none, selective (the scores of unfused attention), ops, full, or a list of attention, projection, mlp,
-    experts, activation and norm
+    """Activation checkpointing: none, selective (the scores of unfused attention), ops (PyTorch's selective
+    policy), full, or a list of attention, projection, mlp, experts, activation and norm
     """
     recompute_layers: One
-    """Recompute only this many of the layers, spread evenly"""
+    """Apply activation checkpointing to only this many layers, spread evenly"""
     gradient_precision: One
     """The type in which gradients are kept and reduced: fp32, bf16 or fp16"""
     offload: One
-    """What the host holds, of weights, gradients, optimizer and activations; or none"""
+    """CPU offload: a list of weights, gradients, optimizer and activations, or none"""
     method: One
-    """sft, dpo (--batch counts pairs) or grpo (it counts prompts) [default: sft]"""
+    """The training method: sft, dpo (batch sizes count pairs) or grpo (they count prompts) [default: sft]"""
     rollouts: One
     """Completions for each prompt under GRPO [default: 8]"""
     global_batch: One
-    """Samples in one step over all replicas, accumulated over passes"""
+    """Samples in one optimizer step over all replicas, reached by gradient accumulation"""
     accumulate: One
-    """The same as passes of each replica"""
+    """Gradient accumulation steps: the micro-batches of each replica in one optimizer step"""
     tokens: One
-    """A token budget, as in 15e12 or 300B, for days and dollars"""
+    """Tokens in the training data, as in 15e12 or 300B, to get the time and cost of the whole run"""
     samples: One
-    """The same as a count of samples"""
+    """Samples in the training data, to get the time and cost of the whole run"""
     epochs: One
-    """Passes over those tokens or samples [default: 1]"""
+    """Epochs over those tokens or samples [default: 1]"""
     mtbf: One
-    """One device's mean time between failures, as in 50000h, to count failures and checkpoints"""
+    """One device's mean time between failures, as in 50000h, to add the time lost to restarts and checkpoints"""
     storage: One
     """The rate at which the whole cluster writes checkpoints, as in 100GB/s"""
     tp: One
-    """Tensor parallelism. Data parallelism takes the devices that are left"""
+    """Tensor-parallel size. The remaining devices are used for data parallelism"""
     pp: One
-    """Pipeline stages"""
+    """Pipeline-parallel size: the number of stages"""
     cp: One
-    """Context parallelism"""
+    """Context-parallel size: the ranks over which each sequence is split"""
     ep: One
-    """Expert parallelism, over the tensor- and data-parallel ranks"""
+    """Expert-parallel size. It uses the tensor- and data-parallel ranks, and needs no more devices"""
     expert_tp: One
-    """Ranks that share the width of one expert [default: tp / ep, or 1]"""
+    """Tensor-parallel size within each expert [default: tp / ep, or 1]"""
     zero: One
-    """Shard the optimizer (1), the gradients too (2), and the weights too (3)"""
+    """ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too, which is FSDP"""
     shard_group: One
-    """Shard over this many devices, and replicate beyond them"""
+    """Hybrid sharding (HSDP): shard within groups of this many devices, and replicate across the groups"""
     overlap: One
-    """All that is hidden behind compute, of tp, dp, pp, ep and optimizer; or none"""
+    """The communication that overlaps with compute: a list of tp, dp, pp and ep, or none. Add `optimizer` to
+    update during the backward pass
+    """
     schedule: One
-    """1f1b, interleaved, zb-1p, zb-2p or dualpipe"""
+    """The pipeline schedule: 1f1b, interleaved, zb-1p or zb-2p (zero bubble), or dualpipe"""
     virtual_stages: One
-    """Chunks of the model on each stage, for an interleaved schedule"""
+    """Virtual pipeline stages (model chunks) on each stage, for the interleaved schedule"""
     sequence_parallel: bool
-    """Split the sequence over the tensor-parallel ranks between blocks"""
+    """Sequence parallelism: split the norms and residuals over the tensor-parallel ranks"""
     html: One
-    """Write a page that works offline"""
+    """Write the report as one HTML file that works offline"""
 
 class ServingFlags(ModuleFlags, total=False):
     download: bool
-    """Fetch the config and tensor headers of a Hugging Face id, never its weights"""
+    """Download the config and tensor headers of a Hugging Face id, but not its weights"""
     from_: Many
-    """An axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override it"""
+    """Read the settings from an axolotl, LLaMA-Factory, accelerate or DeepSpeed config; flags override them"""
     from_command: One
-    """A command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan; it is never run"""
+    """Read the settings from a command line of vLLM, SGLang, TensorRT-LLM, llama.cpp, Megatron or torchtitan,
+    without running it
+    """
     launch: bool
-    """Add the command and the files that start the plan, for the stack that --runtime names"""
+    """Also print the command and the config files that launch the plan with the runtime"""
     seq: One
     """Sequence length; `max` finds the longest that fits"""
     dim: Many
-    """Bind a named dimension"""
+    """Set the size of a named dynamic dimension, as in sequence=128"""
     family: Many
-    """More families, in the format of the built-in ones"""
+    """A TOML file of more model architectures, in the format of the built-in ones"""
     images: One
     """Images in each request or sample of a multimodal model"""
     image_size: One
-    """Their pixels, as in 1024x768"""
+    """Height and width of each image in pixels, as in 1024x768"""
     audio: One
-    """Audio in each request or sample, as in 30s"""
+    """Length of the audio in each request or sample, as in 30s"""
     cluster: Many
     """A device (h100-sxm), several (64xh100-sxm), cloud instances (4xp5.48xlarge), host, or a cluster file
     [default: host]
@@ -699,17 +769,17 @@ class ServingFlags(ModuleFlags, total=False):
     network: One
     """Bandwidth between nodes, for each device and direction, as in 400Gbit/s"""
     capacity: One
-    """Override each device's working memory, as in 40GiB"""
+    """Override the memory (VRAM) of each device, as in 40GiB"""
     host_memory: One
-    """The memory of each host; it sets that of a device which shares it, such as an Apple chip"""
+    """The RAM of each host. With unified memory, as on an Apple chip, it is also the device's"""
     price: Many
     """The price per hour of each device, or of one kind, as in h100-sxm=2.49"""
     runtime: One
-    """The software stack: a name from `dryfit runtimes`, or a file"""
+    """The framework or inference engine, as in vllm or megatron-core: a name from `dryfit runtimes`, or a file"""
     estimator: One
-    """calibrated, roofline or grappler"""
+    """How kernel times are predicted: calibrated, roofline or grappler"""
     allocator: One
-    """ideal, greedy, best or caching"""
+    """The memory allocator: ideal (no fragmentation), greedy or best (static plans), or caching (PyTorch's)"""
     launch_time: One
     """Host time to launch one kernel, as in 5us"""
     precision: One
@@ -717,35 +787,43 @@ class ServingFlags(ModuleFlags, total=False):
     file's own]
     """
     weight_precision: One
-    """The type of the weights alone: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8, int6,
-    int5, int4, int3, int2, nf4, or a recipe of llama.cpp, such as q4_k_m
+    """Quantize or convert only the weights: fp32, fp16, bf16, fp8, mxfp8, fp6, fp4, nvfp4, mxfp4, int8, uint8,
+    int6, int5, int4, int3, int2, nf4, or a GGUF type of llama.cpp, such as q4_k_m
     """
     kv_precision: One
-    """The type of the key/value cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such
-    as q8_0
+    """The type of the KV cache: fp32, fp16, bf16, fp8, fp4, nvfp4, int8, int4, or a type of llama.cpp, such as
+    q8_0
     """
     prompt: One
     """Prompt tokens in each request [default: 1024]"""
     output: One
     """Tokens generated for each request [default: 256]"""
     step_tokens: One
-    """The most tokens in one step [default: the runtime's, for the device]"""
+    """The most tokens in one step of the engine, like vLLM's max-num-batched-tokens [default: the runtime's, for
+    the device]
+    """
     step_sequences: One
-    """The most sequences in one step [default: the runtime's, for the device]"""
+    """The most sequences in one step of the engine, like vLLM's max-num-seqs [default: the runtime's, for the
+    device]
+    """
     memory_fraction: One
-    """The engine's own option for its share of the memory, as in 90% [default: the runtime's]"""
+    """The share of device memory that the engine takes, like vLLM's gpu-memory-utilization or SGLang's mem-
+    fraction-static, as in 90% [default: the runtime's]
+    """
     max_model_len: One
-    """The longest request that the engine accepts [default: the model's limit when serving]"""
+    """The context length: the most prompt and output tokens in one request [default: the model's limit when
+    serving]
+    """
     gpu_layers: One
-    """llama.cpp's -ngl: the layers on the GPU, the output among them; `max` finds the most that fit"""
+    """llama.cpp's -ngl: how many layers run on the GPU, counting the output layer; `max` finds the most that fit"""
     cpu_experts: One
-    """llama.cpp's --n-cpu-moe: the first layers, whose experts stay on the host"""
+    """llama.cpp's --n-cpu-moe: keep the MoE experts of the first N layers on the CPU"""
     tp: One
-    """Tensor parallelism. The devices that are left hold more replicas"""
+    """Tensor-parallel size. The remaining devices run more replicas"""
     pp: One
-    """Pipeline stages"""
+    """Pipeline-parallel size: the number of stages"""
     ep: One
-    """Expert parallelism, over the tensor- and data-parallel ranks"""
+    """Expert-parallel size. It uses the tensor- and data-parallel ranks, and needs no more devices"""
     concurrency: One
     """Clients that each send a request as soon as their last one ends"""
     rate: One
@@ -759,7 +837,7 @@ class ServingFlags(ModuleFlags, total=False):
     count: One
     """Requests to simulate on each replica [default: 10 for each client; 2,000 or more at a rate]"""
     seed: One
-    """For the arrivals and the lengths [default: 0]"""
+    """The random seed for the arrivals and the lengths [default: 0]"""
     shared_prefix: One
     """Each prompt starts with this many tokens that others have too"""
     prefix_groups: One
@@ -779,30 +857,32 @@ class ServingFlags(ModuleFlags, total=False):
     percentile: One
     """The percentage of requests that must meet each limit [default: 90]"""
     router: One
-    """round-robin, random, load or prefix [default: round-robin]"""
+    """How requests are spread over replicas: round-robin, random, load or prefix [default: round-robin]"""
     attention_dp: One
-    """Groups of --tp devices that step together as one replica [default: --ep over --tp, or 1]"""
+    """Data-parallel attention: groups of --tp devices that step together as one replica [default: --ep over --tp,
+    or 1]
+    """
     prefill_replicas: One
-    """Replicas that only read prompts. The other devices decode"""
+    """Disaggregated serving: replicas that only run prefill. The other devices decode"""
     prefill_tp: One
-    """Their tensor parallelism [default: --tp]"""
+    """Tensor-parallel size of the prefill replicas [default: --tp]"""
     prefill_attention_dp: One
-    """Their attention replicas [default: --prefill-ep over --prefill-tp, or 1]"""
+    """Data-parallel attention of the prefill replicas [default: --prefill-ep over --prefill-tp, or 1]"""
     prefill_ep: One
-    """Their expert parallelism [default: 1]"""
+    """Expert-parallel size of the prefill replicas [default: 1]"""
     prefill_cluster: One
-    """Devices for them, besides --cluster"""
+    """Separate devices for the prefill replicas, besides --cluster"""
     speculate: One
-    """Drafts in each step, by the model's prediction layers or by --draft"""
+    """Speculative decoding: draft tokens in each step, from the model's MTP layers or from --draft"""
     accepted: One
-    """The tokens that a step yields on average, the free one included [default: a guess]"""
+    """The mean acceptance length: tokens that a step yields, the bonus token included [default: a guess]"""
     draft: One
-    """A small model that drafts"""
+    """A small draft model for speculative decoding"""
     top: One
     """How many plans to list [default: 10]"""
     exhaustive: bool
     """Simulate every layout, even those that a bound rules out"""
     html: One
-    """Write a page that works offline"""
+    """Write the report as one HTML file that works offline"""
     trace: One
     """Write a trace for Perfetto; compressed if FILE ends in .gz"""

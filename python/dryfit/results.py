@@ -675,9 +675,9 @@ class ServingReport(Result):
     devices: int
     """In all pools."""
     replicas: int
-    """Copies of the model, in the pool that decodes."""
+    """Copies of the model, in the decode pool."""
     prefill: PromptPool | None
-    """The pool for prompts, if there is one."""
+    """The prefill pool, if there is one."""
     cache_hit_rate: float | None
     """Where requests share text: the share of the prompts' tokens that was found in a cache."""
     mean_batch: float
@@ -719,12 +719,13 @@ class SweepResult(Record):
     values: list[str]
     """Its value for each of [`SweepReport::varied`], with `max` replaced by the size that was found."""
     args: list[str]
-    """The complete arguments of `dryfit run`."""
+    """The complete arguments of `dryfit run`, or for a server of `dryfit serving`."""
     group: int
     """Results of one group, counted from 0, do the same work: they have one model, length and kind of step."""
     frontier: bool
-    """It fits, and no other result of its group that fits is as good in both time and cost and better in one. Time
-    is the step, or in training the time for each sample. Cost is the rent for each sample.
+    """It works, and no other result of its group that does is as good in both time and cost and better in one. To
+    work, it fits, its stack would start it, and a server meets its limits. Time is the step, or in training the
+    time for each sample, or a server's time per token. Cost is the rent for each sample or request.
     """
     report: Report | None
     """Absent when the combination is impossible. It has no fixes."""
