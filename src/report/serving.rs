@@ -63,9 +63,9 @@ records! {
         pub cost_high_ratio: f64,
         /// In all pools.
         pub devices: u64,
-        /// Copies of the model, in the pool that decodes.
+        /// Copies of the model, in the decode pool.
         pub replicas: u64,
-        /// The pool for prompts, if there is one.
+        /// The prefill pool, if there is one.
         pub prefill: Option<PromptPool>,
         /// Where requests share text: the share of the prompts' tokens that was found in a cache.
         pub cache_hit_rate: Option<f64>,

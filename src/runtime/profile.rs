@@ -253,7 +253,7 @@ pub struct Runtime {
     pub caches_prefixes: bool,
     /// Host time for each pass of a drafter.
     pub draft_time: Duration,
-    /// Host time to pass a request from the pool for prompts to the one that decodes.
+    /// Host time to pass a request from the prefill pool to the decode pool.
     pub handover_time: Duration,
     /// Several devices hold one model, split by layers, and work one after another.
     pub splits_layers: bool,
