@@ -75,6 +75,7 @@ impl MemoryVerdict {
             allocated_bytes: usage.allocated,
             reserved_bytes: usage.reserved,
             required_bytes,
+            engine_bytes: 0,
             required_low_bytes: required_bytes,
             required_high_bytes: required_bytes,
             excess_bytes: device
@@ -96,7 +97,11 @@ impl MemoryVerdict {
             } else {
                 FailureCause::OutOfMemory
             };
-            self.failure = failure::exhaustion(trace, ledger, &position, cause)?;
+            let failure = failure::exhaustion(trace, ledger, &position, cause)?;
+            self.failure = failure.map(|failure| Failure {
+                room_bytes: limit,
+                ..failure
+            });
         }
         report.areas.extend(weight_area(
             device,

@@ -69,6 +69,9 @@ records! {
         pub reserved_bytes: u64,
         /// That, plus the driver's and the runtime's own. This is held against the capacity.
         pub required_bytes: u64,
+        /// The part of that which a paged engine keeps free, for its largest step and as a margin.
+        #[serde(skip)]
+        pub(crate) engine_bytes: u64,
         /// The lower end of a 90% interval on that.
         pub required_low_bytes: u64,
         /// Its upper end.
@@ -264,6 +267,12 @@ records! {
         pub ended_seconds: f64,
         /// The largest tensors alive at the failure.
         pub live_tensors: Vec<LiveTensor>,
+        /// All that is alive then.
+        #[serde(skip)]
+        pub(crate) live: MemorySplit,
+        /// What the device has for tensors, where it is memory that runs out.
+        #[serde(skip)]
+        pub(crate) room_bytes: Option<u64>,
     }
 
     /// One node's run.

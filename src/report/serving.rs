@@ -63,9 +63,9 @@ records! {
         pub cost_high_ratio: f64,
         /// In all pools.
         pub devices: u64,
-        /// Copies of the model, in the pool that decodes.
+        /// Copies of the model, in the decode pool.
         pub replicas: u64,
-        /// The pool for prompts, if there is one.
+        /// The prefill pool, if there is one.
         pub prefill: Option<PromptPool>,
         /// Where requests share text: the share of the prompts' tokens that was found in a cache.
         pub cache_hit_rate: Option<f64>,
@@ -99,38 +99,6 @@ records! {
         pub memory: ServingMemory,
     }
 
-    /// A sweep over servers under load.
-    pub struct ServingSweep {
-        /// The version of this layout.
-        pub format: FormatVersion,
-        /// The flags that differ between the results.
-        pub varied: Vec<String>,
-        /// In the whole sweep, over all shards.
-        pub combinations: u64,
-        /// The sweep was stopped, so some results are missing.
-        pub interrupted: bool,
-        /// With the last varied flag changing fastest.
-        pub results: Vec<ServingSweepResult>,
-    }
-
-    /// One combination.
-    pub struct ServingSweepResult {
-        /// Its place in the whole sweep, from 0.
-        pub index: u64,
-        /// Its value for each varied flag.
-        pub values: Vec<String>,
-        /// The complete arguments of `dryfit serving`.
-        pub args: Vec<String>,
-        /// Results of one group, counted from 0, serve one model and one kind of request.
-        pub group: u64,
-        /// It meets the limits, and no other such result of its group is both faster for each token and cheaper.
-        pub frontier: bool,
-        /// Absent when the combination is impossible.
-        pub report: Option<ServingReport>,
-        /// Why it is.
-        pub error: Option<String>,
-    }
-
     /// The distribution of one latency over the requests.
     pub struct Latency {
         /// The mean.
@@ -149,6 +117,8 @@ records! {
     pub struct Limit {
         /// `first_token` or `per_token`.
         pub latency: String,
+        #[serde(skip)]
+        pub(crate) kind: LatencyKind,
         /// The percentage of requests that must meet it.
         pub percentile: f64,
         /// As given.
@@ -168,6 +138,9 @@ records! {
         pub required_bytes: u64,
         /// The weights among that.
         pub weights_bytes: u64,
+        /// The driver's and the runtime's own among it.
+        #[serde(skip)]
+        pub(crate) overhead_bytes: u64,
         /// What is left for keys and values.
         pub cache_bytes: Option<u64>,
         /// The most of it that the load used.
@@ -214,10 +187,46 @@ records! {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LatencyKind {
+    FirstToken,
+    PerToken,
+    WholeRequest,
+}
+
+impl LatencyKind {
+    pub const ALL: [Self; 3] = [Self::FirstToken, Self::PerToken, Self::WholeRequest];
+
+    /// In JSON.
+    fn key(self) -> &'static str {
+        match self {
+            Self::FirstToken => "first_token",
+            Self::PerToken => "per_token",
+            Self::WholeRequest => "whole_request",
+        }
+    }
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::FirstToken => "First token",
+            Self::PerToken => "Per token",
+            Self::WholeRequest => "Whole request",
+        }
+    }
+
+    pub fn acronym(self) -> Option<&'static str> {
+        match self {
+            Self::FirstToken => Some("TTFT"),
+            Self::PerToken => Some("TPOT"),
+            Self::WholeRequest => None,
+        }
+    }
+}
+
 impl Latency {
     /// From seconds with their weights. Also returns the latency at `percentile`.
     pub(crate) fn of(mut samples: Vec<(f64, f64)>, percentile: f64) -> Option<(Self, f64)> {
-        samples.sort_by(|a, b| a.0.total_cmp(&b.0));
+        samples.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
         let add = |sum: &mut f64, (_, weight): &(f64, f64)| {
             *sum += weight;
             Some(*sum)
@@ -242,9 +251,10 @@ impl Latency {
 }
 
 impl Limit {
-    pub(crate) fn new(latency: &str, percentile: f64, limit_seconds: f64, seconds: f64) -> Self {
+    pub(crate) fn new(kind: LatencyKind, percentile: f64, limit_seconds: f64, seconds: f64) -> Self {
         Self {
-            latency: latency.to_owned(),
+            latency: kind.key().to_owned(),
+            kind,
             percentile,
             limit_seconds,
             seconds,
@@ -256,7 +266,7 @@ impl Limit {
     pub(crate) fn describe(&self) -> String {
         let [seconds, limit] = [self.seconds, self.limit_seconds].map(show::seconds);
         let (latency, side) = (
-            self.latency.replace('_', " "),
+            self.kind.title().to_lowercase(),
             if self.is_met { "within" } else { "over" },
         );
         format!(
@@ -279,7 +289,7 @@ impl ServingReport {
         let (capacity, memory) = (show::rounded(self.capacity_requests_per_second), &self.memory);
         if !self.fits {
             let [needed, allowed] = [memory.required_bytes, memory.allowed_bytes.unwrap_or(0)].map(show::bytes);
-            format!("Does not fit: each device needs {needed} before any cache, and the engine may take {allowed}")
+            format!("Does not fit: each device needs {needed} before any KV cache, and the engine may take {allowed}")
         } else if self.overloaded {
             format!("Overloaded: it serves at most {capacity} requests a second, so the queue grows without end")
         } else if !self.meets_limits {

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 
 pub use crate::runtime::Offload;
 pub use choices::{List, Overlap};
-pub use engine::{Footprint, MOST_STEP_TOKENS, split_by_layers};
+pub use engine::{Footprint, MOST_STEP_TOKENS, split_by_layers, splits_layers};
 pub use file::flag_texts;
 pub(crate) use flag::settings;
 pub use flag::{Arity, Extent, Field, Flag, FlagValue, Spelled};

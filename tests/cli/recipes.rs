@@ -238,6 +238,55 @@ fn llama_cpp_takes_its_whole_context() {
 }
 
 #[test]
+fn a_pass_of_llama_cpp_is_the_smaller_of_its_two_batches() {
+    let line = |options: &str| format!("llama-server -hf unsloth/Qwen3-0.6B-GGUF:Q8_0 {options}");
+    for (options, tokens) in [
+        ("-b 64", 64),
+        ("-b 1024", 512),
+        ("-b 256 -ub 1024", 256),
+        ("-ub 4096", 2048),
+    ] {
+        let report = json_with("run --cluster l4 --output 2", &line(options));
+        assert_settings(&report, json!({ "step-tokens": tokens }));
+    }
+    let raised = json_with("run --cluster l4 --output 2 --step-tokens 256 --launch", &line("-b 64"));
+    let edits = raised["launch"]["edits"].as_array().unwrap();
+    assert!(
+        edits
+            .iter()
+            .any(|edit| edit["key"] == "--batch-size" && edit["value"] == 256),
+        "{edits:?}"
+    );
+}
+
+#[test]
+fn deepspeed_trains_in_fp32_unless_a_16_bit_type_is_on() {
+    let folder = Folder::new();
+    let config = |bf16: Value, fp16: Value| {
+        let keys =
+            json!({ "bf16": { "enabled": bf16 }, "fp16": { "enabled": fp16 }, "zero_optimization": { "stage": 2 } });
+        folder.write("zero.json", keys.to_string())
+    };
+    for (bf16, fp16, precision, is_guess) in [
+        (json!(false), json!(false), "fp32", true),
+        (json!(false), json!("auto"), "fp16", true),
+        (json!("auto"), json!("auto"), "bf16", true),
+        (json!("auto"), json!(true), "fp16", false),
+    ] {
+        let report = json(&format!(
+            "run gpt2 --seq 64 --cluster 2xl4 --from {}",
+            config(bf16, fp16)
+        ));
+        assert_settings(&report, json!({ "precision": precision }));
+        let guesses = report["guesses"].as_array().unwrap();
+        assert_eq!(guesses.iter().any(|guess| guess["subject"] == "precision"), is_guess);
+    }
+    let (recipe, off) = (folder.write("f.yaml", FACTORY), config(json!(false), json!(false)));
+    let ran = run(&format!("run {recipe} --from {off} --cluster 2xl4"));
+    assert!(ran.stderr.contains("switches off bf16"), "{}", ran.stderr);
+}
+
+#[test]
 fn a_tag_and_a_context_of_llama_cpp_are_never_passed_over() {
     let report = json_with(
         "run --cluster h100-sxm",
@@ -274,6 +323,27 @@ fn vllm_needs_room_for_its_whole_context_unless_that_is_auto() {
         );
         assert_eq!(shell_line(&again["launch"]["command"]), mended);
     }
+}
+
+#[test]
+fn a_script_gives_the_report_of_its_one_command() {
+    let (question, line) = ("run --cluster 2xl4 --output 2", "vllm serve Qwen/Qwen3-0.6B -tp 2");
+    let alone = json_with(question, line);
+    for script in [
+        format!("{line}; echo done"),
+        format!("pip install accelerate\n{line} > log 2>&1 &\nvllm bench serve --model gpt2 -tp 1"),
+        format!(
+            "CUDA_VISIBLE_DEVICES=0 python warm.py\n{}",
+            line.replace(" -tp", "\n  -tp")
+        ),
+    ] {
+        assert_eq!(json_with(question, &script), alone, "{script}");
+    }
+    let twice = json_with(question, &format!("{line}\nvllm serve gpt2 -tp 1"));
+    assert_eq!(twice["scenario"], alone["scenario"]);
+    assert!(twice["warnings"].to_string().contains("only one command"));
+    let exported = json_with(question, &format!("export CUDA_VISIBLE_DEVICES=0\n{line}"));
+    assert!(exported["warnings"].to_string().contains("CUDA_VISIBLE_DEVICES"));
 }
 
 #[test]

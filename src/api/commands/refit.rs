@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::Command;
 use super::calibrate::moved_table;
 use crate::api::view::{Align, Page, Table};
-use crate::api::{Call, Parameter, Response};
+use crate::api::{Call, Parameter, Response, Role};
 use crate::error::{Result, ensure};
 use crate::files::{FORMAT, Sink};
 use crate::planning::calibration::refit::{Refit, Score, Verdicts, refit};
@@ -16,7 +16,7 @@ const DEFAULT_ROUNDS: u64 = 2;
 
 pub const COMMAND: Command = Command {
     name: "refit",
-    about: "Fit all built-in values to runs of many sources, leaving each out in turn",
+    about: "Refit dryfit's built-in constants to published runs, with cross-validation",
     examples: "This is for those who work on dryfit. To fit a profile to your own runs, use `calibrate`.\n\n\
         Example:\n  dryfit refit published.csv --into datasets/evidence",
     parameters,
@@ -34,15 +34,18 @@ fn parameters() -> Vec<Parameter> {
         Parameter::option(
             "rounds",
             "N",
-            "How often the runs are simulated around new values [default: 2]",
+            "Rounds of simulating the runs and fitting the values [default: 2]",
         )
         .under("Runtime"),
-        Parameter::option(
-            "into",
-            "FOLDER",
-            "Write values.toml and record.json there, for the next build",
-        )
-        .under("Output"),
+        Parameter {
+            role: Role::Output,
+            ..Parameter::option(
+                "into",
+                "FOLDER",
+                "Write values.toml and record.json there, for the next build",
+            )
+            .under("Output")
+        },
     ]
 }
 
@@ -103,7 +106,7 @@ fn draw(found: &Refit) -> String {
 
 fn score_table(title: &str, scores: &[Score]) -> Table {
     let figures = ["Runs", "Median", "p90", "Inside"].map(|title| (title, Align::Right));
-    let mut table = Table::new(&[&[(title, Align::Name), ("Of", Align::Left)][..], &figures].concat());
+    let mut table = Table::new(&[&[(title, Align::Left), ("Of", Align::Left)][..], &figures].concat());
     for score in scores {
         let shares = [score.errors.median_error, score.errors.p90_error, score.inside].map(show::percent);
         let kind = format!("{} {}", score.workload, score.quantity);

@@ -11,9 +11,9 @@ const LISTED_GUESSES: usize = 24;
 const BAR_WIDTH: usize = 50;
 /// Each part of a bar has a fill of its own, so that it reads without colour.
 const FILLS: [char; 8] = ['█', '▓', '▒', '░', '#', '=', '+', '~'];
-const COLOURS: [AnsiColor; 8] = {
+const COLOURS: [AnsiColor; 9] = {
     use AnsiColor::*;
-    [Blue, Magenta, Yellow, Cyan, Green, Red, White, White]
+    [Blue, Magenta, Yellow, Cyan, Green, Red, White, White, Red]
 };
 
 #[derive(Debug, Default)]
@@ -136,7 +136,9 @@ impl Page {
         if !lines.is_empty() {
             self.headline(NOTICE, "Guesses");
         }
-        lines.iter().take(LISTED_GUESSES).for_each(|line| self.bullet(line));
+        for (subject, text) in lines.iter().take(LISTED_GUESSES) {
+            self.bullet(&format!("{subject}: {text}"));
+        }
         if lines.len() > LISTED_GUESSES {
             self.note(&format!("--json has {} more.", lines.len() - LISTED_GUESSES));
         }

@@ -161,7 +161,11 @@ impl Simulator {
         if rules.must_fit() && !report.fits {
             comparison
                 .failures
-                .insert(0, report.verdict_line().replacen("Does", "it does", 1));
+                .insert(0, format!("it does not fit: {}", report.need_line()));
+        } else if rules.must_fit() && !report.launchable {
+            comparison
+                .failures
+                .insert(0, "its runtime would not start it; a warning says why".to_owned());
         }
         comparison.failures.extend(
             report
