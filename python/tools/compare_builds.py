@@ -1,4 +1,4 @@
-"""Runs two builds over over 200 scenarios, and lists where their JSON or their traces differ.
+"""Runs two builds through over 200 scenarios, and lists where their JSON or their traces differ.
 
 A change that is meant to move no figure is checked with it. Run it from the project's root:
 

@@ -82,6 +82,7 @@ impl Lister<'_> {
                     .map(|&output| TensorReport::of(&graph[output]))
                     .collect(),
                 fused: node
+                    .details
                     .absorbed
                     .iter()
                     .flat_map(|absorbed| &absorbed.names)

@@ -42,7 +42,7 @@ impl Piece {
         if !self.is_layer {
             return 0;
         }
-        let origins = self.graph.nodes.iter().filter_map(|node| node.origin.as_ref());
+        let origins = self.graph.nodes.iter().filter_map(|node| node.details.origin.as_ref());
         distinct(origins.filter_map(|origin| origin.layers.first()))
             .len()
             .max(1) as u64
@@ -72,7 +72,11 @@ fn is_layers(node: &Node) -> bool {
 
 /// Multi-token prediction layers stay with the head, whose weights and loss they share.
 fn predicts(repeat: &Repeat) -> bool {
-    let mut origins = repeat.body.nodes.iter().filter_map(|node| node.origin.as_deref());
+    let mut origins = repeat
+        .body
+        .nodes
+        .iter()
+        .filter_map(|node| node.details.origin.as_deref());
     origins.any(|origin| origin.tower == Tower::Prediction)
 }
 

@@ -355,7 +355,8 @@ fn a_sparse_table_has_a_gradient_for_the_rows_that_were_read() {
             let table = builder.given("table", Role::Weight, Tensor::new(DType::Fp32, [100_000, 16]));
             let ids = builder.given("ids", Role::Input, Tensor::new(DType::Int64, [32]));
             let rows = builder.op("rows", Op::Gather, &[table, ids], Tensor::new(DType::Fp32, [32, 16]));
-            builder.newest().attributes = Some(Attributes(vec![("sparse".into(), Attribute::Int(sparse))]).into());
+            builder.newest().details.attributes =
+                Some(Attributes(vec![("sparse".into(), Attribute::Int(sparse))]).into());
             vec![rows]
         });
         let rig = rig.flag("cluster", "h100-sxm").flag("train", true);

@@ -122,7 +122,8 @@ fn use_batch_statistics(graph: &mut Graph) -> bool {
 
 /// Returns whether the file placed any node.
 fn forget_devices(graph: &mut Graph) -> bool {
-    graph.nodes.iter_mut().filter_map(|node| node.placement.take()).count() > 0
+    let placed = graph.nodes.iter_mut().filter(|node| node.details.placement.is_some());
+    placed.filter_map(|node| node.details.placement.take()).count() > 0
 }
 
 /// Where only some layers are recomputed, gives each run of layers a second piece for its part of them.

@@ -25,7 +25,7 @@ pub use dtype::DType;
 pub use func::Func;
 pub use guess::{Figure, Guess, Guesses, Influence};
 pub use labels::{GroupLimit, Labels};
-pub use node::{Absorbed, Node, Phase, Values};
+pub use node::{Absorbed, Node, Phase, SharedDetails, Values};
 pub use op::*;
 pub use part::{FeedForward, Origin, Part, Tower};
 pub use recurrence::{Recurrence, StateRule};
@@ -115,7 +115,8 @@ impl Graph {
 
     /// Rebuilds the node list. `step` gets each old node, and pushes whatever replaces it onto `graph.nodes`.
     pub fn rewrite(&mut self, step: impl FnMut(&mut Self, NodeId, Node)) {
-        self.rewrite_adding(0, step);
+        // Most passes add a few nodes.
+        self.rewrite_adding(self.nodes.len() / 4, step);
     }
 
     /// Likewise, with room for so many more nodes.

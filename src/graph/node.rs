@@ -1,5 +1,6 @@
 //! One step of a graph.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use arcstr::ArcStr;
@@ -37,7 +38,58 @@ pub struct Absorbed {
     pub flops: f64,
 }
 
-/// A graph may have millions, and its time goes with their size. So a field that most nodes leave empty is one pointer.
+/// What few nodes have, or many have alike.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Details {
+    /// Set on the weights of a model that is built from a config.
+    pub origin: Option<Arc<Origin>>,
+    /// The device that the file asks for.
+    pub placement: Option<ArcStr>,
+    pub attributes: Option<Arc<Attributes>>,
+    pub absorbed: Option<Box<Absorbed>>,
+}
+
+/// Takes no memory of its own until it is changed.
+#[derive(Debug, Clone, Default)]
+pub struct SharedDetails(Option<Arc<Details>>);
+
+impl SharedDetails {
+    /// The placement alone, for a node that stands beside this one.
+    pub fn placed_alike(&self) -> Self {
+        let mut own = Self::default();
+        if let Some(placement) = &self.placement {
+            own.placement = Some(placement.clone());
+        }
+        own
+    }
+}
+
+impl Deref for SharedDetails {
+    type Target = Details;
+    fn deref(&self) -> &Details {
+        static NONE: Details = Details {
+            origin: None,
+            placement: None,
+            attributes: None,
+            absorbed: None,
+        };
+        self.0.as_deref().unwrap_or(&NONE)
+    }
+}
+
+impl DerefMut for SharedDetails {
+    fn deref_mut(&mut self) -> &mut Details {
+        Arc::make_mut(self.0.get_or_insert_default())
+    }
+}
+
+impl PartialEq for SharedDetails {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+/// A graph may have millions, and its time and memory go with their size.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Node {
     pub name: CompactString,
@@ -47,15 +99,11 @@ pub struct Node {
     pub module: Option<ArcStr>,
     pub op: Op,
     pub part: Part,
-    /// Set on the weights of a model that is built from a config.
-    pub origin: Option<Arc<Origin>>,
     pub inputs: Values,
     pub outputs: Values,
     /// Control edges: the `token`s of nodes that must finish first. Edges are values, so that node ids can change.
     pub after: ThinVec<ValueId>,
     pub token: Option<ValueId>,
-    /// The device that the file asks for.
-    pub placement: Option<ArcStr>,
     /// The device that it runs on, as an index into the devices of the run.
     pub device: u16,
     pub phase: Phase,
@@ -69,8 +117,7 @@ pub struct Node {
     pub compute_type: Option<DType>,
     /// Nodes with one number above 0 are recomputed together.
     pub region: u32,
-    pub attributes: Option<Arc<Attributes>>,
-    pub absorbed: Option<Box<Absorbed>>,
+    pub details: SharedDetails,
 }
 
 impl Node {
@@ -82,12 +129,10 @@ impl Node {
             module: None,
             op: Op::Control,
             part: Part::Other,
-            origin: None,
             inputs: Values::new(),
             outputs: Values::new(),
             after: ThinVec::new(),
             token: None,
-            placement: None,
             device: 0,
             phase: Phase::Forward,
             in_place: false,
@@ -95,8 +140,7 @@ impl Node {
             no_gradient: false,
             compute_type: None,
             region: 0,
-            attributes: None,
-            absorbed: None,
+            details: SharedDetails::default(),
         }
     }
 
@@ -118,7 +162,7 @@ impl Node {
             part: self.part,
             inputs: Values::from_slice(inputs),
             outputs: Values::from_slice(outputs),
-            placement: self.placement.clone(),
+            details: self.details.placed_alike(),
             device: self.device,
             phase: self.phase,
             compute_type: self.compute_type,
@@ -134,7 +178,7 @@ impl Node {
     }
 
     pub fn attributes(&self) -> &Attributes {
-        self.attributes.as_deref().unwrap_or(Attributes::NONE)
+        self.details.attributes.as_deref().unwrap_or(Attributes::NONE)
     }
 
     pub fn role(&self) -> Option<Role> {
@@ -192,6 +236,7 @@ impl Node {
     pub fn answers_to(&self, name: &str) -> bool {
         self.name == name
             || self
+                .details
                 .absorbed
                 .as_ref()
                 .is_some_and(|absorbed| absorbed.names.iter().any(|own| own == name))

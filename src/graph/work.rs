@@ -50,7 +50,7 @@ impl Graph {
         };
         let (flops, nominal) = matrix_flops.unwrap_or_else(|| (self.vector_flops(node), 0.0));
         Work {
-            flops: flops + node.absorbed.as_ref().map_or(0.0, |absorbed| absorbed.flops),
+            flops: flops + node.details.absorbed.as_ref().map_or(0.0, |absorbed| absorbed.flops),
             matmul_flops: if node.phase == Phase::Recompute { 0.0 } else { nominal },
             bytes: self.traffic(node),
             dtype,

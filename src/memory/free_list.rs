@@ -179,7 +179,7 @@ mod tests {
     fn it_agrees_with_a_b_tree_while_it_grows_and_empties() {
         let mut random = SplitMix64::seed_from_u64(0);
         let mut list = FreeList::default();
-        let mut tree = BTreeSet::new();
+        let mut tree = BTreeSet::<(usize, u64, u64, u32)>::new();
         for id in 0..20_000 {
             let pool = random.next_u32() as usize % 3;
             // Many sizes are equal, many are near, and all magnitudes occur.

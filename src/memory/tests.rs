@@ -29,7 +29,7 @@ fn live_by_op(pass: &Pass) -> Vec<u64> {
     let lifetimes = pass.lifetimes();
     let steps = lifetimes.points.iter().zip(lifetimes.live_bytes(MAIN));
     steps
-        .filter(|(step, _)| step.node.role().is_none())
+        .filter(|(step, _)| step.node().role().is_none())
         .map(|(_, live)| live)
         .collect()
 }

@@ -62,7 +62,7 @@ pub fn weights_of(graph: &Graph) -> Vec<Weight<'_>> {
             if value.kind != MemoryKind::Weights || !value.dtype.is_float() {
                 continue;
             }
-            let origin = node.origin.as_deref();
+            let origin = node.details.origin.as_deref();
             let is_vocabulary = tables[id] || output_layer == Some(id) || value.axes.contains(&Axis::Vocabulary);
             // A tower that has no input still has its weights.
             let is_idle = origin.is_some() && !read[id] && !matches!(node.part, Part::Norm | Part::Positions);

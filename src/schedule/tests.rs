@@ -22,7 +22,7 @@ fn fork_and_join() -> Rig {
     let rig = Rig::of(|graph| {
         let on_cpu = |graph: &mut Builder, name, inputs: &[ValueId]| {
             let output = graph.kernel(name, inputs, 0);
-            graph.newest().placement = Some("/device:CPU:0".into());
+            graph.newest().details.placement = Some("/device:CPU:0".into());
             output
         };
         let load = on_cpu(graph, "load", &[]);

@@ -1,7 +1,7 @@
 //! The walk over a graph: a node becomes ready once all that it waits for has been dispatched.
 
 use super::order::{Ready, ReadyQueue};
-use crate::graph::{Arena, Graph, Lists, NodeId, ValueId};
+use crate::graph::{Arena, Graph, Lists, Node, NodeId, ValueId};
 use crate::units::Picos;
 
 pub struct Walk<'a> {
@@ -45,20 +45,18 @@ impl<'a> Walk<'a> {
         } else {
             graph.nodes.ids().collect()
         };
-        let edges: Vec<_> = order
-            .iter()
-            .flat_map(|&id| graph[id].awaited().map(move |value| (value, id)))
-            .collect();
+        let waits_of = |node: &Node| (node.inputs.len() + node.after.len()) as u32;
+        let missing: Arena<NodeId, u32> = graph.nodes.iter().map(waits_of).collect();
+        let mut edges = Vec::with_capacity(missing.iter().map(|&count| count as usize).sum());
+        for &id in &order {
+            edges.extend(graph[id].awaited().map(|value| (value, id)));
+        }
         let mut walk = Self {
             graph,
             queue,
             priorities,
             readers: Lists::group(graph.values.len(), &edges),
-            missing: graph
-                .nodes
-                .iter()
-                .map(|node| (node.inputs.len() + node.after.len()) as u32)
-                .collect(),
+            missing,
             ready_at: Arena::filled(graph.nodes.len(), Picos::ZERO),
         };
         for id in order {

@@ -165,7 +165,7 @@ fn extend(builder: &mut Builder, values: &mut Vec<ValueId>, prefix: &str, progra
         let (fresh, like_a) = (bytes(size * style.scale), builder.tensor(a).like());
         let mut node = Node::named(&name, "Op");
         let devices = ["/device:GPU:1", "/device:CPU:0"];
-        node.placement = devices
+        node.details.placement = devices
             .get(*device)
             .filter(|_| style.is_spread)
             .map(|&name| name.into());

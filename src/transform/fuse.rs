@@ -57,7 +57,7 @@ impl Groups<'_> {
             .iter()
             .all(|&output| graph[output].elements() == graph[input].elements());
         let results = || members.iter().flat_map(|&member| &graph[member].outputs);
-        (from.phase, from.region, &from.placement) == (to.phase, to.region, &to.placement)
+        (from.phase, from.region, &from.details.placement) == (to.phase, to.region, &to.details.placement)
             && both().count() <= MOST_MEMBERS
             && both()
                 .filter(|&&member| self.parts[member] == Some(Part::Reduction))
@@ -105,30 +105,30 @@ impl Groups<'_> {
             .copied()
             .max_by(|&a, &b| self.parts[a].cmp(&self.parts[b]).then(flops(a).total_cmp(&flops(b))))
             .unwrap_or(leader);
-        let names = members.iter().flat_map(|&member| match &graph[member].absorbed {
-            Some(earlier) => earlier.names.clone(),
-            None => vec![graph[member].name.clone()],
-        });
+        let names = members
+            .iter()
+            .flat_map(|&member| match &graph[member].details.absorbed {
+                Some(earlier) => earlier.names.clone(),
+                None => vec![graph[member].name.clone()],
+            });
         let op = match &graph[anchor].op {
             Op::Copy(Movement::Fill) => Op::Copy(Movement::Plain),
             op => op.clone(),
         };
-        let kernel = Node {
+        let mut kernel = Node {
             op,
             inputs,
             outputs,
             in_place: false,
-            absorbed: None,
             ..graph[anchor].clone()
         };
+        kernel.details.absorbed = None;
         let uncounted = members.iter().map(|&member| flops(member)).sum::<f64>() - graph.work(&kernel).flops;
-        Node {
-            absorbed: Some(Box::new(Absorbed {
-                names: names.collect(),
-                flops: uncounted.max(0.0),
-            })),
-            ..kernel
-        }
+        kernel.details.absorbed = Some(Box::new(Absorbed {
+            names: names.collect(),
+            flops: uncounted.max(0.0),
+        }));
+        kernel
     }
 }
 

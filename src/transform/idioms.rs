@@ -106,12 +106,14 @@ fn replace(graph: &mut Graph, idioms: Vec<Idiom>) {
             op_name.into()
         };
         nodes.iter().for_each(|&member| is_dropped[member] = member != last);
+        let mut details = graph[named].details.clone();
+        details.absorbed = Some(Box::new(absorbed));
         graph[last] = Node {
             op,
             op_name,
             inputs,
             outputs: graph[last].outputs.clone(),
-            absorbed: Some(Box::new(absorbed)),
+            details,
             ..graph[named].clone()
         };
     }

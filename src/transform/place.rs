@@ -136,7 +136,12 @@ fn assign(
     let mut refused = BTreeMap::<u16, BTreeSet<ArcStr>>::new();
     let mut assign_level = |graph: &mut Graph| {
         for node in graph.nodes.iter_mut() {
-            if let Some(wanted) = node.placement.as_ref().filter(|_| placement.names.len() < MOST_PLACES) {
+            if let Some(wanted) = node
+                .details
+                .placement
+                .as_ref()
+                .filter(|_| placement.names.len() < MOST_PLACES)
+            {
                 node.device = *found.entry(wanted.clone()).or_insert_with(|| {
                     placement.find(cluster, wanted).unwrap_or_else(|| {
                         guesses.add(
@@ -199,7 +204,7 @@ fn list_fallbacks(graphs: &[&mut Graph], device: &Device, refused: &BTreeSet<Arc
 /// An unplaced view stays with its input, and an unplaced stored tensor with its first reader.
 fn keep_free_nodes_near(graph: &mut Graph) {
     let (producers, readers) = (graph.producers(), graph.readers());
-    let is_loose = |node: &Node| node.placement.is_none() && node.is_free();
+    let is_loose = |node: &Node| node.details.placement.is_none() && node.is_free();
     for id in graph.nodes.ids() {
         if let Some(producer) = graph[id]
             .inputs
@@ -220,7 +225,7 @@ fn keep_free_nodes_near(graph: &mut Graph) {
             .inputs
             .first()
             .and_then(|&input| producers[input])
-            .is_some_and(|producer| graph[producer].placement.is_some());
+            .is_some_and(|producer| graph[producer].details.placement.is_some());
         if let Some(&reader) = holds_weights
             .and_then(|&output| readers[output].first())
             .filter(|_| is_loose(node) && !has_fixed_source)

@@ -55,7 +55,7 @@ fn cut_at(graph: &mut Graph, fed: &[ValueId]) {
             };
             // The source also stands in for the node in control edges.
             graph.nodes.push(Node {
-                placement: node.placement.clone(),
+                details: node.details.placed_alike(),
                 token: node.token.take(),
                 ..source
             });

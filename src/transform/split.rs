@@ -29,7 +29,7 @@ impl<'a> Splitter<'a> {
             .outputs
             .iter()
             .for_each(|&output| last_readers[output] = graph.nodes.len());
-        let is_resting = |node: &&Node| node.origin.is_some() && last_readers[node.outputs[0]] == 0;
+        let is_resting = |node: &&Node| node.details.origin.is_some() && last_readers[node.outputs[0]] == 0;
         let mut splitter = Self {
             graph,
             resting: graph.nodes.iter().filter(is_resting).collect(),

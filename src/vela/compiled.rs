@@ -21,7 +21,7 @@ pub(super) fn mark(node: &mut Node, cost: Option<Cost>) {
         ],
         None => vec![(LEFT_TO_CPU.into(), Attribute::Int(1))],
     };
-    node.attributes = Some(Arc::new(Attributes(attributes)));
+    node.details.attributes = Some(Arc::new(Attributes(attributes)));
 }
 
 fn cost_on_npu(node: &Node) -> Option<Cost> {

@@ -110,15 +110,15 @@ impl Lowering<'_> {
             return self.push(node, None);
         }
         self.tally.npu_ops += 1;
-        match (&node.op, node.op_name.as_str()) {
+        match (node.op.clone(), node.op_name.as_str()) {
             (Op::View, _) => self.reshape(node),
             (Op::Conv(_) | Op::Pool(_), _) => self.window(node),
             (Op::Contract(product), "FULLY_CONNECTED") if self.is_constant(node.inputs[1]) => {
-                self.dense(node, **product)
+                self.dense(node, *product)
             }
-            (Op::Contract(product), _) => self.matrix_product(node, **product),
+            (Op::Contract(product), _) => self.matrix_product(node, *product),
             (Op::Softmax { .. }, _) => self.softmax(node),
-            (Op::Recurrent(layer), _) => self.lstm(node, **layer),
+            (Op::Recurrent(layer), _) => self.lstm(node, *layer),
             (Op::Reduce(Reduction::Mean), _) => self.mean(node),
             (Op::Reduce(_), _) => self.reduce(node),
             (Op::Copy(Movement::Resize { .. }), _) => self.resize(node),
@@ -229,12 +229,12 @@ impl Lowering<'_> {
             job: Some(job),
             ..
         }) = writer.map(|step| &mut self.steps[step])
-            && host.absorbed.is_none()
+            && host.details.absorbed.is_none()
             && host.outputs.len() == 1
             && job.output.value == input
         {
             host.outputs[0] = output.value;
-            host.absorbed.get_or_insert_default().names.push(node.name);
+            host.details.absorbed.get_or_insert_default().names.push(node.name);
             job.output = Port {
                 extent: job.output.extent,
                 ..output

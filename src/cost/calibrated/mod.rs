@@ -110,6 +110,7 @@ impl Job<'_> {
         self.vector_seconds(
             self.kernel
                 .node
+                .details
                 .absorbed
                 .as_ref()
                 .map_or(0.0, |absorbed| absorbed.flops),

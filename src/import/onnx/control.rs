@@ -63,10 +63,8 @@ impl Site<'_> {
 
     pub fn call(&self, builder: &mut Builder, function: &Function) -> Result<Vec<Slot>> {
         let attributes = Attributes([&self.attributes().0[..], &function.defaults.0].concat());
-        let caller = Node {
-            attributes: Some(Arc::new(attributes)),
-            ..self.node.clone()
-        };
+        let mut caller = self.node.clone();
+        caller.details.attributes = Some(Arc::new(attributes));
         let mut arguments: Vec<Slot> = self.inputs().cloned().collect();
         arguments.resize(arguments.len().max(function.body.inputs.len()), Slot::Absent);
         let scope = Scope {

@@ -140,15 +140,18 @@ impl<'a> Scope<'a> {
                 Arc::make_mut(&mut attributes).0.push((key.clone(), value.clone()));
             }
         }
-        Node {
+        let mut node = Node {
             module: self
                 .caller
                 .and_then(|caller| caller.module.clone())
                 .or_else(|| source.module.clone()),
             after: self.after.into(),
-            attributes: Some(attributes),
             ..Node::named(self.qualified(&source.name), source.op.clone())
+        };
+        if !attributes.0.is_empty() {
+            node.details.attributes = Some(attributes);
         }
+        node
     }
 }
 

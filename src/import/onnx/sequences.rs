@@ -7,7 +7,7 @@ use super::lower::{Scope, Site, Slot};
 use super::ops::Row;
 use super::ops::Rule::{self, Whole};
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Attributes, Builder, DType, Lowered, Movement, Node, Op, Tensor, ValueId, resolve_axis, rules};
+use crate::graph::{Attributes, Builder, DType, Lowered, Movement, Op, Tensor, ValueId, resolve_axis, rules};
 
 pub const ROWS: &[Row] = &[
     ("Identity", Whole(identity)),
@@ -256,11 +256,8 @@ fn map(site: &Site<'_>, builder: &mut Builder) -> Result<Vec<Slot>> {
         };
         let arguments = site.inputs().map(argument).chain(site.captured(inner)).collect();
         // References to attributes are those of the enclosing function.
-        let attributes = site.scope.caller.and_then(|caller| caller.attributes.clone());
-        let caller = Node {
-            attributes,
-            ..site.part(&format!("/{index}"))
-        };
+        let mut caller = site.part(&format!("/{index}"));
+        caller.details.attributes = site.scope.caller.and_then(|outer| outer.details.attributes.clone());
         let scope = Scope {
             caller: Some(&caller),
             ..site.scope

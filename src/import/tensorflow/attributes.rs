@@ -29,11 +29,9 @@ impl KindReader {
     pub fn read(&mut self, node: &NodeView<'_>) -> Result<Arc<NodeKind>> {
         let decode = || {
             let attributes = node.attributes.iter().filter_map(|entry| decode(entry).transpose());
-            Ok(Arc::new(NodeKind {
-                op: node.op.into(),
-                device: (!node.device.is_empty()).then(|| node.device.into()),
-                attributes: Arc::new(Attributes(attributes.collect::<Result<_>>()?)),
-            }))
+            let attributes = Attributes(attributes.collect::<Result<_>>()?);
+            let device = (!node.device.is_empty()).then(|| node.device.into());
+            Ok(Arc::new(NodeKind::new(node.op, device, attributes)))
         };
         if node.attributes.iter().map(|entry| entry.len()).sum::<usize>() > MOST_SHARED_BYTES {
             return decode();

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::attributes::KindReader;
 use super::ops::output_position;
 use crate::error::{Error, Located, Result, ensure, error};
-use crate::graph::{Attributes, DType, MOST_NODES, rules::MOST_OUTPUTS};
+use crate::graph::{Attributes, DType, MOST_NODES, SharedDetails, rules::MOST_OUTPUTS};
 use crate::names;
 use crate::protobuf::NodeView;
 
@@ -59,8 +59,23 @@ pub struct TfNode {
 #[derive(Debug, Clone, Default)]
 pub struct NodeKind {
     pub op: ArcStr,
-    pub device: Option<ArcStr>,
     pub attributes: Arc<Attributes>,
+    /// Those attributes and the device, as the nodes of a graph share them.
+    pub details: SharedDetails,
+}
+
+impl NodeKind {
+    pub fn new(op: &str, device: Option<ArcStr>, attributes: Attributes) -> Self {
+        let attributes = Arc::new(attributes);
+        let mut details = SharedDetails::default();
+        details.placement = device;
+        details.attributes = Some(attributes.clone());
+        Self {
+            op: op.into(),
+            attributes,
+            details,
+        }
+    }
 }
 
 impl Deref for TfNode {
@@ -74,11 +89,7 @@ impl TfNode {
     pub fn new(name: impl Into<CompactString>, op: &str, device: Option<ArcStr>, attributes: Attributes) -> Self {
         Self {
             name: name.into(),
-            kind: Arc::new(NodeKind {
-                op: op.into(),
-                device,
-                attributes: attributes.into(),
-            }),
+            kind: Arc::new(NodeKind::new(op, device, attributes)),
             inputs: SmallVec::new(),
             ports_used: 0,
         }
@@ -301,7 +312,8 @@ impl Body {
 
     /// What `roots` need and `visits` has not seen, inputs first, and otherwise in the file's order.
     pub fn order(&self, roots: &[usize], is_cut: impl Fn(&TfNode) -> bool, visits: &mut [Visit]) -> Result<Vec<usize>> {
-        let (mut needed, is_needed) = (Vec::new(), self.needed(roots, &is_cut, visits));
+        let is_needed = self.needed(roots, &is_cut, visits);
+        let mut needed = Vec::with_capacity(is_needed.iter().filter(|&&is| is).count());
         let mut stack = Vec::new();
         for root in (0..self.nodes.len()).filter(|&node| is_needed[node]) {
             stack.push(root);

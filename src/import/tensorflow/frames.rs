@@ -199,7 +199,7 @@ impl Frame<'_> {
             }
             // A push on an arm that is not taken leaves the stack as it was.
             let name = format!("{}/{}", pusher.name, results.len());
-            let merge = TfNode::new(name, "Merge", pusher.device.clone(), Attributes::default());
+            let merge = TfNode::new(name, "Merge", pusher.details.placement.clone(), Attributes::default());
             results.push(Edge::data(nodes.len(), 0));
             nodes.push(TfNode {
                 inputs: [longer, enter].into(),
@@ -230,7 +230,7 @@ impl Frame<'_> {
             }
         }
         let (device, attributes) = (
-            body.nodes[condition].device.clone(),
+            body.nodes[condition].details.placement.clone(),
             Attributes(vec![("loop".into(), Attribute::Int(loops.len() as i64))]),
         );
         body.nodes.push(TfNode {

@@ -146,12 +146,15 @@ impl<'a> Scope<'a> {
             Some(caller) => format_compact!("{}/{}", caller.name, source.name),
             None => source.name.clone(),
         };
-        let placement = source.device.clone().or_else(|| self.caller?.placement.clone());
         let mut node = Node {
-            placement,
-            attributes: Some(source.attributes.clone()),
+            details: source.details.clone(),
             ..Node::named(name, source.op.clone())
         };
+        if let Some(device) = self.caller.and_then(|caller| caller.details.placement.as_ref())
+            && source.details.placement.is_none()
+        {
+            node.details.placement = Some(device.clone());
+        }
         let inherited = self.caller.map_or(&[][..], |caller| &caller.after);
         node.after.extend(after.iter().chain(inherited).copied());
         node.no_gradient = matches!(source.op.as_str(), "StopGradient" | "PreventGradient");

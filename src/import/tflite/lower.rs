@@ -161,7 +161,7 @@ impl<'a> Scope<'a> {
                         ..
                     },
                 ) = (rule.apply(&mut call), call);
-                node.attributes = window.take().map(Arc::new);
+                node.details.attributes = window.take().map(Arc::new);
                 match inferred {
                     Ok(lowered) => self.add_inferred(builder, operator, node, &inputs, lowered)?,
                     Err(obstacle) if lacks_value.get() || builder.reads_guess(&inputs) => {

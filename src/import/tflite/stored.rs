@@ -95,7 +95,7 @@ impl Scope<'_> {
         }
         if let (Data::Inside(span), true) = (data, declared.is_quantized && tensor.dtype.width() == 1.0) {
             let counts = histogram(&self.context.model.bytes[span.clone()], tensor.dtype);
-            node.attributes = Some(Arc::new(Attributes(vec![(
+            node.details.attributes = Some(Arc::new(Attributes(vec![(
                 "histogram".into(),
                 Attribute::Ints(counts),
             )])));

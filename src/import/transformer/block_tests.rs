@@ -43,6 +43,7 @@ fn parameters_with(rows: &str, config: &Value) -> Result<u64> {
     Architecture::read_with(config, &families)?.lower(&mut builder, &Binding::default())?;
     builder.graph.visit(&mut |graph, node, times| {
         total += node
+            .details
             .origin
             .as_ref()
             .map_or(0, |_| graph[node.outputs[0]].elements() * times.copies);
@@ -168,6 +169,7 @@ fn prediction_layers_are_built_on_request() {
     builder.graph.visit(&mut |graph, node, _| {
         if node.part != Part::Norm
             && node
+                .details
                 .origin
                 .as_ref()
                 .is_some_and(|origin| origin.tower == Tower::Prediction)

@@ -206,7 +206,7 @@ fn convert(call: &mut Call<'_, '_>, must_copy: bool) -> Result<Op> {
 
 fn look_up(call: &mut Call<'_, '_>) -> Result<Op> {
     if call.flag("sparse") {
-        call.node.attributes = Some(Attributes(vec![("sparse".into(), Attribute::Int(1))]).into());
+        call.node.details.attributes = Some(Attributes(vec![("sparse".into(), Attribute::Int(1))]).into());
     }
     Ok(Op::Gather)
 }

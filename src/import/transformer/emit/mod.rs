@@ -244,7 +244,7 @@ impl Emitter<'_> {
     fn weight(&mut self, name: &str, weight: &Weight, dims: Dims) -> Result<ValueId> {
         let value = self.op(name, "Weight", Op::Source(Role::Weight), &[], dims)?;
         if let Some(id) = self.builder.last() {
-            self.builder.graph[id].origin = Some(Arc::new(Origin {
+            self.builder.graph[id].details.origin = Some(Arc::new(Origin {
                 tower: weight.tower,
                 layers: self.layers.clone(),
                 module: weight.stored_as.clone(),
