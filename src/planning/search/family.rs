@@ -134,8 +134,8 @@ impl Searcher<'_> {
         })
     }
 
-    /// Leaves out some of the members that cannot be built.
-    pub fn rough_bounds(&self, family: &Family) -> Vec<RoughBound> {
+    /// Leaves out some of the members that cannot be built, or cannot score `to_beat`.
+    pub fn rough_bounds(&self, family: &Family, to_beat: f64) -> Vec<RoughBound> {
         let members = || family.members.iter().map(|&index| (index, &self.candidates[index]));
         let mut by_recomputation = FxHashMap::from_iter([(family.passes.recompute, Some(family.passes))]);
         let mut by_state = FxHashMap::default();
@@ -144,6 +144,8 @@ impl Searcher<'_> {
                 let alike = members().filter(|(_, other)| other.recompute == candidate.recompute);
                 self.scout_passes(alike.map(|(index, _)| index))
             });
+            let score = passes.as_ref().map(|passes| self.least_score(index, passes));
+            let score = score.filter(|&score| score <= to_beat)?;
             // The lasting state is the same for every batch, so the leanest plan stands for all.
             let state = by_state.entry(candidate.state()).or_insert_with(|| {
                 let alike = members().filter(|(_, other)| other.state() == candidate.state());
@@ -154,7 +156,7 @@ impl Searcher<'_> {
             let (passes, state) = passes.as_ref().zip(state.as_ref())?;
             Some(RoughBound {
                 index,
-                score: self.least_score(index, passes),
+                score,
                 required_bytes: self.least_bytes(candidate, passes, state),
                 capacity_bytes: state.capacity_bytes,
             })

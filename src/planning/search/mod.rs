@@ -144,7 +144,7 @@ impl Simulator {
         );
         let mut candidates = Vec::with_capacity(count);
         spaces.iter().for_each(|space| space.add_to(&mut candidates));
-        candidates.sort_unstable();
+        debug_assert!(candidates.is_sorted());
         if candidates.is_empty() {
             // The given flags leave no plan, and a run says why.
             self.evaluate(&bases[0])?;

@@ -25,6 +25,9 @@ const ROUND: usize = 32;
 /// Plans within this share of the best are closer than the model can tell apart.
 pub(super) const NEAR_TIE: f64 = 0.03;
 
+/// A larger micro-batch may have its layers dealt to the stages in another way, and so need a little less memory.
+pub(super) const MEMORY_SLACK: f64 = 1.1;
+
 /// What is known of a plan before its full report.
 #[derive(Debug, Clone, Copy)]
 pub struct Prospect {
@@ -40,6 +43,18 @@ pub struct Prospect {
 pub struct Looked {
     pub index: usize,
     prospect: Result<Prospect>,
+}
+
+impl Looked {
+    /// No larger micro-batch of this plan fits.
+    pub fn is_far_too_large(&self) -> bool {
+        let prospect = self.prospect.as_ref();
+        prospect.is_ok_and(|own| own.required_bytes > far_beyond(own.capacity_bytes))
+    }
+}
+
+fn far_beyond(capacity_bytes: Option<u64>) -> u64 {
+    capacity_bytes.map_or(u64::MAX, |bytes| (bytes as f64 * MEMORY_SLACK) as u64)
 }
 
 fn buildable(looked: &[Looked]) -> impl Iterator<Item = (usize, Prospect)> {
@@ -127,7 +142,7 @@ impl Searcher<'_> {
         let mut plan = TrainingPlan::new(compiler, &job, training)?;
         let samples = plan.samples();
         let capacity_bytes = job.device().memory;
-        let required_bytes = plan.least_required_bytes(capacity_bytes.unwrap_or(u64::MAX));
+        let required_bytes = plan.least_required_bytes(far_beyond(capacity_bytes));
         let time = match simulates {
             true => Trace::of(plan.into_step(compiler)?.program)?.duration.seconds(),
             false if self.leaves_margin(required_bytes, capacity_bytes) => plan.least_time().seconds(),
@@ -150,11 +165,6 @@ impl Searcher<'_> {
         let prospect = (!watch.is_stopped()).then(|| self.prospect(index, self.search.is_exhaustive))?;
         (watch.advance)(self.candidates.len());
         Some(Looked { index, prospect })
-    }
-
-    pub fn lacks_room(&self, looked: &Looked) -> bool {
-        let prospect = looked.prospect.as_ref();
-        prospect.is_ok_and(|own| !self.leaves_margin(own.required_bytes, own.capacity_bytes))
     }
 
     pub fn with_room(&self, looked: &[Looked]) -> impl Iterator<Item = (usize, Prospect)> {

@@ -61,7 +61,7 @@ impl Searcher<'_> {
         Ok(looked)
     }
 
-    /// Goes from the smallest micro-batch up, and gives up on a plan once it lacks room: a larger one needs no less.
+    /// Goes from the smallest micro-batch up, and gives up on a plan once it is far too large.
     fn look_by_batch(&self, shortlist: &[usize], watch: &Watch<'_>) -> Vec<Looked> {
         let batch_of = |&index: &usize| self.candidates[index].batch;
         let mut shortlist = shortlist.to_vec();
@@ -75,7 +75,7 @@ impl Searcher<'_> {
             let own: Vec<Looked> = hopeful.filter_map(|&index| self.look(index, watch)).collect();
             too_large.extend(
                 own.iter()
-                    .filter(|own| self.lacks_room(own))
+                    .filter(|own| own.is_far_too_large())
                     .map(|own| self.kind_of(own.index)),
             );
             looked.extend(own);
@@ -84,9 +84,10 @@ impl Searcher<'_> {
     }
 
     fn shortlist(&self, family: &Family, to_beat: f64) -> Vec<usize> {
-        let (mut kept, mut dropped): (Vec<_>, Vec<_>) = self.rough_bounds(family).into_iter().partition(|bound| {
-            bound.score <= to_beat && self.leaves_margin(bound.required_bytes, bound.capacity_bytes)
-        });
+        let (mut kept, mut dropped): (Vec<_>, Vec<_>) = self
+            .rough_bounds(family, to_beat)
+            .into_iter()
+            .partition(|bound| self.leaves_margin(bound.required_bytes, bound.capacity_bytes));
         if kept.is_empty() && to_beat.is_infinite() {
             dropped.sort_by_key(|bound| bound.required_bytes);
             kept.extend(dropped.into_iter().take(LEANEST));

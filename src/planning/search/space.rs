@@ -237,6 +237,7 @@ impl Space {
         layouts
             .iter_mut()
             .for_each(|(layout, _)| layout.sequence_parallel = given.sequence_parallel);
+        layouts.sort_unstable_by_key(|&(layout, _)| layout);
         Ok(Self {
             layouts,
             recomputations,
@@ -261,20 +262,20 @@ impl Space {
             * self.recomputations.len()
     }
 
+    /// In their order.
     pub fn add_to(&self, candidates: &mut Vec<Candidate>) {
-        for (layout, zeros) in &self.layouts {
-            for (&splits, &recompute) in self
-                .sequence_choices(layout)
-                .iter()
-                .flat_map(|splits| self.recomputations.iter().map(move |mode| (splits, mode)))
-            {
-                let sequence_parallel = layout.sequence_parallel || splits;
-                candidates.extend(zeros.iter().map(|&sharding| Candidate {
-                    sharding,
-                    recompute,
-                    sequence_parallel,
-                    ..*layout
-                }));
+        for related in self.layouts.chunk_by(|a, b| a.0.is_related(&b.0)) {
+            for &splits in self.sequence_choices(&related[0].0) {
+                for &recompute in &self.recomputations {
+                    for (layout, zeros) in related {
+                        candidates.extend(zeros.iter().map(|&sharding| Candidate {
+                            sharding,
+                            recompute,
+                            sequence_parallel: layout.sequence_parallel || splits,
+                            ..*layout
+                        }));
+                    }
+                }
             }
         }
     }

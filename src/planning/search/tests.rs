@@ -28,7 +28,7 @@ fn no_plan_beats_its_rough_bounds() {
             let family = searcher.family(start..start + members.len());
             start += members.len();
             let Some(family) = family else { continue };
-            for rough in searcher.rough_bounds(&family) {
+            for rough in searcher.rough_bounds(&family, f64::INFINITY) {
                 let Ok(own) = searcher.prospect(rough.index, true) else {
                     continue;
                 };
@@ -47,10 +47,13 @@ fn no_plan_beats_its_rough_bounds() {
 }
 
 #[test]
-fn a_larger_micro_batch_needs_no_less_memory() {
+fn a_larger_micro_batch_needs_hardly_less_memory() {
     let mut compared = 0;
     for search in searches() {
         let simulator = Simulator::new();
+        // With room for anything, every stage is counted.
+        let mut search = search;
+        search.base = search.base.with("capacity", "100TB").unwrap();
         let searcher = simulator.searcher(&search).unwrap();
         let mut needs = rustc_hash::FxHashMap::default();
         // Plans of one kind are listed from the smallest micro-batch up.
@@ -59,7 +62,11 @@ fn a_larger_micro_batch_needs_no_less_memory() {
                 continue;
             };
             if let Some(smaller) = needs.insert(searcher.kind_of(index), own.required_bytes) {
-                assert!(smaller <= own.required_bytes, "{:?}", searcher.scenario(index).args());
+                assert!(
+                    smaller as f64 <= own.required_bytes as f64 * searcher::MEMORY_SLACK,
+                    "{:?}",
+                    searcher.scenario(index).args()
+                );
                 compared += 1;
             }
         }
