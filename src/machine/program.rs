@@ -61,7 +61,7 @@ pub enum Calls {
     /// A deep pipeline makes the same few calls thousands of times, in an order that many plans share.
     Ordered {
         kinds: Arc<[Call]>,
-        order: Arc<[u32]>,
+        order: Arc<[u16]>,
     },
 }
 
@@ -329,7 +329,7 @@ impl Calls {
     pub fn get(&self, index: usize) -> Option<&Call> {
         match self {
             Self::Listed(calls) => calls.get(index),
-            Self::Ordered { kinds, order } => Some(&kinds[*order.get(index)? as usize]),
+            Self::Ordered { kinds, order } => Some(&kinds[usize::from(*order.get(index)?)]),
         }
     }
 

@@ -4,13 +4,16 @@ use crate::graph::{DType, Func, Graph, MemoryKind, Node, Op, Value, ValueType};
 
 /// Quantized weights are widened into a buffer before each product of more than one row, as in bitsandbytes.
 pub fn widen_apart(graph: &mut Graph, applies: &dyn Fn(&Node) -> bool) {
+    let is_narrow = |value: &Value| value.kind == MemoryKind::Weights && value.dtype.is_narrow();
+    if !graph.values.iter().any(is_narrow) {
+        return;
+    }
     graph.rewrite(|graph, _, mut node| {
         let has_rows = matches!(&node.op, Op::Contract(product) if product.m > 1);
         let wide = (has_rows && !node.folded && applies(&node)).then(|| graph.work(&node).dtype);
         for index in 0..node.inputs.len() {
             let weight = node.inputs[index];
-            let is_narrow = graph[weight].kind == MemoryKind::Weights && graph[weight].dtype.is_narrow();
-            if let Some(wide) = wide.filter(|wide| is_narrow && wide.width() >= 2.0) {
+            if let Some(wide) = wide.filter(|wide| is_narrow(&graph[weight]) && wide.width() >= 2.0) {
                 node.inputs[index] = graph.add_value(scratch_like(&graph[weight], wide));
                 let widened = &node.inputs[index..=index];
                 graph
@@ -34,6 +37,9 @@ pub(super) fn scratch_like(weight: &Value, dtype: DType) -> ValueType {
 
 /// A convolution's bias is added by a second kernel, as PyTorch does after cuDNN.
 pub fn add_biases_apart(graph: &mut Graph, applies: &dyn Fn(&Node) -> bool) {
+    if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_))) {
+        return;
+    }
     graph.rewrite(
         |graph, _, mut node| match (&node.op, &node.inputs[..], &node.outputs[..]) {
             (Op::Conv(_), &[_, _, bias], &[result]) if graph[bias].rank() == 1 && !node.folded && applies(&node) => {

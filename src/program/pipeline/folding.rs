@@ -35,8 +35,8 @@ impl Turn {
 struct StageOrder {
     /// Each that occurs, once.
     turns: Vec<Turn>,
-    /// Into those.
-    parts: [Arc<[u32]>; 3],
+    /// Into those. The limit on chunks keeps them far fewer than 16 bits count.
+    parts: [Arc<[u16]>; 3],
 }
 
 /// The orders of all stages, each worked out when it is first asked for.
@@ -93,7 +93,7 @@ impl StageOrder {
         let mut place_of = |&turn: &Turn| {
             *places[usize::from(turn.action.chunk)][turn.kind_in_chunk()].get_or_insert_with(|| {
                 turns.push(turn);
-                turns.len() as u32 - 1
+                turns.len() as u16 - 1
             })
         };
         let parts = parts.map(|part| part.iter().map(&mut place_of).collect());
