@@ -84,10 +84,10 @@ impl Searcher<'_> {
     }
 
     fn shortlist(&self, family: &Family, to_beat: f64) -> Vec<usize> {
-        let (mut kept, mut dropped): (Vec<_>, Vec<_>) = self
-            .rough_bounds(family, to_beat)
-            .into_iter()
-            .partition(|bound| self.leaves_margin(bound.required_bytes, bound.capacity_bytes));
+        let (mut kept, mut dropped): (Vec<_>, Vec<_>) =
+            self.rough_bounds(family, to_beat).into_iter().partition(|bound| {
+                bound.score <= to_beat && self.leaves_margin(bound.required_bytes, bound.capacity_bytes)
+            });
         if kept.is_empty() && to_beat.is_infinite() {
             dropped.sort_by_key(|bound| bound.required_bytes);
             kept.extend(dropped.into_iter().take(LEANEST));
