@@ -179,11 +179,9 @@ impl Response {
         Self { simulation, ..self }
     }
 
-    pub(super) fn with_warnings(self, warnings: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self {
-            warnings: warnings.into_iter().map(Into::into).collect(),
-            ..self
-        }
+    pub(super) fn with_warnings(mut self, warnings: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.warnings.extend(warnings.into_iter().map(Into::into));
+        self
     }
 
     pub(super) fn with_summary(self, summary: Option<String>) -> Self {

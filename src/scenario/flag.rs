@@ -320,14 +320,6 @@ macro_rules! settings {
                 }
             }
 
-            /// Makes a flag as if it were not given.
-            pub fn unset(&mut self, flag: &str) {
-                match flag {
-                    $($($flag => self.$field = Default::default(),)+)+
-                    _ => {}
-                }
-            }
-
             /// The settings that are given, as words of a command line.
             pub fn args(&self) -> Vec<String> {
                 let mut args = Vec::new();

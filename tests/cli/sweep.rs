@@ -157,21 +157,15 @@ fn methods_and_recipes_that_differ_in_their_work_are_not_compared() {
 }
 
 #[test]
-fn none_unsets_a_flag_and_default_keeps_it() {
+fn none_keeps_a_typed_flag_with_a_warning_and_overrides_a_recipe() {
     let line = "sweep gpt2 --cluster l4 --output 2 --weight-precision int4 --vary weight-precision=none,default";
     assert_eq!(
         each(&results(line), "/report/scenario/weight-precision"),
-        json!([null, "int4"])
+        json!(["int4", "int4"])
     );
-    let prices = results("sweep gpt2 --cluster l4 --output 2 --price l4=1 --price t4=2 --vary price.l4=none");
-    assert!(words(&prices[0]["args"]).contains("l4 --price t4=2 --output"));
-    let seeds = results(&format!(
-        "{SERVER} --cluster l4 --rate 1 --seed 7 --vary seed=none,default"
-    ));
-    assert_eq!(
-        [0, 1].map(|index| words(&seeds[index]["args"]).contains("--seed 7")),
-        [false, true]
-    );
+    assert!(run(line).stderr.contains("keeps --weight-precision int4"));
+    let seeds = format!("{SERVER} --cluster l4 --rate 1 --seed 7 --vary seed=none,8");
+    assert!(run(&seeds).stderr.contains("keeps --seed 7"));
     for load in ["", "--rate 1 --count 20"] {
         let line = format!("sweep --cluster 4xl4 --output 2 {load} --vary tp=default,none,4");
         let results = results_with(&line, "vllm serve Qwen/Qwen3-0.6B -tp 2");

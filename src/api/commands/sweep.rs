@@ -68,12 +68,16 @@ fn sweep(call: &Call<'_>) -> Result<Sweep> {
 
 fn act(call: Call<'_>) -> Result<Response> {
     let sweep = sweep(&call)?;
+    Ok(simulate(&call, &sweep)?.with_warnings(sweep.warnings()))
+}
+
+fn simulate(call: &Call<'_>, sweep: &Sweep) -> Result<Response> {
     if sweep.serves() {
         let swept = call.monitor.watch("servers", |watch| {
-            call.simulator.sweep_watched(&sweep, watch, &|_, _| {})
+            call.simulator.sweep_watched(sweep, watch, &|_, _| {})
         });
         return Ok(respond(
-            &call,
+            call,
             &Arc::new(swept?),
             view::serving_sweep,
             page::serving_sweep,
@@ -82,10 +86,10 @@ fn act(call: Call<'_>) -> Result<Response> {
     let reports = PackedReports::default();
     let swept = call.monitor.watch("combinations", |watch| {
         call.simulator
-            .sweep_watched(&sweep, watch, &|index, report| reports.add(index, report))
+            .sweep_watched(sweep, watch, &|index, report| reports.add(index, report))
     });
     let swept = Arc::new(swept?);
-    Ok(respond(&call, &swept, view::sweep, page::sweep)
+    Ok(respond(call, &swept, view::sweep, page::sweep)
         .with_json(&swept, move |swept, out| reports.write_json(swept, out)))
 }
 

@@ -3,12 +3,13 @@
 use crate::error::{Result, bail, ensure};
 use crate::import::is_batch_name;
 use crate::names;
-use crate::scenario::{Arity, Flag, Scenario, flag_texts};
+use crate::scenario::{Arity, Flag, Scenario, Settings, flag_texts};
 use crate::serving::{Options, Service};
 use crate::units::{parse_count, show};
 
 const MOST_VALUES: u64 = 1_000_000;
 const MODEL: &str = "model";
+const NONE: &str = "none";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Axis {
@@ -89,30 +90,44 @@ impl Axis {
         value.eq_ignore_ascii_case("default")
     }
 
-    /// `none` unsets the flag, where that is not one of its values.
+    /// Where `none` is not one of the flag's values, it sets nothing, and only keeps a recipe from doing so.
     pub fn apply(&self, value: &str, Service { scenario, options }: &mut Service) -> Result<()> {
-        let is_none = value.eq_ignore_ascii_case("none");
-        if Self::is_default(value) {
-            return Ok(());
-        }
-        if self.flag == MODEL {
+        if Self::is_default(value) || (value.eq_ignore_ascii_case(NONE) && self.lacks_none()) {
+            Ok(())
+        } else if self.flag == MODEL {
             value.clone_into(&mut scenario.model);
-            return Ok(());
+            Ok(())
+        } else if self.is_for_servers() {
+            options.set(self.flag, value)
+        } else {
+            scenario.settings.set(self.flag, &self.with_name(value))
         }
-        if self.is_for_servers() {
-            options.unset(self.flag);
-            return if is_none { Ok(()) } else { options.set(self.flag, value) };
-        }
-        let prefix = self.name.as_ref().map(|name| format!("{name}=")).unwrap_or_default();
-        let settings = &mut scenario.settings;
-        let outcome = settings.set(self.flag, &format!("{prefix}{value}"));
-        if outcome.is_ok() || !is_none {
-            return outcome;
-        }
-        let given = flag_texts(&settings.json()[self.flag], true)?;
-        settings.unset(self.flag);
-        let mut of_other_names = given.iter().filter(|text| !text.starts_with(&prefix));
-        of_other_names.try_for_each(|text| settings.set(self.flag, text))
+    }
+
+    fn with_name(&self, value: &str) -> String {
+        let name = self.name.as_ref();
+        name.map_or_else(|| value.to_owned(), |name| format!("{name}={value}"))
+    }
+
+    fn lacks_none(&self) -> bool {
+        self.flag != MODEL && Settings::default().set(self.flag, &self.with_name(NONE)).is_err()
+    }
+
+    /// For a row that is labelled `none`, and yet has the flag.
+    pub fn warning(&self, Service { scenario, options }: &Service) -> Option<String> {
+        let has_none = self.values.iter().any(|value| value.eq_ignore_ascii_case(NONE));
+        let given = if self.is_for_servers() {
+            options.json()
+        } else {
+            scenario.settings.json()
+        };
+        let given = given.get(self.flag).filter(|_| has_none && self.lacks_none())?;
+        let mut texts = flag_texts(given, true).ok()?.into_iter();
+        let kept = texts.find(|text| text.starts_with(&self.with_name("")))?;
+        let (key, flag) = (self.key(), self.flag);
+        Some(format!(
+            "`{key}=none` keeps --{flag} {kept}; to run without that flag, leave it out"
+        ))
     }
 }
 

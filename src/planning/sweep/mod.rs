@@ -76,6 +76,10 @@ impl Sweep {
         self.base.options != Options::default() || self.axes.iter().any(Axis::is_for_servers)
     }
 
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.axes.iter().filter_map(|axis| axis.warning(&self.base))
+    }
+
     /// Like [`Self::vary`], from the text of a `--vary`.
     pub(crate) fn vary_as_typed(self, text: &str) -> Result<Self> {
         self.with_axis(Axis::parse(text)?)
