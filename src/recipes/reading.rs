@@ -148,6 +148,11 @@ impl<'a> Reading<'a> {
             let warning = format!("`${name}` is not expanded, so any options in it are missed");
             self.stated.guesses.warn(warning);
         }
+        if line.may_be_cut {
+            let warning = "the next line of the script is read as another command, so any options in it are missed; \
+                if it belongs to this one, end the line before it with `\\`";
+            self.stated.guesses.warn(warning.to_owned());
+        }
         for other in &line.further {
             self.stated.guesses.warn(format!(
                 "only one command of the script is simulated, the first for {}; give the other for {} on its own",

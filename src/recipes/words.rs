@@ -28,6 +28,8 @@ pub struct Line {
     pub variables: Vec<String>,
     /// The tools that further commands of the script start.
     pub further: Vec<&'static Tool>,
+    /// The next command looks like the rest of this one: a value or a variable, and then options.
+    pub may_be_cut: bool,
 }
 
 /// The tokens that end a command. No word is like them, since words still have their quotes.
@@ -241,7 +243,14 @@ pub fn parse(script: &str) -> Result<Line> {
     let assignments = commands[..index].iter().filter(|words| is_assignment(words)).flatten();
     let before: Vec<String> = assignments.chain(&words[..start]).cloned().collect();
     let further = others.iter().filter(|&&((is_bare, _), ..)| !is_bare);
+    let next = commands.get(index + 1);
+    let is_unknown = others.iter().all(|&(_, other, ..)| other != index + 1);
+    let is_cut_at = |next: &Vec<String>| {
+        let lacks_value = words.last().is_some_and(|last| is_option(last) && !last.contains('='));
+        (lacks_value || next[0].starts_with('$')) && next.get(1).is_none_or(|second| is_option(second))
+    };
     Ok(Line {
+        may_be_cut: is_unknown && next.is_some_and(is_cut_at),
         tool,
         keys: keys_of(&words[first_argument..], tool.operand, &mut variables),
         launcher: keys_of(&before, Some("program"), &mut Vec::new()),

@@ -342,6 +342,13 @@ fn a_script_gives_the_report_of_its_one_command() {
     let twice = json_with(question, &format!("{line}\nvllm serve gpt2 -tp 1"));
     assert_eq!(twice["scenario"], alone["scenario"]);
     assert!(twice["warnings"].to_string().contains("only one command"));
+    for rest in [
+        "--served-model-name\n small --max-num-seqs 8",
+        "\n $EXTRA --max-num-seqs 8",
+    ] {
+        let cut = json_with(question, &format!("{line} {rest}"));
+        assert!(cut["warnings"].to_string().contains("another command"), "{rest}");
+    }
     let exported = json_with(question, &format!("export CUDA_VISIBLE_DEVICES=0\n{line}"));
     assert!(exported["warnings"].to_string().contains("CUDA_VISIBLE_DEVICES"));
 }
