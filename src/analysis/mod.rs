@@ -186,6 +186,6 @@ fn warnings(job: &Job, output: &StepOutput, devices: &[DeviceReport]) -> Vec<Str
         .chain(job.warnings.iter().cloned())
         .chain(too_long)
         .chain(empty_stages_warning(devices))
-        .chain(output.compiled.guesses.warnings().iter().cloned())
+        .chain(output.guesses.warnings().iter().cloned())
         .collect()
 }

@@ -246,11 +246,11 @@ fn add_guesses(job: &Job, generation: &Generation, output: &mut StepOutput) {
     let most = job.engine.step_sequences;
     if job.target.runtime.is_paged() && generation.batch > most {
         let message = format!(
-            "the batch of {} decodes as one, but the engine would run {most} at a time and queue the rest; \
+            "these figures are for {} sequences at once, but the engine would run {most} at a time and queue the rest; \
             raise --step-sequences, or let `dryfit serving` simulate the queue",
             generation.batch
         );
-        output.guesses.add("step-sequences", message);
+        output.guesses.warn(message);
     }
     let given = &job.scenario.settings;
     let mut assume = |flag: &str, size: u64| {

@@ -62,8 +62,7 @@ fn a_batch_that_the_engine_would_queue_is_pointed_out() {
         let report = json(&format!(
             "run gpt2 --runtime vllm --batch 8 --output 4 --step-sequences {most}"
         ));
-        let mut guesses = report["guesses"].as_array().unwrap().iter();
-        guesses.any(|guess| guess["subject"] == "step-sequences")
+        report["warnings"].to_string().contains("queue the rest")
     };
     assert_eq!([7, 8].map(is_noted), [true, false]);
 }
