@@ -501,7 +501,7 @@ class SweepFlags(ModuleFlags, total=False):
     turns: One
     """Requests in a conversation. Each repeats all that was said, and adds a prompt less its prefix"""
     think_time: One
-    """The pause before each further turn, as in 5s [default: 0s]"""
+    """The mean pause before each further turn, as in 5s [default: 0s]"""
     prefix_caching: One
     """Whether the engine reuses the cache of shared text [default: the runtime's]"""
     first_token_limit: One
@@ -847,7 +847,7 @@ class ServingFlags(ModuleFlags, total=False):
     turns: One
     """Requests in a conversation. Each repeats all that was said, and adds a prompt less its prefix"""
     think_time: One
-    """The pause before each further turn, as in 5s [default: 0s]"""
+    """The mean pause before each further turn, as in 5s [default: 0s]"""
     prefix_caching: One
     """Whether the engine reuses the cache of shared text [default: the runtime's]"""
     first_token_limit: One

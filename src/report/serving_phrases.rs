@@ -206,9 +206,9 @@ impl ServingReport {
         let (least, most) = (self.first_token_low_ratio, self.first_token_high_ratio);
         let first = self
             .generates()
-            .then(|| format!(", and {least:.2} to {most:.2} for the first token"));
+            .then(|| format!(", and {least:.2} to {most:.2} times the predicted TTFT"));
         format!(
-            "Nine in ten real engines take {low:.2} to {high:.2} times as long for a step{}.",
+            "Nine in ten real engines take {low:.2} to {high:.2} times the predicted time for a step{}.",
             first.unwrap_or_default()
         )
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::deployment::{Deployment, LEAST_REQUESTS, Part, Size};
+use super::deployment::{Deployment, Part, Size};
 use super::engine::Engines;
 use super::fleet::{ClosedLoop, Fleet};
 use super::load::{Arrivals, MOST_REQUESTS};
@@ -10,6 +10,7 @@ use super::measurement::Measurement;
 use super::options::Pattern;
 use super::pool::Pool;
 use super::request::Stream;
+use super::runs::LEAST_REQUESTS;
 use super::steps::Batch;
 use crate::error::Result;
 
@@ -195,6 +196,15 @@ impl Deployment<'_> {
     /// The most requests a second that so many replicas can serve.
     pub fn capacity(&self, size: Size) -> Result<f64> {
         self.pool_capacities(size).map(|[main, prompts]| main.min(prompts))
+    }
+
+    /// Likewise, as a simulation has found it. A fleet that has fallen behind loses the histories of its conversations.
+    pub(super) fn capacity_in(&self, size: Size, measured: &Measurement) -> Result<f64> {
+        let [main, prompts] = match measured.is_overloaded && self.options.think_seconds() > 0.0 {
+            true => self.pool_rates(size, |saturation| saturation.queued)?,
+            false => self.pool_capacities(size)?,
+        };
+        Ok(main.min(prompts))
     }
 
     pub(super) fn is_overloaded(&self, size: Size, measured: &Measurement) -> Result<bool> {

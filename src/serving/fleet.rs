@@ -17,7 +17,7 @@ pub struct Fleet<'a> {
     pub prompts: Option<PromptPool<'a>>,
     pub routing: Routing,
     pub seed: u64,
-    /// Between an answer and the next turn of its conversation.
+    /// The mean time between an answer and the next turn of its conversation.
     pub think_seconds: f64,
     pub logs: bool,
 }
@@ -325,7 +325,7 @@ impl<'a> Session<'a> {
             .filter(|next| next.request.is_follow_up)
         {
             Some(next) => {
-                let sent = now + self.fleet.think_seconds;
+                let sent = now + next.request.pause(self.fleet.think_seconds);
                 next.request.sent = sent;
                 self.schedule(sent, Event::Send(id + 1));
             }

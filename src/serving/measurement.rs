@@ -113,13 +113,15 @@ impl Tally {
     }
 }
 
-fn falls_behind(served: &[Served]) -> bool {
+/// A turn is sent only after the one before, so a conversation's delay is spread over all its turns.
+fn falls_behind(served: &[Served], turns: u64) -> bool {
     let (early, late) = served.split_at(served.len() / 2);
     let rise = |of: fn(&Served) -> f64| {
         let [early, late] = [early, late].map(|half| half.iter().map(of).sum::<f64>() / half.len() as f64);
         late - early
     };
-    rise(|served| served.first_token - served.request.sent) > GROWING_WAIT * rise(|served| served.request.sent)
+    turns as f64 * rise(|served| served.first_token - served.request.sent)
+        > GROWING_WAIT * rise(|served| served.request.sent)
 }
 
 impl Measurement {
@@ -156,7 +158,7 @@ impl Measurement {
             whole_request,
             limits,
             is_overloaded: false,
-            falls_behind: steady().any(|(_, served)| falls_behind(served)),
+            falls_behind: steady().any(|(_, served)| falls_behind(served, options.turns.unwrap_or(1))),
             queued_seconds: sum(|served| served.admitted - served.request.sent) / sum(|_| 1.0),
             hit_rate: sum(|served| served.cached as f64) / sum(|served| served.request.prompt as f64),
             throughput: total(|history| {

@@ -7,6 +7,7 @@ mod bounds;
 mod capacity;
 mod deployment;
 mod engine;
+mod findings;
 mod fleet;
 mod layout;
 mod load;
@@ -19,6 +20,7 @@ mod random;
 mod reporting;
 mod request;
 mod router;
+mod runs;
 mod scheduler;
 mod steps;
 #[cfg(test)]
@@ -28,7 +30,8 @@ mod timer;
 use std::fmt::Display;
 
 pub use self::capacity::MOST_UTILIZATION;
-pub use self::deployment::{Deployment, Findings, Size};
+pub use self::deployment::{Deployment, Size};
+pub use self::findings::Findings;
 pub use self::layout::Layout;
 pub use self::load::{Arrivals, Load};
 pub use self::options::Options;

@@ -9,7 +9,8 @@ use crate::scenario::{FlagValue, Spelled, settings};
 use crate::units::{Duration, Share, show};
 
 const DEFAULT_PERCENTILE: f64 = 90.0;
-const MOST_TURNS: u64 = 1000;
+/// Each turn looks up all those before it, so the time to simulate grows with their square.
+const MOST_TURNS: u64 = 200;
 const MOST_DRAFTS: u64 = 32;
 const MOST_ATTENTION_REPLICAS: u64 = 4096;
 
@@ -84,7 +85,7 @@ settings! {
             distinct_prompts = "distinct-prompts" "N": Option<u64> [work],
             /// Requests in a conversation. Each repeats all that was said, and adds a prompt less its prefix
             turns = "turns" "N": Option<u64> [work],
-            /// The pause before each further turn, as in 5s [default: 0s]
+            /// The mean pause before each further turn, as in 5s [default: 0s]
             think_time = "think-time" "TIME": Option<Duration> [work],
             /// Whether the engine reuses the cache of shared text [default: the runtime's]
             prefix_caching = "prefix-caching" "true|false": Option<bool>,
@@ -95,7 +96,7 @@ settings! {
             /// The longest mean gap between a request's further tokens (TPOT), as in 50ms
             per_token_limit = "per-token-limit" "TIME": Option<Duration>,
             /// The percentage of requests that must meet each limit [default: 90]
-            percentile = "percentile" "P": Option<f64>,
+            percentile = "percentile" "P": Option<f64> [work],
         }
         "Fleet" {
             /// How requests are spread over replicas: round-robin, random, load or prefix [default: round-robin]

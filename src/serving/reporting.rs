@@ -1,12 +1,14 @@
 //! The report of a deployment, and its trace.
 
 use super::Service;
-use super::deployment::{Deployment, Findings, MOST_ENGINES};
+use super::deployment::Deployment;
+use super::findings::Findings;
 use super::load::Arrivals;
 use super::log::StepLog;
 use super::measurement::Measurement;
 use super::options::{Options, Rate};
 use super::pool::Pool;
+use super::runs::MOST_ENGINES;
 use crate::analysis::{price_deviation, rent_per_hour};
 use crate::error::Result;
 use crate::evidence::{Basis, Feature, Quantity, Ratios, Record, Workload};
@@ -271,7 +273,7 @@ impl Deployment<'_> {
     }
 
     fn fill_in(&self, report: &mut ServingReport, measured: &Measurement) -> Result<()> {
-        let (capacity, [prompt, output]) = (self.capacity(self.size())?, self.load.mean_lengths());
+        let (capacity, [prompt, output]) = (self.capacity_in(self.size(), measured)?, self.load.mean_lengths());
         let rate = match measured.arrivals {
             Arrivals::Rate(rate, _) => rate.min(capacity),
             _ => measured.throughput,

@@ -88,9 +88,23 @@ pub struct Request {
     pub answer: Option<BlockId>,
     /// It is sent when the request before it in the list has ended.
     pub is_follow_up: bool,
+    /// The share by which the pause before a follow-up is longer than the mean.
+    pub pause_excess: f64,
 }
 
 impl Request {
+    /// Equal pauses would bring a batch that has ended together back together, and so pile the turns up.
+    pub const MOST_PAUSE_EXCESS: f64 = 0.5;
+
+    pub fn pause(&self, mean: f64) -> f64 {
+        mean * (1.0 + self.pause_excess)
+    }
+
+    /// The mean pauses after which every conversation has reached its last turn.
+    pub fn pauses_until_last(turns: u64) -> f64 {
+        (turns - 1) as f64 * (1.0 + Self::MOST_PAUSE_EXCESS)
+    }
+
     pub fn new(sent: f64, prompt: u64, output: u64) -> Self {
         Self {
             sent,
@@ -138,18 +152,18 @@ impl Stream {
         self
     }
 
-    /// Cuts out `count` requests from the time when the first conversation reaches its last turn, so that all turns are
-    /// in flow throughout. Turns are taken to be `pause` apart. Up to `warming` requests before those fill the caches.
+    /// Cuts out `count` requests from the time when the first conversations have reached their last turn, so that the mix
+    /// of turns is steady. `pause` is the mean time between turns. Up to `warming` earlier requests fill the caches.
     pub fn in_full_flow(mut self, turns: u64, pause: f64, count: usize, warming: usize) -> Self {
         let mut all = std::mem::take(&mut self.requests);
         for index in 1..all.len() {
             if all[index].is_follow_up {
-                all[index].sent = all[index - 1].sent + pause;
+                all[index].sent = all[index - 1].sent + all[index].pause(pause);
             }
         }
         let mut order: Vec<usize> = (0..all.len()).collect();
         order.sort_by(|&a, &b| all[a].sent.total_cmp(&all[b].sent));
-        let opening = order.partition_point(|&index| all[index].sent < (turns - 1) as f64 * pause);
+        let opening = order.partition_point(|&index| all[index].sent < Request::pauses_until_last(turns) * pause);
         let first = opening.min(all.len() - count);
         let earlier = &order[first.saturating_sub(warming)..first];
         self.earlier.extend(earlier.iter().map(|&index| Request {

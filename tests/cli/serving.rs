@@ -218,6 +218,18 @@ fn a_long_pause_hides_no_overload() {
 }
 
 #[test]
+fn the_latency_of_conversations_does_not_grow_with_the_simulation() {
+    let server = format!("serving {SMALL} --turns 4 --capacity 40GiB --max-model-len 8192 --step-sequences 32");
+    let uncached = json(&format!("{server} --rate 1 --prefix-caching false"));
+    let rate = 0.7 * number(&uncached, "/capacity_requests_per_second");
+    let [short, long] = [2000, 20_000].map(|count| {
+        let report = json(&format!("{server} --think-time 5min --rate {rate} --count {count}"));
+        number(&report, "/first_token/mean_seconds")
+    });
+    assert_close(long, short, 0.25);
+}
+
+#[test]
 fn prices_count_fractions_of_tokens() {
     let folder = Folder::new();
     let table = folder.write("short.csv", "prompt,output\n10,1\n11,2\n");

@@ -10,6 +10,7 @@ use crate::serving::request::{BlockId, Blocks, Request, Stream};
 struct Drawer<'a> {
     load: &'a Load,
     random: Random,
+    pauses: Random,
     /// Every row is drawn once before any is drawn again.
     rows: Vec<Request>,
     drawn: usize,
@@ -79,6 +80,7 @@ impl Drawer<'_> {
                 prompt,
                 shared,
                 is_follow_up: true,
+                pause_excess: (2.0 * self.pauses.uniform() - 1.0) * Request::MOST_PAUSE_EXCESS,
                 ..row
             });
         }
@@ -113,6 +115,7 @@ impl Load {
         let mut drawer = Drawer {
             load: self,
             random: Random::new(self.seed),
+            pauses: Random::new(self.seed.rotate_left(32) ^ 2),
             rows: self.rows.clone(),
             drawn: 0,
             blocks: self.blocks.clone(),
