@@ -1,6 +1,7 @@
 """The tests use the installed package, and the fixtures of the checkout."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,9 @@ PARALLEL: dict[str, Any] = {"train": True, "cluster": "8xh100-sxm", "seq": 512, 
 SEARCH: dict[str, Any] = {"train": True, "seq": 512, "global_batch": 8, "pp": 1, "cp": 1, "recompute": "none"}
 LOAD: dict[str, Any] = {"prompt": 64, "output": 8, "rate": 5}
 MARKUP = "<img src=x onerror=console.error(1)></script><!--&amp;'"
+
+# A shell's background job starts with Ctrl-C ignored, and then Python sets no handler.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def command(*args: object) -> subprocess.CompletedProcess[str]:

@@ -12,6 +12,8 @@ from chakra.src.third_party.utils.protolib import decodeMessage
 import dryfit
 from conftest import CPU_AND_GPU, FIXTURES, PARALLEL
 
+DUAL = {"schedule": "dualpipe"}
+
 
 def read(path: Path) -> list[Any]:
     nodes = []
@@ -43,7 +45,7 @@ def meeting(node: Any, rank: int, groups: dict[str, list[int]]) -> tuple[Any, li
         ("llama-3-8b", {**PARALLEL, "zero": 1, "virtual_stages": 2}, 8),
         ("llama-3-8b", {"train": True, "cluster": "4xh100-sxm", "seq": 512, "zero": 3, "cp": 2}, 4),
         ("llama-3-8b", {"train": True, "cluster": "8xh100-sxm", "seq": 512, "zero": 3, "shard_group": 4}, 8),
-        ("gpt2", {"train": True, "cluster": "4xh100-sxm", "pp": 4, "global_batch": 8, "schedule": "dualpipe"}, 4),
+        ("gpt2", {"train": True, "cluster": "4xh100-sxm", "seq": 64, "pp": 4, "global_batch": 8, **DUAL}, 4),
         ("mixtral-8x7b", {"cluster": "4xh100-sxm", "tp": 2, "ep": 2, "pp": 2, "prompt": 64, "output": 2}, 4),
         (FIXTURES / "two_devices.pb", {"cluster": CPU_AND_GPU}, 2),
     ],
