@@ -2,13 +2,11 @@
 
 use super::Tally;
 use crate::evidence::{Feature, Setup, Workload};
-use crate::graph::DType;
 use crate::scenario::{Job, Method, Zero};
 
 pub fn setup_of(job: &Job, tally: &Tally) -> Setup {
     let (mesh, settings, training) = (&job.target.mesh, &job.resolved, job.training());
     let architecture = job.model().architecture.as_ref();
-    let is_narrow = |dtype: DType| dtype.is_narrow();
     let offloads = training.is_some_and(|own| !own.offload.is_empty());
     let features = [
         (Feature::GraphFile, architecture.is_none()),
@@ -28,7 +26,7 @@ pub fn setup_of(job: &Job, tally: &Tally) -> Setup {
         (Feature::QuantizedWeights, tally.widens_weights),
         (
             Feature::NarrowProducts,
-            tally.product_types.iter().any(|&(_, dtype)| is_narrow(dtype)),
+            tally.product_types.iter().any(|&(_, dtype)| dtype.is_narrow()),
         ),
         (
             Feature::Offload,

@@ -339,7 +339,7 @@ fn comparable(settings: &Settings, options: &Options, plan: &Plan<'_>) -> Map<St
     settings.precision = settings.precision.or(Some(plan.architecture.dtype));
     if !settings.train {
         options.attention_dp = Some(own.attention_dp());
-        let is_wide = |dtype: &DType| dtype.width() >= 2.0;
+        let is_wide = |dtype: &DType| !dtype.is_narrow();
         settings.kv_precision = settings.kv_precision.filter(|dtype| !is_wide(dtype));
         settings.weight_precision = settings
             .weight_precision

@@ -143,6 +143,11 @@ impl Report {
     pub(crate) fn if_it_may_run(&self) -> Option<&Self> {
         (self.outcome() != Outcome::NoRoom).then_some(self)
     }
+
+    /// Likewise, unless its step takes no time, and so has no rate.
+    pub(crate) fn if_it_takes_time(&self) -> Option<&Self> {
+        self.if_it_may_run().filter(|report| report.step_seconds > 0.0)
+    }
 }
 
 impl ServingReport {

@@ -59,6 +59,11 @@ impl<R: Swept> SweepReport<R> {
         self.results.iter().filter_map(SweepResult::working)
     }
 
+    /// Some combination was simulated, and none can be recommended.
+    fn has_no_winner(&self) -> bool {
+        self.working().next().is_none() && self.reports().next().is_some()
+    }
+
     /// Each reason why some combination is impossible.
     pub(crate) fn errors(&self) -> Vec<&String> {
         distinct(self.results.iter().filter_map(|result| result.error.as_ref()))
@@ -130,8 +135,7 @@ impl SweepReport<ServingReport> {
 
     /// `None` if some combination can be recommended, or none was simulated.
     pub(crate) fn complaint(&self) -> Option<&'static str> {
-        let is_against = self.working().next().is_none() && self.reports().next().is_some();
-        is_against.then_some("Nothing serves this load")
+        self.has_no_winner().then_some("Nothing serves this load")
     }
 }
 
@@ -143,11 +147,11 @@ impl SweepReport {
 
     /// `None` if some combination can be recommended, or none was simulated.
     pub(crate) fn complaint(&self) -> Option<&'static str> {
-        let is_against = self.working().next().is_none() && self.reports().next().is_some();
-        is_against.then(|| match self.reports().any(|report| report.fits) {
-            true => "Nothing that fits would run",
-            false => "Nothing fits",
-        })
+        self.has_no_winner()
+            .then(|| match self.reports().any(|report| report.fits) {
+                true => "Nothing that fits would run",
+                false => "Nothing fits",
+            })
     }
 
     /// The settings that move a verdict and are the same in every report, and then those that differ although they

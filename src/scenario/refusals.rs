@@ -66,7 +66,7 @@ impl Job {
             Rule::ExpertsWithoutSequenceParallelism => {
                 labels.experts > 0 && mesh.tensor > 1 && !self.variant.sequence_parallel
             }
-            Rule::QuantizedWeights => self.variant.types.weights.is_some_and(|dtype| dtype.width() < 2.0),
+            Rule::QuantizedWeights => self.variant.types.weights.is_some_and(|dtype| dtype.is_narrow()),
             Rule::SplitQuantizedWeights => {
                 self.breaks(Rule::QuantizedWeights) && mesh.tensor * mesh.pipeline * mesh.expert > 1
             }

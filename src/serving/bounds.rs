@@ -175,7 +175,7 @@ impl Deployment<'_> {
         let units = clients / (each * self.engines(self.size()));
         // Fewer engines may find more of a shared text in their caches.
         let is_plain = !self.load.shares_text() && self.options.count.is_none();
-        let saves = units > 1 && each <= Self::MOST_CLIENTS && self.options.limits().next().is_some();
+        let saves = units > 1 && each <= Self::MOST_CLIENTS && self.options.has_limits();
         (is_plain && saves).then_some(Crowd { each, units })
     }
 

@@ -92,7 +92,7 @@ impl Recipe {
 
     fn narrow_weights(&self, graph: &mut Graph) {
         let is_wide_matrix = |graph: &Graph, value: ValueId| {
-            graph[value].kind == MemoryKind::Weights && graph[value].rank() > 1 && graph[value].dtype.width() >= 2.0
+            graph[value].kind == MemoryKind::Weights && graph[value].rank() > 1 && !graph[value].dtype.is_narrow()
         };
         let products = graph.nodes.iter().filter(|node| is_narrow_product(node));
         let operands = products.flat_map(|node| node.inputs.iter().copied());

@@ -13,7 +13,7 @@ pub fn widen_apart(graph: &mut Graph, applies: &dyn Fn(&Node) -> bool) {
         let wide = (has_rows && !node.folded && applies(&node)).then(|| graph.work(&node).dtype);
         for index in 0..node.inputs.len() {
             let weight = node.inputs[index];
-            if let Some(wide) = wide.filter(|wide| is_narrow(&graph[weight]) && wide.width() >= 2.0) {
+            if let Some(wide) = wide.filter(|wide| is_narrow(&graph[weight]) && !wide.is_narrow()) {
                 node.inputs[index] = graph.add_value(scratch_like(&graph[weight], wide));
                 let widened = &node.inputs[index..=index];
                 graph

@@ -10,9 +10,6 @@ const LISTED_ERRORS: usize = 8;
 type Column<'a, R> = (&'a str, fn(&R) -> Option<String>);
 
 pub fn sweep(swept: &SweepReport) -> String {
-    fn timed(report: &Report) -> Option<&Report> {
-        report.if_it_may_run().filter(|report| report.step_seconds > 0.0)
-    }
     let unit = swept.unit();
     let (rate, cost) = (
         format!("{}{}/s", unit[..1].to_uppercase(), &unit[1..]),
@@ -25,10 +22,16 @@ pub fn sweep(swept: &SweepReport) -> String {
         ("Step", |report| {
             Some(show::seconds(report.if_it_may_run()?.step_seconds))
         }),
-        ("TTFT", |report| timed(report)?.first_token_seconds.map(show::seconds)),
-        ("TPOT", |report| timed(report)?.per_token_seconds.map(show::seconds)),
-        (&rate, |report| Some(show::count(timed(report)?.rate().0))),
-        (&cost, |report| timed(report)?.dollars_per_million().map(show::dollars)),
+        ("TTFT", |report| {
+            report.if_it_takes_time()?.first_token_seconds.map(show::seconds)
+        }),
+        ("TPOT", |report| {
+            report.if_it_takes_time()?.per_token_seconds.map(show::seconds)
+        }),
+        (&rate, |report| Some(show::count(report.if_it_takes_time()?.rate().0))),
+        (&cost, |report| {
+            report.if_it_takes_time()?.dollars_per_million().map(show::dollars)
+        }),
     ];
     let mut page = Page::default();
     page.title(&swept.title());

@@ -15,9 +15,6 @@ use crate::units::show;
 type Figure<'a, R> = (Column<'a>, fn(&R) -> Option<f64>);
 
 pub fn sweep(swept: &SweepReport) -> Page {
-    fn timed(report: &Report) -> Option<&Report> {
-        report.if_it_may_run().filter(|report| report.step_seconds > 0.0)
-    }
     let (rate, cost) = (
         format!("Rate, {}/s", swept.unit()),
         format!("A million {}", swept.unit()),
@@ -30,11 +27,17 @@ pub fn sweep(swept: &SweepReport) -> Page {
             let (needs, room) = report.fullest_device()?.need_and_room();
             Some(needs as f64 / room? as f64)
         }),
-        ((&rate, "number"), |report| Some(timed(report)?.rate().0)),
-        ((&cost, "dollars"), |report| timed(report)?.dollars_per_million()),
+        ((&rate, "number"), |report| Some(report.if_it_takes_time()?.rate().0)),
+        ((&cost, "dollars"), |report| {
+            report.if_it_takes_time()?.dollars_per_million()
+        }),
         (("Step", "seconds"), |report| Some(report.if_it_may_run()?.step_seconds)),
-        (("TTFT", "seconds"), |report| timed(report)?.first_token_seconds),
-        (("TPOT", "seconds"), |report| timed(report)?.per_token_seconds),
+        (("TTFT", "seconds"), |report| {
+            report.if_it_takes_time()?.first_token_seconds
+        }),
+        (("TPOT", "seconds"), |report| {
+            report.if_it_takes_time()?.per_token_seconds
+        }),
     ];
     let content = html! {
         (chips(&swept.shared_settings()))

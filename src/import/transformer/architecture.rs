@@ -68,7 +68,7 @@ impl Architecture {
             .find_map(|key| document["text_config"][key].as_str().or(document[key].as_str()));
         let dtype = named_type
             .and_then(|name| name.parse::<DType>().ok())
-            .filter(|dtype| dtype.is_float() && dtype.width() >= 2.0);
+            .filter(|dtype| dtype.is_float() && !dtype.is_narrow());
         Ok(Self {
             configs,
             other_plans: Arc::default(),

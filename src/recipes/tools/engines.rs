@@ -125,10 +125,10 @@ pub fn narrowing(plan: &Plan<'_>) -> Option<(DType, bool)> {
     let (settings, stored) = (plan.settings, &plan.architecture.quantization);
     let products = settings
         .precision
-        .filter(|dtype| dtype.width() < 2.0 && Some(*dtype) != stored.products);
+        .filter(|dtype| dtype.is_narrow() && Some(*dtype) != stored.products);
     let weights = settings
         .weight_precision
-        .filter(|dtype| dtype.width() < 2.0 && Some(*dtype) != stored.weights);
+        .filter(|dtype| dtype.is_narrow() && Some(*dtype) != stored.weights);
     products
         .map(|dtype| (dtype, true))
         .or(weights.map(|dtype| (dtype, false)))

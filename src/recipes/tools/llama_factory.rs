@@ -240,7 +240,7 @@ fn write(plan: &Plan<'_>) -> Draft {
             "additional_target",
             targets.has(LoraTarget::Embeddings).then_some("embed_tokens,lm_head"),
         );
-        let narrow = settings.weight_precision.filter(|dtype| dtype.width() < 2.0);
+        let narrow = settings.weight_precision.filter(|dtype| dtype.is_narrow());
         keys.set(
             "quantization_bit",
             narrow.map(|dtype| if dtype.width() < 1.0 { 4 } else { 8 }),
